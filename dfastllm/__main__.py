@@ -1,0 +1,5 @@
+"""`python -m dfastllm`."""
+
+from dfastllm.cli.root import main
+
+main()

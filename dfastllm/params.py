@@ -1,0 +1,166 @@
+"""What a request asks of the model."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import pydantic
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from dfastllm.errors import ValidationError
+from dfastllm.validation import check_text, from_pydantic, invalid
+
+Mode: TypeAlias = Literal["standard", "fast", "turbo", "streaming"]
+Cache: TypeAlias = Literal["none", "prefix", "dual", "vicinity"]
+Remasking: TypeAlias = Literal[
+    "low_confidence", "random", "entropy", "maskgit_plus", "topk_margin", "origin"
+]
+
+_MAX_COUNT = 2**20
+_GRAMMAR_FIELDS = ("json_schema", "regex", "one_of")
+
+
+class SamplingParams(BaseModel):
+    """How to generate one request's choices. Immutable, and checked when it is built.
+
+    Raises:
+        ValidationError: For a bad value, or an unknown field.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    n: int = Field(1, ge=1, le=128)
+    """Choices to generate."""
+    max_tokens: int = Field(16, ge=1, le=_MAX_COUNT)
+    """Most tokens in each choice."""
+    temperature: float = Field(1.0, ge=0, le=100)
+    """0 is greedy; higher is more random."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that make up this share of the probability."""
+    top_k: int = Field(-1, ge=-1, le=2**31)
+    """Sample from this many likeliest tokens; -1 or 0 means all."""
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    """Makes sampling repeatable."""
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
+    """Text that ends a choice, and is left out of it."""
+    stop_token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=256)
+    """Tokens that end a choice, besides the model's own."""
+    ignore_eos: bool = False
+    """Go on past stop tokens."""
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtracted from the logit of every token already generated."""
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    """Subtracted from a token's logit once for each time it was generated."""
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    """Above 1, discourages the tokens of the prompt and of the answer so far."""
+    logprobs: int | None = Field(None, ge=0, le=20)
+    """Return each token's log-probability, with this many alternatives."""
+    suffix: str | None = None
+    """Text that follows the answer, which then fills the gap."""
+    json_schema: dict[str, Any] | None = None
+    """The answer is JSON that fits this schema."""
+    regex: str | None = None
+    """The whole answer matches this pattern."""
+    one_of: list[Annotated[str, Field(min_length=1)]] | None = Field(None, min_length=1)
+    """The answer is one of these strings."""
+    mode: Mode = "fast"
+    """A preset for the decoding rule and the cache."""
+    steps: int | None = Field(None, ge=1, le=_MAX_COUNT)
+    """Passes for the whole answer. Without a threshold, selects the fixed schedule."""
+    block_length: int | None = Field(None, ge=1, le=_MAX_COUNT)
+    """Tokens finished at a time, left to right."""
+    confidence_threshold: float | None = Field(None, ge=0, le=1)
+    """Commit every position that is at least this likely."""
+    remasking: Remasking | None = None
+    """The order in which positions are committed."""
+    cache: Cache | None = None
+    """What a full-attention model may reuse between passes."""
+    max_parallel_tokens: int | None = Field(None, ge=1, le=_MAX_COUNT)
+    """Most tokens committed in one pass; 8 in streaming mode."""
+
+    def __init__(self, /, **fields: Any) -> None:
+        try:
+            super().__init__(**fields)
+        except pydantic.ValidationError as error:
+            raise from_pydantic(error, type(self).model_fields) from None
+
+    @classmethod
+    def from_openai_params(cls, **fields: Any) -> Self:
+        """Build from an OpenAI-style request, in which None means the default and 0 means 0."""
+        return cls(**{name: value for name, value in fields.items() if value is not None})
+
+    def replace(self, **fields: Any) -> Self:
+        """Return a checked copy with some fields changed."""
+        return type(self)(**{**self.model_dump(exclude_defaults=True), **fields})
+
+    @property
+    def grammar_field(self) -> str | None:
+        """The name of the field that constrains the answer, if one does."""
+        return next((name for name in _GRAMMAR_FIELDS if getattr(self, name) is not None), None)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_lookalikes(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if isinstance(value, bool) and info.field_name != "ignore_eos":
+            raise ValueError("cannot be true or false")
+        if isinstance(value, str):
+            check_text(str(info.field_name), value)
+        return value
+
+    @field_validator("stop", "stop_token_ids", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return [] if value is None else [value] if isinstance(value, str) else value
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _as_plain_json(cls, value: Any) -> Any:
+        try:
+            if isinstance(value, str):
+                value = json.loads(value)
+            text = json.dumps(value, allow_nan=False, ensure_ascii=False)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise ValueError(f"is not JSON ({error})") from None
+        return json.loads(check_text("json_schema", text))
+
+    @model_validator(mode="after")
+    def _check_grammar(self) -> Self:
+        given = [name for name in _GRAMMAR_FIELDS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValidationError(f"give only one of {' and '.join(given)}", field=given[1])
+        if given and self.stop:
+            raise ValidationError(
+                f"stop cannot be used with {given[0]}: it could cut a valid answer short",
+                field="stop",
+                value=self.stop,
+            )
+        return self
+
+
+def clean_params(params: SamplingParams | Mapping[str, Any] | None) -> SamplingParams:
+    """Return parameters given as an object, a mapping of fields, or None for the defaults."""
+    if isinstance(params, SamplingParams):
+        return params
+    if params is None:
+        return SamplingParams()
+    if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
+        raise invalid("params", params, "must be SamplingParams")
+    return SamplingParams(**params)
+
+
+def params_for_each(
+    prompts: Sequence[Any], params: SamplingParams | Sequence[SamplingParams] | None
+) -> list[SamplingParams]:
+    """Pair each prompt of a batch with its parameters: one for all, or one each."""
+    if isinstance(prompts, str) or not isinstance(prompts, Sequence):
+        raise invalid("prompts", prompts, "must be a list of prompts")
+    if not isinstance(params, Sequence):
+        return [clean_params(params)] * len(prompts)
+    if len(params) != len(prompts):
+        raise ValidationError(
+            f"got {len(params)} params for {len(prompts)} prompts: give one, or one each",
+            field="params",
+        )
+    return [clean_params(each) for each in params]

@@ -1,0 +1,26 @@
+"""The log of a running request, from which another worker can carry it on."""
+
+from typing import NamedTuple
+
+
+class Commit(NamedTuple):
+    """A token written at `offset` in the answer. `top` holds (token id, logprob) pairs."""
+
+    offset: int
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class StepRecord(NamedTuple):
+    """What one pass did to one choice.
+
+    Replaying the first k records' commits rebuilds the choice as it was after k passes.
+    `new_text` and `token_ids` follow from the commits; they are kept so that a client, which has
+    no tokenizer, can give the partial answer of a request that is aborted between workers.
+    """
+
+    choice: int
+    commits: tuple[Commit, ...]
+    new_text: str
+    token_ids: tuple[int, ...]

@@ -1,0 +1,127 @@
+"""Settings. A value comes from its argument, then `DFASTLLM_*`, then a TOML file, then default."""
+
+import os
+import tomllib
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+from pydantic import Field, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+
+from dfastllm.errors import ValidationError
+from dfastllm.validation import check_name, from_pydantic, unknown_field
+
+MODEL_ADVICE = (
+    "a hub id or a folder, such as GSAI-ML/LLaDA-8B-Instruct or Dream-org/Dream-v0-Instruct-7B "
+    "on a GPU, or answerdotai/ModernBERT-base on a CPU"
+)
+
+
+class Settings(BaseSettings):
+    """A group of settings. The commands make a flag of each field."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="DFASTLLM_",
+        env_ignore_empty=True,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except pydantic.ValidationError as error:
+            problem = from_pydantic(error, type(self).model_fields)
+            if problem.field == "model":
+                problem = ValidationError(f"--model is required: {MODEL_ADVICE}", field="model")
+            raise problem from None
+
+    @classmethod
+    def load(cls, config_file: str | os.PathLike[str] | None = None, /, **values: Any) -> Self:
+        """Build from arguments, the environment and a TOML file, in that order of precedence."""
+        return cls(**cls.gather(config_file, **values))
+
+    @classmethod
+    def gather(cls, config_file: str | os.PathLike[str] | None, /, **values: Any) -> dict[str, Any]:
+        """Return this group's values that any source gives, unchecked. None means not given."""
+        from_file = _read_toml(Path(config_file)) if config_file else {}
+        return {
+            **{name: value for name, value in from_file.items() if name in cls.model_fields},
+            **EnvSettingsSource(cls)(),
+            **{name: value for name, value in values.items() if value is not None},
+        }
+
+
+class DFastLLMConfig(Settings):
+    """The model to load, and the size of a batch."""
+
+    model: str = Field(min_length=1)
+    """A hub id or a folder."""
+    revision: str | None = None
+    """The hub branch, tag or commit."""
+    tokenizer: str | None = None
+    """A hub id or a folder, if not the model's own."""
+    family: str | None = None
+    """The model family, where the checkpoint does not tell."""
+    device: str = "auto"
+    """auto (CUDA, then MPS, then the CPU), cpu, mps, cuda or cuda:N."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto is bfloat16 only where the hardware has it."""
+    threads: int | None = Field(None, ge=1, le=4096)
+    """CPU threads for torch."""
+    max_batch_size: int = Field(32, ge=1, le=4096)
+    """Most requests that run at once."""
+    max_tokens_per_batch: int = Field(8192, ge=1)
+    """Most tokens, prompts and answers together, that run at once."""
+    max_wait_time_ms: float = Field(0, ge=0, le=60_000)
+    """How long an idle engine waits for a batch to fill."""
+    starvation_seconds: float = Field(30, gt=0, le=1e9)
+    """A priority that has waited this long gets the next place."""
+
+
+class QueueSettings(Settings):
+    """Where the queue is, and its limits."""
+
+    redis_url: str = Field("redis://localhost:6379", repr=False)
+    """redis://, rediss:// or unix://."""
+    queue: str = "default"
+    """The queue's name. One queue serves one model."""
+    max_pending: int = Field(100_000, ge=1)
+    """Most requests that may wait at each priority. Rows of jobs do not count."""
+    retention_seconds: float = Field(3600, ge=1, le=1e9)
+    """How long a finished request's reply is kept."""
+    reconnect_seconds: float = Field(30, ge=0)
+    """How long a call keeps trying after the connection to Redis is lost."""
+
+    @field_validator("queue")
+    @classmethod
+    def _check_queue(cls, value: str) -> str:
+        return check_name("queue", value)
+
+
+class WorkerSettings(Settings):
+    """How a worker holds its requests."""
+
+    lease_seconds: float = Field(15, ge=0.1, le=1e6)
+    """How soon a dead worker's requests go to another."""
+    step_timeout: float = Field(600, gt=0)
+    """Seconds after which a step counts as hung."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to log."""
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ValidationError(f"cannot read {path}: {reason}", field="config") from None
+    values = {name.replace("-", "_"): value for name, value in values.items()}
+    # One file may serve every command, so only a name that no group has is a mistake.
+    known = {name for group in Settings.__subclasses__() for name in group.model_fields}
+    for name in values.keys() - known:
+        raise ValidationError(f"{path}: {unknown_field(name, known).message}", field=name)
+    return values
