@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from dfastllm.errors import DFastLLMError
 
-_MODULES = {"worker": ("torch", "transformers", "llguidance", "psutil")}
+_MODULES = {"worker": ("torch", "transformers", "llguidance", "psutil"), "parquet": ("pyarrow",)}
 
 
 def install_advice(extra: str) -> str:

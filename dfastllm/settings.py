@@ -93,6 +93,10 @@ class QueueSettings(Settings):
     """Most requests that may wait at each priority. Rows of jobs do not count."""
     retention_seconds: float = Field(3600, ge=1, le=1e9)
     """How long a finished request's reply is kept."""
+    job_retention_seconds: float = Field(7 * 86400, ge=1, le=1e9)
+    """How long a finished job, or a dead letter, is kept."""
+    allow_eviction: bool = False
+    """Use a Redis that may evict keys, and so lose requests."""
     reconnect_seconds: float = Field(30, ge=0)
     """How long a call keeps trying after the connection to Redis is lost."""
 
@@ -109,8 +113,30 @@ class WorkerSettings(Settings):
     """How soon a dead worker's requests go to another."""
     step_timeout: float = Field(600, gt=0)
     """Seconds after which a step counts as hung."""
+    max_attempts: int = Field(3, ge=1, le=1000)
+    """Tries before a request that kills or breaks its worker is given up."""
+    drain_seconds: float = Field(10, ge=0)
+    """On SIGTERM, how long running requests get before they are handed back."""
+    exit_when_idle: float | None = Field(None, ge=0)
+    """Exit after this many seconds with nothing to do, for batch schedulers."""
+    priorities: str = Field("0-9", pattern=r"^[0-9](-[0-9])?$")
+    """The priorities to serve, such as 0-5."""
+    devices: str | None = Field(None, pattern=r"^(all|[\w:]+(,[\w:]+)*)$")
+    """Supervise one process for each device: 0,1,2 or all (CUDA), or names such as cpu,cpu."""
+    metrics_port: int = Field(0, ge=0, le=65535)
+    """The port for /metrics, /healthz and /readyz; 0 is off."""
+    metrics_host: str = "0.0.0.0"
+    """The address that the metrics port listens on."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
+    log_format: Literal["text", "json"] = "text"
+    """json writes one object a line."""
+
+    @property
+    def priority_range(self) -> range:
+        """`priorities`, as numbers."""
+        first, last = sorted((int(self.priorities[0]), int(self.priorities[-1])))
+        return range(first, last + 1)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

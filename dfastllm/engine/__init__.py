@@ -1,0 +1,1 @@
+"""The inference engine. It knows nothing of Redis or HTTP."""

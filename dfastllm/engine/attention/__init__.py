@@ -1,0 +1,1 @@
+"""Attention over packed sequences, and its cache."""

@@ -1,0 +1,60 @@
+"""What a choice asks of the sampler, and what it gets back."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dfastllm.engine.decoding.recipe import Recipe
+from dfastllm.params import SamplingParams
+
+LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot hold
+
+
+class Penalties(NamedTuple):
+    """The tokens seen so far, and how often the answer (not the prompt) holds each."""
+
+    token_ids: np.ndarray
+    counts: np.ndarray
+
+
+@dataclass(slots=True)
+class Query:
+    """A candidate is wanted for each of `offsets`.
+
+    Attributes:
+        offsets: Places in the answer, in order.
+        params: Temperature, filters, penalties and logprobs.
+        recipe: How confidence is measured.
+        step_key: Seeds this pass's draws.
+        penalties: None if the request has none.
+        allowed: The tokens that a grammar allows at the first offset, as bool [vocab].
+        guards_start: The first offset is the answer's start, where only a sure stop is taken.
+    """
+
+    offsets: list[int]
+    params: SamplingParams
+    recipe: Recipe
+    step_key: int
+    penalties: Penalties | None
+    allowed: np.ndarray | None
+    guards_start: bool
+
+
+@dataclass(slots=True)
+class Candidates:
+    """A query's answer, with one entry for each offset.
+
+    Attributes:
+        token_ids: The sampled tokens.
+        logprobs: Their log-probabilities; NaN where the logits were broken.
+        confidence: Their probabilities, as the commit rules measure them.
+        scores: What ranks them for committing.
+        top: [offsets, 2, k]: the likeliest tokens and their log-probabilities.
+    """
+
+    token_ids: list[int]
+    logprobs: list[float]
+    confidence: list[float]
+    scores: list[float]
+    top: np.ndarray

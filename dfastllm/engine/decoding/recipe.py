@@ -1,0 +1,125 @@
+"""A mode is a preset. This resolves it, with a request's overrides, for one model."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from dfastllm.engine.models.family import Attention, Family, Reference
+from dfastllm.errors import ValidationError
+from dfastllm.params import Cache, Mode, Remasking, SamplingParams
+
+Order: TypeAlias = Remasking | Literal["left_to_right"]
+
+CONFIDENT = 0.9
+_DEFAULT_BLOCK_LENGTH = 32
+_DIFFUSION_FIELDS = ("steps", "block_length", "confidence_threshold", "remasking")
+
+
+class _Preset(NamedTuple):
+    cache: Cache
+    threshold: float | None = None
+    factor: float | None = None
+    max_parallel_tokens: int | None = None
+
+
+_PRESETS: dict[Mode, _Preset] = {
+    "standard": _Preset("none"),
+    "fast": _Preset("vicinity", threshold=CONFIDENT),
+    "turbo": _Preset("dual", factor=1.0),
+    "streaming": _Preset("vicinity", threshold=CONFIDENT, max_parallel_tokens=8),
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Recipe:
+    """How one request is decoded.
+
+    Attributes:
+        reference: The family's own sampler.
+        block_length: Tokens finished at a time.
+        steps: Passes for `max_tokens` tokens; None for a quota of one token a pass.
+        order: Which positions fill the quota.
+        threshold: Also commit every position this confident.
+        factor: Also commit what the factor rule allows.
+        max_parallel_tokens: Most commits in a pass.
+        cache: A block-causal model reads anything but "none" as its exact cache.
+        tempered: Confidence is measured after temperature, top-k and top-p.
+        defer_stops: Stop tokens are committed last, so that they cannot crowd out the answer.
+        edit_threshold: Tokens of the open block give way to others this confident.
+    """
+
+    reference: Reference
+    block_length: int
+    steps: int | None
+    order: Order
+    threshold: float | None
+    factor: float | None
+    max_parallel_tokens: int | None
+    cache: Cache
+    tempered: bool
+    defer_stops: bool
+    edit_threshold: float | None
+
+
+def resolve_recipe(params: SamplingParams, family: Family, model_block: int | None) -> Recipe:
+    """Combine a request's mode and overrides with the family's defaults."""
+    _check_applicable(params, family)
+    preset, reference = _PRESETS[params.mode], family.reference
+    standard = params.mode == "standard" or family.attention is Attention.CAUSAL
+    fixed_schedule = params.steps is not None and params.confidence_threshold is None
+    as_makers = standard or fixed_schedule
+
+    threshold, factor = params.confidence_threshold, None
+    if threshold is None and not fixed_schedule:
+        threshold, factor = (reference.threshold, None) if standard else preset[1:3]
+    steps = params.steps
+    if steps is None and threshold is None and factor is None:
+        steps = params.max_tokens
+
+    order: Order = reference.remasking if as_makers else "low_confidence"
+    if params.mode == "streaming" or params.grammar_field:
+        order = "left_to_right"
+
+    block_length = params.block_length
+    if block_length is None:
+        block_length = model_block or (params.max_tokens if as_makers else _DEFAULT_BLOCK_LENGTH)
+        if steps is not None and family.attention is Attention.FULL:
+            block_length = max(block_length, -(-params.max_tokens // steps))  # a pass for each
+
+    # A grammar has checked the tokens where they stand, and a fixed schedule has no spare pass.
+    may_edit = not (params.grammar_field or fixed_schedule or params.mode == "streaming")
+    return Recipe(
+        reference=reference,
+        block_length=block_length,
+        steps=steps,
+        order=params.remasking or order,
+        threshold=threshold,
+        factor=factor,
+        max_parallel_tokens=params.max_parallel_tokens or preset.max_parallel_tokens,
+        cache=params.cache or _default_cache(preset, family),
+        tempered=reference.tempered and as_makers,
+        defer_stops=not as_makers and params.confidence_threshold is None,
+        edit_threshold=reference.edit_threshold if may_edit else None,
+    )
+
+
+def _default_cache(preset: _Preset, family: Family) -> Cache:
+    if family.attention is not Attention.FULL:
+        return "prefix"
+    return "none" if family.encoder else preset.cache
+
+
+def _check_applicable(params: SamplingParams, family: Family) -> None:
+    if params.suffix and family.attention is not Attention.FULL:
+        raise ValidationError(
+            f"suffix needs a full-attention model: {family.name} models cannot see what follows",
+            field="suffix",
+            value=params.suffix,
+        )
+    if family.attention is Attention.CAUSAL:
+        for name in _DIFFUSION_FIELDS:
+            if (value := getattr(params, name)) is not None:
+                raise ValidationError(
+                    f"{name} needs a diffusion model, and this one is autoregressive",
+                    field=name,
+                    value=value,
+                )

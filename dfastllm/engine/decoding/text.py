@@ -1,0 +1,110 @@
+"""Final tokens to text, in linear time, without ever giving out part of a stop string."""
+
+import codecs
+from collections import deque
+from collections.abc import Sequence
+
+from dfastllm.chunks import OPEN_MARK
+
+_Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TextStream:
+    """Decodes tokens one by one, and releases text and tokens once they are safe to send.
+
+    It holds back the bytes of an unfinished character, and text that may begin a stop string.
+    """
+
+    def __init__(self, stop_strings: Sequence[str]) -> None:
+        self._stop_strings = stop_strings
+        self._decoder = _Decoder(errors="replace")
+        self._pieces: list[str] = []
+        self._pieces_taken = 0
+        self._released_length = 0
+        self._held_text = ""
+        self._held_token_starts: deque[int] = deque()
+        self.num_tokens = 0  # released
+
+    @property
+    def text(self) -> str:
+        """All text released so far."""
+        return "".join(self._pieces)
+
+    def add(self, data: bytes) -> bool:
+        """Take the next token's bytes, and return whether they complete a stop string."""
+        self._held_token_starts.append(self._released_length + len(self._held_text))
+        self._held_text += self._decoder.decode(data)
+        cut = self._find_stop(self._held_text)
+        self._release(self._start_of_possible_stop(self._held_text) if cut is None else cut)
+        if cut is not None:
+            self._held_text = ""
+            self._held_token_starts.clear()
+        elif not self._held_text and not self._decoder.getstate()[0]:
+            self.flush()
+        return cut is not None
+
+    def would_stop(self, data: bytes) -> bool:
+        """Return whether `add` would find a stop string."""
+        return self._find_stop(self._held_text + self._peek(data)) is not None
+
+    def flush(self) -> None:
+        """Release all that is held, except an unfinished character."""
+        self._release(len(self._held_text))
+        self.num_tokens += len(self._held_token_starts)
+        self._held_token_starts.clear()
+
+    def take_new_text(self) -> str:
+        """Return the text released since the last call."""
+        new, self._pieces_taken = self._pieces[self._pieces_taken :], len(self._pieces)
+        return "".join(new)
+
+    def preview(self, tokens: Sequence[bytes | None]) -> str:
+        """Show the tokens that follow the released text, None being an open position."""
+        runs: list[list[bytes]] = [[]]
+        for data in tokens:
+            if data is None:
+                runs.append([])
+            else:
+                runs[-1].append(data)
+        texts = [self._held_text + self._peek(b"".join(runs[0]))]
+        texts += [b"".join(run).decode(errors="ignore") for run in runs[1:]]
+        if self._stop_strings:
+            texts = [self._hide_stops(text, after_gap=i > 0) for i, text in enumerate(texts)]
+        return OPEN_MARK.join(texts)
+
+    def _peek(self, data: bytes) -> str:
+        return (self._decoder.getstate()[0] + data).decode(errors="ignore")
+
+    def _release(self, length: int) -> None:
+        if length:
+            self._pieces.append(self._held_text[:length])
+            self._held_text = self._held_text[length:]
+            self._released_length += length
+        while self._held_token_starts and self._held_token_starts[0] < self._released_length:
+            self._held_token_starts.popleft()
+            self.num_tokens += 1
+
+    def _find_stop(self, text: str) -> int | None:
+        return min((i for stop in self._stop_strings if (i := text.find(stop)) >= 0), default=None)
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        earliest = len(text)
+        for stop in self._stop_strings:
+            start = text.find(stop[0], max(0, len(text) - len(stop)))
+            while 0 <= start < earliest and not stop.startswith(text[start:]):
+                start = text.find(stop[0], start + 1)
+            if 0 <= start < earliest:
+                earliest = start
+        return earliest
+
+    def _hide_stops(self, text: str, *, after_gap: bool) -> str:
+        """Drop whatever of a run could turn out to be part of a stop string."""
+        start = 0
+        if text and after_gap:
+            for stop in self._stop_strings:
+                if text in stop:
+                    return ""
+                overlaps = range(min(len(stop), len(text)), start, -1)
+                start = next((n for n in overlaps if stop.endswith(text[:n])), start)
+        cut = self._find_stop(text)
+        return text[start : self._start_of_possible_stop(text) if cut is None else cut]

@@ -1,0 +1,339 @@
+"""The engine as a library."""
+
+import asyncio
+import threading
+import uuid
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Literal, Self, overload
+
+from dfastllm.chunks import ChunkAssembler, StreamChunk
+from dfastllm.engine.core import EngineCore, EngineStats
+from dfastllm.engine.loop import EngineLoop
+from dfastllm.engine.request import Request, Update
+from dfastllm.errors import (
+    DFastLLMError,
+    GenerationError,
+    ModelLoadError,
+    TimeoutError,
+    ValidationError,
+    describe,
+)
+from dfastllm.outputs import RequestOutput
+from dfastllm.params import SamplingParams, clean_params, params_for_each
+from dfastllm.prompts import Prompt
+from dfastllm.settings import DFastLLMConfig
+from dfastllm.states import EngineState
+from dfastllm.validation import DEFAULT_PRIORITY, check_name, check_seconds
+
+BatchParams = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True, slots=True)
+class EngineHealth:
+    """Whether an engine can take requests. The model's details are None until it has loaded."""
+
+    state: EngineState
+    model: str
+    family: str | None
+    device: str | None
+    dtype: str | None
+    error: str | None
+
+    @property
+    def healthy(self) -> bool:
+        """Whether it is ready."""
+        return self.state is EngineState.READY
+
+
+@dataclass(slots=True)
+class _Call:
+    request: Request
+    listener: Callable[[Update], None] | None = None
+    outcome: Future[RequestOutput | DFastLLMError] = field(default_factory=Future)
+
+
+class DFastLLMEngine:
+    """Runs a model in this process. Calls from any thread or task share one batch.
+
+    Args:
+        config: The model and the batch's budgets.
+        load: Pass False to call `load` later, while another thread watches `get_health`.
+
+    Raises:
+        ModelLoadError: If the model cannot be loaded.
+    """
+
+    def __init__(self, config: DFastLLMConfig, *, load: bool = True) -> None:
+        self.config = config
+        self._lock = threading.Lock()
+        self._state = EngineState.UNINITIALIZED
+        self._error: str | None = None
+        self._calls: dict[str, _Call] = {}
+        self._core: EngineCore | None = None
+        self._loop: EngineLoop | None = None
+        self._final_stats = EngineStats(*[0] * 9)
+        if load:
+            self.load()
+
+    def load(self) -> None:
+        """Load and warm up the model."""
+        with self._lock:
+            self._require(EngineState.UNINITIALIZED)
+            self._state = EngineState.LOADING
+        try:
+            core = EngineCore.load(self.config)
+        except ModelLoadError as error:
+            self._state, self._error = EngineState.ERROR, error.message
+            raise
+        with self._lock:
+            self._require(EngineState.LOADING)
+            max_wait_seconds = self.config.max_wait_time_ms / 1000
+            self._loop = EngineLoop(core, max_wait_seconds, self._deliver, self._fail_all)
+            self._core, self._state = core, EngineState.READY
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        priority: int = DEFAULT_PRIORITY,
+        timeout: float | None = None,
+    ) -> RequestOutput:
+        """Answer one prompt: text, chat messages or token ids.
+
+        Raises:
+            ValidationError: If the model cannot run the request.
+            GenerationError: If it failed while running.
+            TimeoutError: After `timeout` seconds. The request is aborted.
+        """
+        call = _Call(self._prepare(prompt, params, request_id, priority))
+        self._run([call], check_seconds("timeout", timeout))
+        return _unwrap(call.outcome.result())
+
+    @overload
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        params: BatchParams = None,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        return_exceptions: Literal[False] = False,
+    ) -> list[RequestOutput]: ...
+
+    @overload
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        params: BatchParams = None,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        return_exceptions: bool,
+    ) -> list[RequestOutput | DFastLLMError]: ...
+
+    def generate_batch(
+        self,
+        prompts: Sequence[Prompt],
+        params: BatchParams = None,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        return_exceptions: bool = False,
+    ) -> Sequence[RequestOutput | DFastLLMError]:
+        """Answer many prompts, in order, with one `SamplingParams` or one each.
+
+        An invalid request raises before any work is done. With `return_exceptions`, a request's
+        error takes its place in the list instead, and the others are answered.
+        """
+        slots: list[_Call | DFastLLMError] = []
+        each_params = params_for_each(prompts, params)
+        for prompt, own_params in zip(prompts, each_params, strict=True):
+            try:
+                slots.append(_Call(self._prepare(prompt, own_params, None, priority)))
+            except ValidationError as error:
+                if not return_exceptions:
+                    raise
+                slots.append(error)
+        self._run([slot for slot in slots if isinstance(slot, _Call)], timeout=None)
+        outcomes = [slot.outcome.result() if isinstance(slot, _Call) else slot for slot in slots]
+        return outcomes if return_exceptions else [_unwrap(outcome) for outcome in outcomes]
+
+    async def generate_async(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        priority: int = DEFAULT_PRIORITY,
+    ) -> RequestOutput:
+        """Like `generate`, awaited. Cancelling it aborts the request."""
+        call = _Call(await asyncio.to_thread(self._prepare, prompt, params, request_id, priority))
+        self._submit([call])
+        try:
+            return _unwrap(await asyncio.shield(asyncio.wrap_future(call.outcome)))
+        finally:
+            self._abandon([call])
+
+    async def generate_stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        priority: int = DEFAULT_PRIORITY,
+    ) -> AsyncGenerator[StreamChunk]:
+        """Yield a chunk for each step of each choice. Closing the iterator aborts the request."""
+        request = await asyncio.to_thread(self._prepare, prompt, params, request_id, priority)
+        request.stream = True
+        assembler, numbers = ChunkAssembler(), count()
+        async with aclosing(self._updates(request)) as updates:
+            async for update in updates:
+                for delta in update.deltas:
+                    yield assembler.add(str(next(numbers)), delta)
+                if update.outcome is not None:
+                    for chunk in assembler.close(str(next(numbers)), _unwrap(update.outcome)):
+                        yield chunk
+                    return
+
+    def abort(self, request_id: str) -> bool:
+        """Stop a request within a step; its caller gets the partial text.
+
+        Returns:
+            Whether the request was waiting or running.
+        """
+        call = self._calls.get(request_id)
+        self._abandon([call] if call else [])
+        return call is not None
+
+    def get_health(self) -> EngineHealth:
+        """Return the state, and what is loaded."""
+        model = self._core.model if self._core else None
+        return EngineHealth(
+            state=self._state,
+            model=self.config.model,
+            family=model.family.name if model else None,
+            device=str(model.device) if model else None,
+            dtype=model.dtype_name if model else None,
+            error=self._error,
+        )
+
+    def get_stats(self) -> EngineStats:
+        """Return counts of requests, tokens and passes."""
+        return core.stats() if (core := self._core) else self._final_stats
+
+    def shutdown(self, timeout: float | None = 30) -> None:
+        """Refuse new requests, give the rest `timeout` seconds, abort them, free the model."""
+        timeout = check_seconds("timeout", timeout)
+        with self._lock:
+            if self._state is EngineState.READY:
+                self._state = EngineState.DRAINING
+            calls, loop = list(self._calls.values()), self._loop
+        try:
+            wait([call.outcome for call in calls], timeout)
+        finally:
+            self._abandon(calls)
+            if loop:
+                loop.stop()
+            self._final_stats = self.get_stats()
+            self._core, self._loop, self._state = None, None, EngineState.SHUTDOWN
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, exception_type: object, *_: object) -> None:
+        if exception_type is None:
+            self.shutdown()
+        else:
+            self.shutdown(timeout=0)
+
+    def _require(self, state: EngineState) -> None:
+        if self._state is not state:
+            reason = f" ({self._error})" if self._error else ""
+            raise DFastLLMError(f"the engine's state is {self._state}, not {state}{reason}")
+
+    def _prepare(
+        self, prompt: Prompt, params: SamplingParams | None, request_id: str | None, priority: int
+    ) -> Request:
+        core = self._core
+        self._require(EngineState.READY)
+        assert core is not None
+        request_id = (
+            uuid.uuid4().hex if request_id is None else check_name("request_id", request_id)
+        )
+        return core.intake.prepare(request_id, prompt, clean_params(params), priority=priority)
+
+    def _submit(self, calls: Sequence[_Call]) -> None:
+        with self._lock:
+            self._require(EngineState.READY)
+            for call in calls:
+                request_id = call.request.request_id
+                if self._calls.setdefault(request_id, call) is not call:
+                    raise ValidationError(
+                        f"request {request_id} is still running: use another id",
+                        field="request_id",
+                        value=request_id,
+                        request_id=request_id,
+                    )
+            assert self._loop is not None
+            self._loop.submit(call.request for call in calls)
+
+    def _run(self, calls: Sequence[_Call], timeout: float | None) -> None:
+        self._submit(calls)
+        try:
+            if wait([call.outcome for call in calls], timeout).not_done:
+                raise TimeoutError(
+                    f"no answer within {timeout:g} s, so the request was aborted",
+                    timeout_seconds=timeout,
+                    request_id=calls[0].request.request_id,
+                )
+        finally:
+            self._abandon(calls)
+
+    async def _updates(self, request: Request) -> AsyncGenerator[Update]:
+        event_loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[Update] = asyncio.Queue()
+
+        def listen(update: Update) -> None:
+            with suppress(RuntimeError):  # the caller's event loop has closed
+                event_loop.call_soon_threadsafe(inbox.put_nowait, update)
+
+        call = _Call(request, listen)
+        self._submit([call])
+        try:
+            while True:
+                yield await inbox.get()
+        finally:
+            self._abandon([call])
+
+    def _abandon(self, calls: Sequence[_Call]) -> None:
+        for call in calls:
+            if (loop := self._loop) and not call.outcome.done():
+                loop.abort(call.request)
+
+    def _deliver(self, updates: list[Update]) -> None:
+        for update in updates:
+            call = self._calls[update.request.request_id]
+            if update.outcome is not None:
+                with self._lock:
+                    del self._calls[update.request.request_id]
+                call.outcome.set_result(update.outcome)
+            if call.listener:
+                call.listener(update)
+
+    def _fail_all(self, error: Exception) -> None:
+        with self._lock:
+            self._state, self._error = EngineState.ERROR, describe(error)
+            requests = [call.request for call in self._calls.values()]
+        message = f"the engine stopped: {self._error}"
+        for request in requests:
+            failure = GenerationError(message, cause=self._error, request_id=request.request_id)
+            self._deliver([Update(request, outcome=failure)])
+
+
+def _unwrap(outcome: RequestOutput | DFastLLMError) -> RequestOutput:
+    if isinstance(outcome, DFastLLMError):
+        raise outcome
+    return outcome

@@ -1,0 +1,102 @@
+"""The engine's door: check, tokenize and compile, before a request can touch the batch."""
+
+import secrets
+from collections.abc import Sequence
+
+from dfastllm.engine.decoding.choice import Task
+from dfastllm.engine.decoding.grammar import GrammarCompiler
+from dfastllm.engine.decoding.layout import Layout
+from dfastllm.engine.decoding.recipe import resolve_recipe
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.request import Request
+from dfastllm.errors import DFastLLMError, ValidationError
+from dfastllm.params import SamplingParams
+from dfastllm.prompts import CleanPrompt, Prompt, clean_prompt
+from dfastllm.validation import DEFAULT_PRIORITY, check_priority, invalid
+
+
+class Intake:
+    """Prepares requests. It may be slow, so it runs on the caller's thread."""
+
+    def __init__(self, model: Model, max_tokens_per_batch: int) -> None:
+        self._model = model
+        self._budget = max_tokens_per_batch
+        self._grammars = GrammarCompiler(model)
+
+    def prepare(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        stream: bool = False,
+        default_seed: int | None = None,
+    ) -> Request:
+        """Return a request that is ready to run.
+
+        Raises:
+            ValidationError: If this model cannot run it.
+        """
+        try:
+            cleaned = clean_prompt(prompt)
+            seed = next((s for s in (params.seed, default_seed) if s is not None), None)
+            request = Request(
+                request_id=request_id,
+                prompt=cleaned,
+                task=self._task(cleaned, params, secrets.randbits(63) if seed is None else seed),
+                priority=check_priority(priority),
+                stream=stream,
+            )
+            self._check_budget(request)
+        except DFastLLMError as error:
+            error.request_id = request_id
+            raise
+        return request
+
+    def _task(self, prompt: CleanPrompt, params: SamplingParams, seed: int) -> Task:
+        model, family = self._model, self._model.family
+        recipe = resolve_recipe(params, family, model.block_length)
+        prompt_ids, closing_ids = model.tokenizer.encode_prompt(prompt)
+        if not prompt_ids:
+            raise ValidationError("the prompt is empty", field="prompt", value=prompt)
+        suffix_ids = model.tokenizer.encode(params.suffix) if params.suffix else []
+        self._check_ids("prompt", prompt_ids + suffix_ids)
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        layout = Layout(
+            prompt_ids,
+            suffix_ids + closing_ids,
+            params.max_tokens,
+            model.context_length,
+            family.attention,
+            recipe,
+        )
+        grammar = self._grammars.compile(params)
+        stop_ids = model.stop_ids.union(params.stop_token_ids)
+        if grammar and (separator := model.tokenizer.named("sep")) is not None:
+            stop_ids |= {separator}  # or an encoder could never end a pattern such as [0-9]+
+        plain_ending = grammar is None and not params.ignore_eos
+        return Task(
+            model=model,
+            params=params,
+            recipe=recipe,
+            layout=layout,
+            seed=seed,
+            stop_ids=frozenset() if params.ignore_eos else stop_ids,
+            stop_strings=[*params.stop, *(family.stop_strings if plain_ending else ())],
+            grammar=grammar,
+        )
+
+    def _check_ids(self, field: str, token_ids: Sequence[int]) -> None:
+        if (largest := max(token_ids, default=0)) >= self._model.vocab_size:
+            raise invalid(field, largest, f"can only hold token ids below {self._model.vocab_size}")
+
+    def _check_budget(self, request: Request) -> None:
+        if request.token_count() > self._budget:
+            raise ValidationError(
+                f"the request needs {request.token_count()} tokens (prompt plus max_tokens, for "
+                f"each choice) and a batch holds {self._budget}: shorten it, or raise "
+                "--max-tokens-per-batch",
+                field="max_tokens",
+                value=request.task.params.max_tokens,
+            )

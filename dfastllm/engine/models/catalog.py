@@ -1,0 +1,232 @@
+"""Every supported family."""
+
+from dataclasses import replace
+
+from dfastllm.engine.models.family import Attention, Family, Reference
+
+_OFF = (False, None)
+
+LLADA = Family(
+    name="llada",
+    twins={"llada": "llama"},
+    architectures=("LLaDAModelLM",),
+    config_requires={
+        "block_type": ("llama",),
+        "layer_norm_type": ("rms",),
+        "activation_type": ("silu",),
+        "rope": (True,),
+        "layer_norm_with_affine": (True,),
+        "block_group_size": (1,),
+        "clip_qkv": (None,),
+        "alibi": _OFF,
+        "include_bias": _OFF,
+        "include_qkv_bias": _OFF,
+        "bias_for_layer_norm": _OFF,
+        "attention_layer_norm": _OFF,
+        "multi_query_attention": _OFF,
+        "input_emb_norm": _OFF,
+        "scale_logits": _OFF,
+    },
+    config_renames={
+        "d_model": "hidden_size",
+        "n_layers": "num_hidden_layers",
+        "n_heads": "num_attention_heads",
+        "n_kv_heads": "num_key_value_heads",
+        "mlp_hidden_size": "intermediate_size",
+        "embedding_size": "vocab_size",
+        "max_sequence_length": "max_position_embeddings",
+        "weight_tying": "tie_word_embeddings",
+        "activation_type": "hidden_act",
+    },
+    weight_renames=(
+        (r"^model\.transformer\.wte\.", "model.embed_tokens."),
+        (r"^model\.transformer\.ln_f\.", "model.norm."),
+        (r"^model\.transformer\.ff_out\.", "lm_head."),
+        (r"^model\.transformer\.blocks\.", "model.layers."),
+        (r"\.attn_norm\.", ".input_layernorm."),
+        (r"\.ff_norm\.", ".post_attention_layernorm."),
+        (r"\.([qkv]_proj)\.", r".self_attn.\1."),
+        (r"\.attn_out\.", ".self_attn.o_proj."),
+        (r"\.up_proj\.", ".mlp.up_proj."),
+        (r"\.ff_proj\.", ".mlp.gate_proj."),
+        (r"\.ff_out\.", ".mlp.down_proj."),
+    ),
+    mask_token="<|mdm_mask|>",
+    stop_tokens=("<|eot_id|>",),
+)
+
+LLADA_MOE = Family(
+    name="llada-moe",
+    twins={"llada": "qwen3_moe"},
+    architectures=("LLaDAMoEModel", "LLaDAMoEModelLM"),
+    config_requires={
+        "qk_layernorm": (True,),
+        "moe_router_enable_expert_bias": _OFF,
+        "moe_router_score_function": ("softmax", None),
+        "shared_expert_intermediate_size": (None,),
+        "routed_scaling_factor": (1, None),
+        "partial_rotary_factor": (1, None),
+        "clip_qkv": (None,),
+        "moe_layer_freq": (1,),
+    },
+    config_renames={"expert_intermediate_size": "moe_intermediate_size"},
+    config_overrides={"norm_topk_prob": False},
+    mask_token="<|mask|>",
+    stop_tokens=("<|role_end|>",),
+)
+
+LLADA2 = Family(
+    name="llada2",
+    twins={"llada2_moe": "glm4_moe", "llada2_moe_veomni": "glm4_moe"},
+    architectures=("LLaDA2MoeModelLM",),
+    attention=Attention.GRID,
+    config_requires={
+        "expert_capacity": (None,),  # LLaDA2.2 routes by block
+        "score_function": ("sigmoid",),
+        "use_qk_norm": (True,),
+        "use_rmsnorm": (True,),
+        "norm_topk_prob": (True,),
+        "moe_router_enable_expert_bias": (True,),
+        "use_bias": _OFF,
+        "norm_head": _OFF,
+        "norm_softmax": _OFF,
+    },
+    config_renames={
+        "num_experts": "n_routed_experts",
+        "num_shared_experts": "n_shared_experts",
+        "use_qkv_bias": "attention_bias",
+    },
+    config_overrides={"use_qk_norm": True},
+    weight_renames=(
+        (r"\.word_embeddings\.", ".embed_tokens."),
+        (r"\.attention\.dense\.", ".self_attn.o_proj."),
+        (r"\.attention\.query_layernorm\.", ".self_attn.q_norm."),
+        (r"\.attention\.key_layernorm\.", ".self_attn.k_norm."),
+        (r"\.attention\.query_key_value\.", ".self_attn.qkv_proj."),
+        (r"\.gate\.expert_bias$", ".gate.e_score_correction_bias"),
+    ),
+    mask_token="<|mask|>",
+    stop_tokens=("<|role_end|>",),
+    reference=Reference(threshold=0.95, tempered=True),
+)
+
+LLADA2_1 = replace(
+    LLADA2,
+    name="llada2.1",
+    name_pattern=r"llada-?2[._]1",
+    reference=Reference(threshold=0.7, tempered=True, edit_threshold=0.5),
+)
+
+DREAM = Family(
+    name="dream",
+    twins={"Dream": "qwen2"},
+    architectures=("DreamModel",),  # DreamForCausalLM is Dream-Reasoner: block-causal, unshifted
+    shift=1,
+    config_requires={"use_mrope": _OFF},
+    mask_token="<|mask|>",
+    stop_tokens=("<|im_end|>", "<|dlm_pad|>"),
+    reference=Reference(
+        schedule="dream",
+        block_length=None,
+        remasking="entropy",
+        tempered=True,
+        nucleus_first=True,
+        quota_is_cap=True,
+    ),
+)
+
+SDAR = Family(
+    name="sdar",
+    twins={"sdar": "qwen3", "sdar_moe": "qwen3_moe"},
+    architectures=("SDARForCausalLM", "SDARMoeForCausalLM"),
+    attention=Attention.GRID,
+    mask_token="<|MASK|>",
+    stop_tokens=("<|im_end|>",),
+    reference=Reference(block_length=4, threshold=0.85, tempered=True),
+)
+
+FAST_DLLM_V2 = Family(
+    name="fast-dllm-v2",
+    twins={"Fast_dLLM_Qwen": "qwen2"},
+    architectures=("Fast_dLLM_QwenForCausalLM",),
+    attention=Attention.GRID,
+    shift=1,
+    config_renames={"bd_size": "block_size"},
+    mask_id=151665,
+    stop_tokens=("<|im_end|>",),
+    reference=Reference(sub_block_length=8, threshold=0.95, tempered=True),
+)
+
+A2D_MDLM = Family(
+    name="a2d-mdlm",
+    twins={"a2d-qwen3": "qwen3", "a2d-qwen2": "qwen2", "a2d-llama": "llama"},
+    name_pattern="mdlm",
+    mask_token="<|mask|>",
+    stop_tokens=("<|im_end|>", "<|eot_id|>", "<|endoftext|>"),
+    template_options={"enable_thinking": False},
+    reference=Reference(schedule="linear"),
+)
+
+A2D_BD3LM = replace(
+    A2D_MDLM, name="a2d-bd3lm", name_pattern="bd3lm", attention=Attention.END_ALIGNED
+)
+
+MASKED_LM = Family(
+    name="masked-lm",
+    twins={"modernbert": "modernbert", "bert": "bert", "roberta": "roberta"},
+    config_requires={"position_embedding_type": ("absolute",), "is_decoder": _OFF},
+    weight_renames=((r"\.gamma$", ".weight"), (r"\.beta$", ".bias")),
+    encoder=True,
+)
+
+MODERNBERT_CHAT = replace(
+    MASKED_LM,
+    name="modernbert-chat",
+    twins={"modernbert": "modernbert"},
+    name_pattern=r"(\b|_)chat(\b|_)",
+    stop_tokens=("[PAD]",),
+    stop_strings=("\n[/Answer]", "[/Answer]"),
+    chat_template=(
+        "{% set tags = {'system': 'SYS', 'user': 'Question', 'assistant': 'Answer'} %}"
+        "{% for turn in messages %}"
+        "{% set tag = tags.get(turn.role) or raise_exception('unknown role ' ~ turn.role) %}"
+        "{{ '[%s]\\n%s\\n[/%s]\\n\\n' | format(tag, turn.content | trim, tag) }}"
+        "{% endfor %}"
+        "{{ '[Answer]\\n' if add_generation_prompt else '' }}"
+    ),
+    reference=Reference(schedule="linear"),
+)
+
+AUTOREGRESSIVE = Family(
+    name="autoregressive",
+    twins={name: name for name in ("llama", "qwen2", "qwen3", "qwen3_moe", "gpt2")},
+    architectures=(
+        "LlamaForCausalLM",
+        "Qwen2ForCausalLM",
+        "Qwen3ForCausalLM",
+        "Qwen3MoeForCausalLM",
+        "GPT2LMHeadModel",
+    ),
+    attention=Attention.CAUSAL,
+    shift=1,
+    weight_renames=((r"^(h|wte|wpe|ln_f)\.", r"transformer.\1."),),
+    reference=Reference(block_length=1),
+)
+
+FAMILIES = {
+    family.name: family
+    for family in (
+        LLADA,
+        LLADA_MOE,
+        LLADA2,
+        LLADA2_1,
+        DREAM,
+        SDAR,
+        FAST_DLLM_V2,
+        A2D_MDLM,
+        A2D_BD3LM,
+        MASKED_LM,
+        MODERNBERT_CHAT,
+        AUTOREGRESSIVE,
+    )
+}

@@ -1,0 +1,115 @@
+"""From a name to a loaded model."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dfastllm.engine.models.checkpoint import Checkpoint
+from dfastllm.engine.models.detection import detect_family, twin_config
+from dfastllm.engine.models.family import Attention, Family
+from dfastllm.engine.models.hardware import check_fit, pick_device, pick_dtype
+from dfastllm.engine.models.model import Model, build_twin, kv_shape
+from dfastllm.engine.models.tokenizer import Tokenizer
+from dfastllm.engine.models.weights import load_weights
+from dfastllm.errors import ModelLoadError, describe
+from dfastllm.settings import DFastLLMConfig
+
+logger = logging.getLogger(__name__)
+
+
+def load_model(config: DFastLLMConfig) -> Model:
+    """Load the configured model.
+
+    Raises:
+        ModelLoadError: For any failure.
+    """
+    family = None
+    try:
+        checkpoint = Checkpoint(config.model, config.revision)
+        fields = checkpoint.read_json("config.json")
+        if not fields:
+            raise ModelLoadError("it has no config.json")
+        family = detect_family(fields, checkpoint.name, config.family)
+        return _load(config, checkpoint, fields, family)
+    except Exception as error:  # torch, safetensors and transformers each raise their own
+        raise load_failure(config, family, error) from error
+
+
+def load_failure(config: DFastLLMConfig, family: Family | None, error: Exception) -> ModelLoadError:
+    """Return the error to raise for a model that cannot be used."""
+    reason = error.message if isinstance(error, ModelLoadError) else describe(error)
+    return ModelLoadError(
+        f"cannot load {config.model}: {reason}",
+        model_name=config.model,
+        strategy=family.name if family else None,
+    )
+
+
+def _load(
+    config: DFastLLMConfig, checkpoint: Checkpoint, fields: Mapping[str, Any], family: Family
+) -> Model:
+    if config.threads:
+        torch.set_num_threads(config.threads)
+    device = pick_device(config.device)
+    dtype = pick_dtype(config.dtype, device)
+    twin = twin_config(family, fields)
+
+    # Everything that can refuse the model comes before the download of its weights.
+    outline = build_twin(family, twin, torch.device("meta"), dtype)
+    weight_bytes = sum(weight.nbytes for weight in outline.parameters())
+    cache_bytes = kv_shape(twin).elements * dtype.itemsize * config.max_tokens_per_batch
+    check_fit(weight_bytes, cache_bytes, device, dtype)
+    tokenizer = Tokenizer(Checkpoint(config.tokenizer) if config.tokenizer else checkpoint, family)
+    mask_id = _mask_id(family, fields, tokenizer, twin.vocab_size)
+    stop_ids = _stop_ids(
+        family, [fields, checkpoint.read_json("generation_config.json")], tokenizer
+    )
+    banned_ids = set(range(tokenizer.size, twin.vocab_size))
+    banned_ids |= tokenizer.special_ids - stop_ids if family.encoder else set()
+    banned_ids |= set() if mask_id is None else {mask_id}
+
+    files = checkpoint.weight_files()
+    module = build_twin(family, twin, device, dtype)
+    identity = hashlib.sha256(f"{family.name} {load_weights(module, family, files)}".encode())
+    identity.update(b"\0".join(tokenizer.token_bytes))
+    logger.info("Loaded %s as %s on %s in %s", config.model, family.name, device, dtype)
+    return Model(
+        name=config.model,
+        fingerprint=identity.hexdigest()[:16],
+        family=family,
+        module=module,
+        tokenizer=tokenizer,
+        mask_id=mask_id,
+        stop_ids=frozenset(i for i in stop_ids if i < twin.vocab_size),
+        banned_ids=frozenset(i for i in banned_ids if i < twin.vocab_size),
+    )
+
+
+def _mask_id(
+    family: Family, fields: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int
+) -> int | None:
+    if family.attention is Attention.CAUSAL:
+        return None
+    for mask_id in (
+        fields.get("mask_token_id"),
+        tokenizer.find(family.mask_token),
+        tokenizer.named("mask"),
+        family.mask_id,
+    ):
+        if isinstance(mask_id, int) and 0 <= mask_id < vocab_size:
+            return mask_id
+    raise ModelLoadError("its files name no mask token: set mask_token_id in its config.json")
+
+
+def _stop_ids(family: Family, configs: list[Mapping[str, Any]], tokenizer: Tokenizer) -> set[int]:
+    ids = [tokenizer.find(text) for text in family.stop_tokens]
+    # An encoder's "EOS" is the separator, which it likes to predict anywhere.
+    if not family.encoder:
+        ids += [tokenizer.named("eos"), tokenizer.end_of_turn()]
+        for config in configs:
+            eos = config.get("eos_token_id")
+            ids += eos if isinstance(eos, list) else [eos]
+    return {token_id for token_id in ids if token_id is not None}

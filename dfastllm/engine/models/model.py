@@ -1,0 +1,118 @@
+"""A loaded model: the stock twin, split into its body and its head."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.initialization import no_init_weights
+
+from dfastllm.engine.attention.kv_pool import KVShape
+from dfastllm.engine.attention.packed import IMPLEMENTATION, PackedBatch
+from dfastllm.engine.models.family import Family
+from dfastllm.engine.models.tokenizer import Tokenizer
+
+_HEAD_MODULES = {"modernbert": ("head", "decoder"), "bert": ("cls",)}
+
+
+def build_twin(
+    family: Family, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
+) -> PreTrainedModel:
+    """Build the stock model with our attention and uninitialised weights."""
+    auto_class: Any = AutoModelForMaskedLM if family.encoder else AutoModelForCausalLM
+    with device, no_init_weights():
+        module: PreTrainedModel = auto_class.from_config(
+            config, dtype=dtype, attn_implementation=IMPLEMENTATION
+        )
+    module.tie_weights()
+    module.eval().requires_grad_(False)
+    return module
+
+
+def kv_shape(config: PreTrainedConfig) -> KVShape:
+    """Return what the cache holds for one token."""
+    heads = config.num_attention_heads
+    return KVShape(
+        layers=config.num_hidden_layers,
+        heads=getattr(config, "num_key_value_heads", None) or heads,
+        head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Model:
+    """A checkpoint, ready to run.
+
+    Attributes:
+        name: The hub id or folder that was asked for.
+        fingerprint: The same for the same checkpoint, wherever it lies and whatever the dtype.
+        family: Its family.
+        module: The stock twin.
+        tokenizer: Its tokenizer.
+        mask_id: What stands at open positions; None for an autoregressive model.
+        stop_ids: The tokens that end an answer.
+        banned_ids: Tokens that are never generated.
+    """
+
+    name: str
+    fingerprint: str
+    family: Family
+    module: PreTrainedModel
+    tokenizer: Tokenizer
+    mask_id: int | None
+    stop_ids: frozenset[int]
+    banned_ids: frozenset[int]
+
+    @cached_property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self.module.device
+
+    @cached_property
+    def dtype_name(self) -> str:
+        """The weights' type, as `--dtype` spells it."""
+        return str(self.module.dtype).removeprefix("torch.")
+
+    @cached_property
+    def vocab_size(self) -> int:
+        """Logits in a row, which may outnumber the tokenizer's tokens."""
+        return int(self.module.config.vocab_size)
+
+    @cached_property
+    def context_length(self) -> int:
+        """Most positions in a sequence."""
+        return int(self.module.config.max_position_embeddings) - self._first_position
+
+    @cached_property
+    def block_length(self) -> int | None:
+        """The block length that it was trained with, or that its makers decode with."""
+        return getattr(self.module.config, "block_size", self.family.reference.block_length)
+
+    def hidden_states(
+        self, token_ids: torch.Tensor, positions: torch.Tensor, batch: PackedBatch
+    ) -> torch.Tensor:
+        """Run the body on one packed row: [tokens] -> [tokens, hidden]."""
+        output = self.module.base_model(
+            input_ids=token_ids[None],
+            position_ids=positions[None] + self._first_position,
+            packed_batch=batch,
+        )
+        hidden: torch.Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Run the head: [rows, hidden] -> float32 [rows, vocab]."""
+        for name in _HEAD_MODULES.get(self.module.config.model_type, ("lm_head",)):
+            hidden = getattr(self.module, name)(hidden)
+        return hidden.float()
+
+    @cached_property
+    def _first_position(self) -> int:
+        config = self.module.config
+        return int(config.pad_token_id) + 1 if config.model_type == "roberta" else 0

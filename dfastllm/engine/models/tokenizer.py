@@ -1,0 +1,144 @@
+"""Prompts to token ids, and token ids to bytes."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from dfastllm.engine.models.checkpoint import Checkpoint
+from dfastllm.engine.models.family import Family
+from dfastllm.errors import ModelLoadError, ValidationError, describe
+from dfastllm.prompts import CleanPrompt
+
+_BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer, loaded without remote code. Safe to share between threads."""
+
+    def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
+        self._family = family
+        self._pretrained = _load_pretrained(checkpoint)
+        self._backend = self._pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._template = self._pretrained.chat_template or family.chat_template
+        self._added = self._backend.get_added_tokens_decoder()
+        self.size: int = max(self._backend.get_vocab().values()) + 1
+        self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether it can take chat messages."""
+        return bool(self._template)
+
+    def find(self, text: str | None) -> int | None:
+        """Return the id of the token with this text, if there is one."""
+        return self._backend.token_to_id(text) if text else None
+
+    def named(self, role: str) -> int | None:
+        """Return the id of the "mask", "bos", "eos" or "sep" token, if the files name one."""
+        return self.find(self._pretrained.special_tokens_map.get(f"{role}_token"))
+
+    def encode(self, text: str) -> list[int]:
+        """Tokenize text, adding nothing."""
+        return self._encode(text, add_special_tokens=False)
+
+    def encode_prompt(self, prompt: CleanPrompt) -> tuple[list[int], list[int]]:
+        """Return a prompt's tokens, and those that close the sequence after the answer."""
+        if isinstance(prompt, str):
+            ids = self._encode(prompt, add_special_tokens=True)
+            if ids[:2] == [self.named("bos")] * 2 and self.encode(prompt)[:2] != ids[:2]:
+                del ids[0]
+        elif isinstance(prompt[0], dict):
+            return self.encode(self._render(prompt, add_generation_prompt=True)), []
+        else:
+            ids = [token for token in prompt if isinstance(token, int)]
+        separator = self.named("sep") if self._family.encoder else None
+        if separator is None:
+            return ids, []
+        return (ids[:-1] if ids[-1:] == [separator] else ids), [separator]
+
+    def end_of_turn(self) -> int | None:
+        """Return the special token with which the chat template closes an answer."""
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
+        try:
+            _, found, after = self._render(turns, add_generation_prompt=False).rpartition("ANSWER")
+        except ValidationError:
+            return None
+        ids = self.encode(after.lstrip()) if found else []
+        return ids[0] if ids and ids[0] in self.special_ids else None
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """What each token adds to a text; nothing for a special token.
+
+        Text is built from these, so that detokenizing is linear, and so that a grammar checks
+        the very bytes that the user gets.
+        """
+        decoder = self._backend.decoder
+        decoder_kinds = json.dumps(json.loads(decoder.__getstate__())) if decoder else ""
+        table = [b""] * self.size
+        for symbols, token_id in self._backend.get_vocab().items():
+            if token_id in self.special_ids:
+                continue
+            if "ByteLevel" in decoder_kinds:
+                is_plain = token_id in self._added or not set(symbols) <= _BYTE_OF_SYMBOL.keys()
+                data = symbols.encode() if is_plain else bytes(_BYTE_OF_SYMBOL[s] for s in symbols)
+            elif "ByteFallback" in decoder_kinds and (match := _BYTE_FALLBACK.fullmatch(symbols)):
+                data = bytes.fromhex(match[1])
+            else:
+                # Decoded behind another token: decoders trim the space before the first.
+                data = (decoder.decode(["a", symbols])[1:] if decoder else f" {symbols}").encode()
+            table[token_id] = data
+        return table
+
+    def display(self, token_id: int) -> str:
+        """Return one token as readable text, special or not."""
+        if token_id in self.special_ids:
+            return str(self._added[token_id].content)
+        return self.token_bytes[token_id].decode(errors="backslashreplace")
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call lets go of the GIL, which the running batch needs.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def _render(self, messages: Sequence[Any], *, add_generation_prompt: bool) -> str:
+        if not self._template:
+            raise ValidationError(
+                "this model has no chat template: send the prompt as text", field="messages"
+            )
+        try:
+            return str(
+                self._pretrained.apply_chat_template(
+                    list(messages),
+                    chat_template=None if self._pretrained.chat_template else self._template,
+                    add_generation_prompt=add_generation_prompt,
+                    tokenize=False,
+                    **self._family.template_options,
+                )
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise ValidationError(
+                f"the chat template refused the messages ({describe(error)})", field="messages"
+            ) from error
+
+
+def _load_pretrained(checkpoint: Checkpoint) -> Any:
+    folder = checkpoint.folder
+    named_class = checkpoint.read_json("tokenizer_config.json").get("tokenizer_class")
+    if named_class and (folder / "tokenizer.json").exists():
+        return PreTrainedTokenizerFast.from_pretrained(folder)
+    # Dream's tokenizer is remote code that does just what Qwen2's does.
+    if named_class in ("DreamTokenizer", "Qwen2Tokenizer") and (folder / "vocab.json").exists():
+        return Qwen2Tokenizer.from_pretrained(folder)
+    # Older checkpoints leave their special tokens to the defaults of the model type's class.
+    if any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "vocab.txt")):
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    raise ModelLoadError(f"{checkpoint.name} has no tokenizer files: name some with --tokenizer")

@@ -1,0 +1,120 @@
+"""Copy a checkpoint's tensors into their places in the twin, a few rows at a time."""
+
+import hashlib
+import re
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import safe_open
+from transformers import PreTrainedModel
+from transformers.utils.logging import tqdm
+
+from dfastllm.engine.models.family import Family
+from dfastllm.errors import ModelLoadError
+
+# Heads for other tasks, and constants that older checkpoints stored.
+_UNUSED = re.compile(
+    r"\.pooler\.|\.seq_relationship\.|\.position_ids$|\.inv_freq$|\.h\.\d+\.attn\.(masked_)?bias$"
+)
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_COPY_ELEMENTS = 2**22
+
+
+class Placement:
+    """Maps a checkpoint's weight names to the twin's memory, and notices what is left out."""
+
+    def __init__(self, module: PreTrainedModel, family: Family) -> None:
+        self._renames = family.weight_renames
+        self._tensors: dict[str, torch.Tensor] = dict(module.state_dict(keep_vars=True))
+        # Counted by tensor, not by name: tied weights are stored under one of their names.
+        self._filled: Counter[int] = Counter()
+
+    def claim(self, stored_name: str) -> list[torch.Tensor]:
+        """Return the views that a stored tensor's rows fill, in order; none if it is unused."""
+        name = stored_name
+        for pattern, replacement in self._renames:
+            name = re.sub(pattern, replacement, name)
+        if _UNUSED.search(name):
+            return []
+        try:
+            places = self._places(name)
+        except (KeyError, IndexError):
+            raise ModelLoadError(f"its weight {stored_name} has no place in the model") from None
+        for whole, view in places:
+            self._filled[id(whole)] += view.numel()
+        return [view.detach() for _, view in places]
+
+    def check_complete(self) -> None:
+        """Raise if any of the twin's weights has not been claimed in full."""
+        missing = [name for name, t in self._tensors.items() if self._filled[id(t)] < t.numel()]
+        if missing:
+            raise ModelLoadError(f"it lacks {len(missing)} weights, such as {missing[0]}")
+
+    def _places(self, name: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        if match := _EXPERT.fullmatch(name):
+            # Transformers stacks the experts, each with its gate rows above its up rows.
+            experts, number, part = match[1], int(match[2]), match[3]
+            if part == "down":
+                stack = self._tensors[f"{experts}.down_proj"]
+                return [(stack, stack[number])]
+            stack = self._tensors[f"{experts}.gate_up_proj"]
+            return [(stack, stack[number].chunk(2)[part == "up"])]
+        fused = ".qkv_proj." in name
+        names = [name.replace(".qkv_", f".{part}_") for part in "qkv"] if fused else [name]
+        return [(self._tensors[each], self._tensors[each]) for each in names]
+
+
+class _Piece(NamedTuple):
+    name: str
+    first_row: int
+    destination: torch.Tensor
+
+
+def load_weights(module: PreTrainedModel, family: Family, files: Sequence[Path]) -> str:
+    """Fill the module, and return a digest that tells these weights from others."""
+    placement = Placement(module, family)
+    plans = {path: deque(_plan_shard(path, placement)) for path in files}
+    placement.check_complete()
+    samples: dict[str, bytes] = {}
+    total = sum(piece.destination.nbytes for plan in plans.values() for piece in plan)
+    bar = tqdm(desc="Loading", total=total, unit="B", unit_scale=True, leave=False, disable=None)
+    with bar as progress:
+        for path, pieces in plans.items():
+            while pieces:
+                progress.update(_copy_some(path, pieces, samples))
+    return hashlib.sha256(b"".join(samples[name] for name in sorted(samples))).hexdigest()
+
+
+def _plan_shard(path: Path, placement: Placement) -> Iterator[_Piece]:
+    with safe_open(path, framework="pt") as shard:
+        for name in shard.offset_keys():
+            if not (views := placement.claim(name)):
+                continue
+            shape = shard.get_slice(name).get_shape()
+            expected = [sum(len(view) for view in views), *views[0].shape[1:]]
+            if shape != expected:
+                raise ModelLoadError(
+                    f"its weight {name} has shape {shape}, and its config implies {expected}"
+                )
+            rows_per_piece, row = max(1, _COPY_ELEMENTS // views[0][0].numel()), 0
+            for destination in (piece for view in views for piece in view.split(rows_per_piece)):
+                yield _Piece(name, row, destination)
+                row += len(destination)
+
+
+def _copy_some(path: Path, pieces: deque[_Piece], samples: dict[str, bytes]) -> int:
+    """Copy a few pieces, then unmap the shard, or it would stay resident beside its copy."""
+    elements = size = 0
+    with safe_open(path, framework="pt") as shard:
+        while pieces and elements < _COPY_ELEMENTS:
+            name, row, destination = pieces.popleft()
+            stored = shard.get_slice(name)[row : row + len(destination)]
+            destination.copy_(stored)
+            elements, size = elements + destination.numel(), size + destination.nbytes
+            # Taken before the cast, so that workers with different dtypes agree.
+            sample = stored.flatten()[:256].float().numpy().tobytes()
+            samples[name] = hashlib.sha256(samples.get(name, b"") + sample).digest()
+    return size
