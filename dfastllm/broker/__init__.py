@@ -1,0 +1,1 @@
+"""The queue in Redis: its keys, its wire format and its transitions."""

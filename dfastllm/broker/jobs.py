@@ -1,0 +1,157 @@
+"""The producer's transitions on jobs. Every call is short, however many rows a job has."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from dfastllm.broker import wire
+from dfastllm.broker.connection import Argument, Connection, milliseconds
+from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS, memory_full
+from dfastllm.errors import NotFoundError, ValidationError
+
+# Of maxmemory. It is below the share for single requests, so that a job never locks them out.
+MEMORY_SHARE = 0.7
+
+
+class JobHeader(NamedTuple):
+    """A job's constant part: `shared` is for workers, and `info` for whoever reads results."""
+
+    job_id: str
+    shared: bytes
+    info: bytes
+
+
+class QueuedRow(NamedTuple):
+    """A row as Redis takes it. `meta` returns with its result; a `rejection` fails it at once."""
+
+    number: int
+    priority: int
+    payload: bytes
+    meta: bytes = b""
+    rejection: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    """A job's rows by state.
+
+    Attributes:
+        job_id: Its id.
+        total: Rows in all; None until the upload has ended.
+        pending: Waiting or running.
+        completed: Answered.
+        failed: Ended with an error.
+        aborted: Ended by an abort.
+        workers: Live workers on its queue.
+        created_at: In Unix seconds.
+        expires_in: Seconds until it is deleted; None while it has pending rows.
+    """
+
+    job_id: str
+    total: int | None
+    pending: int
+    completed: int
+    failed: int
+    aborted: int
+    workers: int
+    created_at: float
+    expires_in: float | None
+
+    @property
+    def submitted(self) -> int:
+        """Rows that have reached Redis."""
+        return self.pending + self.completed + self.failed + self.aborted
+
+    @property
+    def finished(self) -> bool:
+        """Whether every row has been uploaded and has ended."""
+        return self.pending == 0 and self.submitted == self.total
+
+
+class JobPage(NamedTuple):
+    """A job's status, and consecutive rows' terminal events; empty for unfinished rows."""
+
+    status: JobStatus
+    info: bytes
+    events: list[wire.Event]
+
+
+class Drained(NamedTuple):
+    """The oldest results that have not been acknowledged."""
+
+    pending: int
+    live_workers: int
+    events: list[wire.Event]
+
+
+async def add_rows(
+    connection: Connection, job: JobHeader, rows: Iterable[QueuedRow], total: int | None = None
+) -> None:
+    """Create the job if need be, and add rows. Giving `total` ends the upload."""
+    retention = milliseconds(connection.settings.job_retention_seconds)
+    arguments: list[Argument] = [*job, retention, str(MEMORY_SHARE), "" if total is None else total]
+    for row in rows:
+        arguments += row
+    status, *details = await connection.run("job_add", arguments)
+    if status == b"memory":
+        raise memory_full(*details)
+    if status == b"conflict":
+        what = f"another row {details[0]}" if details[0] else "other settings or rows"
+        raise ValidationError(
+            f"job {job.job_id} already exists with {what}: choose another id, or delete it",
+            field="job_id",
+            value=job.job_id,
+        )
+
+
+async def read_rows(connection: Connection, job_id: str, first: int = 1, count: int = 0) -> JobPage:
+    """Return a job's status, and the events of up to `count` rows from row `first` on."""
+    arguments: list[Argument] = [job_id, first, min(count, MAX_CALL_ITEMS), MAX_CALL_BYTES]
+    flat, ttl_ms, workers, events = await connection.run("job_read", arguments)
+    fields = wire.as_event(flat)
+    if not fields:
+        raise _no_such_job(connection, job_id)
+    status = JobStatus(
+        job_id=job_id,
+        total=int(fields[b"total"]) if b"total" in fields else None,
+        pending=int(fields[b"pending"]),
+        completed=int(fields.get(b"completed", 0)),
+        failed=int(fields.get(b"failed", 0)),
+        aborted=int(fields.get(b"aborted", 0)),
+        workers=workers,
+        created_at=int(fields[b"created"]) / 1000,
+        expires_in=ttl_ms / 1000 if ttl_ms >= 0 else None,
+    )
+    return JobPage(status, fields[b"info"], [wire.as_event(event) for event in events])
+
+
+async def drain(connection: Connection, job_id: str, stored_rows: Sequence[int]) -> Drained:
+    """Delete the results that the caller has stored, and return the next ones."""
+    arguments: list[Argument] = [job_id, MAX_CALL_ITEMS, MAX_CALL_BYTES, *stored_rows]
+    pending, workers, events = await connection.run("job_drain", arguments)
+    return Drained(pending, workers, [wire.as_event(event) for event in events])
+
+
+async def sweep(
+    connection: Connection,
+    job_id: str,
+    action: Literal["abort", "retry", "delete"],
+    first: int = 1,
+    last: int | None = None,
+) -> int:
+    """Apply an action to a job's rows, in many short calls, and return how many it changed."""
+    row, total_changed = first, 0
+    while row:
+        reply = await connection.run("job_sweep", [action, job_id, row, last or ""])
+        if reply is None:
+            raise _no_such_job(connection, job_id)
+        row, changed = reply
+        total_changed += changed
+    return total_changed
+
+
+def _no_such_job(connection: Connection, job_id: str) -> NotFoundError:
+    return NotFoundError(
+        f"there is no job {job_id} on queue {connection.settings.queue}: check the id and --queue; "
+        "it may have expired or been deleted"
+    )

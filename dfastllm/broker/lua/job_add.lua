@@ -1,0 +1,48 @@
+#!lua
+-- Create a job if need be, and add rows. A row that is already here is left as it is. A row with
+-- a `rejection` fails at once. `total`, if given, says that the job has no rows beyond that many.
+-- Returns {'ok'}, {'conflict', row}, with 0 for the job itself, or {'memory', used, limit}.
+local job, shared, info, retention = take(), take(), take(), take()
+local memory_share, total = take_number(), take_number()
+
+local old_shared, old_info, old_total = unpack(call('HMGET', job_key(job), 'shared', 'info', 'total'))
+old_total = old_total and tonumber(old_total)
+if old_shared and (old_shared ~= shared or old_info ~= info) then return {'conflict', 0} end
+if total and old_total and total ~= old_total then return {'conflict', 0} end
+
+local fresh = {}
+while has_more() do
+  local row = {number = take(), priority = take(), payload = take(), meta = take(), rejection = take()}
+  row.digest = string.sub(redis.sha1hex(row.priority .. row.payload .. row.meta), 1, 8)
+  local status, digest = load_row(job, row.number)
+  if (status and digest ~= row.digest) or (old_total and tonumber(row.number) > old_total) then
+    return {'conflict', tonumber(row.number)}
+  end
+  if not status then fresh[#fresh + 1] = row end
+end
+local used, limit = memory_pressure(memory_share)
+if used and #fresh > 0 then return {'memory', used, limit} end
+
+if not old_shared then
+  call('HSET', job_key(job), 'shared', shared, 'info', info, 'retention', retention, 'created', now)
+end
+if total then call('HSET', job_key(job), 'total', total) end
+local num_rejected = 0
+for _, row in ipairs(fresh) do
+  if row.rejection == '' then
+    enqueue_row(job, row.number, row.digest, row.priority, row.payload, row.meta)
+  else
+    local result = call('XADD', results_key(job), '*', 'type', 'failed', 'row', row.number,
+      'error', 'ValidationError', 'message', row.rejection, 'meta', row.meta)
+    store_row(job, row.number, 'failed', row.digest, row.priority, result)
+    num_rejected = num_rejected + 1
+  end
+end
+call('HINCRBY', job_key(job), 'pending', #fresh - num_rejected)
+call('HINCRBY', job_key(job), 'failed', num_rejected)
+local last = tonumber(call('HGET', job_key(job), 'last') or 0)
+for _, row in ipairs(fresh) do last = math.max(last, tonumber(row.number)) end
+call('HSET', job_key(job), 'last', last)
+update_job_expiry(job)
+ring(results_key(job))
+return {'ok'}

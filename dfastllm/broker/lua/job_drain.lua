@@ -1,0 +1,24 @@
+#!lua flags=allow-oom
+-- For a reader that stores results itself: forget the rows that it lists, and return the number
+-- of pending rows, the number of live workers, and the oldest results that remain.
+local job, count, max_bytes = take(), take_number(), take_number()
+
+while has_more() do
+  local row = take()
+  local status, _, _, entry = load_row(job, row)
+  if status and status ~= 'pending' then
+    call('XDEL', results_key(job), entry)
+    call('HDEL', rows_key(job), row)
+  end
+end
+
+local results, cursor = {}, '-'
+while #results < count and max_bytes > 0 do
+  local entries = call('XRANGE', results_key(job), cursor, '+', 'COUNT', 16)
+  if #entries == 0 then break end
+  for _, entry in ipairs(entries) do
+    results[#results + 1], cursor = entry[2], '(' .. entry[1]
+    for _, value in ipairs(entry[2]) do max_bytes = max_bytes - #value end
+  end
+end
+return {tonumber(call('HGET', job_key(job), 'pending') or 0), live_workers(), results}

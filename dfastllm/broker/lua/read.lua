@@ -1,0 +1,27 @@
+#!lua flags=allow-oom
+-- Read many replies at once, each after a cursor; the cursor 'end' asks only for the terminal
+-- event. Returns the number of live workers, and {status, entries} for each reply.
+local max_entries = take_number()
+
+local function read(id, cursor)
+  local state = load_state(id)
+  if not state then return {'unknown', {}} end
+  -- Here too, so that a waiter hears of an abort or an expiry even with no worker alive.
+  if not state.terminal and settle_unheld(state) then state = load_state(id) end
+  if state.terminal == 'unwritable' then return {'unwritable', {}} end
+  if cursor == 'end' and not state.terminal then return {'open', {}} end
+
+  local reply = state.reply or reply_key(id)
+  local first = cursor == 'end' and state.terminal or cursor
+  local entries = redis.pcall('XRANGE', reply, first, state.terminal or '+', 'COUNT', max_entries)
+  if entries.err then return {'open', {}} end  -- not a stream: its claim will fail it
+  if cursor ~= 'end' and cursor ~= '-' then
+    local seen = table.remove(entries, 1)
+    if not seen or seen[1] ~= cursor then return {'lost', {}} end
+  end
+  return {state.terminal and #entries == 0 and 'lost' or 'open', entries}
+end
+
+local replies = {}
+while has_more() do replies[#replies + 1] = read(take(), take()) end
+return {live_workers(), replies}

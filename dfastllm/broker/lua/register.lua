@@ -1,0 +1,23 @@
+#!lua flags=allow-oom
+-- Announce a worker for `ttl_ms`, or withdraw it with 0. One queue serves one model: if a live
+-- worker has another, this returns that worker's description and changes nothing.
+local worker, model, info, ttl_ms, dead_retention = take(), take(), take(), take_number(), take_number()
+
+if ttl_ms == 0 then
+  call('ZREM', workers_key, worker)
+  call('DEL', worker_key(worker))
+  return false
+end
+
+call('ZREMRANGEBYSCORE', workers_key, 0, now)
+local other = call('ZRANGE', workers_key, -1, -1)[1]
+if other then
+  local other_model, other_info = unpack(call('HMGET', worker_key(other), 'model', 'info'))
+  if other_model and other_model ~= model then return other_info end
+end
+call('HSET', worker_key(worker), 'model', model, 'info', info)
+call('PEXPIRE', worker_key(worker), ttl_ms)
+call('ZADD', workers_key, now + ttl_ms, worker)
+call('PEXPIREAT', workers_key, call('ZRANGE', workers_key, -1, -1, 'WITHSCORES')[2])
+call('XTRIM', dead_key, 'MINID', math.max(0, now - dead_retention))
+return false

@@ -1,0 +1,41 @@
+#!lua
+-- Accept all of a batch or none of it. A request that is already here is left as it is.
+-- Returns {'ok'}, {'conflict', id}, {'full', waiting, capacity} or {'memory', used, limit}.
+local priority, capacity, room_needed = take(), take_number(), take_number()
+local retention, expires_in = take(), take_number()
+
+local fresh = {}
+while has_more() do
+  local id, payload = take(), take()
+  local digest = redis.sha1hex(priority .. payload)
+  local state = load_state(id)
+  if not state then
+    fresh[#fresh + 1] = {id = id, payload = payload, digest = digest}
+  elseif state.digest ~= digest then
+    return {'conflict', id}
+  end
+end
+if #fresh == 0 then return {'ok'} end
+
+local counter = 'waiting:' .. priority
+if call('XLEN', requests_key(priority)) == 0 then call('HDEL', lanes_key, counter) end
+local waiting = tonumber(call('HGET', lanes_key, counter) or 0)
+if waiting + room_needed > capacity then return {'full', waiting, capacity} end
+-- Short of the limit, so that running work can finish and a bare SET can still abort.
+local used, limit = memory_pressure(0.85)
+if used then return {'memory', used, limit} end
+
+local deadline = expires_in and now + expires_in
+for _, request in ipairs(fresh) do
+  local fields = {'id', request.id, 'payload', request.payload}
+  put(fields, 'deadline', deadline)
+  local entry = call('XADD', requests_key(priority), '*', unpack(fields))
+  local state = {'digest', request.digest, 'priority', priority, 'entry', entry}
+  put(state, 'retention', retention)
+  put(state, 'waiting', 1)
+  put(state, 'deadline', deadline)
+  call('HSET', state_key(request.id), unpack(state))
+end
+call('HINCRBY', lanes_key, counter, #fresh)
+ring_workers()
+return {'ok'}

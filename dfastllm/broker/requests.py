@@ -1,0 +1,96 @@
+"""The producer's transitions on single requests: submit, read, abort."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from dfastllm.broker import wire
+from dfastllm.broker.connection import Argument, Connection, milliseconds
+from dfastllm.errors import QueueFullError, ValidationError
+
+T = TypeVar("T", bound=Sequence[Any])
+
+FROM_START = "-"
+TERMINAL_ONLY = "end"
+READ_PAGE = 64
+MAX_CALL_ITEMS = 500
+MAX_CALL_BYTES = 2**20
+
+
+class Reply(NamedTuple):
+    """A look at one reply stream."""
+
+    status: Literal["open", "unknown", "lost", "unwritable"]
+    entries: list[tuple[str, wire.Event]]
+    live_workers: int
+
+
+def in_calls(items: Iterable[T]) -> Iterator[list[T]]:
+    """Group script arguments so that no one call blocks Redis for long."""
+    group: list[T] = []
+    size = 0
+    for item in items:
+        group.append(item)
+        size += sum(len(value) for value in item if type(value) is bytes)
+        if len(group) >= MAX_CALL_ITEMS or size >= MAX_CALL_BYTES:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def memory_full(used: int, limit: int) -> QueueFullError:
+    """Return the error for a submit that would crowd Redis's memory."""
+    return QueueFullError(
+        f"Redis uses {used / 1e6:.0f} of its {limit / 1e6:.0f} MB, and the rest is kept for work "
+        "already accepted: try again later, or raise maxmemory",
+        queue_size=used,
+        capacity=limit,
+    )
+
+
+async def submit(
+    connection: Connection,
+    requests: Sequence[tuple[str, bytes]],
+    priority: int,
+    expires_in: float | None,
+    room_needed: int,
+) -> None:
+    """Accept all of some (id, payload) pairs, or none, if `room_needed` more may wait."""
+    settings = connection.settings
+    arguments: list[Argument] = [priority, settings.max_pending, room_needed]
+    arguments.append(milliseconds(settings.retention_seconds))
+    arguments.append("" if expires_in is None else milliseconds(expires_in))
+    status, *details = await connection.run("submit", arguments + [v for r in requests for v in r])
+    if status == b"conflict":
+        request_id = details[0].decode()
+        raise ValidationError(
+            f"request id {request_id} was already used with other content: choose another",
+            field="request_id",
+            value=request_id,
+            request_id=request_id,
+        )
+    if status == b"memory":
+        raise memory_full(*details)
+    if status == b"full":
+        waiting, capacity = details
+        raise QueueFullError(
+            f"{waiting} requests wait at priority {priority}, and {room_needed} more would pass "
+            f"max_pending ({capacity}): try again later, or add workers",
+            queue_size=waiting,
+            capacity=capacity,
+        )
+
+
+async def read(connection: Connection, cursors: Sequence[tuple[str, str]]) -> list[Reply]:
+    """Read each (request id, cursor). A cursor is an entry id, `FROM_START` or `TERMINAL_ONLY`."""
+    arguments: list[Argument] = [READ_PAGE, *(value for pair in cursors for value in pair)]
+    live_workers, replies = await connection.run("read", arguments)
+    return [
+        Reply(status.decode(), [(i.decode(), wire.as_event(f)) for i, f in entries], live_workers)
+        for status, entries in replies
+    ]
+
+
+async def abort(connection: Connection, request_ids: Sequence[str]) -> list[bool]:
+    """Abort requests, and return whether each id is known."""
+    return [bool(known) for known in await connection.run("abort", request_ids)]

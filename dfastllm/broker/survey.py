@@ -1,0 +1,90 @@
+"""A look at a whole queue, and at its dead letters."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dfastllm.broker import wire
+from dfastllm.broker.connection import Connection
+
+_DEAD_PAGE = 20
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerInfo:
+    """What a worker says of itself at each heartbeat."""
+
+    id: str
+    model: str
+    fingerprint: str
+    can_chat: bool = False
+    device: str = ""
+    dtype: str = ""
+    state: str = "ready"
+    priorities: Sequence[int] = tuple(range(10))
+    running: int = 0
+    max_batch_size: int = 0
+    tokens_in_use: int = 0
+    max_tokens_per_batch: int = 0
+    last_step_seconds: float = 0.0
+    current_step_seconds: float = 0.0
+
+    @classmethod
+    def decode(cls, data: bytes) -> "WorkerInfo":
+        """Read it as it is stored. A newer worker's extra fields are skipped."""
+        fields = wire.unpack(data)
+        return cls(**{name: fields[name] for name in cls.__match_args__ if name in fields})
+
+
+class Lane(NamedTuple):
+    """One priority's backlog."""
+
+    waiting: int
+    running: int
+    oldest_wait_seconds: float
+
+
+class Survey(NamedTuple):
+    """A queue at one moment. `lanes` is indexed by priority."""
+
+    lanes: list[Lane]
+    workers: list[WorkerInfo]
+    job_ids: list[str]
+    dead_letters: int
+
+
+class DeadLetter(NamedTuple):
+    """An entry that was given up."""
+
+    entry_id: str
+    request_id: str
+    priority: int
+    reason: str
+    payload: bytes
+
+
+async def survey(connection: Connection) -> Survey:
+    """Describe the queue."""
+    lanes, workers, jobs, dead_letters = await connection.run("survey", [])
+    return Survey(
+        [Lane(waiting, running, max(0, wait_ms) / 1000) for waiting, running, wait_ms in lanes],
+        [WorkerInfo.decode(info) for info in workers],
+        [job.decode() for job in jobs],
+        dead_letters,
+    )
+
+
+async def dead_letters(connection: Connection) -> AsyncIterator[DeadLetter]:
+    """Yield the dead letters, oldest first."""
+    cursor = "0"
+    while page := await connection.run("dead", [cursor, _DEAD_PAGE]):
+        for entry_id, flat in page:
+            cursor, fields = entry_id.decode(), wire.as_event(flat)
+            request_id, reason = (fields[n].decode(errors="replace") for n in (b"id", b"reason"))
+            payload = fields.get(b"payload", b"")
+            yield DeadLetter(cursor, request_id, int(fields[b"priority"]), reason, payload)
+
+
+async def delete_dead_letter(connection: Connection, letter: DeadLetter) -> None:
+    """Delete one dead letter."""
+    await connection.run("dead", ["0", 0, letter.entry_id])

@@ -1,0 +1,269 @@
+"""The wire format: msgpack maps with a version. Nothing in them is ever unpickled or run."""
+
+import json
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import msgpack
+
+from dfastllm.chunks import OPEN_MARK, Delta
+from dfastllm.errors import DFastLLMError, ValidationError, describe, error_details, rebuild_error
+from dfastllm.outputs import CompletionOutput, RequestMetrics, RequestOutput, TokenLogprob
+from dfastllm.params import SamplingParams, clean_params
+from dfastllm.progress import Commit, StepRecord
+from dfastllm.prompts import CleanPrompt, clean_prompt
+from dfastllm.validation import invalid, unknown_field
+
+VERSION = 1
+MAX_PAYLOAD_BYTES = 16 * 2**20
+_REQUEST_FIELDS = ("v", "prompt", "params", "stream")
+
+Event = Mapping[bytes, bytes]
+
+
+def pack(fields: Mapping[str, Any]) -> bytes:
+    """Encode a map, with the format's version."""
+    data: bytes = msgpack.packb({"v": VERSION, **fields}, default=_plain)
+    return data
+
+
+def unpack(data: bytes) -> dict[str, Any]:
+    """Decode a map, refusing garbage and newer versions."""
+    try:
+        fields = msgpack.unpackb(data)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise ValidationError(f"the payload is not msgpack ({describe(error)})") from None
+    if not isinstance(fields, dict) or type(fields.get("v")) is not int or fields["v"] < 1:
+        raise ValidationError('the payload must be a msgpack map with a format version, "v"')
+    if fields["v"] > VERSION:
+        raise ValidationError(
+            f"the payload has format version {fields['v']}, and this dfastllm reads up to "
+            f"{VERSION}: upgrade it",
+            field="v",
+            value=fields["v"],
+        )
+    return fields
+
+
+def check_size(payload: bytes) -> bytes:
+    """Return a request's payload, unless it is over the limit."""
+    if len(payload) > MAX_PAYLOAD_BYTES:
+        raise ValidationError(
+            f"the request has {len(payload)} bytes, and the limit is {MAX_PAYLOAD_BYTES}",
+            field="prompt",
+        )
+    return payload
+
+
+def _plain(value: Any) -> Any:
+    """Stand in for what msgpack cannot hold: a huge integer, or any object inside an error."""
+    return reprlib.repr(value)
+
+
+def params_fields(params: SamplingParams) -> dict[str, Any]:
+    """Return the fields that differ from the defaults, in a fixed order."""
+    fields = params.model_dump(exclude_defaults=True)
+    if "json_schema" in fields:  # as text, because JSON's integers can outgrow msgpack's
+        fields["json_schema"] = json.dumps(fields["json_schema"], ensure_ascii=False)
+    return fields
+
+
+@dataclass(frozen=True, slots=True)
+class RequestMessage:
+    """What a producer asks for."""
+
+    prompt: CleanPrompt
+    params: SamplingParams
+    stream: bool = False
+
+    def encode(self) -> bytes:
+        """Return the payload. Equal requests give equal bytes, which makes submit idempotent."""
+        params = params_fields(self.params)
+        return check_size(pack({"prompt": self.prompt, "params": params, "stream": self.stream}))
+
+    @classmethod
+    def decode(cls, payload: bytes) -> "RequestMessage":
+        """Read a payload from any producer.
+
+        Raises:
+            ValidationError: For anything that is not a valid request.
+        """
+        fields = unpack(payload)
+        for name in fields.keys() - _REQUEST_FIELDS:
+            raise unknown_field(str(name), _REQUEST_FIELDS)
+        if not isinstance(stream := fields.get("stream", False), bool):
+            raise invalid("stream", stream, "must be true or false")
+        return cls(clean_prompt(fields.get("prompt")), clean_params(fields.get("params")), stream)
+
+
+def encode_delta(delta: Delta) -> bytes:
+    """Encode a chunk. The preview's open tail, often most of it, goes as a count."""
+    preview = delta.preview.rstrip(OPEN_MARK)
+    return pack(
+        {
+            "index": delta.index,
+            "new_text": delta.new_text,
+            "token_ids": delta.token_ids,
+            "preview": preview,
+            "open_tail": len(delta.preview) - len(preview),
+            "unmasked_count": delta.unmasked_count,
+            "total_tokens": delta.total_tokens,
+            "finished": delta.finished,
+        }
+    )
+
+
+def decode_delta(data: bytes) -> Delta:
+    """Decode a chunk."""
+    fields = unpack(data)
+    fields["preview"] += OPEN_MARK * fields["open_tail"]
+    return Delta(*(fields[name] for name in Delta.__match_args__))
+
+
+def encode_progress(records: Iterable[StepRecord]) -> bytes:
+    """Encode a piece of a log. Pieces can be concatenated."""
+    return b"".join(msgpack.packb((VERSION, *record)) for record in records)
+
+
+def decode_progress(data: bytes) -> list[StepRecord]:
+    """Decode a whole log."""
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=len(data) + 1)
+    unpacker.feed(data)
+    records = []
+    for version, *fields in unpacker:
+        if version > VERSION:
+            raise ValidationError(f"its saved tokens have format version {version}: upgrade")
+        choice, commits, new_text, token_ids = fields
+        records.append(StepRecord(choice, tuple(Commit(*c) for c in commits), new_text, token_ids))
+    return records
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """A row's result. Unlike a request's, it does not repeat the prompt."""
+
+    model: str = ""
+    prompt_tokens: int = 0
+    forward_passes: int = 0
+    outputs: list[CompletionOutput] = field(default_factory=list)
+
+
+def encode_output(output: RequestOutput) -> bytes:
+    """Encode a request's result."""
+    return pack(
+        {
+            "model": output.model,
+            "prompt": output.prompt,
+            "prompt_token_ids": output.prompt_token_ids,
+            "outputs": [_choice_fields(choice) for choice in output.outputs],
+            "metrics": asdict(output.metrics),
+        }
+    )
+
+
+def encode_answer(output: RequestOutput) -> bytes:
+    """Encode a row's result."""
+    return pack(
+        {
+            "model": output.model,
+            "prompt_tokens": len(output.prompt_token_ids),
+            "forward_passes": output.metrics.forward_passes,
+            "outputs": [_choice_fields(choice) for choice in output.outputs],
+        }
+    )
+
+
+def encode_error(error: DFastLLMError) -> bytes:
+    """Encode an error's attributes. Its class and message are plain fields of the event."""
+    return pack(error_details(error))
+
+
+def decode_error(event: Event, request_id: str | None) -> DFastLLMError:
+    """Return the error of a `failed` event."""
+    details = unpack(event[b"data"]) if b"data" in event else {}
+    return rebuild_error(event[b"error"].decode(), event[b"message"].decode(), request_id, details)
+
+
+def decode_output(event: Event, request_id: str) -> RequestOutput:
+    """Return the result in a request's terminal event, or raise its error."""
+    if event[b"type"] == b"failed":
+        raise decode_error(event, request_id)
+    if b"data" not in event:
+        request = RequestMessage.decode(event[b"request"])
+        choices = _aborted_choices(event, request.params.n)
+        metrics = RequestMetrics(attempts=int(event[b"attempts"]))
+        return RequestOutput(request_id, "", request.prompt, [], choices, metrics)
+    fields = unpack(event[b"data"])
+    return RequestOutput(
+        request_id=request_id,
+        model=fields["model"],
+        prompt=fields["prompt"],
+        prompt_token_ids=fields["prompt_token_ids"],
+        outputs=[_choice(i, choice) for i, choice in enumerate(fields["outputs"])],
+        metrics=RequestMetrics(*(fields["metrics"][n] for n in RequestMetrics.__match_args__)),
+    )
+
+
+def decode_answer(event: Event) -> Answer | DFastLLMError:
+    """Return what a row's terminal event holds."""
+    if event[b"type"] == b"failed":
+        return decode_error(event, None)
+    if b"data" not in event:
+        return Answer(outputs=_aborted_choices(event, 1))
+    fields = unpack(event[b"data"])
+    outputs = [_choice(i, choice) for i, choice in enumerate(fields["outputs"])]
+    return Answer(fields["model"], fields["prompt_tokens"], fields["forward_passes"], outputs)
+
+
+def _aborted_choices(event: Event, count: int) -> list[CompletionOutput]:
+    """Rebuild, from its log, the partial answer of a request that no worker held."""
+    records = decode_progress(event.get(b"progress", b""))
+    choices = []
+    for index in range(count):
+        own = [record for record in records if record.choice == index]
+        token_ids = [token for record in own for token in record.token_ids]
+        logprobs = {commit.offset: commit.logprob for record in own for commit in record.commits}
+        total = sum((logprobs[offset] for offset in range(len(token_ids))), 0.0)
+        text = "".join(record.new_text for record in own)
+        choices.append(CompletionOutput(index, text, token_ids, total, None, "abort"))
+    return choices
+
+
+def _choice_fields(choice: CompletionOutput) -> dict[str, Any]:
+    fields = {
+        "text": choice.text,
+        "token_ids": choice.token_ids,
+        "cumulative_logprob": choice.cumulative_logprob,
+        "finish_reason": choice.finish_reason,
+    }
+    if choice.logprobs is not None:
+        fields["logprobs"] = [_logprob_fields(entry) for entry in choice.logprobs]
+    return fields
+
+
+def _logprob_fields(entry: TokenLogprob) -> list[Any]:
+    return [entry.token_id, entry.token, entry.logprob, [_logprob_fields(t) for t in entry.top]]
+
+
+def _choice(index: int, fields: Mapping[str, Any]) -> CompletionOutput:
+    logprobs = fields.get("logprobs")
+    return CompletionOutput(
+        index=index,
+        text=fields["text"],
+        token_ids=fields["token_ids"],
+        cumulative_logprob=fields["cumulative_logprob"],
+        logprobs=None if logprobs is None else [_logprob(entry) for entry in logprobs],
+        finish_reason=fields["finish_reason"],
+    )
+
+
+def _logprob(fields: list[Any]) -> TokenLogprob:
+    token_id, token, logprob, top = fields
+    return TokenLogprob(token_id, token, logprob, [_logprob(entry) for entry in top])
+
+
+def as_event(flat: list[bytes]) -> Event:
+    """Turn a stream entry's flat list of fields into a mapping."""
+    return dict(zip(flat[::2], flat[1::2], strict=True))

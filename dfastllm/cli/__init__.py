@@ -1,0 +1,1 @@
+"""The `dfastllm` command. Its subcommands are mounted through entry points."""
