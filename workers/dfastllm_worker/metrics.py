@@ -1,0 +1,103 @@
+"""What a worker process counts. `monitor.py` serves it."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from dfastllm.broker.survey import Survey, WorkerInfo
+from dfastllm.outputs import RequestOutput
+from dfastllm_worker.monitor import Pulse
+
+if TYPE_CHECKING:  # these load torch, and the probes must answer while that is imported
+    from dfastllm.engine.request import Update
+    from dfastllm_worker.attempt import Attempt
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800, 7200)
+_SIZES = tuple(2**power for power in range(16))
+
+
+class Metrics:
+    """Counters, with no label but `outcome`, `kind` and `priority`.
+
+    Attributes:
+        registry: Holds them all.
+        pulse: What the probes judge by.
+        is_served: Whether anyone can read them; if not, the backlog is not surveyed.
+    """
+
+    def __init__(self, *, is_served: bool) -> None:
+        self.registry = CollectorRegistry()
+        self.pulse = Pulse()
+        self.is_served = is_served
+        self._requests = self._counter("requests", "Requests that ended here.", "outcome")
+        self._tokens = self._counter("tokens", "Tokens of requests that ended here.", "kind")
+        self._retries = self._counter("retries", "Requests that ended after a lost attempt.")
+        self._preemptions = self._counter("preemptions", "Requests that gave way to urgent ones.")
+        self._lost_leases = self._counter("lost_leases", "Requests that were taken from here.")
+        self._queue_wait = self._histogram("queue_wait_seconds", "From submit to the first step.")
+        self._first_chunk = self._histogram(
+            "first_chunk_seconds", "From submit to the first token."
+        )
+        self._duration = self._histogram("request_duration_seconds", "From submit to the end.")
+        self._step = self._histogram("step_duration_seconds", "One step.")
+        self._batch = self._histogram("batch_size", "Requests in a step.", _SIZES)
+        self._per_pass = self._histogram("tokens_per_pass", "Tokens committed in a step.", _SIZES)
+        self._budget = self._gauge("token_budget_used_ratio", "Share of the token budget in use.")
+        self._backlog = self._gauge("backlog_requests", "Waiting in the queue.", "priority")
+        self._oldest = self._gauge("oldest_wait_seconds", "The queue's longest wait.", "priority")
+        self._dead = self._gauge("dead_letters", "Entries in the queue's dead stream.")
+        for outcome in ("completed", "aborted", "failed"):
+            self._requests.labels(outcome)
+        for kind in ("prompt", "completion"):
+            self._tokens.labels(kind)
+
+    def note_step(self, updates: Sequence["Update"], seconds: float) -> None:
+        """Count one step's news."""
+        self._preemptions.inc(sum(update.preempted for update in updates))
+        if ran := [update for update in updates if update.records]:
+            self._step.observe(seconds)
+            self._batch.observe(len(ran))
+            self._per_pass.observe(sum(len(r.commits) for update in ran for r in update.records))
+
+    def note_end(self, attempt: "Attempt", *, was_written: bool) -> None:
+        """Count an attempt that has left the worker."""
+        outcome = attempt.outcome
+        if not was_written:
+            self._lost_leases.inc()
+        elif outcome is not None:
+            self._requests.labels(attempt.ending).inc()
+            self._retries.inc(attempt.claim.attempts > 1)
+        if was_written and isinstance(outcome, RequestOutput):
+            self._tokens.labels("prompt").inc(len(outcome.prompt_token_ids))
+            self._tokens.labels("completion").inc(sum(len(c.token_ids) for c in outcome.outputs))
+            self._queue_wait.observe(outcome.metrics.queue_seconds)
+            self._duration.observe(outcome.metrics.total_seconds)
+            if outcome.metrics.first_chunk_seconds is not None:
+                self._first_chunk.observe(outcome.metrics.first_chunk_seconds)
+
+    def note_heartbeat(self, info: WorkerInfo) -> None:
+        """Note that Redis has answered."""
+        self._budget.set(info.tokens_in_use / info.max_tokens_per_batch)
+        self.pulse.state, self.pulse.heartbeat_at = info.state, time.time()
+
+    def note_alive(self, step_age_seconds: float) -> None:
+        """Note when the engine last was between steps."""
+        self.pulse.progress_at = time.time() - step_age_seconds
+
+    def note_queue(self, queue: Survey) -> None:
+        """Show the queue's backlog."""
+        self._dead.set(queue.dead_letters)
+        for priority, lane in enumerate(queue.lanes):
+            self._backlog.labels(priority).set(lane.waiting)
+            self._oldest.labels(priority).set(lane.oldest_wait_seconds)
+
+    def _counter(self, name: str, text: str, *labels: str) -> Counter:
+        return Counter(f"dfastllm_{name}", text, labels, registry=self.registry)
+
+    def _gauge(self, name: str, text: str, *labels: str) -> Gauge:
+        return Gauge(f"dfastllm_{name}", text, labels, registry=self.registry)
+
+    def _histogram(self, name: str, text: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        return Histogram(f"dfastllm_{name}", text, buckets=buckets, registry=self.registry)

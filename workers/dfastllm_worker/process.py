@@ -1,0 +1,75 @@
+"""A worker as a process: load, serve, and exit with a status."""
+
+import asyncio
+import logging
+import os
+import secrets
+import signal
+import socket
+import sys
+import threading
+from typing import NoReturn
+
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.leases import Leases
+from dfastllm.cli.root import Exit
+from dfastllm.errors import GenerationError
+from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
+from dfastllm_worker.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def run_worker(
+    config: DFastLLMConfig, queue: QueueSettings, settings: WorkerSettings, metrics: Metrics
+) -> NoReturn:
+    """Serve until told to stop.
+
+    Raises:
+        DFastLLMError: If the settings, the model or Redis cannot be used.
+    """
+    for number in _STOP_SIGNALS:  # nothing is held yet
+        signal.signal(number, lambda *_: _exit(Exit.OK))
+    try:
+        asyncio.run(_serve(config, queue, settings, metrics))
+    except GenerationError as error:
+        logger.error("Exiting, because %s. Its requests will go to other workers", error.message)
+        _exit(Exit.FAILED)
+    _exit(Exit.OK)
+
+
+async def _serve(
+    config: DFastLLMConfig, queue: QueueSettings, settings: WorkerSettings, metrics: Metrics
+) -> None:
+    # Once Redis has been reached, a worker waits out any outage.
+    connection = Connection(queue.model_copy(update={"reconnect_seconds": float("inf")}))
+    try:
+        await connection.check()  # before torch is imported, so that a wrong URL fails at once
+        from tqdm import tqdm
+
+        from dfastllm.engine.core import EngineCore
+        from dfastllm_worker.worker import Worker
+
+        tqdm.set_lock(threading.RLock())  # its own is a semaphore, which `_exit` would leak
+        leases = Leases(
+            connection=connection,
+            worker_id=f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}",
+            lease_seconds=settings.lease_seconds,
+            starvation_seconds=config.starvation_seconds,
+            max_attempts=settings.max_attempts,
+            priorities=settings.priority_range,
+        )
+        worker = Worker(EngineCore.load(config), leases, metrics, config, settings)
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, worker.stop)
+        await worker.run()
+    finally:
+        await connection.close()
+
+
+def _exit(status: Exit) -> NoReturn:
+    # The engine's thread may be in a long or hung step, which a normal exit would wait for.
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,173 @@
+"""One worker process for each device, restarted when it dies or hangs."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily
+
+from dfastllm.cli.root import Exit
+from dfastllm.errors import DFastLLMError, ValidationError
+from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
+from dfastllm_worker.logs import configure_logs
+from dfastllm_worker.metrics import Metrics
+from dfastllm_worker.monitor import Pulse, serve_monitor
+from dfastllm_worker.process import run_worker
+
+logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 0.5
+_MOST_RESTARTS_BEFORE_READY = 2
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 60.0
+# A process ends itself after --step-timeout; one that is frozen gets this long on top.
+_KILL_GRACE_SECONDS = 3.0
+_EXIT_GRACE_SECONDS = 15.0
+
+_Settings = tuple[DFastLLMConfig, QueueSettings, WorkerSettings]
+
+
+class _Slot:
+    """A device, and the process that serves it for now."""
+
+    def __init__(self, label: str, settings: _Settings) -> None:
+        self.label = label
+        self.pulse = Pulse()
+        self.metrics: list[Metric] = []
+        self.restarts = 0
+        self.final_status: int | None = None
+        self._settings = settings
+        self._has_been_ready = False
+        self._backoff = _FIRST_BACKOFF_SECONDS
+        self._start()
+
+    def tend(self, *, may_restart: bool) -> None:
+        """Take in the process's reports, and replace it if it is dead or hung."""
+        if self.process is None:
+            if not may_restart:
+                self.final_status = Exit.OK
+            elif time.monotonic() >= self._restart_at:
+                self.restarts += 1
+                self._start()
+            return
+        if self.pulse.stalled_seconds() > self._settings[2].step_timeout + _KILL_GRACE_SECONDS:
+            self.process.kill()
+        if (status := self.process.exitcode) is not None:
+            self._bury(status)
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+        ours, theirs = context.Pipe(duplex=False)
+        self.pulse, self._started_at = Pulse(), time.monotonic()
+        self.process: BaseProcess | None = context.Process(
+            target=_work, args=(self.label, self._settings, theirs)
+        )
+        self.process.start()
+        theirs.close()
+        self._listener = threading.Thread(target=self._listen, args=(ours,), daemon=True)
+        self._listener.start()
+
+    def _listen(self, pipe: Connection) -> None:
+        # On a thread, because a process can freeze half way through a report.
+        with pipe, suppress(EOFError, OSError):
+            while True:
+                self.pulse, self.metrics = pipe.recv()
+                self._has_been_ready |= self.pulse.state == "ready"
+
+    def _bury(self, status: int) -> None:
+        self._listener.join(1)
+        self.process, self.pulse, self.metrics = None, Pulse("down"), []
+        is_hopeless = status == Exit.BAD_USAGE or self.restarts >= _MOST_RESTARTS_BEFORE_READY
+        if status == Exit.OK or (is_hopeless and not self._has_been_ready):
+            self.final_status = status if status >= 0 else Exit.FAILED
+            return
+        if time.monotonic() - self._started_at > _LONGEST_BACKOFF_SECONDS:
+            self._backoff = _FIRST_BACKOFF_SECONDS
+        logger.warning("Worker %s died (%d); restart in %g s", self.label, status, self._backoff)
+        self._restart_at = time.monotonic() + self._backoff
+        self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
+
+
+def supervise(config: DFastLLMConfig, queue: QueueSettings, settings: WorkerSettings) -> int:
+    """Run until every process has ended for good, and return the exit status."""
+    if config.device != "auto":
+        raise ValidationError("give --device or --devices, not both", field="devices")
+    devices = _device_names(settings.devices or "")
+    slots: list[_Slot] = []
+    if settings.metrics_port:
+        serve_monitor(settings, lambda: _merge(slots), lambda: [slot.pulse for slot in slots])
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    for index, device in enumerate(devices):
+        label = device if devices.count(device) == 1 else f"{device}#{index}"
+        slots.append(_Slot(label, (config.model_copy(update={"device": device}), queue, settings)))
+
+    kill_at = None
+    while live := [slot for slot in slots if slot.final_status is None]:
+        misconfigured = any(slot.final_status for slot in slots)
+        if kill_at is None and (stop.is_set() or misconfigured):
+            kill_at = time.monotonic() + settings.drain_seconds + _EXIT_GRACE_SECONDS
+            for process in filter(None, (slot.process for slot in live)):
+                process.terminate()
+        for slot in live:
+            if slot.process and kill_at and time.monotonic() > kill_at:
+                slot.process.kill()
+            slot.tend(may_restart=kill_at is None)
+        time.sleep(0.05)
+    return max(slot.final_status or 0 for slot in slots)
+
+
+def _device_names(devices: str) -> list[str]:
+    if devices != "all":
+        return [f"cuda:{name}" if name.isdecimal() else name for name in devices.split(",")]
+    import torch
+
+    if not torch.cuda.device_count():
+        raise ValidationError("--devices all found no CUDA device: leave it out", field="devices")
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+
+
+def _merge(slots: list[_Slot]) -> Iterable[Metric]:
+    """Join the processes' metrics, told apart by a `device` label."""
+    restarts = CounterMetricFamily("dfastllm_restarts", "Worker restarts.", labels=["device"])
+    merged: dict[str, Metric] = {restarts.name: restarts}
+    for slot in slots:
+        restarts.add_metric([slot.label], slot.restarts)
+        for metric in slot.metrics:
+            family = merged.setdefault(
+                metric.name, Metric(metric.name, metric.documentation, metric.type)
+            )
+            for sample in metric.samples:
+                family.add_sample(
+                    sample.name, {**sample.labels, "device": slot.label}, sample.value
+                )
+    return merged.values()
+
+
+def _work(label: str, all_settings: _Settings, pipe: Connection) -> None:
+    config, queue, settings = all_settings
+    configure_logs(settings, device=None if label == "auto" else label)
+    metrics = Metrics(is_served=bool(settings.metrics_port))
+
+    def report() -> None:
+        with suppress(OSError):
+            while True:
+                pipe.send((metrics.pulse, list(metrics.registry.collect())))
+                time.sleep(_REPORT_SECONDS)
+        os.kill(os.getpid(), signal.SIGTERM)  # the supervisor is gone
+
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        run_worker(config, queue, settings, metrics)
+    except DFastLLMError as error:
+        logger.error("%s", error.message)
+        sys.exit(Exit.BAD_USAGE)
