@@ -1,0 +1,184 @@
+"""The client. `Client` is this one, run on a thread."""
+
+import asyncio
+import uuid
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from dfastllm.broker import requests
+from dfastllm.broker.wire import RequestMessage
+from dfastllm.errors import BrokerError, DFastLLMError, TimeoutError
+from dfastllm.outputs import RequestOutput
+from dfastllm.params import SamplingParams, clean_params, params_for_each
+from dfastllm.prompts import Prompt, clean_prompt
+from dfastllm.settings import QueueSettings
+from dfastllm.validation import DEFAULT_PRIORITY, check_name, check_priority, check_seconds
+from dfastllm_producer.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
+from dfastllm_producer.jobs.job import AsyncJob
+from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row
+from dfastllm_producer.jobs.upload import Upload
+from dfastllm_producer.link import Link
+
+_CLEANUP_SECONDS = 2.0
+
+
+class AsyncClient:
+    """Submits requests and jobs to a queue. All its waiters share five connections.
+
+    Args:
+        redis_url: By default `DFASTLLM_REDIS_URL`, or else redis://localhost:6379.
+        queue: By default `DFASTLLM_QUEUE`, or else "default".
+        **settings: Other queue settings, such as `max_pending` and `retention_seconds`.
+    """
+
+    def __init__(
+        self, redis_url: str | None = None, queue: str | None = None, **settings: Any
+    ) -> None:
+        self._link = Link(QueueSettings.load(None, redis_url=redis_url, queue=queue, **settings))
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> RequestOutput:
+        """Submit a request and wait for its output. A timeout or a cancellation aborts it."""
+        timeout, request_id = check_seconds("timeout", timeout), uuid.uuid4().hex
+        try:
+            handle = await self.submit(
+                prompt, params, priority=priority, request_id=request_id, stream=False
+            )
+            return await handle.result(timeout)
+        except (TimeoutError, asyncio.CancelledError):
+            await self._abandon([request_id])
+            raise
+
+    async def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        request_id: str | None = None,
+        stream: bool = True,
+        expires_in: float | None = None,
+    ) -> AsyncRequestHandle:
+        """Put a request on the queue.
+
+        Args:
+            prompt: Text, chat messages or token ids.
+            params: How to generate.
+            priority: From 0, the most urgent, to 9.
+            request_id: Submitting the same request under the same id again does nothing.
+            stream: Publish a chunk for each step. Without it there is one for each choice.
+            expires_in: Fail with `TimeoutError` unless it has started within so many seconds.
+
+        Raises:
+            ValidationError: For bad input, or an id that was used with other content.
+            QueueFullError: If too many wait at this priority, or Redis is short of memory.
+            BrokerError: If Redis cannot be reached.
+        """
+        request_id = (
+            uuid.uuid4().hex if request_id is None else check_name("request_id", request_id)
+        )
+        payload = RequestMessage(clean_prompt(prompt), clean_params(params), bool(stream)).encode()
+        priority, expires_in = check_priority(priority), check_seconds("expires_in", expires_in)
+        await requests.submit(
+            self._link.connection, [(request_id, payload)], priority, expires_in, 1
+        )
+        return AsyncRequestHandle(self._link, request_id)
+
+    async def submit_batch(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        stream: bool = False,
+        expires_in: float | None = None,
+    ) -> list[AsyncRequestHandle]:
+        """Submit many requests, with one `SamplingParams` or one each. If it raises, none runs."""
+        priority, expires_in = check_priority(priority), check_seconds("expires_in", expires_in)
+        each_params = params_for_each(prompts, params)
+        batch = [
+            (uuid.uuid4().hex, RequestMessage(clean_prompt(prompt), own, bool(stream)).encode())
+            for prompt, own in zip(prompts, each_params, strict=True)
+        ]
+        sent: list[str] = []
+        try:
+            for call in requests.in_calls(batch):
+                room_needed = len(batch) - len(sent)
+                sent += [request_id for request_id, _ in call]
+                await requests.submit(
+                    self._link.connection, call, priority, expires_in, room_needed
+                )
+        except (DFastLLMError, asyncio.CancelledError):
+            await self._abandon(sent)
+            raise
+        return [AsyncRequestHandle(self._link, request_id) for request_id in sent]
+
+    async def get(self, request_id: str) -> AsyncRequestHandle:
+        """Return a handle to a request that any process submitted.
+
+        Raises:
+            NotFoundError: If the id is unknown, or its reply has expired.
+        """
+        handle = AsyncRequestHandle(self._link, check_name("request_id", request_id))
+        await handle._check_exists()
+        return handle
+
+    async def submit_job(
+        self,
+        rows: Iterable[Row],
+        params: SamplingParams | None = None,
+        job_id: str | None = None,
+        *,
+        priority: int = JOB_PRIORITY,
+        template: str | None = None,
+        system: str | None = None,
+    ) -> AsyncJob:
+        """Upload a job. A bad row fails alone.
+
+        Args:
+            rows: Each is a prompt, or a mapping with `prompt` or `messages` and optionally `id`,
+                `priority` and any field of `SamplingParams`.
+            params: For whatever a row does not set.
+            job_id: Submitting the same rows under the same id again completes a broken upload.
+            priority: For rows that have none.
+            template: Makes each row plain data, whose `{columns}` fill this text.
+            system: A system message for every row.
+        """
+        upload = Upload.of_rows(rows, params, job_id, priority, template, system)
+        for call in upload.calls():
+            await upload.send(self._link.connection, call)
+        return AsyncJob(self._link, upload.header.job_id)
+
+    async def get_job(self, job_id: str) -> AsyncJob:
+        """Return a job that any process submitted.
+
+        Raises:
+            NotFoundError: If the id is unknown, or the job has expired.
+        """
+        job = AsyncJob(self._link, check_name("job_id", job_id))
+        await job.status()
+        return job
+
+    async def close(self) -> None:
+        """Close the connections. Submitted requests go on."""
+        await self._link.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _abandon(self, request_ids: list[str]) -> None:
+        """Abort what nobody will read, without hiding the error that led here."""
+        with suppress(BrokerError, asyncio.TimeoutError):
+            for call in requests.in_calls((request_id,) for request_id in request_ids):
+                async with asyncio.timeout(_CLEANUP_SECONDS):
+                    await requests.abort(self._link.connection, [each for (each,) in call])

@@ -1,0 +1,218 @@
+"""The synchronous client: `AsyncClient`, run on a thread of its own. See there for each call."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from dfastllm.broker.jobs import JobStatus
+from dfastllm.chunks import StreamChunk
+from dfastllm.outputs import RequestOutput
+from dfastllm.params import SamplingParams
+from dfastllm.prompts import Prompt
+from dfastllm.validation import DEFAULT_PRIORITY
+from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
+from dfastllm_producer.jobs.job import AsyncJob
+from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row
+from dfastllm_producer.jobs.upload import Upload
+from dfastllm_producer.portal import Portal
+
+
+class _Backend(NamedTuple):
+    portal: Portal
+    client: AsyncClient
+
+
+class Client:
+    """Submits requests and jobs to a queue. Threads can share it, and it survives a fork.
+
+    Args:
+        redis_url: By default `DFASTLLM_REDIS_URL`, or else redis://localhost:6379.
+        queue: By default `DFASTLLM_QUEUE`, or else "default".
+        **settings: Other queue settings, such as `max_pending` and `retention_seconds`.
+    """
+
+    def __init__(
+        self, redis_url: str | None = None, queue: str | None = None, **settings: Any
+    ) -> None:
+        self._make_client = partial(AsyncClient, redis_url, queue, **settings)
+        self._make_client()  # so that a bad setting raises here
+        self._backends: dict[int, _Backend] = {}
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        timeout: float | None = DEFAULT_TIMEOUT,
+    ) -> RequestOutput:
+        """Submit a request and wait for its output. A timeout or Ctrl-C aborts it."""
+        portal, client = self._backend()
+        return portal.call(client.generate(prompt, params, priority=priority, timeout=timeout))
+
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        request_id: str | None = None,
+        stream: bool = True,
+        expires_in: float | None = None,
+    ) -> "RequestHandle":
+        """Put a request on the queue."""
+        portal, client = self._backend()
+        options: dict[str, Any] = {"priority": priority, "stream": stream, "expires_in": expires_in}
+        handle = portal.call(client.submit(prompt, params, request_id=request_id, **options))
+        return RequestHandle(self, handle.request_id)
+
+    def submit_batch(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        priority: int = DEFAULT_PRIORITY,
+        stream: bool = False,
+        expires_in: float | None = None,
+    ) -> list["RequestHandle"]:
+        """Submit many requests, with one `SamplingParams` or one each. If it raises, none runs."""
+        portal, client = self._backend()
+        options: dict[str, Any] = {"priority": priority, "stream": stream, "expires_in": expires_in}
+        handles = portal.call(client.submit_batch(prompts, params, **options))
+        return [RequestHandle(self, handle.request_id) for handle in handles]
+
+    def get(self, request_id: str) -> "RequestHandle":
+        """Return a handle to a request that any process submitted."""
+        portal, client = self._backend()
+        return RequestHandle(self, portal.call(client.get(request_id)).request_id)
+
+    def submit_job(
+        self,
+        rows: Iterable[Row],
+        params: SamplingParams | None = None,
+        job_id: str | None = None,
+        *,
+        priority: int = JOB_PRIORITY,
+        template: str | None = None,
+        system: str | None = None,
+    ) -> "Job":
+        """Upload a job. A bad row fails alone."""
+        return self._upload(Upload.of_rows(rows, params, job_id, priority, template, system))
+
+    def get_job(self, job_id: str) -> "Job":
+        """Return a job that any process submitted."""
+        portal, client = self._backend()
+        return Job(self, portal.call(client.get_job(job_id)).job_id)
+
+    def close(self) -> None:
+        """Close the connections. Submitted requests go on."""
+        portal, client = self._backend()
+        portal.close(client.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _upload(self, upload: Upload) -> "Job":
+        # Rows are read on the caller's thread, which their source may insist on, while the
+        # previous call is in flight.
+        portal, client = self._backend()
+        in_flight = None
+        try:
+            for call in upload.calls():
+                if in_flight:
+                    in_flight.result()
+                in_flight = portal.start(upload.send(client._link.connection, call))
+        finally:
+            if in_flight:
+                in_flight.result()
+        return Job(self, upload.header.job_id)
+
+    def _backend(self) -> _Backend:
+        # By process, because a fork copies neither the thread nor the right to the sockets.
+        if (process := os.getpid()) not in self._backends:
+            with self._lock:
+                if process not in self._backends:
+                    self._backends[process] = _Backend(Portal(), self._make_client())
+        return self._backends[process]
+
+
+class RequestHandle:
+    """A submitted request. See `AsyncRequestHandle` for each call."""
+
+    def __init__(self, client: Client, request_id: str) -> None:
+        self._client = client
+        self.request_id = request_id
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.request_id}>"
+
+    def result(self, timeout: float | None = DEFAULT_TIMEOUT) -> RequestOutput:
+        """Wait for the output. A timeout aborts nothing."""
+        portal, handle = self._bind()
+        return portal.call(handle.result(timeout))
+
+    def stream(
+        self, after: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> Iterator[StreamChunk]:
+        """Yield the chunks, from the start or `after` a chunk's id. Leaving aborts nothing."""
+        portal, handle = self._bind()
+        return portal.iterate(handle.stream(after, timeout))
+
+    def abort(self) -> None:
+        """Stop the request within a step, or at once if it is not running."""
+        portal, handle = self._bind()
+        portal.call(handle.abort())
+
+    def _bind(self) -> tuple[Portal, AsyncRequestHandle]:
+        portal, client = self._client._backend()
+        return portal, AsyncRequestHandle(client._link, self.request_id)
+
+
+class Job:
+    """A submitted job. See `AsyncJob` for each call."""
+
+    def __init__(self, client: Client, job_id: str) -> None:
+        self._client = client
+        self.job_id = job_id
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.job_id}>"
+
+    def status(self) -> JobStatus:
+        """Count its rows by state."""
+        portal, job = self._bind()
+        return portal.call(job.status())
+
+    def results(
+        self, *, partial: bool = False, timeout: float | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Yield the output rows in input order, waiting for each unless `partial`."""
+        portal, job = self._bind()
+        for page in portal.iterate(job._pages(partial=partial, timeout=timeout)):
+            yield from (result.row for result in page)
+
+    def abort(self) -> None:
+        """End all its unfinished rows."""
+        portal, job = self._bind()
+        portal.call(job.abort())
+
+    def retry(self) -> int:
+        """Queue its failed and aborted rows again, and return how many."""
+        portal, job = self._bind()
+        return portal.call(job.retry())
+
+    def delete(self) -> None:
+        """Stop it, and remove it with its results."""
+        portal, job = self._bind()
+        portal.call(job.delete())
+
+    def _bind(self) -> tuple[Portal, AsyncJob]:
+        portal, client = self._client._backend()
+        return portal, AsyncJob(client._link, self.job_id)

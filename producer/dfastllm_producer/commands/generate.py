@@ -1,0 +1,74 @@
+"""`dfastllm generate`."""
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import nullcontext
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from dfastllm.broker.row_wire import frame_prompt
+from dfastllm.chunks import StreamChunk
+from dfastllm.cli.flags import expand_file
+from dfastllm.cli.root import CommandError, Exit
+from dfastllm.errors import GenerationError
+from dfastllm.outputs import RequestOutput
+from dfastllm.prompts import clean_prompt
+from dfastllm.validation import DEFAULT_PRIORITY
+from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.commands import options
+from dfastllm_producer.commands.backend import Backend, wait_for_worker
+from dfastllm_producer.commands.console import duration, printable, say
+
+
+@click.command()
+@click.argument("text")
+@click.option("--raw", is_flag=True, help="Continue TEXT as it is, even on a chat model.")
+@options.request_flags(DEFAULT_PRIORITY, skip=("logprobs",))
+@options.model_flags()
+@options.queue_flags()
+def generate(text: str, raw: bool, **flags: Any) -> Exit:
+    """Answer one prompt, and show it as it is denoised. TEXT may be @FILE."""
+    backend, params = Backend.choose(flags), options.read_params(flags)
+    plain, system = clean_prompt(expand_file(text)), options.text_flag(flags["system"])
+
+    async def answer(client: AsyncClient) -> RequestOutput:
+        worker = await wait_for_worker(client._link, is_starting=backend.engine is not None)
+        as_chat = worker.can_chat and not raw and params.suffix is None
+        prompt = frame_prompt(plain, system, can_chat=as_chat)
+        handle = await client.submit(prompt, params, priority=flags["priority"])
+        try:
+            await _show(handle.stream(timeout=None))
+        except BaseException:
+            await client._abandon([handle.request_id])
+            raise
+        return await handle.result()
+
+    try:
+        output = backend.run(answer)
+    except GenerationError as error:
+        raise CommandError(error.message, Exit.FAILED) from None
+    for choice in output.outputs:
+        print(printable(choice.text) if sys.stdout.isatty() else choice.text, flush=True)
+    metrics, tokens = output.metrics, sum(len(choice.token_ids) for choice in output.outputs)
+    reasons = ", ".join(choice.finish_reason for choice in output.outputs)
+    say(
+        f"tokens: {tokens}, passes: {metrics.forward_passes}, "
+        f"time: {duration(metrics.total_seconds)}, finish: {reasons}"
+    )
+    return Exit.FAILED if output.aborted else Exit.OK
+
+
+async def _show(chunks: AsyncIterator[StreamChunk]) -> None:
+    console, latest = Console(stderr=True), {}
+    live = Live(console=console, auto_refresh=False, transient=True)
+    with live if console.is_terminal else nullcontext():
+        async for chunk in chunks:
+            latest[chunk.index] = Text.assemble(
+                printable(chunk.text), (printable(chunk.preview), "cyan")
+            )
+            if console.is_terminal:
+                live.update(Text("\n").join(latest[i] for i in sorted(latest)), refresh=True)

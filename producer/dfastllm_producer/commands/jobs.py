@@ -1,0 +1,168 @@
+"""Commands for detached jobs: submit, results, retry, abort and delete."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import aclosing, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dfastllm.broker import jobs
+from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.survey import survey
+from dfastllm.cli.root import CommandError, Exit
+from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
+from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.client import Client
+from dfastllm_producer.commands import options
+from dfastllm_producer.commands.backend import Backend
+from dfastllm_producer.commands.console import progress_bar, report, say
+from dfastllm_producer.files.source import file_digest
+from dfastllm_producer.files.writers import open_writer, output_format
+from dfastllm_producer.jobs.job_file import JobFile
+from dfastllm_producer.jobs.results import JobInfo, Summary
+from dfastllm_producer.jobs.upload import Upload, job_header
+from dfastllm_producer.link import Link
+
+# For the estimate of a job's size in Redis; see docs/benchmarks.md.
+_BYTES_PER_ROW = 130
+_BYTES_PER_RESULT = 200
+_BYTES_PER_TOKEN = 7
+_SIZE_SAMPLE_ROWS = 1000
+
+
+@click.command()
+@click.option("--job-id", metavar="ID", help="With the same id, a broken upload goes on.")
+@options.input_flags()
+@options.queue_flags(also=("job_retention_seconds",))
+def submit(job_id: str | None, **flags: Any) -> None:
+    """Upload a file as a job, and print the job's id."""
+    queue = options.read_queue(flags)
+    with options.read_job_file(flags) as file, Client(**queue.model_dump()) as client:
+        header = job_header(job_id, file.rules, file.info)
+        portal, backend = client._backend()
+        portal.call(_check_room(backend._link, header, file))
+        try:
+            with progress_bar(file.total, 0) as advance:
+                client._upload(Upload(header, _counted(file.rows(), advance)))
+        except (BrokerError, QueueFullError, KeyboardInterrupt) as error:
+            advice = f"run it again with --job-id {header.job_id} to go on"
+            raise CommandError(
+                f"{str(error) or 'interrupted'}; {advice}", Exit.UNFINISHED
+            ) from None
+        click.echo(header.job_id)
+        if not portal.call(survey(backend._link.connection)).workers:
+            say(f"The rows will wait, because {backend._link.no_worker_advice}")
+
+
+def _counted(rows: Iterable[QueuedRow], advance: Callable[[int, int], None]) -> Iterator[QueuedRow]:
+    for row in rows:
+        if row.number % 1000 == 0:
+            advance(1000, 0)
+        yield row
+
+
+async def _check_room(link: Link, header: JobHeader, file: JobFile) -> None:
+    used, limit = await link.connection.memory()
+    num_left = file.total
+    with suppress(NotFoundError):
+        num_left -= (await jobs.read_rows(link.connection, header.job_id)).status.submitted
+    sample = list(islice(file.rows(), _SIZE_SAMPLE_ROWS))
+    params = file.rules.params
+    result = _BYTES_PER_RESULT + _BYTES_PER_TOKEN * params.max_tokens * params.n
+    # A row's result takes the place of its request.
+    sizes = [_BYTES_PER_ROW + len(row.meta) + max(len(row.payload), result) for row in sample]
+    needed, free = num_left * sum(sizes) / len(sizes), limit * jobs.MEMORY_SHARE - used
+    if limit and num_left > 0 and needed > free:
+        raise QueueFullError(
+            f"the job may need {needed / 1e6:,.1f} MB of Redis's memory, and jobs have "
+            f"{max(0, free) / 1e6:,.1f} MB left: raise maxmemory, split the file, or use "
+            "`dfastllm run --redis-url`, which feeds it a window at a time"
+        )
+
+
+@click.command()
+@click.argument("job_id", metavar="JOB")
+@click.option(
+    "-o", "--output", default="-", metavar="OUT", help="A file; by default, JSONL on stdout."
+)
+@click.option("--wait", is_flag=True, help="Write rows as they finish, until the job has.")
+@click.option("--partial", is_flag=True, help="Write the rows that have finished so far.")
+@options.queue_flags()
+def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -> Exit:
+    """Write a job's results, in input order."""
+    if wait and partial:
+        raise ValidationError("give --wait or --partial, not both")
+    if output != "-":
+        options.check_output(output)
+
+    async def fetch(client: AsyncClient) -> Exit:
+        job = await client.get_job(job_id)
+        status, stored_info, _ = await jobs.read_rows(client._link.connection, job_id)
+        info, summary = JobInfo.decode(stored_info), Summary()
+        format = output_format(output, is_openai=info.is_openai)
+        if (
+            output != "-"
+            and Path(output).is_file()
+            and file_digest(Path(output)) == info.input_digest
+        ):
+            raise ValidationError(f"{output} is the job's input: choose another output")
+        if not (status.finished or wait or partial):
+            cause = "" if status.workers else f", and {client._link.no_worker_advice}"
+            state = (
+                f"{status.pending:,} rows are pending" if status.total else "it is still uploading"
+            )
+            raise CommandError(f"{state}{cause}; pass --wait or --partial", Exit.UNFINISHED)
+        bar = progress_bar(status.total or status.submitted, 0, is_quiet=output == "-")
+        with open_writer(output, format, info.columns) as writer, bar as advance:
+            async with aclosing(job._pages(partial=partial, timeout=None)) as pages:
+                async for page in pages:
+                    writer.write([result.line() for result in page])
+                    for result in page:
+                        summary.add(*result.tally)
+                    advance(len(page), 0)
+        return report(summary, (await job.status()).total, output)
+
+    return Backend(options.read_queue(flags)).run(fetch)
+
+
+@click.command()
+@click.argument("job_id", metavar="JOB")
+@options.queue_flags()
+def retry(job_id: str, **flags: Any) -> None:
+    """Queue a job's failed and aborted rows again."""
+    with _client(flags) as client:
+        job = client.get_job(job_id)
+        count = job.retry()
+        say(f"Queued {count:,} rows again")
+        if count == 0 and job.status().failed:
+            say("The failed rows never were valid requests: mend them and submit a new job")
+
+
+@click.command()
+@click.argument("name", metavar="ID")
+@options.queue_flags()
+def abort(name: str, **flags: Any) -> None:
+    """Abort a request, or all the unfinished rows of a job."""
+    with _client(flags) as client:
+        for find in (client.get_job, client.get):
+            with suppress(NotFoundError):
+                find(name).abort()
+                say(f"Aborted {name}")
+                return
+    raise NotFoundError(f"there is no job or request {name}: check the id and --queue")
+
+
+@click.command()
+@click.argument("job_id", metavar="JOB")
+@options.queue_flags()
+def delete(job_id: str, **flags: Any) -> None:
+    """Stop a job, and remove it with its results."""
+    with _client(flags) as client:
+        client.get_job(job_id).delete()
+    say(f"Deleted {job_id}")
+
+
+def _client(flags: options.Flags) -> Client:
+    return Client(**options.read_queue(flags).model_dump())

@@ -1,0 +1,128 @@
+"""Groups of flags that several commands share, and what they mean."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from dfastllm.cli.flags import F, config_flag, expand_file, flags_from, given
+from dfastllm.errors import ValidationError
+from dfastllm.params import SamplingParams
+from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
+from dfastllm_producer.commands.console import show_warnings
+from dfastllm_producer.files.source import InputFormat, Source
+from dfastllm_producer.jobs.job_file import JobFile
+from dfastllm_producer.jobs.rows import JOB_PRIORITY, PROMPT_COLUMNS, RowRules
+from dfastllm_producer.jobs.template import Template
+
+Flags = Mapping[str, Any]
+
+PARAM_DEFAULTS = {"max_tokens": 128, "temperature": 0}
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+
+
+def _all(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def queue_flags(*, also: tuple[str, ...] = ()) -> Callable[[F], F]:
+    """Add the flags that find a queue."""
+    lifetimes = {"max_pending", "retention_seconds", "job_retention_seconds"}
+    return _all(flags_from(QueueSettings, skip=lifetimes.difference(also)), config_flag)
+
+
+def model_flags() -> Callable[[F], F]:
+    """Add the flags of a worker that the command starts."""
+    return _all(
+        flags_from(DFastLLMConfig, skip=("starvation_seconds",)),
+        flags_from(WorkerSettings, only=("devices",)),
+    )
+
+
+def request_flags(priority: int, *, skip: tuple[str, ...] = ()) -> Callable[[F], F]:
+    """Add the flags that describe requests."""
+    return _all(
+        click.option("--system", metavar="TEXT", help="A system message; @FILE reads it."),
+        flags_from(SamplingParams, skip=skip, defaults=PARAM_DEFAULTS),
+        click.option(
+            "--priority",
+            type=click.IntRange(0, 9),
+            default=priority,
+            show_default=True,
+            help="0 is the most urgent.",
+        ),
+    )
+
+
+def input_flags(*, skip: tuple[str, ...] = ()) -> Callable[[F], F]:
+    """Add the argument and the flags that describe a job file."""
+    return _all(
+        click.argument("input_file", metavar="IN"),
+        click.option("--template", metavar="TEXT", help="A prompt with {column} slots, or @FILE."),
+        click.option("--id-column", default="id", metavar="NAME", help="The column of row ids."),
+        click.option("--keep-columns", metavar="A,B", help="The columns to copy to the output."),
+        click.option("--limit", type=click.IntRange(min=1), help="Take only the first rows."),
+        click.option("--input-format", type=click.Choice(get_args(InputFormat))),
+        click.option("--encoding", metavar="NAME", help="The input's, if it is not detected."),
+        request_flags(JOB_PRIORITY, skip=skip),
+    )
+
+
+def text_flag(value: Any) -> Any:
+    r"""Return a file's text for `@file`; in typed text, `\n`, `\t` and `\\` are escapes."""
+    if not isinstance(value, str) or (value.startswith("@") and not value.startswith("@@")):
+        return expand_file(value)
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], expand_file(value))
+
+
+def read_params(flags: Flags) -> SamplingParams:
+    """Return the parameters that the flags give."""
+    fields = {**PARAM_DEFAULTS, **given(SamplingParams, flags)}
+    for name, value in fields.items():
+        read = expand_file if name in ("regex", "json_schema") else text_flag
+        fields[name] = [read(item) for item in value] if isinstance(value, tuple) else read(value)
+    return SamplingParams(**fields)
+
+
+def read_queue(flags: Flags) -> QueueSettings:
+    """Return the queue's settings. From here on, warnings are shown."""
+    show_warnings()
+    return QueueSettings.load(flags["config"], **given(QueueSettings, flags))
+
+
+@contextmanager
+def read_job_file(flags: Flags) -> Iterator[JobFile]:
+    """Open and check the input."""
+    template, keep = text_flag(flags["template"]), expand_file(flags["keep_columns"])
+    rules = RowRules(
+        params=read_params(flags),
+        priority=flags["priority"],
+        template=None if template is None else Template(template),
+        system=text_flag(flags["system"]),
+        id_column=flags["id_column"],
+        keep_columns=keep and [name.strip() for name in re.split("[,\n]", keep) if name.strip()],
+    )
+    wanted = rules.template.columns if rules.template else PROMPT_COLUMNS
+    with Source(flags["input_file"], wanted, flags["input_format"], flags["encoding"]) as source:
+        yield JobFile(source, rules, flags["limit"])
+
+
+def check_output(output: str, *inputs: str) -> None:
+    """Refuse an output that cannot be a file, or that is an input under any name."""
+    path = Path(output)
+    if not path.absolute().parent.is_dir():
+        raise ValidationError(f"there is no folder {path.parent}: create it", field="output")
+    if path.exists() and not path.is_file():
+        raise ValidationError(f"{output} is not a plain file", field="output")
+    for name in inputs:
+        source = Path("/dev/stdin" if name == "-" else name)
+        if path.exists() and source.exists() and path.samefile(source):
+            raise ValidationError(f"{output} is the input: choose another output", field="output")

@@ -1,0 +1,128 @@
+"""`dfastllm status`."""
+
+import asyncio
+import json
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from dfastllm.broker import jobs
+from dfastllm.broker.jobs import JobStatus
+from dfastllm.broker.survey import Survey, survey
+from dfastllm.errors import NotFoundError
+from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.commands import options
+from dfastllm_producer.commands.backend import Backend
+from dfastllm_producer.commands.console import duration, printable
+from dfastllm_producer.link import Link
+
+_WATCH_SECONDS = 1.0
+_SLOW_STEP_SECONDS = 30
+
+
+@click.command()
+@click.argument("job_id", metavar="[JOB]", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
+@click.option("--watch", is_flag=True, help="Keep showing it; for a job, until it has finished.")
+@options.queue_flags()
+def status(job_id: str | None, as_json: bool, watch: bool, **flags: Any) -> None:
+    """Show the queue and, if it is stuck, why; or show one job."""
+
+    async def show(client: AsyncClient) -> None:
+        job = await client.get_job(job_id) if job_id else None
+        while True:
+            if job:
+                state = await job.status()
+                facts, lines = _job_facts(state), [_job_line(state)]
+                if state.pending and not state.workers:
+                    lines.append(f"Stuck: {client._link.no_worker_advice}")
+            else:
+                facts, lines = await _describe_queue(client._link)
+            if watch and not as_json and sys.stdout.isatty():
+                click.clear()
+            click.echo(json.dumps(facts) if as_json else printable("\n".join(lines)))
+            if not watch or facts.get("finished"):
+                return
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    Backend(options.read_queue(flags)).run(show)
+
+
+async def _describe_queue(link: Link) -> tuple[dict[str, Any], list[str]]:
+    connection = link.connection
+    queue, (used, limit) = await survey(connection), await connection.memory()
+    states = []
+    for job_id in queue.job_ids:
+        with suppress(NotFoundError):
+            states.append((await jobs.read_rows(connection, job_id)).status)
+    facts: dict[str, Any] = {
+        "queue": connection.settings.queue,
+        "waiting": sum(lane.waiting for lane in queue.lanes),
+        "running": sum(lane.running for lane in queue.lanes),
+        "priorities": [{"priority": p, **lane._asdict()} for p, lane in enumerate(queue.lanes)],
+        "workers": [asdict(worker) for worker in queue.workers],
+        "jobs": [_job_facts(state) for state in states],
+        "dead_letters": queue.dead_letters,
+        "redis": {"used_bytes": used, "limit_bytes": limit},
+        "problems": _problems(link, queue, used / limit if limit else 0),
+    }
+
+    lines = [f"Queue {facts['queue']}: {facts['waiting']:,} waiting, {facts['running']:,} running"]
+    lines += [
+        f"  priority {priority}: {lane.waiting:,} waiting, {lane.running:,} running, "
+        f"longest wait {duration(lane.oldest_wait_seconds)}"
+        for priority, lane in enumerate(queue.lanes)
+        if lane.waiting or lane.running
+    ]
+    lines.append(f"Workers: {len(queue.workers)}")
+    lines += [
+        f"  {w.id}: {w.state}, {w.model} on {w.device}, {w.running}/{w.max_batch_size} requests, "
+        f"{w.tokens_in_use:,}/{w.max_tokens_per_batch:,} tokens, "
+        f"last step {w.last_step_seconds * 1000:,.0f} ms"
+        for w in queue.workers
+    ]
+    lines += [f"Jobs: {len(states)}", *(f"  {_job_line(state)}" for state in states)]
+    lines.append(f"Dead letters: {queue.dead_letters:,}")
+    lines.append(f"Redis: {used / 1e6:,.0f} of {limit / 1e6:,.0f} MB" if used else "Redis: hidden")
+    return facts, lines + [f"Stuck: {problem}" for problem in facts["problems"]]
+
+
+def _problems(link: Link, queue: Survey, memory_share: float) -> list[str]:
+    problems = []
+    waiting = [priority for priority, lane in enumerate(queue.lanes) if lane.waiting]
+    ready = [worker for worker in queue.workers if worker.state == "ready"]
+    unserved = [p for p in waiting if not any(p in worker.priorities for worker in ready)]
+    if waiting and not queue.workers:
+        problems.append(link.no_worker_advice)
+    elif waiting and not ready:
+        problems.append("every worker is draining: start another")
+    elif unserved:
+        problems.append(f"no worker serves priority {unserved[0]}: see their --priorities")
+    problems += [
+        f"{worker.id} has been in one step for {duration(worker.current_step_seconds)}"
+        for worker in queue.workers
+        if worker.current_step_seconds > max(_SLOW_STEP_SECONDS, 10 * worker.last_step_seconds)
+    ]
+    if memory_share >= jobs.MEMORY_SHARE:
+        problems.append(
+            f"Redis's memory is {memory_share:.0%} full, so submits are refused: delete finished "
+            "jobs, or raise maxmemory"
+        )
+    return problems
+
+
+def _job_facts(state: JobStatus) -> dict[str, Any]:
+    return {**asdict(state), "finished": state.finished}
+
+
+def _job_line(state: JobStatus) -> str:
+    counts = (
+        f"{state.completed:,} completed, {state.failed:,} failed, {state.aborted:,} aborted, "
+        f"{state.pending:,} pending"
+    )
+    if state.finished:
+        return f"{state.job_id}: finished, {counts}; kept for {duration(state.expires_in or 0)}"
+    return f"{state.job_id}: {'running' if state.total else 'upload incomplete'}, {counts}"

@@ -1,0 +1,129 @@
+"""JSON lines, and JSON arrays of any size."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from dfastllm_producer.files.encoding import has_undecoded_bytes, whole_lines
+from dfastllm_producer.files.records import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    UNDECODED,
+    Record,
+    unreadable,
+)
+
+_TOO_DEEP = f"the row is nested more than {MAX_NESTING} deep"
+_CHUNK_CHARACTERS = 2**16
+_STRUCTURE = re.compile(r'\\.|["\[\]{},\n]', re.DOTALL)
+# pandas writes NaN for an empty cell.
+_decode = json.JSONDecoder(parse_constant=lambda _: None).decode
+
+
+def read_json_lines(stream: IO[str]) -> Iterator[Record]:
+    """Yield a record for each line that is not blank."""
+    for number, line in whole_lines(stream):
+        yield _parse(number, line)
+
+
+def read_json_values(stream: IO[str]) -> Iterator[Record]:
+    """Yield the elements of an array, or objects that follow one another over several lines."""
+    splitter = _Splitter()
+    while chunk := stream.read(_CHUNK_CHARACTERS):
+        if (len(chunk) - len(chunk.rstrip("\\"))) % 2:  # keep an escape in one piece
+            chunk += stream.read(1)
+        yield from splitter.feed(chunk)
+    yield from splitter.end()
+
+
+class _Splitter:
+    """Finds each row's text by its brackets, so that a broken or huge one fails alone."""
+
+    def __init__(self) -> None:
+        self._line = self._row_line = 1
+        self._depth = 0
+        self._in_array = self._in_string = False
+        self._pieces: list[str] = []
+        self._length = 0
+
+    def feed(self, chunk: str) -> Iterator[Record]:
+        start = 0
+        for match in _STRUCTURE.finditer(chunk):
+            mark = match[0]
+            self._line += mark[-1] == "\n"
+            if mark == '"':
+                self._in_string = not self._in_string
+            elif self._in_string:
+                continue
+            elif self._depth:
+                self._depth += (mark in "[{") - (mark in "]}")
+                if not self._depth:
+                    yield from self._flush(chunk[start : match.end()])
+                    start = match.end()
+            elif mark == "{" or (mark == "[" and self._in_array):
+                self._depth = 1
+            elif mark in "[],\n":
+                self._in_array = mark == "[" or (self._in_array and mark != "]")
+                yield from self._flush(chunk[start : match.start()])
+                start = match.end()
+        self._keep(chunk[start:])
+
+    def end(self) -> Iterator[Record]:
+        if self._depth or self._in_string or self._in_array:
+            raise unreadable(
+                f"the JSON from line {self._row_line} on is never closed: the file is cut short, "
+                "or a quote or bracket is missing"
+            )
+        yield from self._flush("")
+
+    def _keep(self, text: str) -> None:
+        self._length += len(text)
+        if self._length <= MAX_ROW_CHARACTERS:
+            self._pieces.append(text)
+
+    def _flush(self, last_piece: str) -> Iterator[Record]:
+        self._keep(last_piece)
+        text = "".join(self._pieces) if self._length <= MAX_ROW_CHARACTERS else None
+        if text is None or text.strip().strip("\ufeff\x1a"):
+            yield _parse(self._row_line, text)
+        self._pieces, self._length, self._row_line = [], 0, self._line
+
+
+def _parse(line: int, text: str | None) -> Record:
+    if text is None:
+        return Record(line, {}, TOO_LONG)
+    if has_undecoded_bytes(text):
+        return Record(line, {}, UNDECODED)
+    try:
+        value = _decode(text)
+    except RecursionError:
+        return Record(line, {}, _TOO_DEEP)
+    except json.JSONDecodeError as error:
+        return Record(line, {}, f"it is not JSON ({error.msg}: column {error.colno})")
+    except ValueError:
+        return Record(line, {}, "it holds a number with thousands of digits")
+    if (
+        isinstance(value, dict)
+        and text.count("{") + text.count("[") > MAX_NESTING
+        and _is_too_deep(value)
+    ):
+        return Record(line, {}, _TOO_DEEP)
+    if isinstance(value, str):
+        return Record(line, {"prompt": value})
+    if not isinstance(value, dict):
+        return Record(line, {}, 'a row must be an object, such as {"prompt": "..."}')
+    return Record(line, value)
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    return bool(level)

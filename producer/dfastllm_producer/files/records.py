@@ -1,0 +1,37 @@
+"""What every reader yields, and the limits that they share."""
+
+import re
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from dfastllm.errors import ValidationError
+
+MAX_ROW_CHARACTERS = 4 * 2**20
+MAX_NESTING = 100
+TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
+UNDECODED = "it holds bytes that are not in the file's encoding"
+
+
+class Record(NamedTuple):
+    """A row as it was read.
+
+    Attributes:
+        line: Where it starts; in Parquet, its number.
+        fields: Its columns.
+        problem: Why it could not be read, if it could not.
+    """
+
+    line: int
+    fields: dict[str, Any]
+    problem: str | None = None
+
+
+@lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """Return what column names are compared by: no case, no padding, `_` for gaps."""
+    return re.sub(r"[\s_-]+", "_", name.strip("\ufeff\u200b").strip().lower())
+
+
+def unreadable(message: str) -> ValidationError:
+    """Return the error for a fault of the file as a whole."""
+    return ValidationError(message, field="input")

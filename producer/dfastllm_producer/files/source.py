@@ -1,0 +1,187 @@
+"""An input file of any supported kind, which can be read more than once."""
+
+import gzip
+import hashlib
+import io
+import json
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Collection, Generator, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Literal, Self, TypeAlias, cast
+
+from dfastllm.errors import ValidationError
+from dfastllm.validation import invalid
+from dfastllm_producer.files import encoding as text_files
+from dfastllm_producer.files.json_files import read_json_lines, read_json_values
+from dfastllm_producer.files.parquet import read_parquet
+from dfastllm_producer.files.records import TOO_LONG, UNDECODED, Record, column_key, unreadable
+from dfastllm_producer.files.sheets import Header, find_header, read_sheet
+
+InputFormat: TypeAlias = Literal["jsonl", "json", "csv", "parquet", "text"]
+
+_BY_EXTENSION: dict[str, InputFormat] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".tab": "csv",
+    ".parquet": "parquet",
+    ".txt": "text",
+}
+_PEEK_CHARACTERS = 2**16
+
+
+class Source:
+    """A job's input. Standard input and pipes are first copied to a temporary file.
+
+    Args:
+        name: A path, or "-" for standard input.
+        wanted: The columns that tell a sheet's header.
+        format: Overrides the extension and the content.
+        encoding: Overrides detection.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        wanted: Collection[str],
+        format: InputFormat | None = None,
+        encoding: str | None = None,
+    ) -> None:
+        self.name = "standard input" if name == "-" else name
+        self._header: Header | None = None
+        self.encoding = _check_encoding(encoding)
+        with ExitStack() as stack:
+            self._file = _open_seekable(name, stack)
+            magic = self._file.read(4)
+            self._is_gzip = magic.startswith(b"\x1f\x8b")
+            named = _BY_EXTENSION.get(Path(name.lower().removesuffix(".gz")).suffix)
+            with self._naming_the_file():
+                if (format or ("parquet" if magic == b"PAR1" else named)) == "parquet":
+                    self.format: InputFormat = "parquet"
+                else:
+                    self.encoding = self.encoding or text_files.detect_encoding(self._bytes())
+                    self.format = self._settle_format(format, named, wanted)
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def digest(self) -> str:
+        """Hash the file's bytes."""
+        self._file.seek(0)
+        return _digest(self._file)
+
+    def records(self) -> Generator[Record]:
+        """Read from the start. Only one reading can go on at a time."""
+        with self._naming_the_file():
+            if self.format == "parquet":
+                yield from read_parquet(self._bytes())
+                return
+            with self._text() as text:
+                if self.format == "csv":
+                    yield from read_sheet(text, self._header) if self._header else ()
+                else:
+                    readers = {"jsonl": read_json_lines, "json": read_json_values, "text": _prompts}
+                    yield from readers[self.format](text)
+
+    def _settle_format(
+        self, chosen: InputFormat | None, named: InputFormat | None, wanted: Collection[str]
+    ) -> InputFormat:
+        with self._text() as text:
+            start = text.read(_PEEK_CHARACTERS).lstrip("\ufeff \t\n")
+        format = chosen or named
+        if not chosen and (named in ("json", "jsonl") or (not named and start[:1] in ("{", "["))):
+            return _json_layout(start, named)
+        if format is None or (format == "csv") or (not chosen and named == "text"):
+            with self._text() as text:
+                self._header = find_header(text, wanted)
+        if format == "csv":
+            return format
+        # Excel saves tab-separated sheets as .txt.
+        names = {column_key(name) for name in self._header.names} if self._header else set()
+        is_sheet = len(names) > 1 and not names.isdisjoint(map(column_key, wanted))
+        return "csv" if is_sheet and self._header and self._header.line <= 5 else format or "text"
+
+    def _bytes(self) -> IO[bytes]:
+        self._file.seek(0)
+        return cast(IO[bytes], gzip.GzipFile(fileobj=self._file)) if self._is_gzip else self._file
+
+    @contextmanager
+    def _text(self) -> Iterator[IO[str]]:
+        text = io.TextIOWrapper(self._bytes(), self.encoding, text_files.ERRORS)
+        try:
+            yield text
+        finally:
+            if not self._file.closed:
+                text.detach()
+
+    @contextmanager
+    def _naming_the_file(self) -> Iterator[None]:
+        try:
+            yield
+        except ValidationError as error:
+            raise unreadable(f"cannot read {self.name}: {error.message}") from None
+        except (OSError, EOFError, zlib.error, UnicodeError) as error:
+            raise unreadable(f"cannot read {self.name}: {error}") from None
+
+
+def file_digest(path: Path) -> str:
+    """Return what `Source.digest` would for a file."""
+    with path.open("rb") as file:
+        return _digest(file)
+
+
+def _digest(file: IO[bytes]) -> str:
+    return hashlib.file_digest(cast(io.BufferedReader, file), "sha256").hexdigest()
+
+
+def _check_encoding(name: str | None) -> str | None:
+    try:
+        return None if name is None else io.TextIOWrapper(io.BytesIO(), name).encoding
+    except LookupError:
+        raise invalid("encoding", name, "must be a name such as utf-8, cp1251 or gbk") from None
+
+
+def _open_seekable(name: str, stack: ExitStack) -> IO[bytes]:
+    try:
+        stream = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))  # noqa: SIM115
+    except OSError as error:
+        raise unreadable(f"cannot read {name}: {error.strerror}") from None
+    if name != "-" and stream.seekable():
+        return stream
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(stream, copy)
+    copy.seek(0)
+    return copy
+
+
+def _json_layout(start: str, named: InputFormat | None) -> InputFormat:
+    """Tell a row on each line from an array or indented objects, whatever the extension."""
+    first, _, rest = start.partition("\n")
+    if first.startswith("{"):
+        return "json" if first.strip() == "{" else "jsonl"
+    if not first.startswith("["):
+        return "jsonl"
+    try:
+        json.loads(first)
+    except (ValueError, RecursionError):
+        is_line = named == "jsonl" and first.rstrip().endswith("]")
+        return "jsonl" if is_line and rest.strip() else "json"
+    return "jsonl" if rest.strip() else "json"
+
+
+def _prompts(stream: IO[str]) -> Iterator[Record]:
+    for number, line in text_files.whole_lines(stream):
+        if line is None or text_files.has_undecoded_bytes(line):
+            yield Record(number, {}, TOO_LONG if line is None else UNDECODED)
+        else:
+            yield Record(number, {"prompt": line})

@@ -1,0 +1,166 @@
+"""Output files: JSONL, CSV and Parquet. Each takes output rows as lines of JSON."""
+
+import csv
+import io
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from pathlib import Path
+from typing import IO, Any, Literal, Protocol, TypeAlias
+
+from dfastllm.errors import ValidationError
+from dfastllm.extras import require_extra
+
+OutputFormat: TypeAlias = Literal["jsonl", "csv", "tsv", "parquet"]
+
+_BY_EXTENSION: dict[str, OutputFormat] = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".parquet": "parquet",
+}
+_USAGE = ("prompt_tokens", "completion_tokens", "forward_passes")
+_SHEET_COLUMNS = ("id", "text", "finish_reason", *_USAGE, "error", "choices")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?")
+_ROW_GROUP_BYTES = 4 * 2**20
+
+
+class Writer(Protocol):
+    """Appends rows to an output."""
+
+    def write(self, lines: Sequence[str]) -> None:
+        """Add rows, each a line of JSON."""
+
+    def close(self) -> None:
+        """Complete the file."""
+
+
+def output_format(name: str, *, is_openai: bool) -> OutputFormat:
+    """Return the format that an output's extension asks for; JSONL for "-"."""
+    format = "jsonl" if name == "-" else _BY_EXTENSION.get(Path(name).suffix.lower())
+    if format is None:
+        message = f"cannot tell a format from {name}: end it with .jsonl, .csv, .tsv or .parquet"
+        raise ValidationError(message, field="output")
+    if is_openai and format != "jsonl":
+        raise ValidationError("OpenAI Batch lines are answered in a .jsonl file", field="output")
+    if format == "parquet":
+        require_extra("parquet")
+    return format
+
+
+@contextmanager
+def open_writer(name: str, format: OutputFormat, columns: Sequence[str] | None) -> Iterator[Writer]:
+    """Start an output anew. Without `columns`, a table holds each row's `input` as JSON."""
+    with nullcontext(sys.stdout.buffer) if name == "-" else Path(name).open("wb") as file:
+        writer: Writer
+        if format == "jsonl":
+            writer = _JsonLinesWriter(file)
+        elif format == "parquet":
+            writer = _ParquetWriter(file, columns)
+        else:
+            writer = _SheetWriter(file, columns, "," if format == "csv" else "\t")
+        with closing(writer):
+            yield writer
+
+
+class _JsonLinesWriter:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+
+    def write(self, lines: Sequence[str]) -> None:
+        self._file.write("".join(f"{line}\n" for line in lines).encode())
+        self._file.flush()
+
+    def close(self) -> None:
+        """Every write is complete in itself."""
+
+
+class _SheetWriter:
+    def __init__(self, file: IO[bytes], columns: Sequence[str] | None, delimiter: str) -> None:
+        self._file = file
+        self._columns = columns
+        self._delimiter = delimiter
+        header = list(_SHEET_COLUMNS)
+        for name in ["input"] if columns is None else columns:
+            while name in header:
+                name = f"input_{name}"
+            header.append(name)
+        self._write_cells([header])
+
+    def write(self, lines: Sequence[str]) -> None:
+        self._write_cells([self._cells(json.loads(line)) for line in lines])
+
+    def close(self) -> None:
+        """Every write is complete in itself."""
+
+    def _cells(self, row: dict[str, Any]) -> list[Any]:
+        error = row["error"] and f"{row['error']['type']}: {row['error']['message']}"
+        cells = [row["id"], row["text"], row["finish_reason"], *map(row["usage"].get, _USAGE)]
+        kept = [row["input"]] if self._columns is None else map(row["input"].get, self._columns)
+        return [*cells, error, row.get("choices"), *kept]
+
+    def _write_cells(self, rows: list[list[Any]]) -> None:
+        text = io.StringIO()
+        # All quoted, so that a spreadsheet that splits at ";" cannot start a formula inside a cell.
+        writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
+        writer.writerows([_inert(_as_text(cell) or "") for cell in row] for row in rows)
+        self._file.write(text.getvalue().encode())
+        self._file.flush()
+
+
+class _ParquetWriter:
+    def __init__(self, file: IO[bytes], columns: Sequence[str] | None) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet
+
+        text, self._columns = pa.string(), columns
+        self._schema = pa.schema(
+            {
+                "id": text,
+                "text": text,
+                "finish_reason": text,
+                "usage": pa.struct({name: pa.int64() for name in _USAGE}),
+                "error": pa.struct({"type": text, "message": text}),
+                "input": pa.struct(dict.fromkeys(columns, text)) if columns else text,
+                "choices": text,
+            }
+        )
+        self._to_table = pa.Table.from_pylist
+        self._writer = pyarrow.parquet.ParquetWriter(file, self._schema)
+        self._lines: list[str] = []
+        self._size = 0
+
+    def write(self, lines: Sequence[str]) -> None:
+        self._lines += lines
+        self._size += sum(map(len, lines))
+        if self._size >= _ROW_GROUP_BYTES:
+            self._write_row_group()
+
+    def close(self) -> None:
+        self._write_row_group()
+        self._writer.close()
+
+    def _write_row_group(self) -> None:
+        rows = [json.loads(line) for line in self._lines]
+        for row in rows:
+            row["id"], row["choices"] = _as_text(row["id"]), _as_text(row.get("choices"))
+            cells = {name: _as_text(value) for name, value in row["input"].items()}
+            row["input"] = cells if self._columns else _as_text(row["input"])
+        if rows:
+            self._writer.write_table(self._to_table(rows, self._schema))
+        self._lines, self._size = [], 0
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _inert(cell: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

@@ -1,0 +1,116 @@
+"""Following one request: its chunks, its result, its abort."""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from dfastllm.broker import requests, wire
+from dfastllm.chunks import ChunkAssembler, StreamChunk
+from dfastllm.errors import BrokerError, DFastLLMError, NotFoundError
+from dfastllm.outputs import RequestOutput
+from dfastllm.validation import check_seconds, invalid
+from dfastllm_producer.link import Link, Patience
+
+DEFAULT_TIMEOUT = 60.0
+
+
+class AsyncRequestHandle:
+    """A submitted request. Any number of handles, in any process, can follow the same one."""
+
+    def __init__(self, link: Link, request_id: str) -> None:
+        self._link = link
+        self.request_id = request_id
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.request_id}>"
+
+    async def result(self, timeout: float | None = DEFAULT_TIMEOUT) -> RequestOutput:
+        """Wait for the output. An aborted request returns what it had; a failed one raises.
+
+        Raises:
+            TimeoutError: After `timeout` seconds. The request goes on.
+            NotFoundError: If its reply has expired, or Redis has lost it.
+        """
+        async with aclosing(self._events(requests.TERMINAL_ONLY, timeout)) as events:
+            _, terminal = await anext(events)
+        return wire.decode_output(terminal, self.request_id)
+
+    async def stream(
+        self, after: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
+    ) -> AsyncGenerator[StreamChunk]:
+        """Yield the chunks. Leaving the loop aborts nothing.
+
+        Args:
+            after: The id of the last chunk seen, to resume behind it.
+            timeout: The longest wait for any one chunk.
+        """
+        resume_at = () if after is None else _order(after)
+        assembler = ChunkAssembler()
+        # Always from the start: a chunk's `text` is the sum of those before it.
+        async with aclosing(self._events(requests.FROM_START, timeout)) as events:
+            async for entry_id, event in events:
+                is_chunk = event[b"type"] == b"chunk"
+                if is_chunk:
+                    chunks = [assembler.add(entry_id, wire.decode_delta(event[b"data"]))]
+                else:
+                    output = wire.decode_output(event, self.request_id)
+                    chunks = list(assembler.close(entry_id, output))
+                for chunk in chunks:
+                    if not resume_at or _order(chunk.id) > resume_at:
+                        yield chunk
+                if not is_chunk:
+                    return
+
+    async def abort(self) -> None:
+        """Stop the request within a step, or at once if it is not running. It may have ended."""
+        if not all(await requests.abort(self._link.connection, [self.request_id])):
+            raise self._fault("unknown")
+
+    async def _check_exists(self) -> None:
+        if (await self._link.read(self.request_id, requests.TERMINAL_ONLY)).status == "unknown":
+            raise self._fault("unknown")
+
+    async def _events(
+        self, cursor: str, timeout: float | None
+    ) -> AsyncGenerator[tuple[str, wire.Event]]:
+        patience = Patience(self._link, check_seconds("timeout", timeout), self.request_id)
+        own_id = self.request_id.encode()
+        with self._link.watch(self._link.connection.keys.reply(self.request_id)) as bell:
+            while True:
+                bell.clear()
+                try:
+                    async with patience.limit_on_a_look():
+                        reply = await self._link.read(self.request_id, cursor)
+                except asyncio.TimeoutError:  # noqa: UP041 (ours has the same name)
+                    raise patience.error("Redis is not answering") from None
+                if reply.status != "open":
+                    raise self._fault(reply.status)
+                for cursor, event in reply.entries:
+                    if event.get(b"id") == own_id:  # a bare XADD may name a shared reply stream
+                        yield cursor, event
+                        patience.restart()
+                if len(reply.entries) < requests.READ_PAGE - 1:
+                    await patience.wait(bell, reply.live_workers)
+
+    def _fault(self, status: str) -> DFastLLMError:
+        request_id, queue = self.request_id, self._link.connection.settings.queue
+        if status == "unknown":
+            return NotFoundError(
+                f"there is no request {request_id} on queue {queue}: the id is wrong, its reply "
+                "has expired, or Redis lost it; submit it again",
+                request_id=request_id,
+            )
+        if status == "lost":
+            message = f"Redis has lost part of the reply to {request_id}: read it from the start"
+        else:
+            message = f"the reply key of {request_id} holds something other than a stream"
+        return BrokerError(message, request_id=request_id)
+
+
+def _order(chunk_id: str) -> tuple[int, ...]:
+    if not isinstance(chunk_id, str) or not re.fullmatch(
+        r"[0-9]{1,20}(-[0-9]{1,20}){1,2}", chunk_id
+    ):
+        raise invalid("after", chunk_id, "must be the id of one of this request's chunks")
+    return tuple(map(int, chunk_id.split("-")))

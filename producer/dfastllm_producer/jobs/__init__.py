@@ -1,0 +1,1 @@
+"""Jobs: many rows that share their settings."""

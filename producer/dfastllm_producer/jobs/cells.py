@@ -1,0 +1,38 @@
+"""A sheet's cells are all text. This reads the ones that are settings."""
+
+import json
+import re
+from typing import Any
+
+from dfastllm.params import SamplingParams
+from dfastllm.validation import invalid
+
+_WHOLE_NUMBERS = frozenset(
+    {"priority"}
+    | {n for n, f in SamplingParams.model_fields.items() if f.annotation in (int, int | None)}
+)
+_DECIMALS = frozenset(
+    n for n, f in SamplingParams.model_fields.items() if f.annotation in (float, float | None)
+)
+_LISTS = frozenset({"messages", "stop", "stop_token_ids", "one_of"})
+_WORDS = frozenset({"mode", "cache", "remasking", "ignore_eos"})
+
+
+def read_cell(name: str, cell: str) -> Any:
+    """Return a setting's value, or None for an empty cell."""
+    trimmed = cell.strip()
+    if not trimmed:
+        return None
+    if name in _WHOLE_NUMBERS:
+        # 1.000 is one or a thousand, depending on the country.
+        if not (match := re.fullmatch(r"([+-]?[0-9]{1,20})([.,]0{1,2})?", trimmed)):
+            raise invalid(name, cell, "must be a whole number, without separators")
+        return int(match[1])
+    if name in _DECIMALS:
+        return trimmed.replace(",", ".").replace("\u2212", "-")
+    if name in _LISTS and trimmed.startswith("["):
+        try:
+            return json.loads(trimmed)
+        except (ValueError, RecursionError):
+            raise invalid(name, cell, 'must be a JSON list, such as ["a", "b"]') from None
+    return trimmed.lower() if name in _WORDS else cell

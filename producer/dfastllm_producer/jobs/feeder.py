@@ -1,0 +1,128 @@
+"""Streams rows through the queue in a bounded window, so that Redis never holds a whole file."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Iterable
+
+from dfastllm.broker import jobs, wire
+from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS, in_calls
+from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError, ValidationError
+from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
+from dfastllm_producer.link import Link
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_WINDOW = 4096
+_WINDOW_BYTES = 32 * 2**20
+_GATHER_SECONDS = 0.02
+
+
+class Feeder:
+    """Keeps up to `window` rows in flight. Each that ends makes room, so a slow one stalls nothing.
+
+    Args:
+        link: The queue.
+        header: The job.
+        rows: What to run.
+        window: The most rows in flight.
+
+    Attributes:
+        fingerprint: The model that all answers must come from; if None, the first to answer.
+    """
+
+    def __init__(
+        self, link: Link, header: JobHeader, rows: Iterable[QueuedRow], window: int
+    ) -> None:
+        self._link = link
+        self._header = header
+        self._info = JobInfo.decode(header.info)
+        self._rows = iter(rows)
+        self._window = window
+        self._in_flight: dict[int, QueuedRow] = {}
+        self._unsent: list[QueuedRow] = []
+        self._bytes = 0
+        self._has_more = True
+        self._is_refused = False
+        self.fingerprint: str | None = None
+
+    async def results(self) -> AsyncGenerator[list[RowResult]]:
+        """Yield results as they come, and now and then none. Store them before asking for more."""
+        stored: list[int] = []
+        connection, job_id = self._link.connection, self._header.job_id
+        with self._link.watch(connection.keys.results(job_id)) as bell:
+            while self._has_more or self._in_flight:
+                bell.clear()
+                rejected = self._read_on()
+                await self._send()
+                pending, workers, events = await jobs.drain(connection, job_id, stored)
+                stored = [int(event[b"row"]) for event in events]
+                yield rejected + [r for r in map(self._receive, stored, events) if r]
+
+                if not events and pending < len(self._in_flight) - len(self._unsent):
+                    logger.warning("Redis has lost some rows; submitting them again")
+                    self._unsent = list(self._in_flight.values())
+                elif len(events) < MAX_CALL_ITEMS // 4 and self._is_waiting():
+                    self._link.note_workers(workers)
+                    await bell.wait()
+                    await asyncio.sleep(_GATHER_SECONDS)  # each batch costs the caller an fsync
+
+    def _is_waiting(self) -> bool:
+        return self._is_refused or (bool(self._in_flight) and not self._has_room())
+
+    def _has_room(self) -> bool:
+        is_open = len(self._in_flight) < self._window and self._bytes < _WINDOW_BYTES
+        return self._has_more and is_open and not self._unsent
+
+    def _read_on(self) -> list[RowResult]:
+        """Take a call's worth of rows into the window, and return those that were rejected."""
+        rejected: list[RowResult] = []
+        if not self._has_room():
+            return rejected
+        count, size = min(MAX_CALL_ITEMS, self._window - len(self._in_flight)), 0
+        while count and size < MAX_CALL_BYTES:
+            if (row := next(self._rows, None)) is None:
+                self._has_more = False
+                break
+            count, size = count - 1, size + _size(row)
+            if row.rejection:
+                rejected.append(self._result(row, ValidationError(row.rejection)))
+            else:
+                self._in_flight[row.number] = row
+                self._unsent.append(row)
+                self._bytes += _size(row)
+        return rejected
+
+    async def _send(self) -> None:
+        try:
+            for call in list(in_calls(row._replace(meta=b"") for row in self._unsent)):
+                await jobs.add_rows(self._link.connection, self._header, call)
+                del self._unsent[: len(call)]
+            self._is_refused = False
+        except QueueFullError as error:
+            if not self._is_refused and len(self._unsent) == len(self._in_flight):
+                logger.warning("waiting for room: %s", error.message)
+            self._is_refused = True
+
+    def _receive(self, number: int, event: wire.Event) -> RowResult | None:
+        if (row := self._in_flight.pop(number, None)) is None:
+            return None  # left by an earlier run, which had already stored it
+        self._bytes -= _size(row)
+        if row in self._unsent:  # an earlier run had sent it
+            self._unsent.remove(row)
+        if event[b"type"] == b"completed":
+            served = event[b"model"].decode()
+            self.fingerprint = self.fingerprint or served
+            if served != self.fingerprint:
+                raise ModelNotFoundError(
+                    f"the queue's model has changed from {self.fingerprint} to {served}, and "
+                    "answers are never mixed: bring the first back, or start anew with --overwrite"
+                )
+        return self._result(row, wire.decode_answer(event))
+
+    def _result(self, row: QueuedRow, outcome: wire.Answer | DFastLLMError) -> RowResult:
+        return build_result(self._header.job_id, self._info, row.number, row.meta, outcome)
+
+
+def _size(row: QueuedRow) -> int:
+    return len(row.payload) + len(row.meta)

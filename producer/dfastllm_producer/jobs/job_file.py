@@ -1,0 +1,118 @@
+"""An input file with its rules, checked as a whole before any work is done."""
+
+import difflib
+import json
+import logging
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from dfastllm.broker.jobs import QueuedRow
+from dfastllm.errors import ValidationError
+from dfastllm_producer.files.records import Record, column_key
+from dfastllm_producer.files.source import Source
+from dfastllm_producer.jobs.results import JobInfo
+from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, REQUEST_COLUMNS, RowRules
+
+logger = logging.getLogger(__name__)
+
+_MOST_COLUMNS = 1000
+_OPENAI_WITHIN_ROWS = 20
+
+
+class JobFile:
+    """Reads a file once, in bounded memory, to count its rows and find what would spoil them all.
+
+    Attributes:
+        source: The file.
+        rules: The caller's, completed by what the file turned out to be.
+        total: Rows, after `limit`.
+        info: What the output needs to know.
+    """
+
+    def __init__(self, source: Source, rules: RowRules, limit: int | None) -> None:
+        self.source = source
+        self._limit = limit
+        with closing(source.records()) as records:
+            first = islice(records, _OPENAI_WITHIN_ROWS)
+            is_openai = any({"custom_id", "body"} <= record.fields.keys() for record in first)
+        self.rules = replace(rules, is_sheet=source.format == "csv", is_openai=is_openai)
+        self.total = 0
+        self._columns: dict[str, Any] = {}
+        # An unnamed database lives in a temporary file, so ids take no memory.
+        with closing(sqlite3.connect("")) as ids:
+            ids.execute("CREATE TABLE ids (id, line)")
+            ids.executemany("INSERT INTO ids VALUES (?, ?)", self._survey())
+            repeats = "SELECT id, min(line), max(line) FROM ids GROUP BY id HAVING count(*) > 1"
+            repeat = ids.execute(f"{repeats} LIMIT 1").fetchone()
+
+        place = "row" if source.format == "parquet" else "line"
+        self._check_columns()
+        if repeat:
+            self._report_repeat(f"{repeat[0][:80]} is at {place}s {repeat[1]} and {repeat[2]}")
+        is_known = len(self._columns) < _MOST_COLUMNS
+        kept = [name for name in self.rules.kept(self._columns) if _is_text(name)]
+        self.info = JobInfo(is_openai, kept if is_known else None, place, source.digest())
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """Yield the records, numbered from 1."""
+        return enumerate(islice(self.source.records(), self._limit), start=1)
+
+    def rows(self) -> Iterator[QueuedRow]:
+        """Yield the rows, ready for Redis."""
+        return (self.rules.prepare(number, record) for number, record in self.records())
+
+    def _survey(self) -> Iterable[tuple[str, int]]:
+        for self.total, record in self.records():  # noqa: B020
+            if (
+                not record.fields.keys() <= self._columns.keys()
+                and len(self._columns) < _MOST_COLUMNS
+            ):
+                self._columns.update(dict.fromkeys(record.fields))
+            if (row_id := self.rules.row_id(record.fields)) is not None:
+                yield ascii(row_id) if isinstance(row_id, str) else json.dumps(row_id), record.line
+
+    def _check_columns(self) -> None:
+        rules, name = self.rules, self.source.name
+        if not self.total:
+            raise ValidationError(f"{name} has no rows", field="input")
+        if rules.is_openai:
+            if rules.template or rules.keep_columns is not None or rules.id_column != "id":
+                raise ValidationError(
+                    f"{name} holds OpenAI Batch lines, to which --template, --id-column and "
+                    "--keep-columns do not apply"
+                )
+            return
+        if not self._columns:  # every row is broken, and will say why
+            return
+        present = {column_key(column) for column in self._columns}
+        listing = ", ".join(repr(column) for column in islice(self._columns, 30))
+        named = [*(rules.template.columns if rules.template else ()), *(rules.keep_columns or ())]
+        for column in named + [rules.id_column] * (rules.id_column != "id"):
+            if column_key(column) not in present:
+                raise ValidationError(
+                    f"{name} has no column {column!r}, only {listing}", field=column
+                )
+        if rules.template:
+            return
+        if not any(rules.request_field(column) in PROMPT_COLUMNS for column in self._columns):
+            raise ValidationError(
+                f"{name} has no prompt or messages column, only {listing}: build a prompt from "
+                'them with --template "... {column} ..."',
+                field="prompt",
+            )
+        for column in rules.kept(self._columns):
+            if near := difflib.get_close_matches(column_key(column), REQUEST_COLUMNS, 1, 0.88):
+                logger.warning("%r is not a setting, so it is only copied; %r is", column, near[0])
+
+    def _report_repeat(self, where: str) -> None:
+        if self.rules.is_openai:
+            raise ValidationError(f"each custom_id must be unique, and {where}", field="custom_id")
+        logger.warning("ids repeat, and all their rows will run: %s", where)
+
+
+def _is_text(name: str) -> bool:
+    return name == name.encode(errors="ignore").decode()

@@ -1,0 +1,182 @@
+"""The resume file beside an output: an SQLite database of the finished rows.
+
+It is the truth, and the output is written from it. So whatever a crash did to the output is
+mended, and rows that finish ahead of a slow one wait on disk rather than in memory.
+"""
+
+import json
+import sqlite3
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dfastllm.errors import DFastLLMError, ValidationError
+from dfastllm_producer.jobs.results import RowResult, Summary
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+SUFFIX = ".resume"
+_PAGE_ROWS = 256
+_PAGE_CHARACTERS = 2**22
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
+CREATE TABLE IF NOT EXISTS rows (
+    number INTEGER PRIMARY KEY, state TEXT, tokens INTEGER, is_cut_off INTEGER, is_empty INTEGER,
+    error TEXT, line TEXT
+);
+"""
+
+
+class Journal:
+    """One output's finished rows. Only one process can have it open."""
+
+    def __init__(self, database: sqlite3.Connection, output: Path) -> None:
+        self._database = database
+        self._output = output
+        self._facts = {n: json.loads(v) for n, v in database.execute("SELECT * FROM facts")}
+
+    @property
+    def job_id(self) -> str:
+        """Kept between runs, so that what workers finished in the meantime is picked up."""
+        return str(self._facts["job_id"])
+
+    @property
+    def fingerprint(self) -> str | None:
+        """The model that gave the stored answers."""
+        return self._facts.get("fingerprint")
+
+    def begin(self, settings: Mapping[str, Any], *, overwrite: bool) -> None:
+        """Go on with the same job, or start anew if that is allowed.
+
+        Raises:
+            ValidationError: If stored answers came from other input or settings.
+        """
+        settings = json.loads(json.dumps(settings))
+        before = self._facts.get("settings", {})
+        changed = [
+            name for name in {**settings, **before} if settings.get(name) != before.get(name)
+        ]
+        if not overwrite and not changed:
+            return
+        has_answers = self._database.execute("SELECT 1 FROM rows LIMIT 1").fetchone()
+        if not overwrite and has_answers and self._output.exists():
+            raise self.refusal(f"a different {', '.join(changed)}")
+        self._output.write_bytes(b"")  # first, so that old answers never outlive their record
+        with self._database:
+            self._database.execute("DELETE FROM rows")
+            self._database.execute("DELETE FROM facts")
+            self._facts = {}
+            self._note(settings=settings, job_id=f"run-{uuid.uuid4().hex[:16]}")
+
+    def refusal(self, difference: str) -> ValidationError:
+        """Return the error for answers that must not be mixed with new ones."""
+        return ValidationError(
+            f"{self._output} was begun with {difference}: go back to that to resume, choose "
+            "another output, or start anew with --overwrite",
+            field="output",
+        )
+
+    def forget_failed(self) -> None:
+        """Make the failed rows unfinished again."""
+        with self._database:
+            self._database.execute("DELETE FROM rows WHERE state = 'failed'")
+
+    def unfinished(self, numbered: Iterable[tuple[int, T]]) -> Iterator[tuple[int, T]]:
+        """Yield the items, numbered in order, that have no result yet."""
+        finished: set[int] = set()
+        known_through = 0
+        for number, item in numbered:
+            if number > known_through:
+                known_through = number + 4096
+                query = "SELECT number FROM rows WHERE number BETWEEN ? AND ?"
+                finished = {n for (n,) in self._database.execute(query, (number, known_through))}
+            if number not in finished:
+                yield number, item
+
+    def store(self, results: Sequence[RowResult], fingerprint: str | None) -> None:
+        """Add results durably."""
+        with self._database:
+            if fingerprint != self.fingerprint:
+                self._note(fingerprint=fingerprint)
+            self._database.executemany(
+                "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)",
+                [(r.number, *r.tally, r.line()) for r in results],
+            )
+
+    def lines(self, first: int, last: int) -> list[str]:
+        """Return a page of the rows from `first` on, up to the first that is missing."""
+        query = "SELECT number, line FROM rows WHERE number BETWEEN ? AND ? ORDER BY number"
+        lines: list[str] = []
+        size = 0
+        for number, line in islice(self._database.execute(query, (first, last)), _PAGE_ROWS):
+            if number != first + len(lines) or size > _PAGE_CHARACTERS:
+                break
+            lines.append(line)
+            size += len(line)
+        return lines
+
+    def summary(self, last: int) -> Summary:
+        """Count the stored rows up to a number."""
+        summary = Summary()
+        query = "SELECT state, tokens, is_cut_off, is_empty, error FROM rows WHERE number <= ?"
+        for row in self._database.execute(query, (last,)):
+            summary.add(*row)
+        return summary
+
+    def _note(self, **facts: Any) -> None:
+        self._facts.update(facts)
+        rows = [(name, json.dumps(value)) for name, value in facts.items()]
+        self._database.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
+
+
+@contextmanager
+def open_journal(output: Path, *, overwrite: bool) -> Iterator[Journal]:
+    """Open an output's journal. If no row is ever stored, nothing is left behind."""
+    path = output.with_name(output.name + SUFFIX)
+    had_output = output.exists()
+    if had_output and output.stat().st_size and not path.exists() and not overwrite:
+        message = (
+            f"{output} exists, with no {path.name} to resume from: pass --overwrite to replace it"
+        )
+        raise ValidationError(message, field="output")
+    try:
+        try:
+            database = _connect(path)
+        except sqlite3.DatabaseError as error:
+            if not overwrite or isinstance(error, sqlite3.OperationalError):
+                raise
+            path.unlink()
+            database = _connect(path)
+        try:
+            yield Journal(database, output)
+        finally:
+            is_unused = not database.execute("SELECT 1 FROM rows LIMIT 1").fetchone()
+            database.close()
+            if is_unused and not had_output:
+                output.unlink(missing_ok=True)
+                path.unlink()
+    except sqlite3.Error as error:
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise ValidationError(f"another run is writing {output}", field="output") from None
+        cure = "" if isinstance(error, sqlite3.OperationalError) else "; --overwrite starts anew"
+        raise DFastLLMError(f"cannot use {path}: {error}{cure}") from None
+
+
+def _connect(path: Path) -> sqlite3.Connection:
+    database = sqlite3.connect(path, timeout=1)
+    try:
+        # Exclusive locking keeps a second run out, and lets WAL work on a network drive.
+        database.executescript(
+            "PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;"
+        )
+        if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT_VERSION:
+            raise ValidationError(f"{path} has format version {version}: upgrade dfastllm")
+        database.executescript(f"{_SCHEMA} PRAGMA user_version = {FORMAT_VERSION};")
+    except BaseException:
+        database.close()
+        raise
+    return database

@@ -1,0 +1,156 @@
+"""From a row's terminal event to its row of the output."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from dfastllm.broker import wire
+from dfastllm.errors import DFastLLMError
+from dfastllm.states import RequestState
+from dfastllm_producer import openai_format
+
+_encode = json.JSONEncoder(ensure_ascii=False).encode
+# Some readers of JSONL split at these, as they do at a line break.
+_LINE_SEPARATORS = re.compile("[\x85\u2028\u2029]")
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """What a reader of results needs to know of the input.
+
+    Attributes:
+        is_openai: Answer in OpenAI's Batch format.
+        columns: The names that `input` can hold, if they are known.
+        place: What errors call a row's place: "line" or "row".
+        input_digest: Tells the input file, under any name, from others.
+    """
+
+    is_openai: bool = False
+    columns: list[str] | None = None
+    place: str = "row"
+    input_digest: str | None = None
+
+    def encode(self) -> bytes:
+        """Return it as it is stored."""
+        return wire.pack(asdict(self))
+
+    @classmethod
+    def decode(cls, data: bytes) -> "JobInfo":
+        """Read it as it is stored."""
+        fields = wire.unpack(data)
+        return cls(*(fields[name] for name in cls.__match_args__))
+
+
+class RowResult(NamedTuple):
+    """An output row, and what a summary counts of it. `error` has no line number."""
+
+    number: int
+    row: dict[str, Any]
+    state: RequestState
+    tokens: int = 0
+    is_cut_off: bool = False
+    is_empty: bool = False
+    error: str | None = None
+    texts: tuple[str, ...] = ()
+
+    @property
+    def tally(self) -> tuple[str, int, bool, bool, str | None]:
+        """What `Summary.add` takes."""
+        return self.state.value, self.tokens, self.is_cut_off, self.is_empty, self.error
+
+    def line(self) -> str:
+        """Return the row as one line of JSON."""
+        text = _encode(self.row)
+        if text.isascii():
+            return text
+        return _LINE_SEPARATORS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+@dataclass
+class Summary:
+    """Counts over a job's rows."""
+
+    completed: int = 0
+    failed: int = 0
+    aborted: int = 0
+    cut_off: int = 0
+    empty: int = 0
+    tokens: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    _examples: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def rows(self) -> int:
+        """Rows that have ended."""
+        return self.completed + self.failed + self.aborted
+
+    def add(self, state: str, tokens: int, cut_off: bool, empty: bool, error: str | None) -> None:
+        """Count a row."""
+        setattr(self, state, getattr(self, state) + 1)
+        self.tokens += tokens
+        self.cut_off += cut_off
+        self.empty += empty
+        if error:
+            # Errors that differ only in their figures are one kind; the first stands for all.
+            kind = re.sub(r", got .*|[0-9]+", "", error)
+            if kind in self._examples or len(self._examples) < 1000:
+                self.errors[self._examples.setdefault(kind, error)] += 1
+
+
+def build_result(
+    job_id: str, info: JobInfo, number: int, meta: bytes, outcome: wire.Answer | DFastLLMError
+) -> RowResult:
+    """Return a row's result."""
+    row_id, line, kept, *url = json.loads(meta)
+    line_id = f"{job_id}_{number}"
+    if isinstance(outcome, DFastLLMError):
+        cause, outcome.message = outcome.message, f"{info.place} {line}: {outcome.message}"
+        error = {"type": type(outcome).__name__, "message": outcome.message}
+        if info.is_openai:
+            row = openai_format.batch_line(row_id, line_id, outcome)
+        else:
+            row = _output_row(row_id, kept, wire.Answer(), error)
+        return RowResult(number, row, RequestState.FAILED, error=cause)
+
+    choices = outcome.outputs
+    is_aborted = any(choice.finish_reason == "abort" for choice in choices)
+    if not info.is_openai:
+        row = _output_row(row_id, kept, outcome, None)
+    elif is_aborted:
+        row = openai_format.batch_line(row_id, line_id, None)
+    else:
+        model, prompt_tokens = outcome.model, outcome.prompt_tokens
+        body = openai_format.response_body(url[0], line_id, model, prompt_tokens, choices)
+        row = openai_format.batch_line(row_id, line_id, body)
+    return RowResult(
+        number,
+        row,
+        RequestState.ABORTED if is_aborted else RequestState.COMPLETED,
+        tokens=sum(len(choice.token_ids) for choice in choices),
+        is_cut_off=any(choice.finish_reason == "length" for choice in choices),
+        is_empty=not is_aborted and any(not choice.text.strip() for choice in choices),
+        texts=tuple(choice.text for choice in choices),
+    )
+
+
+def _output_row(
+    row_id: Any, kept: dict[str, Any], answer: wire.Answer, error: dict[str, str] | None
+) -> dict[str, Any]:
+    choices = answer.outputs
+    row = {
+        "id": row_id,
+        "text": choices[0].text if choices else None,
+        "finish_reason": choices[0].finish_reason if choices else None,
+        "usage": {
+            "prompt_tokens": answer.prompt_tokens,
+            "completion_tokens": sum(len(choice.token_ids) for choice in choices),
+            "forward_passes": answer.forward_passes,
+        },
+        "error": error,
+        "input": kept,
+    }
+    if len(choices) > 1 or (choices and choices[0].logprobs is not None):
+        row["choices"] = [asdict(choice) for choice in choices]
+    return row

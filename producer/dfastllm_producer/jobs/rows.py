@@ -1,0 +1,154 @@
+"""From a record of the input to a row that Redis can take."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from dfastllm.broker.jobs import QueuedRow
+from dfastllm.broker.row_wire import SharedMessage
+from dfastllm.errors import ValidationError
+from dfastllm.params import SamplingParams
+from dfastllm.prompts import Prompt, clean_prompt
+from dfastllm.validation import check_priority, check_text
+from dfastllm_producer import openai_format
+from dfastllm_producer.files.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, column_key
+from dfastllm_producer.jobs.cells import read_cell
+from dfastllm_producer.jobs.template import Template, find_column
+
+Row: TypeAlias = Prompt | Mapping[str, Any]
+
+JOB_PRIORITY = 7
+PROMPT_COLUMNS = ("prompt", "messages")
+REQUEST_COLUMNS = frozenset({*PROMPT_COLUMNS, "priority", *SamplingParams.model_fields})
+
+_encode = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=str
+).encode
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowRules:
+    """How a job reads its rows.
+
+    Attributes:
+        params: For whatever a row does not set.
+        priority: For rows that have none.
+        template: With one, a row is only data.
+        system: A system message for every row.
+        id_column: The column that names a row.
+        keep_columns: What goes into the output's `input`; by default, all that is not used up.
+        is_sheet: Cells are text, even the numbers.
+        is_openai: Rows are lines of OpenAI's Batch format.
+        forced: Parameters that win over a row's own.
+    """
+
+    params: SamplingParams
+    priority: int = JOB_PRIORITY
+    template: Template | None = None
+    system: str | None = None
+    id_column: str = "id"
+    keep_columns: Sequence[str] | None = None
+    is_sheet: bool = False
+    is_openai: bool = False
+    forced: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        check_priority(self.priority)
+        check_text("system", self.system or "")
+
+    @cached_property
+    def shared(self) -> SharedMessage:
+        """What is stored once for all rows."""
+        pieces = self.template.pieces if self.template else None
+        return SharedMessage(self.params, pieces, self.system)
+
+    def row_id(self, fields: Mapping[str, Any]) -> Any:
+        """Return a row's own id, or None."""
+        column = find_column(fields, "custom_id" if self.is_openai else self.id_column)
+        return None if column is None or fields[column] == "" else fields[column]
+
+    def kept(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the columns that go on to the output."""
+        if self.is_openai:
+            return {}
+        if self.keep_columns is not None:
+            columns = ((name, find_column(fields, name)) for name in self.keep_columns)
+            return {name: fields[column] for name, column in columns if column is not None}
+        id_column = find_column(fields, self.id_column)
+        return {n: v for n, v in fields.items() if n != id_column and not self.request_field(n)}
+
+    def request_field(self, column: str) -> str | None:
+        """Return the field of a request that a column sets, if any."""
+        name = column_key(column) if self.is_sheet else column
+        return name if self.template is None and name in REQUEST_COLUMNS else None
+
+    def prepare(self, number: int, record: Record) -> QueuedRow:
+        """Return a row, with a rejection if it is bad. Its `meta` is what its output row needs."""
+        fields = record.fields
+        row_id = self.row_id(fields)
+        meta = [number if row_id is None else row_id, record.line, self.kept(fields)]
+        if self.is_openai:
+            meta = [row_id, record.line, {}, fields.get("url")]
+        try:
+            if record.problem:
+                raise ValidationError(record.problem)
+            payload, priority = self._payload(fields)
+            return QueuedRow(number, priority, payload, _encode_meta(meta))
+        except ValidationError as error:
+            rejection = error.message.encode(errors="backslashreplace").decode()
+            return QueuedRow(number, self.priority, b"", _salvage_meta(number, meta), rejection)
+
+    def _payload(self, fields: Mapping[str, Any]) -> tuple[bytes, int]:
+        if self.template is not None:
+            return self.shared.encode_values(self.template.values(fields)), self.priority
+        if self.is_openai:
+            if not isinstance(fields.get("custom_id"), str):
+                raise ValidationError("custom_id is required, as text", field="custom_id")
+            prompt, settings = openai_format.parse_body(fields.get("url"), fields.get("body"))
+        else:
+            settings = self._settings(fields)
+            prompts = [settings.pop(name) for name in PROMPT_COLUMNS if name in settings]
+            if len(prompts) != 1:
+                raise ValidationError("a row needs either prompt or messages", field="prompt")
+            [prompt] = prompts
+        priority = check_priority(settings.pop("priority", self.priority))
+        settings.update(self.forced or {})
+        return self.shared.encode_row(clean_prompt(prompt), settings), priority
+
+    def _settings(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        settings = {}
+        for column, value in fields.items():
+            if name := self.request_field(column):
+                value = read_cell(name, value) if self.is_sheet else value
+                if value is not None:
+                    settings[name] = value
+        return settings
+
+
+def as_record(number: int, row: Row) -> Record:
+    """Return a row that a program gave."""
+    if not isinstance(row, Mapping):
+        return Record(number, {"prompt": row})
+    return Record(number, {str(name): value for name, value in row.items()})
+
+
+def _encode_meta(meta: list[Any]) -> bytes:
+    try:
+        text = _encode(meta)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValidationError(f"the row holds a value that JSON cannot ({error})") from None
+    if len(text) > 2 * MAX_ROW_CHARACTERS:
+        raise ValidationError(TOO_LONG)
+    return check_text("the row", text).encode()
+
+
+def _salvage_meta(number: int, meta: list[Any]) -> bytes:
+    """Keep as much of a bad row's id and columns as can be written."""
+    attempts: list[list[Any]] = [meta, [*meta[:2], {}]]
+    for attempt in attempts:
+        with suppress(ValidationError):
+            return _encode_meta(attempt)
+    return _encode_meta([number, meta[1], {}])

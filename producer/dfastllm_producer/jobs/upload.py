@@ -1,0 +1,71 @@
+"""Sending a whole job to Redis, in calls of bounded size."""
+
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dfastllm.broker import jobs
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.requests import in_calls
+from dfastllm.params import SamplingParams, clean_params
+from dfastllm.validation import check_name, invalid
+from dfastllm_producer.jobs.results import JobInfo
+from dfastllm_producer.jobs.rows import Row, RowRules, as_record
+from dfastllm_producer.jobs.template import Template
+
+
+class Call(NamedTuple):
+    """Some rows. The last call has none, and gives the total."""
+
+    rows: list[QueuedRow]
+    total: int | None = None
+
+
+def job_header(job_id: str | None, rules: RowRules, info: JobInfo) -> JobHeader:
+    """Return a job's constant part, under a new id unless one is given."""
+    job_id = f"job-{uuid.uuid4().hex[:16]}" if job_id is None else check_name("job_id", job_id)
+    return JobHeader(job_id, rules.shared.encode(), info.encode())
+
+
+@dataclass(frozen=True)
+class Upload:
+    """A job on its way. Sending it again adds only the rows that are missing."""
+
+    header: JobHeader
+    rows: Iterable[QueuedRow]
+
+    @classmethod
+    def of_rows(
+        cls,
+        rows: Iterable[Row],
+        params: SamplingParams | None,
+        job_id: str | None,
+        priority: int,
+        template: str | None,
+        system: str | None,
+    ) -> "Upload":
+        """Plan the upload of rows that a program gives."""
+        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+            raise invalid("rows", rows, "must be a list, or other iterable, of rows")
+        rules = RowRules(
+            params=clean_params(params),
+            priority=priority,
+            template=None if template is None else Template(template),
+            system=system,
+        )
+        prepared = (rules.prepare(n, as_record(n, row)) for n, row in enumerate(rows, start=1))
+        return cls(job_header(job_id, rules, JobInfo()), prepared)
+
+    def calls(self) -> Iterator[Call]:
+        """Read the rows, and yield what to send."""
+        total = 0
+        for rows in in_calls(self.rows):
+            total += len(rows)
+            yield Call(rows)
+        yield Call([], total)
+
+    async def send(self, connection: Connection, call: Call) -> None:
+        """Send one call."""
+        await jobs.add_rows(connection, self.header, *call)

@@ -1,0 +1,1 @@
+"""A server and a worker that live as long as one command."""
