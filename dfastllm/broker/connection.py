@@ -38,7 +38,8 @@ _PASSING_FAULTS = (
 
 def redact(url: str) -> str:
     """Return a Redis URL without its credentials and options."""
-    return re.sub(r"(^|(?<=://))(?!.*://).*@", "", url, count=1).partition("?")[0]
+    without_options = re.sub(r"\?\w+=.*", "", url, flags=re.DOTALL)
+    return re.sub(r"^([\w+]+://)?.*@", r"\1", without_options, flags=re.DOTALL)
 
 
 def milliseconds(seconds: float) -> int:

@@ -21,6 +21,7 @@ def ask(choice: Choice) -> Query:
             del offsets[1:]
         elif recipe.order == "left_to_right":
             del offsets[_bounds(choice, len(offsets))[1] :]
+    may_be_empty = choice.grammar is not None or task.params.suffix is not None
     return Query(
         offsets=offsets,
         params=task.params,
@@ -28,7 +29,7 @@ def ask(choice: Choice) -> Query:
         step_key=random_key(choice.key, choice.step),
         penalties=choice.penalties(),
         allowed=choice.grammar.allowed(task.stop_ids) if choice.grammar else None,
-        guards_start=recipe.defer_stops and offsets[0] == 0,
+        guards_start=recipe.defer_stops and offsets[0] == 0 and not may_be_empty,
     )
 
 

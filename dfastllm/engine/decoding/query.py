@@ -29,7 +29,7 @@ class Query:
         step_key: Seeds this pass's draws.
         penalties: None if the request has none.
         allowed: The tokens that a grammar allows at the first offset, as bool [vocab].
-        guards_start: The first offset is the answer's start, where only a sure stop is taken.
+        guards_start: The first offset is the answer's start, where no stop token may stand.
     """
 
     offsets: list[int]

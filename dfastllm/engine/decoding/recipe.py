@@ -9,7 +9,7 @@ from dfastllm.params import Cache, Mode, Remasking, SamplingParams
 
 Order: TypeAlias = Remasking | Literal["left_to_right"]
 
-CONFIDENT = 0.9
+_CONFIDENT = 0.9
 _DEFAULT_BLOCK_LENGTH = 32
 _DIFFUSION_FIELDS = ("steps", "block_length", "confidence_threshold", "remasking")
 
@@ -23,9 +23,9 @@ class _Preset(NamedTuple):
 
 _PRESETS: dict[Mode, _Preset] = {
     "standard": _Preset("none"),
-    "fast": _Preset("vicinity", threshold=CONFIDENT),
+    "fast": _Preset("vicinity", threshold=_CONFIDENT),
     "turbo": _Preset("dual", factor=1.0),
-    "streaming": _Preset("vicinity", threshold=CONFIDENT, max_parallel_tokens=8),
+    "streaming": _Preset("vicinity", threshold=_CONFIDENT, max_parallel_tokens=8),
 }
 
 
@@ -43,7 +43,7 @@ class Recipe:
         max_parallel_tokens: Most commits in a pass.
         cache: A block-causal model reads anything but "none" as its exact cache.
         tempered: Confidence is measured after temperature, top-k and top-p.
-        defer_stops: Stop tokens are committed last, so that they cannot crowd out the answer.
+        defer_stops: Stop tokens are committed last and never first, so they cannot empty an answer.
         edit_threshold: Tokens of the open block give way to others this confident.
     """
 

@@ -10,7 +10,6 @@ import torch
 
 from dfastllm.engine.decoding.draws import draw
 from dfastllm.engine.decoding.query import Candidates, Query
-from dfastllm.engine.decoding.recipe import CONFIDENT
 from dfastllm.engine.models.model import Model
 
 _TILE_LOGITS = 2**24
@@ -81,9 +80,7 @@ class Sampler:
         else:
             logits.index_fill_(1, self._banned, -math.inf)
         if guarded := tile.where(lambda query: query.guards_start):
-            cells = guarded.first_rows[:, None], self._stops
-            unsure = belief[cells].exp().sum(dim=1, keepdim=True) < CONFIDENT
-            logits[cells] = logits[cells].masked_fill(unsure, -math.inf)
+            logits[guarded.first_rows[:, None], self._stops] = -math.inf
 
         token_ids = logits.max(dim=1).indices
         if shaped := tile.where(_is_shaped):

@@ -15,7 +15,7 @@ _INDEX = "model.safetensors.index.json"
 
 class _Silent(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{**kwargs, "disable": True})
+        super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
 
 
 class Checkpoint:

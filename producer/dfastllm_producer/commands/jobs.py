@@ -18,7 +18,7 @@ from dfastllm_producer.client import Client
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import progress_bar, report, say
-from dfastllm_producer.files.source import file_digest
+from dfastllm_producer.files.source import has_digest
 from dfastllm_producer.files.writers import open_writer, output_format
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo, Summary
@@ -102,11 +102,7 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
         status, stored_info, _ = await jobs.read_rows(client._link.connection, job_id)
         info, summary = JobInfo.decode(stored_info), Summary()
         format = output_format(output, is_openai=info.is_openai)
-        if (
-            output != "-"
-            and Path(output).is_file()
-            and file_digest(Path(output)) == info.input_digest
-        ):
+        if output != "-" and has_digest(Path(output), info.input_digest):
             raise ValidationError(f"{output} is the job's input: choose another output")
         if not (status.finished or wait or partial):
             cause = "" if status.workers else f", and {client._link.no_worker_advice}"

@@ -134,10 +134,12 @@ class Source:
             raise unreadable(f"cannot read {self.name}: {error}") from None
 
 
-def file_digest(path: Path) -> str:
-    """Return what `Source.digest` would for a file."""
+def has_digest(path: Path, digest: str | None) -> bool:
+    """Return whether a file exists and is the one that `Source.digest` described."""
+    if digest is None or not path.is_file():
+        return False
     with path.open("rb") as file:
-        return _digest(file)
+        return _digest(file) == digest
 
 
 def _digest(file: IO[bytes]) -> str:

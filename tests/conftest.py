@@ -1,0 +1,52 @@
+import os
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+from tests.support.queues import Queue
+from tests.support.server import Server
+from tests.support.tiny import FIXTURES
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+for name in [name for name in os.environ if name.startswith("DFASTLLM_")]:
+    del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def server():
+    with Server("--save", "") as running:
+        yield running
+
+
+@pytest.fixture
+def queue(server):
+    with Queue(server) as own:
+        yield own
+
+
+@pytest.fixture(scope="session")
+def served(server):
+    """A queue with a worker on the tiny LLaDA, shared by tests that leave it as they found it."""
+    with Queue(server) as shared:
+        shared.worker()
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def engines():
+    """Returns a shared float32 engine for a tiny checkpoint's name, a hub id or a folder."""
+    from dfastllm import DFastLLMConfig, DFastLLMEngine
+
+    @cache
+    def load(name):
+        model = str(FIXTURES / name) if name.startswith("tiny-") else name
+        return DFastLLMEngine(DFastLLMConfig(model=model, dtype="float32", threads=1))
+
+    return load
+
+
+@pytest.fixture
+def llada(engines):
+    return engines("tiny-llada")

@@ -1,0 +1,106 @@
+from contextlib import suppress
+
+import msgpack
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dfastllm import SamplingParams, ValidationError
+from dfastllm.broker import wire
+from dfastllm.broker.connection import redact
+from dfastllm.broker.row_wire import SharedMessage
+from dfastllm.chunks import Delta
+from dfastllm.progress import Commit, StepRecord
+
+VALID = wire.RequestMessage("hi", SamplingParams(seed=2**64 - 1, stop=["a"], top_p=0.5)).encode()
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**63), 2**64 - 1)
+    | st.floats()
+    | st.text()
+    | st.binary(),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["role", "content", "type", b"x"]), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+def test_a_request_keeps_big_seeds_and_big_schema_numbers():
+    params = SamplingParams(seed=2**64 - 1, json_schema={"maximum": 10**30, "title": "é"})
+    message = wire.RequestMessage([{"role": "user", "content": "안녕"}], params, stream=True)
+    assert wire.RequestMessage.decode(message.encode()) == message
+
+
+def test_a_row_can_override_a_shared_value_back_to_the_default():
+    shared = SharedMessage(SamplingParams(temperature=0, max_tokens=5))
+    row = shared.decode_row(shared.encode_row("a", {"temperature": 1.0}), can_chat=True)
+    assert (row.prompt, row.params) == ("a", SamplingParams(max_tokens=5))
+
+
+@given(st.text(), st.text("a░"))
+def test_a_chunk_round_trips(text, preview):
+    delta = Delta(1, text, [2, 3], preview, 4, 9)
+    assert wire.decode_delta(wire.encode_delta(delta)) == delta
+
+
+def test_pieces_of_a_log_concatenate():
+    first = StepRecord(0, (Commit(3, 7, -0.5, ((7, -0.5),)),), "", ())
+    second = StepRecord(1, (Commit(0, 8, -1.0),), "é", (8,))
+    data = wire.encode_progress([first]) + wire.encode_progress([second])
+    assert wire.decode_progress(data) == [first, second]
+
+
+@settings(max_examples=300)
+@given(
+    st.binary()
+    | st.builds(
+        lambda at, byte: VALID[:at] + byte + VALID[at + 1 :],
+        st.integers(0, len(VALID)),
+        st.binary(max_size=1),
+    )
+    | st.builds(
+        lambda prompt, params: msgpack.packb({"v": 1, "prompt": prompt, "params": params}),
+        values | st.just("ok"),
+        values
+        | st.dictionaries(st.sampled_from(list(SamplingParams.model_fields)), values, max_size=2),
+    )
+)
+def test_any_payload_is_a_request_or_a_validation_error(payload):
+    message = None
+    with suppress(ValidationError):
+        message = wire.RequestMessage.decode(payload)
+    assert message is None or wire.RequestMessage.decode(message.encode()) == message
+
+
+@pytest.mark.parametrize(
+    ("payload", "cause"),
+    [
+        (msgpack.packb({"v": 2, "prompt": "a"}), "format version 2"),
+        (msgpack.packb({"v": 1, "promt": "a"}), "did you mean 'prompt'"),
+        (b"\x91" * 5000, "not msgpack"),
+        (b"\xdd\xff\xff\xff\xff", "not msgpack"),
+    ],
+)
+def test_a_bad_payload_names_its_cause(payload, cause):
+    with pytest.raises(ValidationError, match=cause):
+        wire.RequestMessage.decode(payload)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "redis://:secret@host:1/0",
+        "rediss://user:se@c/ret@host:1/0",
+        "redis://user:a://secret@host:1/0",
+        "redis://host:1/0?password=secret",
+        "redis://host:1/0?password=a@secret",
+        "user:secret@host:1/0",
+    ],
+)
+def test_a_url_is_shown_without_its_password(url):
+    assert "ret" not in redact(url)
+    assert "user" not in redact(url)
+    assert redact(url).endswith("host:1/0")

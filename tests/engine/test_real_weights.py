@@ -1,0 +1,167 @@
+"""Real checkpoints from the hub."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
+
+from dfastllm import ModelLoadError, ValidationError
+from dfastllm.engine.models.catalog import FAMILIES
+from dfastllm.engine.models.checkpoint import Checkpoint
+from dfastllm.engine.models.tokenizer import Tokenizer
+from tests.engine.test_references import packed_logits
+from tests.support.grammars import GRAMMARS, is_valid
+from tests.support.tiny import chat, greedy
+
+MODERNBERT = "answerdotai/ModernBERT-base"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+BERT = "google-bert/bert-base-uncased"
+ROBERTA = "FacebookAI/roberta-base"
+
+
+def test_modernbert_continues_a_list_and_fills_a_gap(engines):
+    days, code = engines(MODERNBERT).generate_batch(
+        ["The days of the week are Monday,", "def add(a, b):\n    return"],
+        [greedy(max_tokens=12, mode="standard"), greedy(max_tokens=3, suffix="\n")],
+    )
+    assert days.outputs[0].text == " Tuesday, Wednesday, Thursday, Friday, Saturday and Sunday."
+    assert code.outputs[0].text == " a + b"
+    with pytest.raises(ValidationError, match="no chat template"):
+        engines(MODERNBERT).generate(chat("hello"))
+
+
+@pytest.mark.parametrize("name", [MODERNBERT, BERT, ROBERTA])
+def test_a_packed_encoder_equals_the_stock_model(engines, name):
+    model, stock = engines(name)._core.model, AutoModelForMaskedLM.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    # The second is longer than ModernBERT's local window.
+    sequences = [tokenizer(t).input_ids for t in ("Short.", " ".join(map(str, range(140))))]
+    for ids, logits in zip(sequences, packed_logits(model, sequences, [None, None]), strict=True):
+        with torch.no_grad():
+            torch.testing.assert_close(
+                logits, stock(torch.tensor([ids])).logits[0], atol=2e-3, rtol=0
+            )
+    filled = engines(name).generate(
+        "She opened the", greedy(max_tokens=1, suffix=" and walked in.")
+    )
+    assert filled.outputs[0].text == " door"
+
+
+@pytest.mark.parametrize(
+    ("name", "prompts"),
+    [
+        (
+            SMOL,
+            [chat("What is the capital of France?"), chat("Write hello in Korean, with an emoji.")],
+        ),
+        (GPT2, ["The quick brown fox", "In 1969, after a long journey, two astronauts"]),
+    ],
+)
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+def test_greedy_autoregression_equals_generate(engines, name, prompts, penalty):
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    for output in engines(name).generate_batch(prompts, greedy(repetition_penalty=penalty)):
+        prompt = output.prompt
+        if not isinstance(prompt, str):
+            prompt = tokenizer.apply_chat_template(
+                prompt, add_generation_prompt=True, tokenize=False
+            )
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        whole = stock.generate(ids, do_sample=False, max_new_tokens=16, repetition_penalty=penalty)
+        expected = [t for t in whole[0, ids.shape[1] :].tolist() if t != tokenizer.eos_token_id]
+        assert output.outputs[0].token_ids == expected
+        assert output.outputs[0].text == tokenizer.decode(expected).rstrip("\ufffd")
+
+
+def test_diffusion_settings_are_refused_by_an_autoregressive_model(engines):
+    with pytest.raises(ValidationError, match="steps needs a diffusion model"):
+        engines(GPT2).generate("a", greedy(steps=4))
+
+
+def test_smollm2_always_fits_its_grammar(engines):
+    params = [greedy(max_tokens=100, temperature=0.7, seed=1, **grammar) for grammar in GRAMMARS]
+    outputs = engines(SMOL).generate_batch(["Answer:"] * len(params), params)
+    for grammar, output in zip(GRAMMARS, outputs, strict=True):
+        assert output.outputs[0].finish_reason == "stop", grammar
+        assert is_valid(grammar, output.outputs[0].text), (grammar, output.outputs[0].text)
+
+
+def test_labels_can_need_several_tokens_for_one_character(engines):
+    labels = ["긍정 😀", "부정 😞"]
+    assert (
+        engines(SMOL).generate("Mood:", greedy(one_of=labels, max_tokens=20)).outputs[0].text
+        in labels
+    )
+
+
+def test_an_encoder_can_end_an_open_pattern_with_its_separator(engines):
+    [choice] = (
+        engines(MODERNBERT).generate("It is", greedy(regex=r" cold\.x*", max_tokens=3)).outputs
+    )
+    assert (choice.text, choice.finish_reason) == (" cold.", "stop")
+
+
+@pytest.mark.parametrize("name", [SMOL, MODERNBERT, BERT])
+def test_token_bytes_spell_what_the_tokenizer_decodes(name):
+    tokenizer, stock = (
+        Tokenizer(Checkpoint(name), FAMILIES["llada"]),
+        AutoTokenizer.from_pretrained(name),
+    )
+    ids = tokenizer.encode("Unbelievable, naïve   code:\n\treturn 안녕 😀.")
+    text = b"".join(tokenizer.token_bytes[token] for token in ids).decode()
+    assert text.lstrip() == stock.decode(ids, skip_special_tokens=True)
+
+
+def test_dreams_tokenizer_loads_without_its_remote_code(tmp_path):
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copy(Checkpoint(GPT2).folder / name, tmp_path)
+    config = {
+        "tokenizer_class": "DreamTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_dream.DreamTokenizer", None]},
+        "added_tokens_decoder": {"50257": {"content": "<|mask|>", "special": True}},
+        "mask_token": "<|mask|>",
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer = Tokenizer(Checkpoint(str(tmp_path)), FAMILIES["dream"])
+    assert tokenizer.named("mask") == 50257
+    # Qwen2's rules: digits one by one, and NFC.
+    pieces = [tokenizer.token_bytes[token].decode() for token in tokenizer.encode("in 20 e\u0301")]
+    assert pieces == ["in", " ", "2", "0", " é"]
+
+
+def test_modernbert_chat_has_its_template_and_no_separators():
+    tokenizer = Tokenizer(Checkpoint(MODERNBERT), FAMILIES["modernbert-chat"])
+    ids, closing = tokenizer.encode_prompt(
+        [{"role": "system", "content": "Be brief."}, *chat(" Hi ")]
+    )
+    expected = "[SYS]\nBe brief.\n[/SYS]\n\n[Question]\nHi\n[/Question]\n\n[Answer]\n"
+    assert (ids, closing) == (tokenizer.encode(expected), [])
+
+
+def test_a_revision_that_does_not_exist_is_named():
+    with pytest.raises(ModelLoadError, match="Check the name and revision"):
+        Checkpoint(GPT2, revision="no-such-branch")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_loading_adds_little_more_than_the_weights(dtype):
+    program = f"""
+import re, transformers.models.gpt2.modeling_gpt2
+from dfastllm import DFastLLMConfig
+from dfastllm.engine.models.loader import load_model
+def kilobytes(name): return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+before = kilobytes("VmRSS")
+model = load_model(DFastLLMConfig(model="HuggingFaceTB/SmolLM2-135M-Instruct", dtype={dtype!r}))
+print((kilobytes("VmHWM") - before) * 1024 / sum(p.nbytes for p in model.module.parameters()))
+"""
+    ratio = float(
+        subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
+    )
+    assert 1 <= ratio < 1.3

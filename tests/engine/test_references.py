@@ -1,0 +1,104 @@
+"""Against the makers' own code, as recorded in each reference.json."""
+
+import pytest
+import torch
+
+from dfastllm import SamplingParams
+from dfastllm.engine.attention.kv_pool import KVPool
+from dfastllm.engine.attention.packed import Grid, PackedBatch, Segment
+from dfastllm.engine.models.family import Attention
+from dfastllm.engine.models.model import kv_shape
+from tests.support.tiny import TASKS, TRAINED, chat, greedy, is_right, reference
+
+CASES = [(name, case) for name in TRAINED for case in reference(name)["cases"]]
+PAD = 97
+
+
+def params_of(case, **more):
+    settings = case["settings"]
+    return SamplingParams(
+        temperature=0,
+        mode="standard",
+        max_tokens=settings["gen_length"],
+        block_length=settings["block_length"],
+        steps=settings["steps"],
+        confidence_threshold=settings["threshold"],
+        cache=None if settings["cache"] == "block" else settings["cache"],
+        remasking=settings["alg"].replace("confidence_threshold", "low_confidence"),
+        top_k=settings.get("top_k") or -1,
+        **more,
+    )
+
+
+@pytest.mark.parametrize(("name", "case"), CASES, ids=[case["id"] for _, case in CASES])
+def test_a_case_alone_matches_in_tokens_and_in_the_order_of_commits(engines, name, case):
+    from dfastllm.engine.core import EngineCore
+
+    engine = engines(name)
+    core = EngineCore(engine._core.model, engine.config)
+    request = core.intake.prepare("case", case["messages"], params_of(case, ignore_eos=True))
+    core.scheduler.add(request)
+    order = []
+    while core.has_work:
+        [update] = core.step()
+        order.append([commit.offset for commit in update.records[0].commits])
+
+    expected_order = [offsets for offsets in case["unmask_order"] if offsets]
+    assert update.outcome.prompt_token_ids == case["prompt_ids"]
+    # bd3lm's sampler stops at its end token, so its record may be the shorter.
+    assert update.outcome.outputs[0].token_ids[: len(case["output_ids"])] == case["output_ids"]
+    assert order[: len(expected_order)] == expected_order
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_all_cases_match_in_one_mixed_batch(engines, name):
+    cases = reference(name)["cases"]
+    prompts = [case["prompt_ids"] for case in cases]
+    whole = engines(name).generate_batch(prompts, [params_of(c, ignore_eos=True) for c in cases])
+    stopped = engines(name).generate_batch(prompts, [params_of(case) for case in cases])
+    for case, full, cut in zip(cases, whole, stopped, strict=True):
+        assert full.outputs[0].token_ids[: len(case["output_ids"])] == case["output_ids"]
+        assert cut.outputs[0].text == case["text"]
+        assert cut.metrics.forward_passes <= case["forward_passes"]
+
+
+def packed_logits(model, sequences, grids):
+    segments = [
+        Segment(range(len(s)), len(s), g, None) for s, g in zip(sequences, grids, strict=True)
+    ]
+    pool = KVPool(kv_shape(model.module.config), 0, torch.float32, model.device)
+    batch = PackedBatch(segments, pool, model.device)
+    ids = torch.tensor([token for sequence in sequences for token in sequence])
+    logits = model.logits(model.hidden_states(ids, torch.as_tensor(batch.positions), batch))
+    return logits.split([len(sequence) for sequence in sequences])
+
+
+@pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe"])
+def test_logits_match_alone_and_packed(engines, name):
+    model, entries = engines(name)._core.model, reference(name)["forward"]
+    # The makers pad an end-aligned prompt on the left; we shift the grid instead.
+    is_padded = model.family.attention is Attention.END_ALIGNED
+    pads = [is_padded * next(i for i, t in enumerate(e["input_ids"]) if t != PAD) for e in entries]
+    sequences = [entry["input_ids"][pad:] for entry, pad in zip(entries, pads, strict=True)]
+    grids = [
+        e["block_length"] and Grid(e["block_length"], p) for e, p in zip(entries, pads, strict=True)
+    ]
+    together = packed_logits(model, sequences, grids)
+    for i, entry in enumerate(entries):
+        rows = [position - pads[i] for position in entry["positions"]]
+        [alone] = packed_logits(model, [sequences[i]], [grids[i]])
+        for logits in (alone, together[i]):
+            torch.testing.assert_close(
+                logits[rows], torch.tensor(entry["logits"]), atol=1e-4, rtol=0
+            )
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_the_default_mode_is_accurate_in_few_passes(engines, name):
+    prompts = [chat(task["prompt"]) for task in TASKS]
+    params = greedy(max_tokens=48, block_length=TRAINED[name])
+    fast = engines(name).generate_batch(prompts, params)
+    assert sum(is_right(t, o.outputs[0].text) for t, o in zip(TASKS, fast, strict=True)) >= 196
+    standard = engines(name).generate_batch(prompts[:24], params.replace(mode="standard"))
+    passes = [sum(o.metrics.forward_passes for o in outputs[:24]) for outputs in (fast, standard)]
+    assert passes[0] <= passes[1] / 4

@@ -1,0 +1,136 @@
+from dataclasses import dataclass
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dfastllm.engine.attention.kv_pool import KVPool, KVShape
+from dfastllm.engine.scheduler import Scheduler, form_batch
+
+
+@dataclass(eq=False)
+class Item:
+    size: int
+    priority: int = 5
+    starved: bool = False
+
+    def token_count(self):
+        return self.size
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+
+def scheduler_with(items, places=4, tokens=100, clock=None):
+    scheduler = Scheduler(places, tokens, 30, clock or Clock())
+    for item in items:
+        scheduler.add(item)
+    scheduler.admit()
+    return scheduler
+
+
+@given(st.lists(st.integers(1, 60)), st.integers(0, 8), st.integers(0, 150))
+def test_form_batch_keeps_budgets_loses_nothing_and_leaves_nothing_that_fits(sizes, places, tokens):
+    pending = [Item(size) for size in sizes]
+    batch, remaining = form_batch(pending, places, tokens)
+    used = sum(item.size for item in batch)
+    assert len(batch) <= places
+    assert used <= tokens
+    assert [item.size for item in batch] == sorted(sizes)[: len(batch)]
+    assert remaining == [item for item in pending if item not in batch]
+    assert len(set(batch)) + len(remaining) == len(pending)
+    assert len(batch) == places or all(used + item.size > tokens for item in remaining)
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 100), st.integers(0, 3), st.integers(0, 20)), max_size=40),
+    st.randoms(),
+)
+def test_the_scheduler_keeps_budgets_and_finishes_everything_once(arrivals, random):
+    clock = Clock()
+    scheduler, items, finished = scheduler_with([], clock=clock), [], []
+    while arrivals or len(finished) < len(items):
+        if arrivals and random.random() < 0.7:
+            size, priority, delay = arrivals.pop()
+            items.append(Item(size, priority))
+            scheduler.add(items[-1])
+            clock.now += delay
+        scheduler.admit()
+        running = list(scheduler.running)
+        assert len(running) <= 4
+        assert scheduler.tokens_in_use == sum(item.size for item in running) <= 100
+        assert len(running) + scheduler.num_waiting + len(finished) == len(items)
+        assert running or not scheduler.num_waiting
+        if running and (not arrivals or random.random() < 0.3):
+            finished.append(random.choice(running))
+            assert scheduler.remove(finished[-1])
+        elif arrivals:
+            items.append(Item(*arrivals.pop()[:2]))
+            scheduler.add(items[-1])
+    assert sorted(map(id, finished)) == sorted(map(id, items))
+
+
+def test_a_large_request_is_not_starved_by_small_ones():
+    large = Item(95)
+    scheduler = scheduler_with([Item(10), Item(10), large])
+    for _ in range(12):
+        scheduler.add(Item(10))
+        scheduler.remove(next(iter(scheduler.running)))
+        scheduler.admit()
+        if large in scheduler.running:
+            return
+    raise AssertionError("it never started")
+
+
+def test_a_less_urgent_request_does_not_take_the_room_that_an_urgent_one_waits_for():
+    scheduler = scheduler_with([Item(60, 0)])
+    for item in (Item(50, 0), Item(5, 9)):
+        scheduler.add(item)
+    scheduler.admit()
+    assert scheduler.num_waiting == 2
+
+
+def test_an_urgent_request_preempts_only_as_much_as_it_needs():
+    middling, older, newer, urgent = Item(30, 5), Item(30, 7), Item(30, 7), Item(35, 0)
+    scheduler = scheduler_with([middling, older, newer])
+    scheduler.add(urgent)
+    assert scheduler.admit() == [newer]
+    assert set(scheduler.running) == {middling, older, urgent}
+
+
+def test_a_starved_class_gets_one_place_without_preempting_and_keeps_it():
+    clock, first, low, lower = Clock(), Item(1, 0), Item(1, 9), Item(1, 9)
+    scheduler = scheduler_with([first, Item(1, 0), low, lower], places=1, clock=clock)
+    clock.now = 31
+    assert scheduler.admit() == []
+    scheduler.remove(first)
+    for _ in range(3):
+        scheduler.admit()
+    if low not in scheduler.running:  # priority 0 had waited just as long
+        scheduler.remove(next(iter(scheduler.running)))
+        scheduler.add(Item(1, 0))
+        scheduler.admit()
+    assert scheduler.admit() == []
+    assert list(scheduler.running) == [low]
+    scheduler.remove(low)
+    scheduler.admit()
+    assert [item.priority for item in scheduler.running] == [0]
+
+
+@given(st.lists(st.integers(1, 20), max_size=40), st.randoms())
+def test_the_pool_fits_whatever_the_budget_allows_and_keeps_its_contents(lengths, random):
+    pool, live = KVPool(KVShape(2, 1, 1), 40, torch.float32, torch.device("cpu")), {}
+    for mark, length in enumerate(lengths):
+        while pool.slots_in_use + length > 40:
+            pool.free(live.pop(random.choice(list(live))))
+        live[mark] = extent = pool.allocate(length)
+        pool.layers[1][1][extent.start : extent.start + length, 0, 0] = mark * 100 + torch.arange(
+            length
+        )
+        for own, each in live.items():
+            stored = pool.layers[1][1][each.start : each.start + each.length].flatten()
+            assert stored.tolist() == [own * 100 + i for i in range(each.length)]

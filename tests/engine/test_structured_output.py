@@ -1,0 +1,124 @@
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dfastllm import GenerationError, ValidationError
+from dfastllm.engine.decoding import grammar as grammars
+from tests.support.grammars import GRAMMARS, is_valid, record
+from tests.support.tiny import TASKS, TRAINED, chat, greedy
+
+PERSON = record(name={"type": "string"}, age={"type": "integer"})
+
+
+@pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe"])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"mode": "fast", "temperature": 1.0},
+        {"mode": "turbo"},
+        {"mode": "streaming", "temperature": 2.0, "top_k": 3},
+        {"mode": "standard", "steps": 16, "remasking": "random"},
+    ],
+    ids=lambda fields: fields["mode"],
+)
+def test_output_is_valid_even_against_the_models_will(engines, name, fields):
+    params = [greedy(max_tokens=56, seed=1, block_length=8, **fields, **each) for each in GRAMMARS]
+    outputs = engines(name).generate_batch([chat("copy 1")] * len(params), params)
+    assert len(outputs) >= 30
+    for grammar, output in zip(GRAMMARS, outputs, strict=True):
+        assert output.outputs[0].finish_reason == "stop", (grammar, output.outputs[0].text)
+        assert is_valid(grammar, output.outputs[0].text), (grammar, output.outputs[0].text)
+
+
+def test_a_schema_costs_few_passes_and_no_accuracy(llada):
+    tasks = [task for task in TASKS if task["task"] == "json"]
+    prompts, params = (
+        [chat(task["prompt"]) for task in tasks],
+        greedy(max_tokens=48, block_length=16),
+    )
+    free = llada.generate_batch(prompts, params)
+    held = llada.generate_batch(prompts, params.replace(json_schema=PERSON))
+    assert [output.outputs[0].text for output in held] == [task["answer"] for task in tasks]
+    for a, b in zip(free, held, strict=True):
+        assert b.metrics.forward_passes <= 2 * a.metrics.forward_passes + 2
+
+
+def test_output_that_is_cut_says_length_and_one_that_just_fits_says_stop(llada):
+    cut, exact = (
+        llada.generate("a", greedy(regex="x{5}", max_tokens=n)).outputs[0] for n in (4, 5)
+    )
+    assert [(c.text, c.finish_reason) for c in (cut, exact)] == [
+        ("xxxx", "length"),
+        ("xxxxx", "stop"),
+    ]
+
+
+def test_the_model_ends_an_open_pattern_but_only_where_it_is_valid(llada):
+    assert llada.generate(chat("copy 123"), greedy(regex="[0-9]+")).outputs[0].text == "123"
+    params = greedy(regex="[0-9]{4,}", stop_token_ids=[18])  # "2"
+    assert len(llada.generate(chat("copy 123"), params).outputs[0].text) >= 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"not": {"type": "null"}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json_schema": {"type": "strnig"}}, "strnig"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"$ref": "other.json"}}, "other.json"),
+        ({"json_schema": {"description": "x" * 300_000}}, "the limit is"),
+        ({"regex": "(a"}, "unclosed"),
+        ({"regex": "a(?=b)"}, "look-around"),
+        ({"one_of": ["é"]}, "no token that fits"),
+    ],
+)
+def test_a_grammar_that_cannot_be_enforced_fails_alone(llada, fields, cause):
+    bad, good = llada.generate_batch(
+        [chat("copy 123")] * 2, [greedy(**fields), greedy()], return_exceptions=True
+    )
+    assert isinstance(bad, ValidationError)
+    assert (bad.field, cause in bad.message, good.outputs[0].text) == (
+        next(iter(fields)),
+        True,
+        "123",
+    ), bad
+
+
+def test_a_dead_end_in_mid_answer_is_an_error_and_never_a_stop(llada):
+    with pytest.raises(GenerationError, match="cannot follow its grammar"):
+        llada.generate("a", greedy(regex="[ab]é"))
+
+
+def test_a_slow_compilation_stalls_nobody_and_has_a_time_limit(llada, monkeypatch):
+    started, release, real = threading.Event(), threading.Event(), grammars._grammar
+
+    def slow(*arguments):
+        started.set()
+        release.wait(60)
+        return real(*arguments)
+
+    monkeypatch.setattr(grammars, "_grammar", slow)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(llada.generate, "a", greedy(regex="slow"))
+        assert started.wait(60)
+        assert llada.generate(chat("copy 123"), greedy()).outputs[0].text == "123"
+        monkeypatch.setattr(grammars, "MAX_COMPILE_SECONDS", 0.05)
+        with pytest.raises(ValidationError, match="took over"):
+            llada.generate("a", greedy(regex="slower"))
+        release.set()
+        assert waiting.result().outputs[0].text == "slow"
+    monkeypatch.setattr(grammars, "_grammar", None)  # it is cached, so this is not called
+    assert llada.generate("a", greedy(regex="slow")).outputs[0].text == "slow"
+
+
+def test_logprobs_tell_how_sure_a_label_is(llada):
+    params = greedy(one_of=["1x", "2y", "3z"], logprobs=5, max_parallel_tokens=1)
+    [choice] = llada.generate(chat("shuffle 123"), params).outputs
+    shares = {top.token: math.exp(top.logprob) for top in choice.logprobs[0].top}
+    assert set(shares) == {"1", "2", "3"}
+    assert sum(shares.values()) == pytest.approx(1, abs=1e-5)
+    assert math.exp(choice.cumulative_logprob) == pytest.approx(shares[choice.text[0]])
+    assert max(shares.values()) < 0.9

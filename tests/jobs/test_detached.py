@@ -1,0 +1,156 @@
+import json
+import sqlite3
+
+import pytest
+
+from dfastllm import NotFoundError, ValidationError
+from dfastllm_producer import AsyncClient
+from tests.jobs.test_run import SHORT, copies, read_rows, write_rows
+from tests.support.queues import Queue
+from tests.support.server import Server
+from tests.support.tiny import greedy, slow
+from tests.support.waiting import until
+
+
+def test_a_job_from_submit_to_delete_on_the_command_line(queue, tmp_path):
+    rows, out = (
+        write_rows(
+            tmp_path / "in.jsonl",
+            [*copies([123], id="a", team="x"), "{", *copies([456], priority=9)],
+        ),
+        tmp_path / "out.jsonl",
+    )
+    submitted = queue.command("submit", rows, *SHORT)
+    job_id = submitted.stdout.strip()
+    assert "no worker serves" in submitted.stderr
+    assert "no worker serves" in queue.command("status", job_id).stdout
+    assert (queue.command("results", job_id, "-o", out).returncode, out.exists()) == (3, False)
+
+    queue.worker("--priorities", "7")
+    until(lambda: queue.client.get_job(job_id).status().completed)
+    assert queue.command("results", job_id, "-o", out, "--partial").returncode == 3
+    assert [(row["id"], row["text"], row["input"]) for row in read_rows(out)] == [
+        ("a", "123", {"team": "x"}),
+        (2, None, {}),
+    ]
+    assert "is the job's input" in queue.command("results", job_id, "-o", rows, "--partial").stderr
+
+    queue.command("abort", job_id)
+    status = json.loads(queue.command("status", job_id, "--json", "--watch").stdout)
+    assert [status[n] for n in ("total", "completed", "failed", "aborted", "finished")] == [
+        3,
+        1,
+        1,
+        1,
+        True,
+    ]
+    assert status["expires_in"] == pytest.approx(7 * 86400, abs=600)
+    assert "Queued 1 rows" in queue.command("retry", job_id).stderr
+    assert queue.client.get_job(job_id).status().expires_in is None
+
+    queue.worker()
+    done = queue.command("results", job_id, "--wait")
+    assert (done.returncode, [json.loads(line)["text"] for line in done.stdout.splitlines()]) == (
+        1,
+        ["123", None, "456"],
+    )
+    queue.command("delete", job_id)
+    assert not [key for key in queue.keys() if job_id in key]
+    for command in ("status", "results", "retry", "abort", "delete"):
+        assert queue.command(command, job_id).returncode == 2
+
+
+def test_a_broken_upload_goes_on_under_its_id_and_other_content_is_refused(queue):
+    def rows(count, then=None):
+        yield from (f"row {n}" for n in range(count))
+        if then:
+            raise then
+
+    with pytest.raises(OSError, match="unplugged"):
+        queue.client.submit_job(rows(1200, OSError("unplugged")), job_id="j")
+    status = queue.client.get_job("j").status()
+    assert (status.total, status.pending, status.finished) == (None, 1000, False)
+    assert queue.client.submit_job(rows(1500), job_id="j").status().total == 1500
+    assert queue.redis.xlen(f"{queue.prefix}requests:7") == 1500
+    for other in (
+        {"rows": ["changed"]},
+        {"rows": rows(1501)},
+        {"rows": rows(9)},
+        {"rows": rows(1500), "params": greedy()},
+    ):
+        with pytest.raises(ValidationError, match="already exists"):
+            queue.client.submit_job(**other, job_id="j")
+
+
+def test_what_rows_share_is_stored_once_and_their_source_stays_on_its_thread(queue):
+    numbers = ({"n": n} for (n,) in sqlite3.connect("").execute("VALUES (1), (2)"))
+    queue.client.submit_job(
+        numbers, greedy(regex="x" * 999), template="t" * 999 + "{n}", system="s" * 999
+    )
+    entries = queue.redis.xrange(f"{queue.prefix}requests:7")
+    assert [sum(map(len, fields.values())) < 100 for _, fields in entries] == [True, True]
+
+
+@pytest.mark.parametrize("how", ["client", "key", "delete"])
+def test_a_running_job_can_be_stopped(queue, how):
+    worker = queue.worker("--max-batch-size", 2, step_seconds=0.02)
+    job = queue.client.submit_job(["a"] * 700, slow(400))
+    until(lambda: queue.saved_steps(f"{job.job_id}:1"))
+    if how == "delete":
+        job.delete()
+        with pytest.raises(NotFoundError):
+            job.status()
+    else:
+        job.abort() if how == "client" else queue.redis.set(f"{queue.prefix}abort:{job.job_id}", 1)
+        rows = list(job.results())
+        assert {row["finish_reason"] for row in rows} == {"abort"}
+        assert [bool(row["usage"]["completion_tokens"]) for row in rows] == [True] * 2 + [
+            False
+        ] * 698
+    queue.client.generate("a", slow(1), priority=9)
+    assert (queue.leaks(), worker.process.is_alive()) == (set(), True)
+
+
+def test_a_large_job_is_swept_in_many_calls():
+    with Server("--save", "") as server, Queue(server) as queue:
+        job = queue.client.submit_job(["a"] * 30_000)
+        for action in (job.abort, job.retry, job.delete):
+            server.redis.config_resetstat()
+            action()
+            assert server.redis.info("commandstats")["cmdstat_evalsha"]["calls"] > 10
+        assert queue.leaks() == set()
+
+
+def test_submit_checks_first_that_redis_has_room(tmp_path):
+    with Server("--maxmemory", "5mb") as server, Queue(server) as queue:
+        done = queue.command("submit", write_rows(tmp_path / "in.jsonl", ['"a"'] * 20_000))
+        assert (done.returncode, "MB of Redis's memory" in done.stderr, queue.keys()) == (
+            2,
+            True,
+            set(),
+        )
+
+
+def test_run_fits_a_file_through_a_redis_that_cannot_hold_its_window(tmp_path):
+    rows, out = (
+        write_rows(tmp_path / "in.jsonl", [{"prompt": "a" * 9000}] * 600),
+        tmp_path / "out.jsonl",
+    )
+    with Server("--maxmemory", "6mb") as server, Queue(server) as queue:
+        queue.worker()
+        queue.command("run", rows, "-o", out)
+    assert [row["error"]["type"] for row in read_rows(out)] == ["ValidationError"] * 600
+
+
+async def test_the_async_client_has_the_same_job_calls(served):
+    async with AsyncClient(served.url, served.name) as client:
+        job = await client.submit_job(
+            [{"n": n} for n in range(100, 140)], greedy(), template="copy {n}"
+        )
+        again = await client.get_job(job.job_id)
+        assert [row["text"] async for row in again.results()] == [str(n) for n in range(100, 140)]
+        assert ((await job.status()).finished, await job.retry()) == (True, 0)
+        await job.abort()
+        await job.delete()
+        empty = await client.submit_job([])
+        assert [row async for row in empty.results()] == []

@@ -1,0 +1,246 @@
+"""A file as people really save it reads the same as a clean one."""
+
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dfastllm import SamplingParams, ValidationError
+from dfastllm_producer.files import json_files
+from dfastllm_producer.files.records import MAX_ROW_CHARACTERS
+from dfastllm_producer.files.source import Source
+from dfastllm_producer.files.writers import open_writer
+from dfastllm_producer.jobs.job_file import JobFile
+from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
+from dfastllm_producer.jobs.template import Template
+
+ROWS = [
+    {"id": "007", "prompt": 'Café, "au lait"\nplease {x}', "temperature": 0.5, "team": "a"},
+    {"id": "008", "prompt": "second; row", "team": "b"},
+]
+EXPECTED = [
+    ("007", ROWS[0]["prompt"], 0.5, {"team": "a"}),
+    ("008", "second; row", 1.0, {"team": "b"}),
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'id,prompt,temperature,team\n007,"Café, ""au lait""\nplease {x}",0.5,a\n008,second; row,,b\n'
+SEMICOLONS = (
+    'id;prompt;temperature;team\n007;"Café, ""au lait""\nplease {x}";0,5;a\n008;"second; row";;b\n'
+)
+TABS = (
+    'id\tprompt\ttemperature\tteam\n007\t"Café, ""au lait""\nplease {x}"\t0.5\ta\n008\tsecond; row\n'[
+        :-1
+    ]
+    + "\t\tb\n"
+)
+TEXTS = [
+    ("a.jsonl", JSONL),
+    ("a.jsonl", "\n  \n" + JSONL.replace("}\n", "}\n\n")),
+    ("a.json", JSONL),
+    ("a.json", json.dumps(ROWS, ensure_ascii=False)),
+    ("a.jsonl", json.dumps(ROWS, ensure_ascii=False, indent=2)),
+    ("a.json", "\n".join(json.dumps(row, ensure_ascii=False, indent=2) for row in ROWS)),
+    ("a", JSONL),
+    ("a.csv", CSV),
+    ("a", CSV),
+    ("a.CSV", SEMICOLONS),
+    ("a.csv", "sep=;\n" + SEMICOLONS),
+    ("a.tsv", TABS),
+    ("a.txt", TABS),
+    ("a.csv", "Tickets, May 2026\n\nPrompt,,,\n" + CSV.replace(",a\n", ",a\n,,,\n\n")),
+    ("a.csv", CSV.replace("id,prompt,temperature,team", " ID ,Prompt, TEMPERATURE,Team ,,")),
+    ("a.csv", CSV.replace(",a\n", ",a\nid,prompt,temperature,team\n")),
+]
+SAVED_AS = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "no-last-newline": lambda text: text.rstrip("\n").encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Returns each row as (id, prompt, temperature, input), or as (line, why it failed)."""
+
+    def read(name, data, template=None, encoding=None, **rules):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        template = template and Template(template)
+        wanted = template.columns if template else PROMPT_COLUMNS
+        with Source(str(tmp_path / name), wanted, encoding=encoding) as source:
+            file = JobFile(
+                source, RowRules(params=SamplingParams(), template=template, **rules), None
+            )
+            return [describe(file, row) for row in file.rows()]
+
+    def describe(file, row):
+        row_id, line, kept, *_ = json.loads(row.meta)
+        if row.rejection:
+            return line, row.rejection
+        request = file.rules.shared.decode_row(row.payload, can_chat=False)
+        return row_id, request.prompt, request.params.temperature, kept
+
+    return read
+
+
+@pytest.mark.parametrize("saved_as", SAVED_AS)
+@pytest.mark.parametrize(("name", "text"), TEXTS, ids=range(len(TEXTS)))
+def test_every_form_gives_the_same_rows(read, name, text, saved_as):
+    assert read(name + ".gz" * (saved_as == "gzip"), SAVED_AS[saved_as](text)) == EXPECTED
+
+
+def test_parquet_gives_the_same_rows(read):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), buffer := io.BytesIO())
+    assert read("a.parquet", buffer.getvalue()) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "a, b\u2028c\n\n007\n"),
+        ("a.jsonl", '"a, b\u2028c"\n{"prompt": "007"}'),
+        ("a.csv", "prompt\na, b\u2028c\n007\n"),
+    ],
+)
+def test_a_lone_column_keeps_its_commas_and_line_separators(read, name, text):
+    assert read(name, text) == [(1, "a, b\u2028c", 1.0, {}), (2, "007", 1.0, {})]
+
+
+@given(
+    st.lists(st.dictionaries(st.just("prompt"), st.text('a"\\[]{},\n'), min_size=1)),
+    st.integers(1, 9),
+)
+def test_an_array_splits_the_same_wherever_its_chunks_end(rows, chunk):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_files, "_CHUNK_CHARACTERS", chunk)
+        records = json_files.read_json_values(io.StringIO(json.dumps(rows, indent=1)))
+        assert [record.fields for record in records] == rows
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (b'{"prompt": "a"', "not JSON"),
+        (b"[1, 2]", "must be an object"),
+        (b'{"prompt": "\\ud800"}', "lone surrogate"),
+        (b'{"prompt": "a", "note": "\\ud800"}', "lone surrogate"),
+        (b'{"prompt": "a", "note": 1e999}', "JSON cannot"),
+        (b'{"prompt": "a\xff"}', "not in the file's encoding"),
+        (b'{"prompt": "a", "top_p": 2}', "top_p"),
+        (b'{"prompt": "a", "priority": "high"}', "priority"),
+        (b'{"prompt": "a", "messages": []}', "either prompt or messages"),
+        (b'{"text": "a"}', "either prompt or messages"),
+        (b'{"prompt": "a", "x": ' + b"[" * 101 + b"]" * 101 + b"}", "nested more than 100"),
+        (b'{"x": ' + b"[" * 100_000, "nested more than 100"),
+    ],
+    ids=range(12),
+)
+def test_a_bad_line_fails_alone_with_its_number(read, row, cause):
+    first, (line, why), last = read("a.jsonl", b"\n".join(['"é é"'.encode(), b"", row, b'"z"']))
+    assert (first[1], line, cause in why, last[:2]) == ("é é", 3, True, (3, "z")), why
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [("a,1,2", "has 3 cells"), ("a,1.000", "whole number"), ('"a"b",1', "quotes do not match")],
+)
+def test_a_bad_row_of_a_sheet_fails_alone(read, row, cause):
+    _, (line, why), last = read("a.csv", f'prompt,max_tokens\n"x\ny",\n{row}\nz,3.0\n')
+    assert (line, cause in why, last[1]) == (4, True, "z")
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("a.jsonl", '"a"\n{"prompt": "', '"}\n"z"'),
+        ("a.json", '["a",\n{"prompt": "', '"},\n"z"]'),
+        ("a.csv", 'prompt,id\na,\n"', '\nmore",\nz,'),
+        ("a.txt", "a\n", "\nz"),
+    ],
+)
+def test_a_huge_row_is_refused_in_bounded_memory(read, name, before, after):
+    data = (before + "x" * 15 * MAX_ROW_CHARACTERS + after).encode()
+    tracemalloc.start()
+    first, (_, why), last = read(name, data)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (first[1], "more than 4,194,304 characters" in why, last[1]) == ("a", True, "z")
+    assert peak < len(data) / 2
+
+
+BATCH_LINE = '{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"}}\n'
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options", "cause"),
+    [
+        ("a.csv", 'prompt,id\n"open,1\nb,2\n', {}, "quote in the row at line 2"),
+        ("a.csv", "prompt,Prompt\na,b\n", {}, "two columns are named 'prompt'"),
+        (
+            "a.csv",
+            "subject,body\na,b\n",
+            {},
+            "no prompt or messages column, only 'subject', 'body'",
+        ),
+        ("a.csv", "subject,body\na,b\n", {"template": "{title}"}, "no column 'title'"),
+        ("a.csv", "prompt\na\n", {"id_column": "key"}, "no column 'key'"),
+        ("a.csv", "prompt\na\n", {"keep_columns": ["x"]}, "no column 'x'"),
+        ("a.csv", "prompt\nпривет мир\n".encode("cp1251"), {}, "--encoding"),
+        ("a.csv", "prompt\na\n", {"encoding": "latin-99"}, "encoding must be"),
+        ("a.csv", b"PK\x03\x04\x14\x00", {}, "workbook"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": ', {}, "line 2 on is never closed"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], {}, "ended before"),
+        ("a.parquet", "prompt\na\n", {}, "not readable Parquet"),
+        ("a.jsonl", "\n", {}, "no rows"),
+        ("a.jsonl", BATCH_LINE * 2, {}, "custom_id must be unique.*lines 1 and 2"),
+    ],
+    ids=range(14),
+)
+def test_a_fault_of_the_whole_file_is_named_before_any_work(read, name, data, options, cause):
+    with pytest.raises(ValidationError, match=cause):
+        read(name, data, **options)
+
+
+def test_an_encoding_can_be_given(read):
+    assert read("a.txt", "привет".encode("cp1251"), encoding="cp1251")[0][1] == "привет"
+
+
+def test_repeated_ids_and_misspelt_settings_run_with_a_warning(read, caplog):
+    assert len(read("a.jsonl", '{"id": 1, "prompt": "a", "max_token": 3}\n' * 2)) == 2
+    assert "ids repeat" in caplog.text
+    assert "'max_token' is not a setting" in caplog.text
+
+
+def test_with_a_template_a_row_is_only_data(read):
+    sheet = "Ticket No,Subject,Body,Priority,Temperature\n007,{body},50% off,high,38\n"
+    rules = {"template": "{{{subject}}}: {BODY}", "id_column": "ticket_no"}
+    kept = {"subject": "{body}", "body": "50% off", "priority": "high", "temperature": "38"}
+    assert read("a.csv", sheet, **rules) == [("007", "{{body}}: 50% off", 1.0, kept)]
+    assert read("a.csv", sheet, **rules, keep_columns=["Priority"])[0][3] == {"Priority": "high"}
+    for text in ('{"a": {b}}', "no column", "{a"):
+        with pytest.raises(ValidationError, match="template"):
+            Template(text)
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+A1", "-A1", "@SUM(1)", "\t=1", " =1", "\n=1"])
+def test_no_cell_opens_as_a_formula(tmp_path, text):
+    row = {"id": text, "text": text, "finish_reason": "stop", "usage": {}, "error": None}
+    with open_writer(str(tmp_path / "a.csv"), "csv", [text, "text"]) as writer:
+        writer.write([json.dumps(row | {"input": {text: text, "text": "-1.5"}})])
+    with (tmp_path / "a.csv").open(newline="") as file:
+        [cells] = csv.DictReader(file)
+    assert (cells["id"], cells["text"], cells[f"'{text}"], cells["input_text"]) == (
+        *[f"'{text}"] * 3,
+        "-1.5",
+    )

@@ -1,0 +1,209 @@
+import json
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dfastllm import GenerationError
+from tests.support.checkpoints import copy_checkpoint
+from tests.support.scraping import scrape
+from tests.support.tiny import FIXTURES, chat, greedy, slow
+from tests.support.waiting import free_port, until
+from tests.support.workers import POISON
+
+SHORT_LEASE = ("--lease-seconds", 1)
+PROMPT = chat("repeat 123 x30")
+
+
+def terminal_events(queue, handle):
+    return [event for event in queue.events(handle.request_id) if event[b"type"] != b"chunk"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_killed_workers_stream_goes_on_without_a_seam(queue, llada, dtype):
+    first = queue.worker(*SHORT_LEASE, step_seconds=0.03)
+    params = slow(40, temperature=1.0, seed=5, logprobs=1)
+    handle = queue.client.submit(PROMPT, params)
+    until(lambda: queue.saved_steps(handle.request_id) >= 11)
+    first.kill()
+    queue.worker("--dtype", dtype)
+    chunks, output = list(handle.stream()), handle.result()
+    assert "".join(chunk.new_text for chunk in chunks) == output.outputs[0].text
+    assert [token for chunk in chunks for token in chunk.token_ids] == output.outputs[0].token_ids
+    assert (
+        output.metrics.attempts,
+        output.metrics.forward_passes,
+        len(output.outputs[0].logprobs),
+    ) == (2, 40, 40)
+    if dtype == "float32":
+        assert output.outputs[0].token_ids == llada.generate(PROMPT, params).outputs[0].token_ids
+    assert queue.leaks() == set()
+
+
+def test_a_cut_inside_a_character_leaves_no_seam(queue, tmp_path):
+    folder = copy_checkpoint("tiny-llada", tmp_path / "bytes")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocab = tokenizer["model"]["vocab"]
+    for symbol, byte in zip("ABCD", "😀".encode(), strict=True):
+        vocab[f"<0x{byte:02X}>"] = vocab.pop(symbol)
+    tokenizer["decoder"] = {
+        "type": "Sequence",
+        "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}],
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    first = queue.worker("--model", folder, *SHORT_LEASE, step_seconds=0.3)
+    handle = queue.client.submit("a", greedy(regex="😀😀", max_parallel_tokens=1))
+    next(handle.stream())
+    first.kill()
+    assert queue.saved_steps(handle.request_id) % 4
+    queue.worker("--model", folder)
+    assert "".join(chunk.new_text for chunk in handle.stream()) == "😀😀"
+
+
+def test_an_unstreamed_request_is_saved_each_block_and_keeps_its_drawn_seed(queue):
+    first = queue.worker(*SHORT_LEASE, step_seconds=0.03)
+    handle = queue.client.submit(PROMPT, slow(40, temperature=1.0), stream=False)
+    until(lambda: queue.saved_steps(handle.request_id) >= 16)
+    first.kill()
+    saved = queue.saved_steps(handle.request_id)
+    second = queue.worker("--metrics-port", port := free_port())
+    assert handle.result().metrics.attempts == 2
+    assert saved in range(16, 40)
+    assert scrape(port)["dfastllm_step_duration_seconds_count"] == 40 - saved
+    assert "attempt 2" in until(lambda: "completed" in second.log and second.log)
+
+
+def test_aborting_between_workers_returns_the_text_so_far(queue):
+    worker = queue.worker(*SHORT_LEASE, step_seconds=0.03)
+    handle = queue.client.submit(PROMPT, slow(40))
+    until(lambda: queue.saved_steps(handle.request_id) >= 9)
+    worker.kill()
+    handle.abort()
+    [choice] = handle.result().outputs
+    assert (choice.finish_reason, len(choice.text) >= 8) == ("abort", True)
+    assert "".join(chunk.new_text for chunk in handle.stream()) == choice.text
+
+
+def test_a_worker_that_wakes_after_its_lease_writes_nothing_and_carries_on(queue):
+    frozen = queue.worker(*SHORT_LEASE, step_seconds=0.02)
+    handle = queue.client.submit(PROMPT, slow(60))
+    next(handle.stream())
+    frozen.send(signal.SIGSTOP)
+    heir = queue.worker(step_seconds=0.05)
+    until(
+        lambda: queue.redis.hget(f"{queue.prefix}request:{handle.request_id}", "attempts") == b"2"
+    )
+    frozen.send(signal.SIGCONT)
+    chunks = list(handle.stream())
+    assert [token for chunk in chunks for token in chunk.token_ids] == handle.result().outputs[
+        0
+    ].token_ids
+    assert len(terminal_events(queue, handle)) == 1
+    assert f"{handle.request_id} lost its lease" in frozen.log
+    heir.kill()
+    assert queue.client.generate(chat("copy 123"), greedy()).outputs[0].text == "123"
+
+
+def test_a_step_that_is_slower_than_the_lease_keeps_it(queue):
+    for _ in range(2):
+        queue.worker(*SHORT_LEASE, step_seconds=2.5)
+    assert queue.client.generate("a", slow(1)).metrics.attempts == 1
+
+
+def test_a_hung_step_ends_its_process_and_another_takes_over(queue):
+    hung = queue.worker(*SHORT_LEASE, "--step-timeout", 1, poison="hang")
+    handle = queue.client.submit(chat(POISON), greedy())
+    assert hung.wait() == 1
+    assert "--step-timeout" in hung.log
+    queue.worker()
+    assert (handle.result().outputs[0].text, handle.result().metrics.attempts) == ("666", 2)
+
+
+@pytest.mark.parametrize(("poison", "cause"), [("kill", "died"), ("raise", "a poisoned pass")])
+def test_only_the_poisoned_request_goes_to_dead(queue, poison, cause):
+    prompts = [chat(f"copy {n}") for n in range(660, 672)]
+    handles = queue.client.submit_batch(prompts, greedy())
+    culprit = handles.pop(6)
+    while queue.redis.xlen(f"{queue.prefix}requests:5"):
+        worker = queue.worker(*SHORT_LEASE, poison=poison, wait=False)
+        until(
+            lambda w=worker: (
+                not (w.process.is_alive() and queue.redis.xlen(f"{queue.prefix}requests:5"))
+            )
+        )
+    with pytest.raises(GenerationError, match=f"given up after 3 attempts.*{cause}"):
+        culprit.result()
+    assert [h.result().outputs[0].text for h in handles] == [
+        str(n) for n in range(660, 672) if n != 666
+    ]
+    assert {h.result().metrics.attempts for h in handles} == {3 if poison == "kill" else 1}
+
+    worker.kill()
+    [letter] = map(json.loads, queue.command("dead", "--json").stdout.splitlines())
+    assert (letter["id"], cause in letter["reason"]) == (culprit.request_id, True)
+    if poison == "kill":
+        new_id = queue.command("dead", "retry").stdout.strip()
+        queue.worker()
+        assert queue.client.get(new_id).result().outputs[0].text == "666"
+    else:
+        assert queue.command("dead", "purge", culprit.request_id).returncode == 0
+    assert (queue.command("dead").stdout, queue.leaks()) == ("", set())
+
+
+def test_a_dead_row_can_be_retried_within_its_job(queue):
+    worker = queue.worker(poison="raise")
+    job = queue.client.submit_job([{"messages": chat(POISON)}], greedy())
+    assert "given up" in next(job.results())["error"]["message"]
+    worker.kill()
+    assert queue.command("dead", "retry").stdout == f"{job.job_id}:1\n"
+    queue.worker()
+    assert next(job.results())["text"] == "666"
+
+
+def test_an_urgent_request_takes_the_place_of_a_less_urgent_one_at_no_cost(queue, llada):
+    queue.worker("--max-batch-size", 1, step_seconds=0.03)
+    params = slow(80, temperature=1.0, seed=1)
+    low = queue.client.submit(PROMPT, params, priority=8)
+    backlog = queue.client.submit_job(["a"] * 50, slow(400), priority=9)
+    next(low.stream())
+    assert queue.client.generate(chat("copy 123"), greedy(), priority=0).outputs[0].text == "123"
+    assert not terminal_events(queue, low)
+    output = low.result()
+    assert (output.metrics.attempts, output.metrics.forward_passes) == (1, 80)
+    assert output.outputs[0].token_ids == llada.generate(PROMPT, params).outputs[0].token_ids
+    assert "".join(chunk.new_text for chunk in low.stream()) == output.outputs[0].text
+    assert backlog.status().completed == 0
+
+
+def test_under_a_steady_urgent_flow_the_least_urgent_still_moves(queue):
+    queue.worker("--max-batch-size", 2, "--starvation-seconds", 1, step_seconds=0.02)
+    done = threading.Event()
+
+    def flood():
+        while not done.is_set():
+            queue.client.generate("a", slow(4), priority=0)
+
+    with ThreadPoolExecutor(8) as pool:
+        floods = [pool.submit(flood) for _ in range(8)]
+        try:
+            until(lambda: queue.redis.xlen(f"{queue.prefix}requests:0") >= 7)
+            output = queue.client.generate("a", slow(8), priority=9, timeout=30)
+        finally:
+            done.set()
+    assert all(each.exception() is None for each in floods)
+    assert output.metrics.total_seconds >= 1
+
+
+def test_saved_tokens_are_never_continued_by_another_model(queue):
+    first = queue.worker(*SHORT_LEASE, step_seconds=0.03)
+    streamed, quiet = (queue.client.submit(PROMPT, slow(60), stream=s) for s in (True, False))
+    until(lambda: queue.saved_steps(quiet.request_id))
+    first.kill()
+    until(lambda: "workers" not in queue.keys())
+    queue.worker("--model", FIXTURES / "tiny-bd3lm")
+    with pytest.raises(GenerationError, match="changed its model"):
+        streamed.result()
+    fresh = queue.client.generate(PROMPT, slow(60))
+    assert quiet.result().outputs[0].token_ids == fresh.outputs[0].token_ids

@@ -1,0 +1,140 @@
+"""Facts about the full-size checkpoints: the config fields that matter, and their weights' names.
+
+Each entry holds the family, billions of parameters, the config and the names (none if unknown).
+"""
+
+
+def names(top, layer_prefix, layers, in_layer):
+    within = [f"{layer_prefix}.{n}.{name}" for n in layers for name in in_layer]
+    return [name if name.endswith("bias") else f"{name}.weight" for name in (*top, *within)]
+
+
+def qwen(model_type, architecture, layers, width, heads, kv_heads, mlp, vocab, **more):
+    return {
+        "model_type": model_type,
+        "architectures": [architecture],
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": mlp,
+        "vocab_size": vocab,
+        "max_position_embeddings": 32768,
+        "rope_theta": 1_000_000,
+        "rope_scaling": None,
+        "sliding_window": None,
+        "use_sliding_window": False,
+        "tie_word_embeddings": False,
+        **more,
+    }
+
+
+def sdar(layers, width, heads, mlp, **more):
+    return qwen(
+        "sdar", "SDARForCausalLM", layers, width, heads, 8, mlp, 151936, head_dim=128, **more
+    )
+
+
+def llada2(model_type, layers, width, heads, mlp, expert_width):
+    return qwen(model_type, "LLaDA2MoeModelLM", layers, width, heads, 4, mlp, 157184) | {
+        "head_dim": 128,
+        "rope_theta": 600_000,
+        "partial_rotary_factor": 0.5,
+        "sliding_window": 4096,
+        "moe_intermediate_size": expert_width,
+        "first_k_dense_replace": 1,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "num_shared_experts": 1,
+        "n_group": 8,
+        "topk_group": 4,
+        "use_qkv_bias": False,
+        "pad_token_id": 156892,
+    }
+
+
+NORMS = ["input_layernorm", "post_attention_layernorm"]
+MLP = [f"{part}_proj" for part in ("gate", "up", "down")]
+QWEN_TOP = ["lm_head", "model.embed_tokens", "model.norm"]
+QWEN_LAYER = [*NORMS, *(f"mlp.{name}" for name in MLP), *(f"self_attn.{x}_proj" for x in "qkvo")]
+DREAM_NAMES = names(
+    QWEN_TOP, "model.layers", range(28), QWEN_LAYER + [f"self_attn.{x}_proj.bias" for x in "qkv"]
+)
+SDAR_NAMES = names(
+    QWEN_TOP, "model.layers", range(36), [*QWEN_LAYER, "self_attn.q_norm", "self_attn.k_norm"]
+)
+LLADA_NAMES = names(
+    [f"model.transformer.{name}" for name in ("wte", "ln_f", "ff_out")],
+    "model.transformer.blocks",
+    range(32),
+    [
+        "attn_norm",
+        "attn_out",
+        "ff_norm",
+        "ff_out",
+        *(f"{x}_proj" for x in ("q", "k", "v", "ff", "up")),
+    ],
+)
+LLADA = {
+    "model_type": "llada",
+    "architectures": ["LLaDAModelLM"],
+    "d_model": 4096,
+    "n_layers": 32,
+    "n_heads": 32,
+    "n_kv_heads": 32,
+    "mlp_hidden_size": 12288,
+    "vocab_size": 126464,
+    "embedding_size": 126464,
+    "max_sequence_length": 4096,
+    "rope_theta": 500_000,
+    "weight_tying": False,
+    "flash_attention": True,
+    "multi_query_attention": None,
+}
+DREAM_SIZES = (28, 3584, 28, 4, 18944, 152064)
+LLADA2_MINI = llada2("llada2_moe", 20, 2048, 16, 5120, 512)
+
+FULL_SIZE = {
+    "LLaDA-8B-Instruct": ("llada", 8.016, LLADA, LLADA_NAMES),
+    "Dream-v0-Instruct-7B": (
+        "dream",
+        7.616,
+        qwen("Dream", "DreamModel", *DREAM_SIZES),
+        DREAM_NAMES,
+    ),
+    "Fast_dLLM_v2_7B": (
+        "fast-dllm-v2",
+        7.616,
+        qwen("Fast_dLLM_Qwen", "Fast_dLLM_QwenForCausalLM", *DREAM_SIZES, bd_size=32),
+        [],
+    ),
+    "SDAR-1.7B-Chat": ("sdar", 2.03, sdar(28, 2048, 16, 6144), []),
+    "SDAR-4B-Chat": (
+        "sdar",
+        4.41,
+        sdar(36, 2560, 32, 9728, attn_implementation="flex_attention"),
+        SDAR_NAMES,
+    ),
+    "SDAR-4B-Chat-training": (
+        "sdar",
+        4.41,
+        sdar(36, 2560, 32, 9728, block_size=4, mask_token_id=151669),
+        [],
+    ),
+    "SDAR-8B-Chat": ("sdar", 8.19, sdar(36, 4096, 32, 12288), SDAR_NAMES),
+    "SDAR-30B-A3B-Chat": (
+        "sdar",
+        30.5,
+        qwen("sdar_moe", "SDARMoeForCausalLM", 48, 2048, 32, 4, 6144, 151936, head_dim=128)
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        [],
+    ),
+    "LLaDA2.0-mini": ("llada2", 16.26, LLADA2_MINI, []),
+    "LLaDA2.1-mini": ("llada2.1", 16.26, LLADA2_MINI, []),
+    "LLaDA2.0-flash-training": (
+        "llada2",
+        102.9,
+        llada2("llada2_moe_veomni", 32, 4096, 32, 9216, 1024),
+        [],
+    ),
+}

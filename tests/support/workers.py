@@ -1,0 +1,89 @@
+"""Real `dfastllm worker` processes. They fork from one that has imported torch, to start fast."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.tiny import LLADA
+
+POISON = "copy 666"
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [
+        "dfastllm_worker.worker",
+        "dfastllm_worker.process",
+        "transformers.models.llama.modeling_llama",
+    ]
+)
+
+
+class WorkerProcess:
+    """`step_seconds` slows every pass. `poison` is what a pass with the POISON prompt does."""
+
+    def __init__(self, url, queue, *flags, step_seconds=0, poison=None, patch=None):
+        defaults = ["--model", LLADA, "--dtype", "float32", "--threads", "1"]
+        arguments = ["worker", "--redis-url", url, "--queue", queue, *defaults, *map(str, flags)]
+        descriptor, self._log = tempfile.mkstemp(prefix="dfastllm-test-")
+        os.close(descriptor)
+        self.process = _context.Process(
+            target=_main, args=(arguments, self._log, step_seconds, poison, patch), daemon=True
+        )
+        self.process.start()
+
+    @property
+    def log(self):
+        return Path(self._log).read_text()
+
+    @property
+    def is_ready(self):
+        return "Ready" in self.log
+
+    def send(self, number):
+        os.kill(self.process.pid, number)
+
+    def wait(self, timeout=60):
+        self.process.join(timeout)
+        return self.process.exitcode
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def close(self):
+        self.kill()
+        Path(self._log).unlink(missing_ok=True)
+
+
+def _main(arguments, log, step_seconds, poison, patch):
+    from dfastllm.cli.root import main
+    from dfastllm.engine.runner import Runner
+
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    real_run = Runner.run
+
+    def run(self, turns):
+        if self.pool.layers[0][0].numel():  # not the engine's own trial pass
+            time.sleep(step_seconds)
+        for choice, _ in turns if poison else ():
+            table = choice.task.model.tokenizer.token_bytes
+            if POISON.encode() in b"".join(table[t] for t in choice.task.layout.prompt_ids):
+                _suffer(poison)
+        return real_run(self, turns)
+
+    Runner.run = run
+    if patch:
+        patch()
+    sys.argv = ["dfastllm", *arguments]
+    main()
+
+
+def _suffer(poison):
+    if poison == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if poison == "hang":
+        time.sleep(3600)
+    raise RuntimeError("a poisoned pass")
