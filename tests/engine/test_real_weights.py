@@ -156,7 +156,8 @@ def test_loading_adds_little_more_than_the_weights(dtype):
 import re, transformers.models.gpt2.modeling_gpt2
 from dfastllm import DFastLLMConfig
 from dfastllm.engine.models.loader import load_model
-def kilobytes(name): return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+def kilobytes(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 before = kilobytes("VmRSS")
 model = load_model(DFastLLMConfig(model="HuggingFaceTB/SmolLM2-135M-Instruct", dtype={dtype!r}))
 print((kilobytes("VmHWM") - before) * 1024 / sum(p.nbytes for p in model.module.parameters()))

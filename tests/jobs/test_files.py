@@ -34,12 +34,7 @@ CSV = 'id,prompt,temperature,team\n007,"Café, ""au lait""\nplease {x}",0.5,a\n0
 SEMICOLONS = (
     'id;prompt;temperature;team\n007;"Café, ""au lait""\nplease {x}";0,5;a\n008;"second; row";;b\n'
 )
-TABS = (
-    'id\tprompt\ttemperature\tteam\n007\t"Café, ""au lait""\nplease {x}"\t0.5\ta\n008\tsecond; row\n'[
-        :-1
-    ]
-    + "\t\tb\n"
-)
+TABS = SEMICOLONS.replace(";", "\t").replace('"second\t row"', "second; row")
 TEXTS = [
     ("a.jsonl", JSONL),
     ("a.jsonl", "\n  \n" + JSONL.replace("}\n", "}\n\n")),

@@ -172,7 +172,10 @@ def test_openai_batch_lines_are_answered_in_kind(served, tmp_path, out):
     )
     assert len(answer.choices[0].logprobs.content[0].top_logprobs) == 2
     assert Completion.model_validate(second["body"]).choices[0].text == "12"
-    assert (third["status_code"], third["body"]["error"]["param"]) == (400, "tools")
+    assert (third["status_code"], third["body"]["error"]["message"]) == (
+        400,
+        "line 3: tools is not supported",
+    )
     assert [row["custom_id"] for row in read_rows(out)] == ["a", "b", "c"]
 
 
@@ -189,6 +192,7 @@ def test_the_same_command_resumes_keeps_finished_rows_and_mends_a_torn_line(
         assert queue.redis.xlen(f"{queue.prefix}requests:7") <= 8
         assert "another run is writing" in queue.command(*arguments).stderr
         run.send_signal(number)
+        run.communicate()
     assert run.returncode == (-9 if number == signal.SIGKILL else 3)
     before = read_rows(out)
     out.write_bytes(out.read_bytes()[:-20])

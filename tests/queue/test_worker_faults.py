@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dfastllm import GenerationError
+from dfastllm.broker import wire
 from tests.support.checkpoints import copy_checkpoint
 from tests.support.scraping import scrape
 from tests.support.tiny import FIXTURES, chat, greedy, slow
@@ -62,7 +63,7 @@ def test_a_cut_inside_a_character_leaves_no_seam(queue, tmp_path):
     assert "".join(chunk.new_text for chunk in handle.stream()) == "😀😀"
 
 
-def test_an_unstreamed_request_is_saved_each_block_and_keeps_its_drawn_seed(queue):
+def test_an_unstreamed_request_is_saved_each_block(queue):
     first = queue.worker(*SHORT_LEASE, step_seconds=0.03)
     handle = queue.client.submit(PROMPT, slow(40, temperature=1.0), stream=False)
     until(lambda: queue.saved_steps(handle.request_id) >= 16)
@@ -207,3 +208,15 @@ def test_saved_tokens_are_never_continued_by_another_model(queue):
         streamed.result()
     fresh = queue.client.generate(PROMPT, slow(60))
     assert quiet.result().outputs[0].token_ids == fresh.outputs[0].token_ids
+
+
+def test_a_request_without_a_seed_draws_the_same_numbers_in_every_attempt(queue):
+    first = queue.worker(*SHORT_LEASE, step_seconds=0.03)
+    handle = queue.client.submit(chat("shuffle 12345678"), slow(60, temperature=3.0))
+    until(lambda: queue.saved_steps(handle.request_id) >= 8)
+    first.kill()
+    progress = f"{queue.prefix}progress:{handle.request_id}"
+    records = wire.decode_progress(queue.redis.getdel(progress))  # so that it starts over
+    queue.worker()
+    drawn = [token for record in records for token in record.token_ids]
+    assert handle.result().outputs[0].token_ids[: len(drawn)] == drawn

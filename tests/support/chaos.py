@@ -39,9 +39,8 @@ def drop_the_token_check():
     real = connection.script_source
 
     def sabotaged(name):
-        source = (
-            real(name).replace("state.token == token", "true").replace("holder == token", "holder")
-        )
+        source = real(name).replace("state.token == token", "true")
+        source = source.replace("holder == token and 1 or 0", "1")
         return source.replace("if seq ~= saved + 1 then return seq <= saved end", "")
 
     connection.script_source = sabotaged

@@ -49,9 +49,10 @@ class Proxy:
             except OSError:
                 near.close()
                 continue
+            for end in pair:
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._pairs.append(pair)
             for side in (0, 1):
-                pair[side].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 threading.Thread(target=self._pump, args=(pair, side), daemon=True).start()
 
     def _pump(self, pair, side):

@@ -29,14 +29,14 @@ codecs.register_error(ERRORS, lambda error: ("\udcff", error.end))
 def detect_encoding(stream: IO[bytes]) -> str:
     """Tell UTF-8, UTF-16, UTF-32 and Windows-1252 apart. The last takes the whole file to tell."""
     head = stream.read(_CHUNK_BYTES)
+    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise unreadable("it is a workbook or a zip file: save the sheet as CSV")
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
     even, odd = head[:4096:2].count(0), head[1:4096:2].count(0)
     if max(even, odd) > max(len(head[:4096]) // 8, 8 * min(even, odd)):
         return "utf-16-le" if odd > even else "utf-16-be"
-    if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise unreadable("it is a workbook or a zip file: save the sheet as CSV")
     if even + odd > 16:
         raise unreadable("it is not a text file")
 
