@@ -4,7 +4,11 @@ from importlib.util import find_spec
 
 from dfastllm.errors import DFastLLMError
 
-_MODULES = {"worker": ("torch", "transformers", "llguidance", "psutil"), "parquet": ("pyarrow",)}
+_MODULES = {
+    "worker": ("torch", "transformers", "llguidance", "psutil"),
+    "gateway": ("fastapi", "uvicorn", "python_multipart"),
+    "parquet": ("pyarrow",),
+}
 
 
 def install_advice(extra: str) -> str:

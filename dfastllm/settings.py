@@ -86,7 +86,13 @@ class QueueSettings(Settings):
     """Where the queue is, and its limits."""
 
     redis_url: str = Field("redis://localhost:6379", repr=False)
-    """redis://, rediss:// or unix://."""
+    """redis://, rediss://, unix://, redis+sentinel://HOSTS/SERVICE or redis+cluster://HOSTS."""
+    redis_password: str | None = Field(None, repr=False)
+    """The password, if the URL has none. It has no flag, which other users could see."""
+    redis_password_file: str | None = None
+    """A file that holds the password."""
+    redis_ca_file: str | None = None
+    """The certificate of a private CA, for rediss://."""
     queue: str = "default"
     """The queue's name. One queue serves one model."""
     max_pending: int = Field(100_000, ge=1)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cache
@@ -11,14 +10,12 @@ from importlib.resources import files
 from typing import Any, TypeAlias, TypeVar
 
 from redis import exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.client import PubSub
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
 
+from dfastllm.broker.endpoint import MAX_CONNECTIONS, Endpoint, redact
 from dfastllm.broker.keys import Keys
-from dfastllm.errors import BrokerError, QueueFullError, ValidationError
+from dfastllm.errors import BrokerError, QueueFullError
 from dfastllm.settings import QueueSettings
 
 logger = logging.getLogger(__name__)
@@ -26,20 +23,17 @@ logger = logging.getLogger(__name__)
 Argument: TypeAlias = bytes | str | int
 T = TypeVar("T")
 
-_MAX_CONNECTIONS = 5
 _SILENCE_SECONDS = 5.0
 _PASSING_FAULTS = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
     exceptions.ReadOnlyError,
+    exceptions.AskError,  # and MOVED
+    exceptions.TryAgainError,
+    exceptions.ClusterDownError,
+    exceptions.RedisClusterException,
     OSError,
 )
-
-
-def redact(url: str) -> str:
-    """Return a Redis URL without its credentials and options."""
-    without_options = re.sub(r"\?\w+=.*", "", url, flags=re.DOTALL)
-    return re.sub(r"^([\w+]+://)?.*@", r"\1", without_options, flags=re.DOTALL)
 
 
 def milliseconds(seconds: float) -> int:
@@ -62,18 +56,24 @@ class Connection:
         self.settings = settings
         self.keys = Keys(settings.queue)
         self.address = redact(settings.redis_url)
-        self._redis = _open(settings.redis_url)
+        self._endpoint = Endpoint(settings)
+        self._primary: tuple[str, int] | None = None
+        self._redis = self._endpoint.open(None)
+        self._is_located = False
+        self._locating = asyncio.Lock()
         self._scripts: dict[str, AsyncScript] = {}
         self._is_checked = False
         self._quiet_until = 0.0
         self._checking = asyncio.Lock()
-        self._call_slots = asyncio.Semaphore(_MAX_CONNECTIONS - 1)  # one is for the doorbell
+        self._call_slots = asyncio.Semaphore(MAX_CONNECTIONS - 1)  # one is for the doorbell
 
     async def run(self, script: str, arguments: Sequence[Argument]) -> Any:
         """Run one of `lua/`."""
         if script not in self._scripts:
             self._scripts[script] = self._redis.register_script(script_source(script))
-        return await self._call(lambda: self._scripts[script]([self.keys.prefix], arguments))
+        return await self._call(
+            lambda: self._scripts[script]([self.keys.prefix], arguments, self._redis)
+        )
 
     async def exist(self, keys: Sequence[str]) -> list[bool]:
         """Return whether each string key exists."""
@@ -87,8 +87,9 @@ class Connection:
             "total_system_memory", 0
         )
 
-    def pubsub(self) -> PubSub:
+    async def pubsub(self) -> PubSub:
         """Return a subscriber, which takes a connection of its own."""
+        await self._locate()
         subscriber: PubSub = self._redis.pubsub()
         return subscriber
 
@@ -129,10 +130,16 @@ class Connection:
         while True:
             try:
                 async with self._call_slots, asyncio.timeout(_SILENCE_SECONDS):
+                    if not self._is_located:
+                        await self._locate()
                     return await command()
             except exceptions.AuthenticationError as error:
                 raise BrokerError(f"Redis at {self.address} refused the login: {error}") from error
             except _PASSING_FAULTS as error:
+                if isinstance(error, exceptions.AskError) and self._primary is None:
+                    message = f"Redis at {self.address} is a Cluster: use redis+cluster://"
+                    raise BrokerError(message) from error
+                self._is_located = False
                 if deadline is None and patience_seconds:
                     self._report_outage(error)
                 deadline = deadline or time.monotonic() + patience_seconds
@@ -148,28 +155,18 @@ class Connection:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 1.0)
 
+    async def _locate(self) -> None:
+        async with self._locating:
+            if self._is_located:
+                return
+            primary, old = await self._endpoint.locate(self.keys.prefix), self._redis
+            self._is_located = True
+            if primary != self._primary:
+                self._primary, self._redis = primary, self._endpoint.open(primary)
+                await old.aclose()
+
     def _report_outage(self, error: Exception) -> None:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _SILENCE_SECONDS
             cause = str(error) or "no answer"
             logger.warning("Lost Redis at %s (%s); trying again", self.address, cause)
-
-
-def _open(url: str) -> Redis:
-    try:
-        # No socket timeout: with one, redis-py can swallow a cancellation on Python 3.11.
-        pool = BlockingConnectionPool.from_url(
-            url,
-            max_connections=_MAX_CONNECTIONS,
-            timeout=None,
-            protocol=2,
-            socket_timeout=None,
-            retry=Retry(NoBackoff(), 0),
-        )
-        pool.make_connection()  # which refuses an unknown option
-    except (ValueError, TypeError) as error:
-        raise ValidationError(
-            f"{redact(url)!r} is not a URL like redis://host:6379, or has an unknown option",
-            field="redis_url",
-        ) from error
-    return Redis.from_pool(pool)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from redis.asyncio.client import PubSub
-from redis.exceptions import RedisError
+from redis.exceptions import RedisClusterException, RedisError
 
 from dfastllm.broker.connection import Connection
 
@@ -71,12 +71,12 @@ class Doorbell:
         while True:
             self._changed = set(self._listeners)
             try:
-                async with self._connection.pubsub() as pubsub, asyncio.TaskGroup() as group:
+                async with await self._connection.pubsub() as pubsub, asyncio.TaskGroup() as group:
                     async with asyncio.timeout(_SILENCE_SECONDS):
                         await pubsub.connect()
                     group.create_task(self._send(pubsub))
                     group.create_task(self._receive(pubsub))
-            except* (RedisError, OSError):
+            except* (RedisError, RedisClusterException, OSError):
                 await asyncio.sleep(1)
 
     async def _send(self, pubsub: PubSub) -> None:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from dfastllm import SamplingParams, ValidationError
 from dfastllm.broker import wire
-from dfastllm.broker.connection import redact
+from dfastllm.broker.endpoint import redact
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.chunks import Delta
 from dfastllm.progress import Commit, StepRecord

@@ -16,6 +16,7 @@ from tests.support.proxy import Proxy
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import chat, greedy, slow
+from tests.support.tools import tool
 from tests.support.waiting import until
 
 PROMPT = chat("repeat 123 x30")
@@ -203,7 +204,7 @@ def test_the_documented_redis_cli_session_works(served):
     text = (Path(__file__).parents[2] / "docs" / "wire-format.md").read_text()
     session = text.split("```redis\n")[1].split("```")[0].replace("{default}", f"{{{served.name}}}")
     done = subprocess.run(
-        ["redis-cli", "-p", str(served.server.port)],
+        [tool("redis-cli"), "-p", str(served.server.port)],
         input=session.encode(),
         capture_output=True,
         check=True,

@@ -21,7 +21,7 @@ def dfastllm(*arguments, **options):
 
 
 class Queue:
-    def __init__(self, server, url=None):
+    def __init__(self, server, url=None, **settings):
         self.server = server
         self.redis = server.redis
         self.url = url or server.url
@@ -30,7 +30,7 @@ class Queue:
         self.flags = ["--redis-url", self.url, "--queue", self.name]
         self.workers = []
         self._clients = []
-        self.client = self.new_client()
+        self.client = self.new_client(**settings)
 
     def new_client(self, **settings):
         self._clients.append(Client(self.url, self.name, **settings))

@@ -17,8 +17,8 @@ BINARY = os.environ.get("DFASTLLM_TEST_SERVER") or find_server()
 
 
 class Server:
-    def __init__(self, *options, config="", **login):
-        self.port = free_port()
+    def __init__(self, *options, config="", port=None, **login):
+        self.port = port or free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.folder = tempfile.mkdtemp(prefix="dfastllm-test-")
         with open(f"{self.folder}/server.conf", "w") as file:  # noqa: PTH123

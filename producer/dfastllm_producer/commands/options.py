@@ -35,8 +35,8 @@ def _all(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
 
 def queue_flags(*, also: tuple[str, ...] = ()) -> Callable[[F], F]:
     """Add the flags that find a queue."""
-    lifetimes = {"max_pending", "retention_seconds", "job_retention_seconds"}
-    return _all(flags_from(QueueSettings, skip=lifetimes.difference(also)), config_flag)
+    hidden = {"max_pending", "retention_seconds", "job_retention_seconds", "redis_password"}
+    return _all(flags_from(QueueSettings, skip=hidden.difference(also)), config_flag)
 
 
 def model_flags() -> Callable[[F], F]:

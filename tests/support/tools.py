@@ -1,0 +1,13 @@
+import os
+import shutil
+
+import pytest
+
+
+def tool(name):
+    """Return a program's path. Without it the test is skipped, but fails in CI."""
+    if path := shutil.which(name):
+        return path
+    raise (pytest.fail if os.environ.get("CI") else pytest.skip).Exception(
+        f"{name} is not installed"
+    )
