@@ -7,6 +7,7 @@ from dfastllm.errors import DFastLLMError
 _MODULES = {
     "worker": ("torch", "transformers", "llguidance", "psutil"),
     "gateway": ("fastapi", "uvicorn", "python_multipart"),
+    "int8": ("torchao",),
     "parquet": ("pyarrow",),
 }
 

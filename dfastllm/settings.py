@@ -70,12 +70,22 @@ class DFastLLMConfig(Settings):
     """auto (CUDA, then MPS, then the CPU), cpu, mps, cuda or cuda:N."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is bfloat16 only where the hardware has it."""
+    quantization: Literal["int8"] | None = None
+    """Store the layers' weights in 8 bits, for a model that would not fit. It is slower."""
+    compile: bool = False
+    """Run the model through torch.compile. It adds minutes to the start."""
     threads: int | None = Field(None, ge=1, le=4096)
     """CPU threads for torch."""
     max_batch_size: int = Field(32, ge=1, le=4096)
     """Most requests that run at once."""
-    max_tokens_per_batch: int = Field(8192, ge=1)
-    """Most tokens, prompts and answers together, that run at once."""
+    max_tokens_per_batch: int | None = Field(None, ge=1)
+    """Most tokens, prompts and answers together, that run at once; by default, what fits."""
+    max_tokens_per_pass: int | None = Field(None, ge=1)
+    """Most tokens fed to one pass; by default 2048 on a CPU, and otherwise 8192."""
+    prefix_reuse: bool = True
+    """Compute a start that prompts share only once, on causal and block-causal models."""
+    speculative_depth: int = Field(0, ge=0, le=64)
+    """Later steps that a pass drafts and checks in its spare room. Answers do not change."""
     max_wait_time_ms: float = Field(0, ge=0, le=60_000)
     """How long an idle engine waits for a batch to fill."""
     starvation_seconds: float = Field(30, gt=0, le=1e9)

@@ -40,7 +40,9 @@ def flags_from(
             is_shown = default is not None and default is not False and default != []
             text = f"{field.description}  [default: {default}]" if is_shown else field.description
             option = _option_kind(field.annotation)
-            function = click.option(f"--{name.replace('_', '-')}", help=text, **option)(function)
+            flag = name.replace("_", "-")
+            spelling = f"--{flag}/--no-{flag}" if default is True else f"--{flag}"
+            function = click.option(spelling, help=text, **option)(function)
         return function
 
     return decorate

@@ -7,41 +7,46 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dfastllm.engine.decoding import denoiser
-from dfastllm.engine.decoding.choice import Choice
-from dfastllm.engine.decoding.query import Candidates, Query
 from dfastllm.engine.intake import Intake
-from dfastllm.engine.models.hardware import is_out_of_memory
+from dfastllm.engine.models.hardware import is_out_of_memory, tokens_that_fit
 from dfastllm.engine.models.loader import load_failure, load_model
-from dfastllm.engine.models.model import Model
+from dfastllm.engine.models.model import Model, kv_shape
+from dfastllm.engine.passes.feeds import Turn
+from dfastllm.engine.passes.runner import Answers, Limits, Runner
 from dfastllm.engine.request import Request, Update
-from dfastllm.engine.runner import Runner
 from dfastllm.engine.scheduler import Scheduler
+from dfastllm.engine.tuning.warm_up import tuned
 from dfastllm.errors import DFastLLMError, GenerationError, describe
 from dfastllm.params import SamplingParams
 from dfastllm.settings import DFastLLMConfig
 
 logger = logging.getLogger(__name__)
 
+_CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 2048, 8192
+
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:
     """Totals since the engine loaded, and its load now."""
 
-    requests_completed: int
-    requests_aborted: int
-    requests_failed: int
-    requests_waiting: int
-    requests_running: int
-    tokens_generated: int
-    tokens_fed: int
-    tokens_in_use: int
-    forward_passes: int
+    requests_completed: int = 0
+    requests_aborted: int = 0
+    requests_failed: int = 0
+    requests_waiting: int = 0
+    requests_running: int = 0
+    tokens_generated: int = 0
+    tokens_fed: int = 0
+    tokens_reused: int = 0
+    tokens_in_use: int = 0
+    forward_passes: int = 0
 
 
 @dataclass(slots=True)
-class _Turn:
+class _Member:
+    """A request in a step."""
+
     update: Update
-    queries: list[tuple[Choice, Query]]
+    turns: list[Turn]
 
 
 class EngineCore:
@@ -49,11 +54,12 @@ class EngineCore:
 
     def __init__(self, model: Model, config: DFastLLMConfig) -> None:
         self.model = model
-        self.intake = Intake(model, config.max_tokens_per_batch)
+        limits = _limits(model, config)
+        self.intake = Intake(model, limits.pool_tokens)
         self.scheduler: Scheduler[Request] = Scheduler(
-            config.max_batch_size, config.max_tokens_per_batch, config.starvation_seconds
+            config.max_batch_size, limits.pool_tokens, config.starvation_seconds
         )
-        self._runner = Runner(model, config.max_tokens_per_batch)
+        self._runner = Runner(model, limits)
         self._completed = self._aborted = self._failed = self._tokens_generated = 0
 
     @classmethod
@@ -65,7 +71,7 @@ class EngineCore:
         """
         model = load_model(config)
         try:
-            core = cls(model, config)
+            core = cls(tuned(model, config), config)
             core._run_trial()
         except Exception as error:
             raise load_failure(config, model.family, error) from error
@@ -77,16 +83,15 @@ class EngineCore:
         return bool(self.scheduler.running or self.scheduler.num_waiting)
 
     def step(self) -> list[Update]:
-        """Advance every running request by one pass.
+        """Run one pass, and return the news of each request that it advanced.
 
         A request that cannot go on fails alone. This raises only if the model itself is broken.
         """
         preempted = [self._set_aside(request) for request in self.scheduler.admit()]
-        turns = [self._ask(request) for request in self.scheduler.running]
-        self._run([turn for turn in turns if turn.queries])
-        for turn in turns:
-            self._retire_if_done(turn.update)
-        return preempted + [turn.update for turn in turns]
+        members = [self._ask(request) for request in self.scheduler.running]
+        self._run([member for member in members if member.turns])
+        updates = [self._retire_if_done(member.update) for member in members]
+        return preempted + [update for update in updates if update.records or update.outcome]
 
     def abort(self, request: Request) -> Update | None:
         """End a request with what it has so far. Returns None if it had already ended."""
@@ -105,6 +110,7 @@ class EngineCore:
             requests_running=len(self.scheduler.running),
             tokens_generated=self._tokens_generated,
             tokens_fed=self._runner.tokens_fed,
+            tokens_reused=self._runner.caches.tokens_reused,
             tokens_in_use=self.scheduler.tokens_in_use,
             forward_passes=self._runner.forward_passes,
         )
@@ -113,66 +119,71 @@ class EngineCore:
         self._release_cache(request)
         return Update(request, preempted=True)
 
-    def _ask(self, request: Request) -> _Turn:
+    def _ask(self, request: Request) -> _Member:
         request.started_at = request.started_at or time.monotonic()
-        turn = _Turn(Update(request), [])
-        with _failing_alone(turn.update):
-            turn.queries = [(choice, denoiser.ask(choice)) for choice in request.open_choices()]
-        return turn
+        member = _Member(Update(request), [])
+        with _failing_alone(member.update):
+            choices = request.open_choices()
+            member.turns = [Turn(each, denoiser.ask(each), request.priority) for each in choices]
+        return member
 
-    def _run(self, turns: Sequence[_Turn]) -> None:
-        """Run the turns in one pass; in halves if that fails or, after an OOM, is too large."""
-        if not turns:
+    def _run(self, members: Sequence[_Member]) -> None:
+        """Run the requests in one pass; in halves if that fails or, after an OOM, is too large."""
+        if not members:
             return
-        tokens = sum(turn.update.request.token_count() for turn in turns)
-        is_too_large = len(turns) > 1 and tokens > self.scheduler.max_tokens
-        failure = "too large" if is_too_large else self._try_pass(turns, tokens)
+        tokens = sum(member.update.request.token_count() for member in members)
+        is_too_large = len(members) > 1 and tokens > self.scheduler.max_tokens
+        failure = "too large" if is_too_large else self._try_pass(members, tokens)
         if failure is None:
             return
-        if len(turns) > 1:
-            self._run(turns[: len(turns) // 2])
-            self._run(turns[len(turns) // 2 :])
+        if len(members) > 1:
+            self._run(members[: len(members) // 2])
+            self._run(members[len(members) // 2 :])
         else:
             self._run_trial()  # a broken device must stop the engine, not fail every request
-            turns[0].update.outcome = GenerationError(f"the model failed: {failure}", cause=failure)
-            turns[0].update.broke_step = True
+            update = members[0].update
+            update.outcome = GenerationError(f"the model failed: {failure}", cause=failure)
+            update.broke_step = True
 
-    def _try_pass(self, turns: Sequence[_Turn], tokens: int) -> str | None:
+    def _try_pass(self, members: Sequence[_Member], tokens: int) -> str | None:
         """Return what went wrong, as text: a traceback would keep the pass's tensors alive."""
         try:
-            answers = iter(self._runner.run([pair for turn in turns for pair in turn.queries]))
+            answers = self._runner.run([turn for member in members for turn in member.turns])
         except Exception as error:
-            logger.warning("A pass over %d requests failed: %s", len(turns), describe(error))
-            if len(turns) > 1 and is_out_of_memory(error):
+            logger.warning("A pass over %d requests failed: %s", len(members), describe(error))
+            if len(members) > 1 and is_out_of_memory(error):
                 self.scheduler.max_tokens = tokens * 3 // 4
                 logger.warning("The token budget is now %d", self.scheduler.max_tokens)
             return describe(error)
-        for turn in turns:
-            self._commit(turn, [next(answers) for _ in turn.queries])
+        for member in members:
+            with _failing_alone(member.update):
+                self._commit(member, answers)
         return None
 
-    def _commit(self, turn: _Turn, answers: Sequence[Candidates]) -> None:
-        update, request = turn.update, turn.update.request
-        request.first_commit_at = request.first_commit_at or time.monotonic()
-        with _failing_alone(update):
-            for (choice, query), candidates in zip(turn.queries, answers, strict=True):
-                record = choice.apply(denoiser.decide(choice, query, candidates))
+    def _commit(self, member: _Member, answers: Answers) -> None:
+        update, request = member.update, member.update.request
+        for choice in (turn.choice for turn in member.turns if turn.choice in answers):
+            request.first_commit_at = request.first_commit_at or time.monotonic()
+            choice.passes += 1
+            for answer in answers[choice]:
+                record = choice.apply(denoiser.decide(choice, *answer))
                 update.records.append(record)
                 self._tokens_generated += len(record.token_ids)
                 if request.stream:
                     update.deltas.append(choice.delta(record))
 
-    def _retire_if_done(self, update: Update) -> None:
+    def _retire_if_done(self, update: Update) -> Update:
         request = update.request
         if isinstance(update.outcome, GenerationError):
             update.outcome.request_id, update.outcome.prompt = request.request_id, request.prompt
             self._failed += 1
         elif request.open_choices():
-            return
+            return update
         else:
             update.outcome = request.output()
             self._completed += 1
         self._remove(request)
+        return update
 
     def _remove(self, request: Request) -> bool:
         self._release_cache(request)
@@ -180,14 +191,34 @@ class EngineCore:
 
     def _release_cache(self, request: Request) -> None:
         for choice in request.choices:
-            self._runner.release(choice)
+            self._runner.caches.release(choice)
 
     def _run_trial(self) -> None:
         """Run a small pass that is known to be valid, outside the batch and its counters."""
         params = SamplingParams(max_tokens=2, cache="none")
         request = Intake(self.model, self.model.context_length).prepare("trial", [0], params)
-        [choice] = request.open_choices()
-        Runner(self.model, max_tokens=0).run([(choice, denoiser.ask(choice))])
+        [choice], size = request.open_choices(), request.token_count()
+        runner = Runner(self.model, Limits(pool_tokens=size, pass_tokens=size))
+        runner.run([Turn(choice, denoiser.ask(choice))])
+
+
+def _limits(model: Model, config: DFastLLMConfig) -> Limits:
+    is_cpu = model.device.type == "cpu"
+    pass_tokens = config.max_tokens_per_pass or (
+        _CPU_PASS_TOKENS if is_cpu else _ACCELERATOR_PASS_TOKENS
+    )
+    budget = config.max_tokens_per_batch
+    if budget is None:
+        bytes_per_token = kv_shape(model.module.config).elements * model.dtype.itemsize
+        full_batch = max(config.max_batch_size * model.context_length, _ACCELERATOR_PASS_TOKENS)
+        budget = min(full_batch, tokens_that_fit(bytes_per_token, model.device))
+        logger.info("A batch holds %d tokens", budget)
+    return Limits(
+        pool_tokens=budget,
+        pass_tokens=pass_tokens,
+        idle_prompts=config.max_batch_size if config.prefix_reuse else 0,
+        drafts=config.speculative_depth,
+    )
 
 
 @contextmanager

@@ -75,7 +75,7 @@ class DFastLLMEngine:
         self._calls: dict[str, _Call] = {}
         self._core: EngineCore | None = None
         self._loop: EngineLoop | None = None
-        self._final_stats = EngineStats(*[0] * 9)
+        self._final_stats = EngineStats()
         if load:
             self.load()
 

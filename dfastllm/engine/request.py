@@ -48,6 +48,7 @@ class Request:
         self.open_choices()
         for record in records:
             self.choices[record.choice].apply(record.commits)
+            self.choices[record.choice].passes += 1
 
     def output(self) -> RequestOutput:
         """Return the result; any choice that is still open counts as aborted."""
@@ -55,7 +56,7 @@ class Request:
             choice.finish("abort")
         now, first = time.monotonic(), self.first_commit_at
         metrics = RequestMetrics(
-            forward_passes=max(choice.step for choice in self.choices),
+            forward_passes=max(choice.passes for choice in self.choices),
             queue_seconds=(self.started_at or now) - self.created_at,
             first_chunk_seconds=None if first is None else first - self.created_at,
             total_seconds=now - self.created_at,

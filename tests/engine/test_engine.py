@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import dfastllm
 from dfastllm import DFastLLMConfig, DFastLLMEngine, EngineState, GenerationError, ValidationError
-from dfastllm.engine.runner import Runner
-from tests.support.tiny import LLADA, TRAINED, chat, greedy, slow
+from dfastllm.engine.passes.runner import Runner
+from tests.support.tiny import LLADA, TRAINED, chat, greedy, is_trial, slow
 from tests.support.waiting import until
 
 MASK = 100
@@ -29,7 +29,7 @@ def gate(monkeypatch):
     semaphore.sizes = []
 
     def run(self, turns):
-        if self.pool.layers[0][0].numel():
+        if not is_trial(turns):
             semaphore.sizes.append(len(turns))
             assert semaphore.acquire(timeout=60)
         return real_run(self, turns)
@@ -133,7 +133,10 @@ def test_abort_stops_within_a_step_and_a_waiting_request_never_runs(gate):
         assert [(c.text, c.finish_reason) for c in running.result().outputs] == [("987", "abort")]
         assert [(c.text, c.finish_reason) for c in waiting.result().outputs] == [("", "abort")] * 2
         assert not engine.abort("running")
-        assert (engine.get_stats().requests_aborted, engine._core._runner.pool.slots_in_use) == (
+        assert (
+            engine.get_stats().requests_aborted,
+            engine._core._runner.caches.pool.slots_in_use,
+        ) == (
             2,
             0,
         )

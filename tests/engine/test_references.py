@@ -1,11 +1,12 @@
 """Against the makers' own code, as recorded in each reference.json."""
 
+import numpy as np
 import pytest
 import torch
 
 from dfastllm import SamplingParams
 from dfastllm.engine.attention.kv_pool import KVPool
-from dfastllm.engine.attention.packed import Grid, PackedBatch, Segment
+from dfastllm.engine.attention.segments import Grid, Segment
 from dfastllm.engine.models.family import Attention
 from dfastllm.engine.models.model import kv_shape
 from tests.support.tiny import TASKS, TRAINED, chat, greedy, is_right, reference
@@ -63,14 +64,11 @@ def test_all_cases_match_in_one_mixed_batch(engines, name):
 
 
 def packed_logits(model, sequences, grids):
-    segments = [
-        Segment(range(len(s)), len(s), g, None) for s, g in zip(sequences, grids, strict=True)
-    ]
-    pool = KVPool(kv_shape(model.module.config), 0, torch.float32, model.device)
-    batch = PackedBatch(segments, pool, model.device)
-    ids = torch.tensor([token for sequence in sequences for token in sequence])
-    logits = model.logits(model.hidden_states(ids, torch.as_tensor(batch.positions), batch))
-    return logits.split([len(sequence) for sequence in sequences])
+    ids, lengths = np.concatenate(sequences), [len(sequence) for sequence in sequences]
+    pool = KVPool(kv_shape(model.module.config), len(ids), torch.float32, model.device)
+    pairs = zip(lengths, grids, strict=True)
+    segments = [Segment(range(n), n, grid, pool.allocate(n)) for n, grid in pairs]
+    return model.logits(model.hidden_states(ids, segments, pool, range(len(ids)))).split(lengths)
 
 
 @pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe"])

@@ -128,6 +128,7 @@ def test_the_pool_fits_whatever_the_budget_allows_and_keeps_its_contents(lengths
         while pool.slots_in_use + length > 40:
             pool.free(live.pop(random.choice(list(live))))
         live[mark] = extent = pool.allocate(length)
+        pool.settle()
         pool.layers[1][1][extent.start : extent.start + length, 0, 0] = mark * 100 + torch.arange(
             length
         )

@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.support.tiny import LLADA
+from tests.support.tiny import LLADA, is_trial
 
 POISON = "copy 666"
 _context = multiprocessing.get_context("forkserver")
@@ -60,15 +60,15 @@ class WorkerProcess:
 
 def _main(arguments, log, step_seconds, poison, patch):
     from dfastllm.cli.root import main
-    from dfastllm.engine.runner import Runner
+    from dfastllm.engine.passes.runner import Runner
 
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     real_run = Runner.run
 
     def run(self, turns):
-        if self.pool.layers[0][0].numel():  # not the engine's own trial pass
+        if not is_trial(turns):
             time.sleep(step_seconds)
-        for choice, _ in turns if poison else ():
+        for choice, *_ in turns if poison else ():
             table = choice.task.model.tokenizer.token_bytes
             if POISON.encode() in b"".join(table[t] for t in choice.task.layout.prompt_ids):
                 _suffer(poison)

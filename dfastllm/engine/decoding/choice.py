@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,8 +52,9 @@ class Choice:
         tokens: The whole sequence as the model sees it, with masks at open positions.
         block: The offsets being worked on.
         quotas: The block's schedule.
-        block_step: Passes over this block so far.
-        step: Passes so far.
+        block_step: Steps over this block so far.
+        step: Steps so far.
+        passes: The forward passes that gave them; fewer, where drafts were right.
     """
 
     def __init__(self, task: Task, index: int) -> None:
@@ -64,7 +66,7 @@ class Choice:
         self.tokens = np.array([*layout.prompt_ids, *masks, *layout.tail_ids], dtype=np.int64)
         self.grammar = task.grammar.fork() if task.grammar else None
         self.finish_reason: FinishReason | None = None
-        self.step = 0
+        self.step = self.passes = 0
         # None marks an open position. Ids cannot: a prompt may hold the mask token itself.
         self._commits: list[Commit | None] = [None] * layout.length
         self._num_committed = 0
@@ -72,6 +74,14 @@ class Choice:
         self._counts: Counter[int] = Counter()
         self._text = TextStream(task.stop_strings)
         self._open_block(0)
+
+    def fork(self) -> "Choice":
+        """Return an independent copy."""
+        other = copy(self)
+        other.tokens, other._commits = self.tokens.copy(), self._commits.copy()
+        other._counts, other._text = self._counts.copy(), self._text.fork()
+        other.grammar = self.grammar and self.grammar.fork()
+        return other
 
     def open_offsets(self) -> list[int]:
         """Return the open positions of the current block."""

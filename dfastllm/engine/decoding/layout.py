@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dfastllm.engine.attention.packed import Grid
+from dfastllm.engine.attention.segments import Grid
 from dfastllm.engine.decoding import schedules
 from dfastllm.engine.decoding.recipe import Recipe
 from dfastllm.engine.models.family import Attention

@@ -58,3 +58,22 @@ class Candidates:
     confidence: list[float]
     scores: list[float]
     top: np.ndarray
+
+
+class Answer(NamedTuple):
+    """A query with its candidates."""
+
+    query: Query
+    candidates: Candidates
+
+    def repeated_for(self, query: Query) -> "Answer | None":
+        """Answer a later query with these candidates, if they cover its offsets."""
+        row_of = {offset: row for row, offset in enumerate(self.query.offsets)}
+        if not row_of.keys() >= set(query.offsets):
+            return None
+        rows, old = [row_of[offset] for offset in query.offsets], self.candidates
+        token_ids = [old.token_ids[row] for row in rows]
+        logprobs, confidence, scores = (
+            [column[row] for row in rows] for column in (old.logprobs, old.confidence, old.scores)
+        )
+        return Answer(query, Candidates(token_ids, logprobs, confidence, scores, old.top[rows]))

@@ -11,15 +11,19 @@ import torch
 from dfastllm.engine.decoding.draws import draw
 from dfastllm.engine.decoding.query import Candidates, Query
 from dfastllm.engine.models.model import Model
+from dfastllm.engine.transfer import upload
 
-_TILE_LOGITS = 2**24
+# A tile is a fixed number of kernel launches, so an accelerator gets large ones.
+_CPU_TILE_LOGITS, _ACCELERATOR_TILE_LOGITS = 2**24, 2**26
 _GREEDY_BELOW = 1e-5
 
 
 class Sampler:
     """Runs the head in tiles of bounded size, and makes one transfer to the host."""
 
-    def __init__(self, model: Model, tile_logits: int = _TILE_LOGITS) -> None:
+    def __init__(self, model: Model, tile_logits: int | None = None) -> None:
+        is_cpu = model.device.type == "cpu"
+        tile_logits = tile_logits or (_CPU_TILE_LOGITS if is_cpu else _ACCELERATOR_TILE_LOGITS)
         self._model = model
         self._tile_rows = max(1, tile_logits // model.vocab_size)
         self._banned = torch.tensor(sorted(model.banned_ids), dtype=torch.long, device=model.device)
@@ -27,6 +31,8 @@ class Sampler:
 
     def sample(self, hidden: torch.Tensor, queries: Sequence[Query]) -> list[Candidates]:
         """Answer the queries, given a row of `hidden` for each of their offsets."""
+        if not queries:
+            return []
         num_top = min(max(query.params.logprobs or 0 for query in queries), self._model.vocab_size)
         tiles = zip(hidden.split(self._tile_rows), self._tiles(queries), strict=True)
         results = [
@@ -80,7 +86,8 @@ class Sampler:
         else:
             logits.index_fill_(1, self._banned, -math.inf)
         if guarded := tile.where(lambda query: query.guards_start):
-            logits[guarded.first_rows[:, None], self._stops] = -math.inf
+            cells = guarded.first_rows[:, None] * logits.shape[1] + self._stops
+            logits.view(-1).index_fill_(0, cells.flatten(), -math.inf)
 
         token_ids = logits.max(dim=1).indices
         if shaped := tile.where(_is_shaped):
@@ -140,8 +147,7 @@ class _Tile:
         return self.column(lambda query: query.step_key)[:, 0] ^ self.tensor(offsets)
 
     def tensor(self, array: np.ndarray) -> torch.Tensor:
-        array = array.astype(np.float32) if array.dtype == np.float64 else array
-        return torch.as_tensor(array, device=self._device)
+        return upload(array, self._device)
 
 
 def _is_sampled(query: Query) -> bool:

@@ -3,6 +3,7 @@
 import codecs
 from collections import deque
 from collections.abc import Sequence
+from copy import copy
 
 from dfastllm.chunks import OPEN_MARK
 
@@ -29,6 +30,13 @@ class TextStream:
     def text(self) -> str:
         """All text released so far."""
         return "".join(self._pieces)
+
+    def fork(self) -> "TextStream":
+        """Return an independent copy."""
+        other = copy(self)
+        other._decoder, other._pieces = copy(self._decoder), self._pieces.copy()
+        other._held_token_starts = self._held_token_starts.copy()
+        return other
 
     def add(self, data: bytes) -> bool:
         """Take the next token's bytes, and return whether they complete a stop string."""

@@ -1,9 +1,16 @@
 """Choose a device and a dtype, and see whether a model fits."""
 
+from contextlib import suppress
+from pathlib import Path
+
 import psutil
 import torch
 
 from dfastllm.errors import ModelLoadError
+
+SMALLEST_BUDGET = 1024
+# A GPU is the worker's own, less room for activations and logits. A host's memory is shared.
+_GPU_RESERVE_BYTES, _GPU_SHARE, _HOST_SHARE = 2.5e9, 0.85, 0.25
 
 
 def pick_device(name: str) -> torch.device:
@@ -39,19 +46,42 @@ def _has_bfloat16(device: torch.device) -> bool:
     return any(capabilities.get(flag) for flag in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
+def free_memory(device: torch.device) -> int:
+    """Return the bytes that this process could still take."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    free: int = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or one with no limit
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
+
+
+def tokens_that_fit(bytes_per_token: int, device: torch.device) -> int:
+    """Return how large a cache to give a model that has been loaded."""
+    free = free_memory(device)
+    room = (free - _GPU_RESERVE_BYTES) * _GPU_SHARE if device.type == "cuda" else free * _HOST_SHARE
+    return max(SMALLEST_BUDGET, int(room // bytes_per_token))
+
+
 def check_fit(
-    weight_bytes: int, cache_bytes: int, device: torch.device, dtype: torch.dtype
+    weight_bytes: int,
+    cache_bytes: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    is_quantized: bool,
 ) -> None:
     """Refuse a model whose weights and full cache exceed the device's free memory."""
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-    else:
-        free = psutil.virtual_memory().available
+    free = free_memory(device)
     if weight_bytes + cache_bytes <= free:
         return
     cures = ["a lower --max-tokens-per-batch"] if weight_bytes < free else []
     if dtype == torch.float32:
         cures.append("--dtype bfloat16, which halves both")
+    if not is_quantized:
+        cures.append("--quantization int8")
     cures.append("a smaller model or a larger device")
     raise ModelLoadError(
         f"it needs {weight_bytes / 1e9:.1f} GB for weights and {cache_bytes / 1e9:.1f} GB for the "

@@ -10,11 +10,13 @@ import torch
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.detection import detect_family, twin_config
 from dfastllm.engine.models.family import Attention, Family
-from dfastllm.engine.models.hardware import check_fit, pick_device, pick_dtype
-from dfastllm.engine.models.model import Model, build_twin, kv_shape
+from dfastllm.engine.models.hardware import SMALLEST_BUDGET, check_fit, pick_device, pick_dtype
+from dfastllm.engine.models.model import Model, build_twin, kv_shape, stock_body
+from dfastllm.engine.models.quantization import Quantizer, quantizable
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.models.weights import load_weights
-from dfastllm.errors import ModelLoadError, describe
+from dfastllm.errors import DFastLLMError, ModelLoadError, describe
+from dfastllm.extras import require_extra
 from dfastllm.settings import DFastLLMConfig
 
 logger = logging.getLogger(__name__)
@@ -40,7 +42,7 @@ def load_model(config: DFastLLMConfig) -> Model:
 
 def load_failure(config: DFastLLMConfig, family: Family | None, error: Exception) -> ModelLoadError:
     """Return the error to raise for a model that cannot be used."""
-    reason = error.message if isinstance(error, ModelLoadError) else describe(error)
+    reason = error.message if isinstance(error, DFastLLMError) else describe(error)
     return ModelLoadError(
         f"cannot load {config.model}: {reason}",
         model_name=config.model,
@@ -60,8 +62,14 @@ def _load(
     # Everything that can refuse the model comes before the download of its weights.
     outline = build_twin(family, twin, torch.device("meta"), dtype)
     weight_bytes = sum(weight.nbytes for weight in outline.parameters())
-    cache_bytes = kv_shape(twin).elements * dtype.itemsize * config.max_tokens_per_batch
-    check_fit(weight_bytes, cache_bytes, device, dtype)
+    if config.quantization:
+        require_extra("int8")
+        weight_bytes -= (dtype.itemsize - 1) * sum(
+            getattr(*p).numel() for p in quantizable(outline)
+        )
+    cache_tokens = config.max_tokens_per_batch or SMALLEST_BUDGET
+    cache_bytes = kv_shape(twin).elements * dtype.itemsize * cache_tokens
+    check_fit(weight_bytes, cache_bytes, device, dtype, is_quantized=bool(config.quantization))
     tokenizer = Tokenizer(Checkpoint(config.tokenizer) if config.tokenizer else checkpoint, family)
     mask_id = _mask_id(family, fields, tokenizer, twin.vocab_size)
     stop_ids = _stop_ids(
@@ -72,8 +80,15 @@ def _load(
     banned_ids |= set() if mask_id is None else {mask_id}
 
     files = checkpoint.weight_files()
-    module = build_twin(family, twin, device, dtype)
-    identity = hashlib.sha256(f"{family.name} {load_weights(module, family, files)}".encode())
+    if config.quantization:
+        # Built on the host, which commits no memory for a weight until it is read.
+        module = build_twin(family, twin, torch.device("cpu"), dtype)
+        digest = load_weights(module, family, files, Quantizer(module, device))
+        torch.nn.Module.to(module, device)
+    else:
+        module = build_twin(family, twin, device, dtype)
+        digest = load_weights(module, family, files)
+    identity = hashlib.sha256(f"{family.name} {digest}".encode())
     identity.update(b"\0".join(tokenizer.token_bytes))
     logger.info("Loaded %s as %s on %s in %s", config.model, family.name, device, dtype)
     return Model(
@@ -81,6 +96,7 @@ def _load(
         fingerprint=identity.hexdigest()[:16],
         family=family,
         module=module,
+        body=stock_body(module),
         tokenizer=tokenizer,
         mask_id=mask_id,
         stop_ids=frozenset(i for i in stop_ids if i < twin.vocab_size),

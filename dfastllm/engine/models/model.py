@@ -1,9 +1,11 @@
 """A loaded model: the stock twin, split into its body and its head."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from transformers import (
     AutoModelForCausalLM,
@@ -13,12 +15,18 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
-from dfastllm.engine.attention.kv_pool import KVShape
-from dfastllm.engine.attention.packed import IMPLEMENTATION, PackedBatch
+from dfastllm.engine.attention.kv_pool import KVPool, KVShape
+from dfastllm.engine.attention.looped import LoopedAttention
+from dfastllm.engine.attention.packed import IMPLEMENTATION, PackedBatch, current_batch
+from dfastllm.engine.attention.segments import Kernel, Segment
 from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.tokenizer import Tokenizer
+from dfastllm.engine.transfer import upload
 
 _HEAD_MODULES = {"modernbert": ("head", "decoder"), "bert": ("cls",)}
+
+# Token ids and positions [tokens], and the rows to return or None for all -> [rows, hidden].
+Body: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
 def build_twin(
@@ -33,6 +41,20 @@ def build_twin(
     module.tie_weights()
     module.eval().requires_grad_(False)
     return module
+
+
+def stock_body(module: PreTrainedModel) -> Body:
+    """Return the model without its head."""
+    base = module.base_model
+
+    def body(
+        token_ids: torch.Tensor, positions: torch.Tensor, read_rows: torch.Tensor | None
+    ) -> torch.Tensor:
+        output = base(input_ids=token_ids[None], position_ids=positions[None])
+        hidden: torch.Tensor = output.last_hidden_state[0]
+        return hidden if read_rows is None else hidden[read_rows]
+
+    return body
 
 
 def kv_shape(config: PreTrainedConfig) -> KVShape:
@@ -54,6 +76,8 @@ class Model:
         fingerprint: The same for the same checkpoint, wherever it lies and whatever the dtype.
         family: Its family.
         module: The stock twin.
+        body: Runs its layers.
+        kernel: Computes their attention.
         tokenizer: Its tokenizer.
         mask_id: What stands at open positions; None for an autoregressive model.
         stop_ids: The tokens that end an answer.
@@ -64,6 +88,8 @@ class Model:
     fingerprint: str
     family: Family
     module: PreTrainedModel
+    body: Body
+    kernel: type[Kernel] = LoopedAttention
     tokenizer: Tokenizer
     mask_id: int | None
     stop_ids: frozenset[int]
@@ -75,9 +101,14 @@ class Model:
         return self.module.device
 
     @cached_property
+    def dtype(self) -> torch.dtype:
+        """The type that it computes in."""
+        return self.module.dtype
+
+    @cached_property
     def dtype_name(self) -> str:
-        """The weights' type, as `--dtype` spells it."""
-        return str(self.module.dtype).removeprefix("torch.")
+        """That type, as `--dtype` spells it."""
+        return str(self.dtype).removeprefix("torch.")
 
     @cached_property
     def vocab_size(self) -> int:
@@ -95,16 +126,22 @@ class Model:
         return getattr(self.module.config, "block_size", self.family.reference.block_length)
 
     def hidden_states(
-        self, token_ids: torch.Tensor, positions: torch.Tensor, batch: PackedBatch
+        self,
+        token_ids: np.ndarray,
+        segments: Sequence[Segment],
+        pool: KVPool,
+        read_rows: Sequence[int],
     ) -> torch.Tensor:
-        """Run the body on one packed row: [tokens] -> [tokens, hidden]."""
-        output = self.module.base_model(
-            input_ids=token_ids[None],
-            position_ids=positions[None] + self._first_position,
-            packed_batch=batch,
-        )
-        hidden: torch.Tensor = output.last_hidden_state[0]
-        return hidden
+        """Run the body on one packed row, and return some of its rows: [rows, hidden]."""
+        batch, num_read = PackedBatch(segments, pool, self.kernel), len(read_rows)
+        # One row at least: not every kernel takes an empty tensor.
+        columns = [token_ids, batch.positions + self._first_position, np.array(read_rows or [0])]
+        inputs = upload(np.concatenate(columns), self.device).split([len(c) for c in columns])
+        reset = current_batch.set(batch)
+        try:
+            return self.body(*inputs)[:num_read]
+        finally:
+            current_batch.reset(reset)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """Run the head: [rows, hidden] -> float32 [rows, vocab]."""

@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,8 +32,8 @@ class Placement:
         # Counted by tensor, not by name: tied weights are stored under one of their names.
         self._filled: Counter[int] = Counter()
 
-    def claim(self, stored_name: str) -> list[torch.Tensor]:
-        """Return the views that a stored tensor's rows fill, in order; none if it is unused."""
+    def claim(self, stored_name: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Return each weight, and the view of it, that a stored tensor's rows fill, in order."""
         name = stored_name
         for pattern, replacement in self._renames:
             name = re.sub(pattern, replacement, name)
@@ -45,7 +45,7 @@ class Placement:
             raise ModelLoadError(f"its weight {stored_name} has no place in the model") from None
         for whole, view in places:
             self._filled[id(whole)] += view.numel()
-        return [view.detach() for _, view in places]
+        return [(whole, view.detach()) for whole, view in places]
 
     def check_complete(self) -> None:
         """Raise if any of the twin's weights has not been claimed in full."""
@@ -71,28 +71,40 @@ class _Piece(NamedTuple):
     name: str
     first_row: int
     destination: torch.Tensor
+    whole: torch.Tensor
 
 
-def load_weights(module: PreTrainedModel, family: Family, files: Sequence[Path]) -> str:
+def load_weights(
+    module: PreTrainedModel,
+    family: Family,
+    files: Sequence[Path],
+    on_filled: Callable[[torch.Tensor], None] | None = None,
+) -> str:
     """Fill the module, and return a digest that tells these weights from others."""
     placement = Placement(module, family)
     plans = {path: deque(_plan_shard(path, placement)) for path in files}
     placement.check_complete()
     samples: dict[str, bytes] = {}
+    pieces_left = Counter(id(piece.whole) for plan in plans.values() for piece in plan)
     total = sum(piece.destination.nbytes for plan in plans.values() for piece in plan)
     bar = tqdm(desc="Loading", total=total, unit="B", unit_scale=True, leave=False, disable=None)
     with bar as progress:
         for path, pieces in plans.items():
             while pieces:
-                progress.update(_copy_some(path, pieces, samples))
+                for piece in _copy_some(path, pieces, samples):
+                    progress.update(piece.destination.nbytes)
+                    pieces_left[id(piece.whole)] -= 1
+                    if on_filled and not pieces_left[id(piece.whole)]:
+                        on_filled(piece.whole)
     return hashlib.sha256(b"".join(samples[name] for name in sorted(samples))).hexdigest()
 
 
 def _plan_shard(path: Path, placement: Placement) -> Iterator[_Piece]:
     with safe_open(path, framework="pt") as shard:
         for name in shard.offset_keys():
-            if not (views := placement.claim(name)):
+            if not (places := placement.claim(name)):
                 continue
+            views = [view for _, view in places]
             shape = shard.get_slice(name).get_shape()
             expected = [sum(len(view) for view in views), *views[0].shape[1:]]
             if shape != expected:
@@ -100,21 +112,23 @@ def _plan_shard(path: Path, placement: Placement) -> Iterator[_Piece]:
                     f"its weight {name} has shape {shape}, and its config implies {expected}"
                 )
             rows_per_piece, row = max(1, _COPY_ELEMENTS // views[0][0].numel()), 0
-            for destination in (piece for view in views for piece in view.split(rows_per_piece)):
-                yield _Piece(name, row, destination)
-                row += len(destination)
+            for whole, view in places:
+                for destination in view.split(rows_per_piece):
+                    yield _Piece(name, row, destination, whole)
+                    row += len(destination)
 
 
-def _copy_some(path: Path, pieces: deque[_Piece], samples: dict[str, bytes]) -> int:
+def _copy_some(path: Path, pieces: deque[_Piece], samples: dict[str, bytes]) -> list[_Piece]:
     """Copy a few pieces, then unmap the shard, or it would stay resident beside its copy."""
-    elements = size = 0
+    elements, copied = 0, []
     with safe_open(path, framework="pt") as shard:
         while pieces and elements < _COPY_ELEMENTS:
-            name, row, destination = pieces.popleft()
+            copied.append(pieces.popleft())
+            name, row, destination, _ = copied[-1]
             stored = shard.get_slice(name)[row : row + len(destination)]
             destination.copy_(stored)
-            elements, size = elements + destination.numel(), size + destination.nbytes
+            elements += destination.numel()
             # Taken before the cast, so that workers with different dtypes agree.
             sample = stored.flatten()[:256].float().numpy().tobytes()
             samples[name] = hashlib.sha256(samples.get(name, b"") + sample).digest()
-    return size
+    return copied

@@ -1,0 +1,242 @@
+"""The engine against its yardsticks: `make bench`, or `python -m benchmarks.speed --help`."""
+
+import asyncio
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks import checkpoints
+from benchmarks.support import (
+    TINY_LLADA,
+    paired,
+    print_machine,
+    print_table,
+    seconds,
+    served,
+    tiny_tasks,
+)
+from benchmarks.textbook import TextbookLoop
+from dfastllm import DFastLLMConfig, DFastLLMEngine, SamplingParams
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.tuning.linear import LAYOUTS, OneDnnLinear
+from dfastllm_producer import AsyncClient
+
+Rows = Iterator[tuple[str, str, str]]
+
+PROMPT_LENGTHS = (41, 103, 170, 246)
+SCHEDULE = {"max_tokens": 64, "steps": 16, "block_length": 32}
+_random = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One run's choices."""
+
+    folder: Path
+    model: str | None
+    rounds: int
+    settings: dict[str, Any]
+
+    def config(self, model: str, **more: Any) -> DFastLLMConfig:
+        """Return the engine's settings for a model."""
+        return DFastLLMConfig(model=model, **self.settings, **more)
+
+
+def random_ids(count: int) -> list[int]:
+    """Return tokens that every benchmark model has."""
+    ids: list[int] = _random.integers(200, 3000, count).tolist()
+    return ids
+
+
+def greedy(**fields: Any) -> SamplingParams:
+    """Return parameters that always do the same amount of work."""
+    return SamplingParams(temperature=0, ignore_eos=True, **fields)
+
+
+def full_size(bench: Bench) -> Rows:
+    """Fast-dLLM's schedule on a whole model."""
+    model = bench.model or checkpoints.as_llada(bench.folder / "llada")
+    yield from _against_textbook(bench, bench.model or "SmolLM2 as LLaDA", model)
+
+
+def six_layers(bench: Bench) -> Rows:
+    """The same where the head is small, and so is what skipping it saves."""
+    model = checkpoints.as_llada(bench.folder / "small", layers=6, vocabulary=3072)
+    yield from _against_textbook(bench, "6 layers, 3,072 tokens", model)
+
+
+def _against_textbook(bench: Bench, name: str, model: str) -> Rows:
+    prompts = [random_ids(length) for length in PROMPT_LENGTHS]
+    params = greedy(mode="standard", remasking="low_confidence", cache="dual", **SCHEDULE)
+    textbook = TextbookLoop(bench.config(model))
+    textbook.generate(prompts[0], 32, 2, 32)
+    with DFastLLMEngine(bench.config(model, max_tokens_per_batch=4096)) as engine:
+        assert engine._core is not None
+        ours = partial(engine.generate_batch, prompts, params)
+        flops = _count_flops(engine._core.model, ours)
+        products = _Products(engine._core.model)
+        slow, fast, _ = paired(
+            bench.rounds,
+            lambda: [textbook.generate(prompt, *SCHEDULE.values()) for prompt in prompts],
+            ours,
+            products.measure,
+        )
+    rate, best = flops / fast, statistics.median(products.best_rates)
+    yield f"{name}: the textbook loop", f"{slow / fast:.2f}x", f"{slow:.2f} s, {fast:.2f} s"
+    details = f"{rate / 1e9:.0f} of {best / 1e9:.0f} GFLOP/s"
+    yield f"{name}: the best matrix product", f"{rate / best:.0%}", details
+
+
+def _count_flops(model: Model, work: Callable[[], object]) -> int:
+    """Count the linear layers only, so attention and all else lower the rate."""
+    counts: list[int] = []
+
+    def count(_: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+        counts.append(2 * inputs[0].numel() * output.shape[-1])
+
+    layers = [m for m in model.module.modules() if isinstance(m, torch.nn.Linear | OneDnnLinear)]
+    hooks = [layer.register_forward_hook(count) for layer in layers]
+    work()
+    for hook in hooks:
+        hook.remove()
+    return sum(counts)
+
+
+class _Products:
+    """The model's largest layer shape on 1,024 rows, from a warm cache, in every layout."""
+
+    def __init__(self, model: Model) -> None:
+        config, like = model.module.config, {"device": model.device, "dtype": model.dtype}
+        linear = torch.nn.Linear(config.hidden_size, config.intermediate_size, False, **like)
+        layouts = LAYOUTS.values() if model.device.type == "cpu" else [LAYOUTS["stock"]]
+        self._layers = [layout(linear) for layout in layouts]
+        self._input = torch.nn.init.normal_(linear.weight.new_empty(1024, config.hidden_size))
+        self._flops = 2 * self._input.numel() * config.intermediate_size
+        self.best_rates: list[float] = []
+
+    @torch.inference_mode()
+    def measure(self) -> None:
+        times = [seconds(partial(self._multiply, layer)) for layer in self._layers * 3]
+        self.best_rates.append(10 * self._flops / min(times))
+
+    def _multiply(self, layer: torch.nn.Module) -> float:
+        for _ in range(10):
+            output = layer(self._input)
+        return float(output[0, 0])
+
+
+def shared_preamble(bench: Bench) -> Rows:
+    """A block-causal job of 32 rows. Each round has a new preamble, so it starts cold."""
+    model = checkpoints.as_block_causal(bench.folder)
+    params = greedy(max_tokens=16, block_length=8, steps=8)
+
+    def job(engine: DFastLLMEngine) -> None:
+        preamble = random_ids(512)
+        engine.generate_batch([preamble + random_ids(32) for _ in range(32)], params)
+
+    with (
+        DFastLLMEngine(bench.config(model, prefix_reuse=False)) as without,
+        DFastLLMEngine(bench.config(model)) as reusing,
+    ):
+        slow, fast = paired(bench.rounds, partial(job, without), partial(job, reusing))
+    yield "A shared preamble: no reuse", f"{slow / fast:.2f}x", f"{slow:.2f} s, {fast:.2f} s"
+
+
+def autoregressive(bench: Bench) -> Rows:
+    """64 prompts of 16 to 128 tokens, with answers of 8 to 64. The padded batch is whole."""
+    prompts = [random_ids(length) for length in _random.integers(16, 129, 64)]
+    lengths = _random.integers(8, 65, 64).tolist()
+    config = bench.config(checkpoints.SMOLLM2, max_batch_size=64, prefix_reuse=False)
+    with DFastLLMEngine(config) as engine:
+        health = engine.get_health()
+        stock: Any = AutoModelForCausalLM.from_pretrained(checkpoints.SMOLLM2, dtype=health.dtype)
+        width = max(map(len, prompts))
+        padded = torch.tensor([[0] * (width - len(p)) + p for p in prompts], device=health.device)
+        options = {"max_new_tokens": max(lengths), "min_new_tokens": max(lengths)}
+        stock.to(health.device)
+        slow, fast = paired(
+            bench.rounds,
+            lambda: stock.generate(padded, attention_mask=padded != 0, **options).tolist(),
+            partial(engine.generate_batch, prompts, [greedy(max_tokens=n) for n in lengths]),
+        )
+    yield "SmolLM2: padded `generate`", f"{slow / fast:.2f}x", f"{slow:.2f} s, {fast:.2f} s"
+
+
+def through_redis(bench: Bench) -> Rows:
+    """2,000 requests to the tiny LLaDA, then one at a time, with and without the queue."""
+    prompts = [task["messages"] for task in tiny_tasks()] * 10
+    params = SamplingParams(temperature=0, max_tokens=48, block_length=16)
+    config = bench.config(TINY_LLADA)
+    with (
+        DFastLLMEngine(config) as engine,
+        served(**config.model_dump()) as url,
+        asyncio.Runner() as runner,
+    ):
+        client = AsyncClient(url)
+
+        async def batch() -> None:
+            for handle in await client.submit_batch(prompts, params):
+                await handle.result()
+
+        def lone() -> None:
+            runner.run(client.generate(prompts[0], params, timeout=600))
+
+        lone()
+        bare_batch = partial(engine.generate_batch, prompts, params)
+        bare, queued = paired(bench.rounds, bare_batch, lambda: runner.run(batch()))
+        direct, relayed = paired(300, partial(engine.generate, prompts[0], params), lone)
+        runner.run(client.close())
+    yield "Through Redis: the bare engine", f"{bare / queued:.0%}", f"{bare:.2f} s, {queued:.2f} s"
+    details = f"{direct * 1000:.1f} ms, {relayed * 1000:.1f} ms"
+    yield "Through Redis: a lone request", f"{(relayed - direct) * 1000:+.1f} ms", details
+
+
+def large_batch(bench: Bench) -> Rows:
+    """The tiny LLaDA, where the time outside the model counts most. Nothing caps a pass."""
+    prompts = [task["messages"] for task in tiny_tasks()[:16]]
+    params = greedy(max_tokens=16, steps=8, cache="dual")
+    config = bench.config(TINY_LLADA, max_batch_size=256, max_tokens_per_pass=2**20)
+    with DFastLLMEngine(config) as engine:
+        small, large = paired(
+            3 * bench.rounds,
+            lambda: [engine.generate_batch(prompts, params) for _ in range(16)],
+            partial(engine.generate_batch, prompts * 16, params),
+        )
+    details = f"{small / 2048 * 1e6:.0f} µs, {large / 2048 * 1e6:.0f} µs a sequence"
+    yield "A step of 256 sequences: one of 16", f"{large / small - 1:+.0%}", details
+
+
+CASES = {
+    case.__name__: case
+    for case in (full_size, six_layers, shared_preamble, autoregressive, through_redis, large_batch)
+}
+
+
+@click.command()
+@click.option("--model", help="A LLaDA or Dream checkpoint, for the first rows.")
+@click.option("--device", default="cpu")
+@click.option("--compile", "use_compile", is_flag=True)
+@click.option("--rounds", default=3)
+@click.option("--only", multiple=True, type=click.Choice(list(CASES)))
+def main(model: str | None, device: str, use_compile: bool, rounds: int, only: list[str]) -> None:
+    """On a CPU everything runs in float32 on one thread; on a GPU, in its own dtype."""
+    settings: dict[str, Any] = {"device": device, "compile": use_compile}
+    settings |= {"dtype": "float32", "threads": 1} if device == "cpu" else {}
+    print_machine()
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(Path(folder), model, rounds, settings)
+        rows = (row for name in only or CASES for row in CASES[name](bench))
+        print_table(["Work: against", "Result", "Theirs, ours"], rows)
+
+
+if __name__ == "__main__":
+    main()

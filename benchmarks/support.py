@@ -1,0 +1,64 @@
+"""What the benchmarks share: paired timing, a queue with a worker, and a table."""
+
+import json
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from dfastllm_producer.local.processes import local_worker, private_server
+
+FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
+TINY_LLADA = str(FIXTURES / "tiny-llada")
+
+
+def tiny_tasks() -> list[dict[str, Any]]:
+    """Return the tiny models' 200 tasks, each with its chat `messages`."""
+    tasks = map(json.loads, (FIXTURES / "tasks.jsonl").read_text().splitlines())
+    return [task | {"messages": [{"role": "user", "content": task["prompt"]}]} for task in tasks]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """Time one call. It must return host values, so that it has waited for its device."""
+    started_at = time.perf_counter()
+    work()
+    return time.perf_counter() - started_at
+
+
+def paired(rounds: int, *contenders: Callable[[], object]) -> list[float]:
+    """Return each one's median time. They take turns, so a slow spell falls on all alike."""
+    times = [[seconds(contender) for contender in contenders] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+@contextmanager
+def served(**settings: Any) -> Iterator[str]:
+    """Run a private server and a worker, and yield the URL."""
+    with (
+        private_server() as url,
+        local_worker({"redis_url": url, "log_level": "warning", **settings}),
+    ):
+        yield url
+
+
+def print_machine() -> None:
+    """Say what the figures were measured on."""
+    processor = platform.processor() or platform.machine()
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        processor = next(line for line in lines if line.startswith("model name")).split(": ")[1]
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "redis"))
+    print(f"{processor}, {os.cpu_count()} cores; Python {platform.python_version()}, {packages}\n")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print Markdown, a row as soon as it has been measured."""
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print()

@@ -1,0 +1,137 @@
+"""Try each fast path on a small batch. One that fails, or gives other numbers, is not used."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from dfastllm.engine.attention.kv_pool import Extent, KVPool
+from dfastllm.engine.attention.looped import LoopedAttention
+from dfastllm.engine.attention.segments import Grid, Kernel, Segment
+from dfastllm.engine.attention.varlen import VarlenAttention
+from dfastllm.engine.models.model import Model, kv_shape
+from dfastllm.engine.tuning.compiled import BUCKETS, CompiledBody
+from dfastllm.engine.tuning.last_layer import trimmed_body
+from dfastllm.engine.tuning.linear import use_fastest_layout
+from dfastllm.errors import describe
+from dfastllm.settings import DFastLLMConfig
+
+logger = logging.getLogger(__name__)
+
+_TOLERANCE = 0.05  # of a row's length; rounding in bfloat16 stays well below it
+_GRAPH_WARM_UP_RUNS = 3  # a CUDA graph is run, then recorded, then replayed
+
+# Each pattern that the fused kernel lays out differently: (fed, visible, grid), and a window.
+_SAMPLE_PASSES: list[tuple[list[tuple[range, int, Grid | None]], int | None]] = [
+    ([(range(150), 150, None), (range(8, 24), 41, None)], None),
+    ([(range(21), 21, Grid(8, 3)), (range(7, 140), 140, Grid(4))], None),
+    ([(range(33), 33, Grid(1)), (range(130, 140), 140, Grid(1))], None),
+    ([(range(17, 18), 18, Grid(1)), (range(149, 150), 150, Grid(1))], None),
+    ([(range(150), 150, None), (range(5), 5, None)], 9),
+    ([(range(20, 30), 150, None), (range(5), 5, None)], 9),
+]
+_SAMPLE_SLOTS = 160
+
+
+def tuned(model: Model, config: DFastLLMConfig) -> Model:
+    """Return the model with every fast path that works on this machine."""
+    if model.device.type == "cuda":
+        with _falling_back("The fused attention kernel", "attention runs a sequence at a time"):
+            check_kernel(model, VarlenAttention)
+            model = replace(model, kernel=VarlenAttention)
+    _use_grouped_experts(model)
+    if config.compile:
+        with _falling_back("torch.compile", "the model runs uncompiled"):
+            return _compiled(model)
+    if model.device.type == "cpu" and not config.quantization:
+        logger.debug("Weights have the %s layout", use_fastest_layout(model.module))
+    return replace(model, body=trimmed_body(model.module) or model.body)
+
+
+@torch.inference_mode()
+def check_kernel(model: Model, kernel: type[Kernel]) -> None:
+    """Raise unless a kernel equals the plain one on random tensors of the model's shape."""
+    _, num_kv_heads, dim = kv_shape(model.module.config)
+    keys, values = _random(model, 2, 2 * _SAMPLE_SLOTS, num_kv_heads, dim)
+    extents = [Extent(_SAMPLE_SLOTS + 3, _SAMPLE_SLOTS - 3), Extent(0, _SAMPLE_SLOTS)]
+    for sequences, window in _SAMPLE_PASSES:
+        segments = [Segment(*s, extent) for s, extent in zip(sequences, extents, strict=True)]
+        num_tokens = sum(len(segment.fed) for segment in segments)
+        query = _random(model, num_tokens, model.module.config.num_attention_heads, dim)
+        fast, plain = (
+            each(segments, model.device)(query, keys, values, None, window)
+            for each in (kernel, LoopedAttention)
+        )
+        _check_close(_row_errors(fast, plain).max())
+
+
+def _use_grouped_experts(model: Model) -> None:
+    module, config = model.module, model.module.config
+    experts: Any = next((m for n, m in module.named_modules() if n.endswith(".experts")), None)
+    if experts is None:
+        return
+    hidden = _random(model, 32, config.hidden_size)
+    scores = _random(model, 32, experts.num_experts).softmax(dim=1)
+    weights, chosen = scores.topk(config.num_experts_per_tok)
+
+    def run(implementation: str) -> torch.Tensor:
+        module.set_experts_implementation(implementation)
+        with torch.inference_mode():
+            output: torch.Tensor = experts(hidden, chosen, weights)
+        return output
+
+    plain = run("eager")
+    with _falling_back("The grouped product", "experts run one at a time"):
+        _check_close(_row_errors(run("grouped_mm"), plain).max())
+        return
+    module.set_experts_implementation("eager")
+
+
+@torch.inference_mode()
+def _compiled(model: Model) -> Model:
+    logger.info("Compiling, which can take minutes")
+    body = CompiledBody(model.body, model.device)
+    fast = replace(model, body=body)
+    for count in (*BUCKETS, BUCKETS[-1] + 8):
+        for _ in range(_GRAPH_WARM_UP_RUNS if model.device.type == "cuda" else 1):
+            hidden = _sample_pass(fast, count - 1)
+        # The median, because rounding can send a few tokens to other experts.
+        _check_close(_row_errors(hidden, _sample_pass(model, count - 1)).median())
+    body.freeze()
+    return fast
+
+
+def _sample_pass(model: Model, count: int) -> torch.Tensor:
+    pool = KVPool(kv_shape(model.module.config), count, model.dtype, model.device)
+    lengths = [min(BUCKETS[0], count - start) for start in range(0, count, BUCKETS[0])]
+    segments = [Segment(range(n), n, None, pool.allocate(n)) for n in lengths]
+    token_ids = np.random.default_rng(0).integers(model.tokenizer.size, size=count)
+    return model.hidden_states(token_ids % model.vocab_size, segments, pool, range(count))
+
+
+def _random(model: Model, *shape: int) -> torch.Tensor:
+    numbers = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return numbers.to(model.device, model.dtype)
+
+
+def _row_errors(fast: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
+    fast, plain = fast.flatten(1).float(), plain.flatten(1).float()
+    errors: torch.Tensor = (fast - plain).norm(dim=1) / plain.norm(dim=1).clamp(min=1e-12)
+    return errors
+
+
+def _check_close(error: torch.Tensor) -> None:
+    if not error <= _TOLERANCE:  # or NaN
+        raise ValueError(f"its output differs from the plain path's by {float(error):.0%}")
+
+
+@contextmanager
+def _falling_back(fast_path: str, consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a kernel or a compiler can raise anything
+        logger.warning("%s cannot be used (%s), so %s", fast_path, describe(error), consequence)
