@@ -32,4 +32,4 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.speed $(if $(MODEL),--model "$(MODEL)") --device $(or $(DEVICE),cpu)

@@ -1,4 +1,4 @@
-"""Checkpoints of SmolLM2-135M's shape in diffusion formats. They are for timing; they talk nonsense."""
+"""Checkpoints of SmolLM2-135M's shape in diffusion formats. For timing: they talk nonsense."""
 
 import json
 import re

@@ -14,6 +14,8 @@ from dfastllm.params import SamplingParams
 from dfastllm.prompts import CleanPrompt, Prompt, clean_prompt
 from dfastllm.validation import DEFAULT_PRIORITY, check_priority, invalid
 
+_SAMPLE_CHARACTERS = 2**16
+
 
 class Intake:
     """Prepares requests. It may be slow, so it runs on the caller's thread."""
@@ -57,6 +59,7 @@ class Intake:
     def _task(self, prompt: CleanPrompt, params: SamplingParams, seed: int) -> Task:
         model, family = self._model, self._model.family
         recipe = resolve_recipe(params, family, model.block_length)
+        self._refuse_huge_text(prompt, params.suffix)
         prompt_ids, closing_ids = model.tokenizer.encode_prompt(prompt)
         if not prompt_ids:
             raise ValidationError("the prompt is empty", field="prompt", value=prompt)
@@ -86,6 +89,21 @@ class Intake:
             stop_strings=[*params.stop, *(family.stop_strings if plain_ending else ())],
             grammar=grammar,
         )
+
+    def _refuse_huge_text(self, prompt: CleanPrompt, suffix: str | None) -> None:
+        """Judge megabytes of text by their start: tokenizing them all takes seconds."""
+        parts = [prompt] if isinstance(prompt, str) else prompt
+        texts = [part["content"] if isinstance(part, dict) else part for part in [*parts, suffix]]
+        text = "".join(each for each in texts if isinstance(each, str))
+        context = self._model.context_length
+        start = text[: max(_SAMPLE_CHARACTERS, 16 * context)]
+        if len(start) < len(text) and len(self._model.tokenizer.encode(start)) > 2 * context:
+            raise ValidationError(
+                f"the prompt has {len(text)} characters, which leaves no room for an answer in "
+                f"the model's context of {context} tokens: shorten it",
+                field="prompt",
+                value=len(text),
+            )
 
     def _check_ids(self, field: str, token_ids: Sequence[int]) -> None:
         if (largest := max(token_ids, default=0)) >= self._model.vocab_size:

@@ -133,13 +133,8 @@ def test_abort_stops_within_a_step_and_a_waiting_request_never_runs(gate):
         assert [(c.text, c.finish_reason) for c in running.result().outputs] == [("987", "abort")]
         assert [(c.text, c.finish_reason) for c in waiting.result().outputs] == [("", "abort")] * 2
         assert not engine.abort("running")
-        assert (
-            engine.get_stats().requests_aborted,
-            engine._core._runner.caches.pool.slots_in_use,
-        ) == (
-            2,
-            0,
-        )
+        assert engine.get_stats().requests_aborted == 2
+        assert engine._core._runner.caches.pool.slots_in_use == 0
 
 
 def test_a_preempted_request_goes_on_to_the_same_answer(llada, monkeypatch, request):
@@ -189,9 +184,10 @@ async def test_closing_a_stream_or_cancelling_a_call_aborts():
     [
         ("", {}, "empty"),
         ("a" * 512, {}, "512 tokens.*context of 512"),
+        pytest.param("a" * 10**6, {}, "1000000 characters.*context of 512", id="huge"),
         ([112], {}, "below 112"),
         ("a", {"stop_token_ids": [112]}, "below 112"),
-        ("a" * 100, {"n": 100}, "needs 11600 tokens.*holds 8192"),
+        ("a" * 200, {"n": 100}, "needs 21600 tokens.*holds 16384"),
     ],
 )
 def test_a_request_that_cannot_run_fails_at_once_and_alone(llada, prompt, fields, cause):

@@ -40,9 +40,7 @@ _SAMPLE_SLOTS = 160
 def tuned(model: Model, config: DFastLLMConfig) -> Model:
     """Return the model with every fast path that works on this machine."""
     if model.device.type == "cuda":
-        with _falling_back("The fused attention kernel", "attention runs a sequence at a time"):
-            check_kernel(model, VarlenAttention)
-            model = replace(model, kernel=VarlenAttention)
+        model = with_fused_attention(model)
     _use_grouped_experts(model)
     if config.compile:
         with _falling_back("torch.compile", "the model runs uncompiled"):
@@ -52,8 +50,16 @@ def tuned(model: Model, config: DFastLLMConfig) -> Model:
     return replace(model, body=trimmed_body(model.module) or model.body)
 
 
+def with_fused_attention(model: Model) -> Model:
+    """Return the model with the fused kernel, if that works."""
+    with _falling_back("The fused attention kernel", "attention runs a sequence at a time"):
+        _check_kernel(model, VarlenAttention)
+        return replace(model, kernel=VarlenAttention)
+    return model
+
+
 @torch.inference_mode()
-def check_kernel(model: Model, kernel: type[Kernel]) -> None:
+def _check_kernel(model: Model, kernel: type[Kernel]) -> None:
     """Raise unless a kernel equals the plain one on random tensors of the model's shape."""
     _, num_kv_heads, dim = kv_shape(model.module.config)
     keys, values = _random(model, 2, 2 * _SAMPLE_SLOTS, num_kv_heads, dim)

@@ -1,0 +1,152 @@
+"""What a GPU would run, checked without one: on the meta device, and with a stand-in kernel."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from dfastllm import DFastLLMConfig
+from dfastllm.engine.attention import varlen
+from dfastllm.engine.attention.looped import LoopedAttention
+from dfastllm.engine.attention.varlen import VarlenAttention
+from dfastllm.engine.models.model import build_twin, stock_body
+from dfastllm.engine.tuning import warm_up
+from dfastllm.engine.tuning.last_layer import trimmed_body
+from tests.engine.test_references import params_of
+from tests.support.cores import add, core_on, run, tokens_of
+from tests.support.tiny import TRAINED, greedy, reference
+
+EVERY_OPTION = [
+    greedy(),
+    greedy(temperature=0.7, top_p=0.9, top_k=5, logprobs=3, n=2),
+    greedy(mode="standard", remasking="entropy", repetition_penalty=1.2),
+    greedy(mode="turbo", remasking="topk_margin", presence_penalty=0.5),
+    greedy(regex="[ -~]+", temperature=0.5),
+]
+
+
+class Launches(TorchDispatchMode):
+    """Lists the operations on the device. Any that needs a value raises, except a transfer."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        is_meta = [t.is_meta for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        if any(is_meta) and torch.device("cpu") in [*args, kwargs.get("device")]:
+            self.names.append("transfer")
+            return torch.ones(args[0].shape, dtype=args[0].dtype)
+        result = operation(*args, **kwargs)
+        if not operation.is_view and (any(is_meta) or getattr(result, "is_meta", False)):
+            self.names.append(str(operation))
+        return result
+
+
+def on_meta(model, kernel):
+    config = type(model.module.config).from_dict(model.module.config.to_dict())
+    module = build_twin(model.family, config, torch.device("meta"), torch.bfloat16)
+    if any(name.endswith(".experts") for name, _ in module.named_modules()):
+        module.set_experts_implementation("grouped_mm")
+    body = trimmed_body(module) or stock_body(module)
+    return replace(model, module=module, body=body, kernel=kernel)
+
+
+def launches_of_two_steps(model, copies):
+    core = core_on(model, max_batch_size=256, max_tokens_per_batch=20_000, prefix_reuse=False)
+    for row, params in enumerate(EVERY_OPTION * copies):
+        add(core, [5] * (3 + row % 7), params.replace(block_length=8, max_parallel_tokens=1))
+    steps = []
+    for _ in range(2):
+        with Launches() as launches:
+            updates = core.step()
+        assert [bool(u.records) and not u.outcome for u in updates] == [True] * 5 * copies
+        steps.append(launches.names)
+    return steps
+
+
+@pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe"])
+def test_a_step_has_one_transfer_and_as_many_launches_whatever_the_batch(engines, name):
+    model = on_meta(engines(name)._core.model, VarlenAttention)
+    few, many = (launches_of_two_steps(model, copies) for copies in (1, 20))
+    for small, large in zip(few, many, strict=True):
+        assert Counter(small) == Counter(large)
+        assert large.index("transfer") == len(large) - 1
+        assert sum("varlen" in each for each in large) == model.module.config.num_hidden_layers
+        assert any("grouped_mm" in each for each in large) == ("moe" in name)
+
+
+def test_the_count_of_launches_notices_a_loop_over_sequences(llada):
+    model = on_meta(llada._core.model, LoopedAttention)
+    few, many = (launches_of_two_steps(model, copies) for copies in (1, 2))
+    assert len(many[0]) > len(few[0])
+
+
+def documented_varlen(query, keys, values, cu_q, cu_k, max_q, max_k, **options):
+    """What torch documents of `varlen_attn`, written out. A band is aligned at the last key."""
+    (left, right), outputs = options["window_size"], []
+    assert cu_q.dtype == cu_k.dtype == options["seqused_k"].dtype == torch.int32
+    for i, num_keys in enumerate(options["seqused_k"].tolist()):
+        own, seen = query[cu_q[i] : cu_q[i + 1]], slice(cu_k[i], cu_k[i] + num_keys)
+        assert 0 < len(own) <= max_q and 0 < num_keys <= max_k
+        ahead = torch.arange(num_keys) - torch.arange(num_keys - len(own), num_keys)[:, None]
+        mask = ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
+        heads_first = (each.transpose(0, 1) for each in (own, keys[seen], values[seen]))
+        output = torch.nn.functional.scaled_dot_product_attention(
+            *heads_first, mask, scale=options["scale"], enable_gqa=options["enable_gqa"]
+        )
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_the_fused_kernels_layout_gives_the_reference_tokens(engines, monkeypatch, name):
+    monkeypatch.setattr(varlen, "varlen_attn", documented_varlen)
+    model, cases = engines(name)._core.model, reference(name)["cases"]
+    outputs = run(
+        core_on(replace(model, kernel=VarlenAttention)),
+        [case["prompt_ids"] for case in cases],
+        [params_of(case, ignore_eos=True) for case in cases],
+    )
+    for case, tokens in zip(cases, tokens_of(outputs), strict=True):
+        assert tokens[: len(case["output_ids"])] == case["output_ids"]
+
+
+def ignoring_the_band(*args, **options):
+    return documented_varlen(*args, **options | {"window_size": (-1, -1)})
+
+
+@pytest.mark.parametrize(
+    ("kernel", "expected", "reason"),
+    [
+        (documented_varlen, VarlenAttention, None),
+        (ignoring_the_band, LoopedAttention, "differs from the plain path"),
+        (varlen.varlen_attn, LoopedAttention, "CPU"),
+    ],
+)
+def test_warm_up_takes_the_fused_kernel_only_if_it_is_right(
+    llada, monkeypatch, caplog, kernel, expected, reason
+):
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    assert warm_up.with_fused_attention(llada._core.model).kernel is expected
+    assert reason in caplog.text if reason else not caplog.text
+
+
+def test_warm_up_takes_the_grouped_product_only_if_it_is_right(engines, monkeypatch, caplog):
+    from transformers.integrations import moe
+
+    from dfastllm.engine.models.loader import load_model
+
+    def implementation():
+        config = DFastLLMConfig(model=engines("tiny-llada2-moe").config.model, dtype="float32")
+        return warm_up.tuned(load_model(config), config).module.config._experts_implementation
+
+    assert implementation() == "grouped_mm"
+    real = moe._grouped_linear
+    monkeypatch.setattr(moe, "_grouped_linear", lambda *a, **k: real(*a, **k) * 2)
+    assert implementation() == "eager"
+    assert "experts run one at a time" in caplog.text

@@ -1,0 +1,178 @@
+"""Prefix reuse, shared first passes, capped passes and speculation never change an answer."""
+
+import gc
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dfastllm import GenerationError
+from dfastllm.engine.attention.kv_pool import KVPool, KVShape
+from tests.support.checkpoints import copy_checkpoint, random_checkpoint
+from tests.support.cores import add, core_on, run, tokens_of
+from tests.support.tiny import TASKS, TRAINED, chat, greedy, slow
+
+PREAMBLE = random.Random(0).choices(range(90), k=96)
+PLAIN = {"prefix_reuse": False, "max_tokens_per_pass": 10**6}
+
+
+@pytest.fixture(scope="module")
+def models(engines, tmp_path_factory):
+    """A model of each attention pattern. The random ones make any wrong key change a token."""
+    folder = tmp_path_factory.mktemp("models")
+    for name, twin, model_type, architecture in [
+        ("causal", "qwen2", "qwen2", "Qwen2ForCausalLM"),
+        ("shifted", "qwen2", "Fast_dLLM_Qwen", "Fast_dLLM_QwenForCausalLM"),
+        ("bd3lm", "llama", "a2d-llama", "A2DLlamaLMHeadModel"),
+    ]:
+        stored = {"model_type": model_type, "architectures": [architecture]}
+        stored |= {"bd_size": 8} if name == "shifted" else {}
+        random_checkpoint(folder / name, twin, {"max_position_embeddings": 256}, stored)
+    copy_checkpoint("tiny-llada2-moe", folder / "LLaDA2.1")
+    return lambda name: engines(name if "tiny" in name else str(folder / name))._core.model
+
+
+def params_for(name, **fields):
+    blocks = {} if name == "causal" else {"block_length": 8}
+    return greedy(ignore_eos=True, **blocks | fields)
+
+
+@pytest.mark.parametrize("name", ["causal", "shifted", "bd3lm", "LLaDA2.1"])
+def test_a_shared_preamble_is_computed_once(models, name):
+    prompts = [PREAMBLE + [row] * 8 for row in range(6)]
+    plain, reusing = core_on(models(name), **PLAIN), core_on(models(name))
+    expected = tokens_of(run(plain, prompts, params_for(name)))
+    assert tokens_of(run(reusing, prompts, params_for(name))) == expected
+    assert (reusing.stats().tokens_reused, plain.stats().tokens_reused) == (5 * 96, 0)
+    assert plain.stats().tokens_fed - reusing.stats().tokens_fed == 5 * 96
+
+    assert tokens_of(run(reusing, [[*PREAMBLE, *[0] * 8]], params_for(name))) == expected[:1]
+    assert reusing.stats().tokens_reused >= 6 * 96, "a finished prompt is still there"
+
+
+def test_full_attention_reuses_no_prefix(models):
+    core = core_on(models("tiny-llada"))
+    run(core, [[*PREAMBLE, 1], [*PREAMBLE, 2]], greedy())
+    assert core.stats().tokens_reused == 0
+
+
+def test_a_prompt_that_gave_nan_is_not_shared(models):
+    model, prompts = models("causal"), [[*PREAMBLE, 94], [*PREAMBLE, 1]]
+    embeddings = model.module.model.embed_tokens.weight
+    sound, embeddings[94] = embeddings[94].clone(), torch.nan
+    bad, good = run(core_on(model), prompts, greedy())
+    embeddings[94] = sound
+    assert isinstance(bad, GenerationError)
+    assert tokens_of([good]) == tokens_of(run(core_on(model), prompts[1:], greedy()))
+
+
+@pytest.mark.parametrize("name", ["tiny-llada", "tiny-dream", "causal", "bd3lm"])
+def test_the_choices_of_a_request_share_its_first_pass(models, name):
+    params, fed = params_for(name, temperature=1.5, seed=1, n=4), []
+    for each in (params, params.replace(n=1)):
+        core = core_on(models(name))
+        add(core, PREAMBLE[:20], each)
+        core.step()
+        fed.append(core.stats().tokens_fed)
+    assert fed[0] == fed[1]
+
+
+@pytest.mark.parametrize("name", ["tiny-dream", "causal", "shifted", "bd3lm", "LLaDA2.1"])
+@settings(max_examples=12)
+@given(
+    requests=st.lists(
+        st.tuples(
+            st.integers(0, 96),
+            st.integers(1, 9),
+            st.integers(1, 2),
+            st.sampled_from(["standard", "fast", "turbo", "streaming"]),
+        ),
+        min_size=1,
+        max_size=6,
+    ),
+    pool=st.integers(260, 600),
+    cap=st.sampled_from([1, 24, 100, 2048]),
+    depth=st.sampled_from([0, 3]),
+)
+def test_no_shortcut_changes_a_token(models, name, requests, pool, cap, depth):
+    prompts = [PREAMBLE[:shared] + [own] * own for shared, own, _, _ in requests]
+    params = [
+        params_for(name, max_tokens=11, temperature=(n - 1) * 0.8, seed=5, n=n, mode=mode)
+        for _, _, n, mode in requests
+    ]
+    limits = {"max_tokens_per_batch": pool, "max_tokens_per_pass": cap}
+    thrifty = core_on(models(name), max_batch_size=3, speculative_depth=depth, **limits)
+    expected = run(core_on(models(name), **PLAIN), prompts, params)
+    assert tokens_of(run(thrifty, prompts, params)) == tokens_of(expected)
+    caches = thrifty._runner.caches
+    assert caches.pool.slots_in_use == sum(cache.extent.length for cache in caches._idle)
+
+
+@pytest.mark.parametrize(("name", "most_fed"), [("causal", 64), ("tiny-llada", 16 + 96 + 4)])
+def test_a_live_stream_keeps_its_pace_beside_long_prompts(models, name, most_fed):
+    core = core_on(models(name), max_tokens_per_pass=64, prefix_reuse=False)
+    live = add(core, [1] * 4, params_for(name, max_tokens=12, mode="standard"), priority=0)
+    core.step()
+    long = [add(core, PREAMBLE, params_for(name, max_tokens=4)) for _ in range(4)]
+    for step in range(2, 13):
+        before = core.stats().tokens_fed
+        core.step()
+        assert live.choices[0].step == step
+        assert core.stats().tokens_fed - before <= most_fed
+    assert all(request.choices[0].step for request in long)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_speculation_gives_the_same_answers_in_fewer_passes(models, name):
+    prompts = [chat(task["prompt"]) for task in TASKS[:: 13 if name == "tiny-llada" else 51]]
+    params = greedy(mode="standard", max_tokens=48, block_length=TRAINED[name], logprobs=0)
+    plain, drafted = (
+        run(core_on(models(name), speculative_depth=depth, max_batch_size=2), prompts, params)
+        for depth in (0, 8)
+    )
+    assert tokens_of(drafted) == tokens_of(plain)
+    actual, expected = (
+        [o.outputs[0].cumulative_logprob for o in each] for each in (drafted, plain)
+    )
+    assert actual == pytest.approx(expected, abs=1e-3)
+    passes = [sum(each.metrics.forward_passes for each in outputs) for outputs in (drafted, plain)]
+    assert passes[0] <= passes[1] * (0.6 if name == "tiny-llada" else 0.9)
+
+
+def test_drafts_take_only_spare_room(models):
+    core = core_on(models("tiny-llada"), speculative_depth=8, max_tokens_per_pass=100)
+    [output] = run(core, [chat("copy 1234")], slow(48))
+    assert output.metrics.forward_passes == 48
+
+
+@given(st.lists(st.tuples(st.integers(1, 20), st.booleans(), st.integers(0, 99)), max_size=40))
+def test_the_pool_keeps_every_extents_contents_however_it_moves_them(operations):
+    pool, marks = KVPool(KVShape(1, 1, 1), 50, torch.float32, torch.device("cpu")), {}
+    [(keys, _)] = pool.layers
+    for number, (length, runs_pass, pick) in enumerate(operations):
+        donor = list(marks)[pick % len(marks)] if marks else None
+        copied = marks[donor][:length] if donor else []
+        contents = pool.locate(donor, len(copied)) if donor else range(0)
+        while pool.slots_in_use + length > pool.capacity:
+            pool.free(freed := list(marks)[pick % len(marks)])
+            del marks[freed]
+        marks[pool.allocate(length, contents)] = copied
+        if runs_pass:
+            pool.settle()
+            for extent, known in marks.items():
+                slots = keys.view(-1)[extent.start : extent.start + extent.length]
+                assert slots[: len(known)].tolist() == known
+                slots[len(known) :] = number
+                marks[extent] = slots.tolist()
+
+
+def test_finished_requests_leave_no_objects_behind(models):
+    core, counts = core_on(models("causal")), []
+    for start in range(0, 900, 300):
+        prompts = [[row % 90, row // 90, 5] for row in range(start, start + 300)]
+        run(core, prompts, greedy(max_tokens=2))
+        gc.collect()
+        counts.append(len(gc.get_objects()))
+    assert counts[2] - counts[1] < 100

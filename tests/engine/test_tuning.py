@@ -1,0 +1,84 @@
+"""Weight layouts, `--compile` and `--quantization`."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from dfastllm import DFastLLMConfig, DFastLLMEngine
+from dfastllm.engine.models.loader import load_model
+from dfastllm.engine.tuning import linear
+from dfastllm.engine.tuning.compiled import CompiledBody
+from tests.engine.test_references import packed_logits, params_of
+from tests.support.checkpoints import random_checkpoint
+from tests.support.cores import tokens_of
+from tests.support.tiny import FIXTURES, LLADA, TASKS, chat, greedy, is_right, reference
+
+
+def config(model=LLADA, **settings):
+    return DFastLLMConfig(model=str(model), dtype="float32", threads=1, **settings)
+
+
+def check_reference_cases(engine):
+    cases = reference("tiny-llada")["cases"]
+    params = [params_of(case, ignore_eos=True) for case in cases]
+    outputs = engine.generate_batch([case["prompt_ids"] for case in cases], params)
+    assert tokens_of(outputs) == [case["output_ids"] for case in cases]
+
+
+@pytest.mark.parametrize("name", linear.LAYOUTS)
+def test_every_layout_of_the_weights_gives_the_reference_tokens(monkeypatch, name):
+    monkeypatch.setattr(linear, "_SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(linear, "_race", lambda _: name)
+    with DFastLLMEngine(config()) as engine:
+        layer = engine._core.model.module.model.layers[0].mlp.up_proj
+        assert isinstance(layer, linear.OneDnnLinear) == (name == "oneDNN")
+        check_reference_cases(engine)
+
+
+@pytest.mark.parametrize("layout", [lambda _: torch.ops.mkldnn.gone, lambda _: torch.nn.Identity()])
+def test_a_layout_that_is_missing_or_wrong_cannot_win(monkeypatch, layout):
+    monkeypatch.setattr(linear, "LAYOUTS", {"stock": linear.LAYOUTS["stock"], "bad": layout})
+    assert linear.use_fastest_layout(torch.nn.Sequential(torch.nn.Linear(512, 512))) == "stock"
+
+
+@pytest.mark.timeout(600)
+def test_a_compiled_model_gives_the_reference_tokens_and_never_compiles_again():
+    with DFastLLMEngine(config(compile=True)) as engine:
+        body = engine._core.model.body
+        assert isinstance(body, CompiledBody)
+        body._stance = "fail_on_recompile"
+        graphs = counters["stats"]["unique_graphs"]
+        check_reference_cases(engine)
+        assert engine.generate([5], greedy(max_tokens=1)).finished
+        assert counters["stats"]["unique_graphs"] == graphs > 0
+
+
+def test_without_a_compiler_the_model_runs_plain_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
+    with DFastLLMEngine(config(compile=True)) as engine:
+        assert engine.generate(chat("copy 123"), greedy()).outputs[0].text == "123"
+    assert "the model runs uncompiled" in caplog.text
+
+
+def test_an_int8_model_is_still_accurate():
+    with DFastLLMEngine(config(quantization="int8")) as engine:
+        prompts = [chat(task["prompt"]) for task in TASKS]
+        outputs = engine.generate_batch(prompts, greedy(max_tokens=48, block_length=16))
+    assert sum(is_right(t, o.outputs[0].text) for t, o in zip(TASKS, outputs, strict=True)) >= 196
+
+
+@pytest.mark.parametrize("name", ["tiny-llada2-moe", "tiny-dream", "gpt2"])
+def test_int8_stores_every_kind_of_matrix_in_bytes_and_stays_close(tmp_path, name):
+    folder = FIXTURES / name
+    if name == "gpt2":
+        stored = {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
+        fields = {"initializer_range": 0.1, "num_key_value_heads": 4}
+        random_checkpoint(folder := tmp_path / name, name, fields, stored)
+    exact, small = (load_model(config(folder, quantization=each)) for each in (None, "int8"))
+    for key, weight in small.module.base_model.named_parameters():
+        if weight.dim() > 1 and not any(w in key for w in ("embed", "wte", "wpe", "gate.weight")):
+            assert weight.qdata.dtype == torch.int8, key
+    expected, actual = (packed_logits(m, [list(range(40))], [None])[0] for m in (exact, small))
+    assert 0 < ((actual - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.05
+    with DFastLLMEngine(config(folder, quantization="int8")) as engine:
+        assert len(engine.generate([5], greedy(ignore_eos=True)).outputs[0].token_ids) == 16
