@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ValidationError
+from dfastllm.engine.tuning.lean import LeanBody
 from tests.support.checkpoints import EXPERTS, copy_checkpoint, plain_loop, random_checkpoint
 from tests.support.tiny import chat, greedy
 
@@ -83,6 +84,7 @@ def test_standard_mode_equals_the_plain_loop(tmp_path, name):
     length = 64 if loop["block"] == 32 else 21
     with load(tmp_path / name) as engine:
         assert engine.get_health().family == family
+        assert isinstance(engine._core.model.body, LeanBody) == (twin != "modernbert")
         params = greedy(mode="standard", max_tokens=length, ignore_eos=True)
         for prompt, output in zip(PROMPTS, engine.generate_batch(PROMPTS, params), strict=True):
             assert output.outputs[0].token_ids == plain_loop(model, prompt, length, **loop)

@@ -12,9 +12,9 @@ from dfastllm import DFastLLMConfig
 from dfastllm.engine.attention import varlen
 from dfastllm.engine.attention.looped import LoopedAttention
 from dfastllm.engine.attention.varlen import VarlenAttention
-from dfastllm.engine.models.model import build_twin, stock_body
+from dfastllm.engine.models.model import build_twin
 from dfastllm.engine.tuning import warm_up
-from dfastllm.engine.tuning.last_layer import trimmed_body
+from dfastllm.engine.tuning.lean import LeanBody
 from tests.engine.test_references import params_of
 from tests.support.cores import add, core_on, run, tokens_of
 from tests.support.tiny import TRAINED, greedy, reference
@@ -52,14 +52,13 @@ def on_meta(model, kernel):
     module = build_twin(model.family, config, torch.device("meta"), torch.bfloat16)
     if any(name.endswith(".experts") for name, _ in module.named_modules()):
         module.set_experts_implementation("grouped_mm")
-    body = trimmed_body(module) or stock_body(module)
-    return replace(model, module=module, body=body, kernel=kernel)
+    return replace(model, module=module, body=LeanBody(module), kernel=kernel)
 
 
 def launches_of_two_steps(model, copies):
     core = core_on(model, max_batch_size=256, max_tokens_per_batch=20_000, prefix_reuse=False)
     for row, params in enumerate(EVERY_OPTION * copies):
-        add(core, [5] * (3 + row % 7), params.replace(block_length=8, max_parallel_tokens=1))
+        add(core, [5] * (9 + row % 7), params.replace(block_length=8, max_parallel_tokens=1))
     steps = []
     for _ in range(2):
         with Launches() as launches:

@@ -7,8 +7,10 @@ import torch
 from dfastllm import SamplingParams
 from dfastllm.engine.attention.kv_pool import KVPool
 from dfastllm.engine.attention.segments import Grid, Segment
+from dfastllm.engine.core import EngineCore
 from dfastllm.engine.models.family import Attention
 from dfastllm.engine.models.model import kv_shape
+from dfastllm.engine.tuning.lean import LeanBody
 from tests.support.tiny import TASKS, TRAINED, chat, greedy, is_right, reference
 
 CASES = [(name, case) for name in TRAINED for case in reference(name)["cases"]]
@@ -33,8 +35,6 @@ def params_of(case, **more):
 
 @pytest.mark.parametrize(("name", "case"), CASES, ids=[case["id"] for _, case in CASES])
 def test_a_case_alone_matches_in_tokens_and_in_the_order_of_commits(engines, name, case):
-    from dfastllm.engine.core import EngineCore
-
     engine = engines(name)
     core = EngineCore(engine._core.model, engine.config)
     request = core.intake.prepare("case", case["messages"], params_of(case, ignore_eos=True))
@@ -74,6 +74,7 @@ def packed_logits(model, sequences, grids):
 @pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe"])
 def test_logits_match_alone_and_packed(engines, name):
     model, entries = engines(name)._core.model, reference(name)["forward"]
+    assert isinstance(model.body, LeanBody)
     # The makers pad an end-aligned prompt on the left; we shift the grid instead.
     is_padded = model.family.attention is Attention.END_ALIGNED
     pads = [is_padded * next(i for i, t in enumerate(e["input_ids"]) if t != PAD) for e in entries]

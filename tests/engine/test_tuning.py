@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine
 from dfastllm.engine.models.loader import load_model
-from dfastllm.engine.tuning import linear
+from dfastllm.engine.tuning import lean, linear
 from dfastllm.engine.tuning.compiled import CompiledBody
 from tests.engine.test_references import packed_logits, params_of
 from tests.support.checkpoints import random_checkpoint
@@ -39,6 +39,13 @@ def test_every_layout_of_the_weights_gives_the_reference_tokens(monkeypatch, nam
 def test_a_layout_that_is_missing_or_wrong_cannot_win(monkeypatch, layout):
     monkeypatch.setattr(linear, "LAYOUTS", {"stock": linear.LAYOUTS["stock"], "bad": layout})
     assert linear.use_fastest_layout(torch.nn.Sequential(torch.nn.Linear(512, 512))) == "stock"
+
+
+def test_lean_layers_that_give_other_numbers_are_not_used(monkeypatch, caplog):
+    monkeypatch.setattr(lean, "silu", lambda hidden, **_: hidden)
+    with DFastLLMEngine(config()) as engine:
+        check_reference_cases(engine)
+    assert "the stock layers run" in caplog.text
 
 
 @pytest.mark.timeout(600)

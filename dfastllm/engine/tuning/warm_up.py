@@ -15,7 +15,7 @@ from dfastllm.engine.attention.segments import Grid, Kernel, Segment
 from dfastllm.engine.attention.varlen import VarlenAttention
 from dfastllm.engine.models.model import Model, kv_shape
 from dfastllm.engine.tuning.compiled import BUCKETS, CompiledBody
-from dfastllm.engine.tuning.last_layer import trimmed_body
+from dfastllm.engine.tuning.lean import LeanBody, has_lean_body
 from dfastllm.engine.tuning.linear import use_fastest_layout
 from dfastllm.errors import describe
 from dfastllm.settings import DFastLLMConfig
@@ -47,7 +47,12 @@ def tuned(model: Model, config: DFastLLMConfig) -> Model:
             return _compiled(model)
     if model.device.type == "cpu" and not config.quantization:
         logger.debug("Weights have the %s layout", use_fastest_layout(model.module))
-    return replace(model, body=trimmed_body(model.module) or model.body)
+    if has_lean_body(model.module):
+        with _falling_back("The lean layer code", "the stock layers run"):
+            lean = replace(model, body=LeanBody(model.module))
+            _check_body(lean, model, BUCKETS[1])
+            return lean
+    return model
 
 
 def with_fused_attention(model: Model) -> Model:
@@ -97,18 +102,21 @@ def _use_grouped_experts(model: Model) -> None:
     module.set_experts_implementation("eager")
 
 
-@torch.inference_mode()
 def _compiled(model: Model) -> Model:
     logger.info("Compiling, which can take minutes")
     body = CompiledBody(model.body, model.device)
     fast = replace(model, body=body)
     for count in (*BUCKETS, BUCKETS[-1] + 8):
         for _ in range(_GRAPH_WARM_UP_RUNS if model.device.type == "cuda" else 1):
-            hidden = _sample_pass(fast, count - 1)
-        # The median, because rounding can send a few tokens to other experts.
-        _check_close(_row_errors(hidden, _sample_pass(model, count - 1)).median())
+            _check_body(fast, model, count - 1)
     body.freeze()
     return fast
+
+
+@torch.inference_mode()
+def _check_body(fast: Model, plain: Model, count: int) -> None:
+    # The median, because rounding can send a few tokens to other experts.
+    _check_close(_row_errors(_sample_pass(fast, count), _sample_pass(plain, count)).median())
 
 
 def _sample_pass(model: Model, count: int) -> torch.Tensor:
