@@ -1,8 +1,8 @@
 """Batch inference for diffusion language models."""
 
-from typing import TYPE_CHECKING, Any
+import importlib
+import typing
 
-from dfastllm.chunks import StreamChunk
 from dfastllm.errors import (
     BrokerError,
     DFastLLMError,
@@ -14,13 +14,26 @@ from dfastllm.errors import (
     TimeoutError,
     ValidationError,
 )
-from dfastllm.outputs import CompletionOutput, RequestMetrics, RequestOutput, TokenLogprob
-from dfastllm.params import SamplingParams
-from dfastllm.settings import DFastLLMConfig
 from dfastllm.states import EngineState, RequestState
 
-if TYPE_CHECKING:
+if typing.TYPE_CHECKING:
+    from dfastllm.chunks import StreamChunk
     from dfastllm.engine.engine import DFastLLMEngine
+    from dfastllm.outputs import CompletionOutput, RequestMetrics, RequestOutput, TokenLogprob
+    from dfastllm.params import SamplingParams
+    from dfastllm.settings import DFastLLMConfig
+
+# Imported on first use: the engine needs torch, and even pydantic would slow down `--help`.
+_MODULE_OF = {
+    "CompletionOutput": "outputs",
+    "DFastLLMConfig": "settings",
+    "DFastLLMEngine": "engine.engine",
+    "RequestMetrics": "outputs",
+    "RequestOutput": "outputs",
+    "SamplingParams": "params",
+    "StreamChunk": "chunks",
+    "TokenLogprob": "outputs",
+}
 
 __all__ = [
     "BrokerError",
@@ -45,12 +58,11 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name != "DFastLLMEngine":
+def __getattr__(name: str) -> typing.Any:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'dfastllm' has no attribute {name!r}")
-    from dfastllm.extras import require_extra
+    if name == "DFastLLMEngine":
+        from dfastllm.extras import require_extra
 
-    require_extra("worker")
-    from dfastllm.engine.engine import DFastLLMEngine
-
-    return DFastLLMEngine
+        require_extra("worker")
+    return getattr(importlib.import_module(f"dfastllm.{_MODULE_OF[name]}"), name)

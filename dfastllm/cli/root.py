@@ -9,6 +9,28 @@ import click
 
 from dfastllm.errors import DFastLLMError
 
+# Here, because importing every command to ask it would take `--help` most of a second.
+SUMMARIES = {
+    "Answer prompts": {
+        "run": "Answer every row of a file; resumes if run again.",
+        "generate": "Answer one prompt, and show it as it is denoised.",
+        "compare": "Try each decoding mode on a sample of a file's rows.",
+    },
+    "Detached jobs": {
+        "submit": "Upload a file as a job, and print the job's id.",
+        "results": "Write a job's results, in input order.",
+        "retry": "Queue a job's failed and aborted rows again.",
+        "abort": "Abort a request, or a job's unfinished rows.",
+        "delete": "Stop a job, and remove it with its results.",
+    },
+    "Operate": {
+        "worker": "Load a model and serve a queue.",
+        "gateway": "Serve OpenAI's API in front of queues.",
+        "status": "Show the queue or one job, and why it is stuck.",
+        "dead": "List, retry or purge the requests that were given up.",
+    },
+}
+
 
 class Exit(IntEnum):
     """Exit statuses."""
@@ -37,6 +59,11 @@ class _Commands(click.Group):
             command: click.Command = entry.load()
             return command
         return None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for section, summaries in SUMMARIES.items():
+            with formatter.section(section):
+                formatter.write_dl([(name.ljust(8), text) for name, text in summaries.items()])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
