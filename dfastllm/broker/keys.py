@@ -7,6 +7,7 @@ class Keys:
     def __init__(self, queue: str) -> None:
         self.prefix = f"dfastllm:{{{queue}}}:"
         self.work_channel = f"{self.prefix}work"
+        self.open_batches = f"{self.prefix}open-batches"
 
     def abort(self, request_or_job_id: str) -> str:
         """The key whose existence aborts a request, or all the rows of a job."""
@@ -19,3 +20,19 @@ class Keys:
     def results(self, job_id: str) -> str:
         """A job's result stream, and the channel that announces additions to it."""
         return f"{self.prefix}job:{job_id}:results"
+
+    def index(self, kind: str, owner: str) -> str:
+        """The ids of an owner's files or batches."""
+        return f"{self.prefix}{kind}:{owner}"
+
+    def record(self, kind: str, owner: str, record_id: str) -> str:
+        """A file or a batch. The owner is in the name, so no lookup can reach another's."""
+        return f"{self.index(kind, owner)}:{record_id}"
+
+    def once(self, owner: str, key_hash: str) -> str:
+        """What an Idempotency-Key was first used for."""
+        return f"{self.prefix}once:{owner}:{key_hash}"
+
+    def rate(self, owner: str) -> str:
+        """How much of its rate limit an owner has used."""
+        return f"{self.prefix}rate:{owner}"

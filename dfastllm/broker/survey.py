@@ -74,6 +74,12 @@ async def survey(connection: Connection) -> Survey:
     )
 
 
+async def serving_workers(connection: Connection) -> tuple[list[WorkerInfo], WorkerInfo | None]:
+    """Return the live workers, and the last one that was heard from, however long ago."""
+    live, last = await connection.run("serving", [])
+    return [WorkerInfo.decode(info) for info in live], WorkerInfo.decode(last) if last else None
+
+
 async def dead_letters(connection: Connection) -> AsyncIterator[DeadLetter]:
     """Yield the dead letters, oldest first."""
     cursor = "0"

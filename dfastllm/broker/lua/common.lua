@@ -2,7 +2,8 @@
 --
 --   requests:P       stream  waiting and running entries of priority P; deleted as they finish
 --   leases:P         zset    claimed request -> when its lease ends; 0 once it is handed back
---   lanes            hash    cursor:P (last entry claimed), waiting:P (a count), served:P (a time)
+--   lanes            hash    cursor:P (last entry claimed), waiting:P (a count), served:P (a time),
+--                            worker (the last one's description, which outlives it)
 --   request:ID       hash    a request's state; a row's ID is JOB:ROW, and starts at its first claim
 --   progress:ID      string  the log of its committed tokens; only ever appended to
 --   reply:ID         stream  its chunks, then one terminal event
@@ -14,6 +15,15 @@
 --   workers          zset    worker -> when it counts as gone
 --   worker:ID        hash    its model, its load and its last claim
 --   dead             stream  entries that were given up
+--
+-- Gateways keep these under their first queue. OWNER is a hash of an API key.
+--
+--   file:OWNER:ID    hash    info, expires, its chunks by number, and readers (batches that need it)
+--   batch:OWNER:ID   hash    info, expires, cancelled (a time), closed, input (a key) and token
+--   file:OWNER, batch:OWNER  zset  the ids, which sort by age
+--   open-batches     zset    an unfinished batch's key -> when its lease ends, or it is next due
+--   once:OWNER:HASH  hash    what an Idempotency-Key was first used for
+--   rate:OWNER       string  when the owner's allowance is whole again
 --
 -- Nothing unfinished has a TTL, and everything finished has one. A failing script is not undone,
 -- so each checks before it writes, and deletes the request's entry last. Payloads are never

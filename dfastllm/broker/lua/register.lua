@@ -16,6 +16,7 @@ if other then
   if other_model and other_model ~= model then return other_info end
 end
 call('HSET', worker_key(worker), 'model', model, 'info', info)
+call('HSET', lanes_key, 'worker', info)
 call('PEXPIRE', worker_key(worker), ttl_ms)
 call('ZADD', workers_key, now + ttl_ms, worker)
 call('PEXPIREAT', workers_key, call('ZRANGE', workers_key, -1, -1, 'WITHSCORES')[2])

@@ -1,0 +1,56 @@
+"""What gateways share about their callers: rate limits and Idempotency-Keys."""
+
+from typing import Literal, NamedTuple, TypeAlias
+
+from dfastllm.broker.connection import Connection, milliseconds
+from dfastllm.errors import ValidationError
+
+Ending: TypeAlias = Literal["answered", "failed", "abandoned"]
+
+
+class Allowance(NamedTuple):
+    """What is left of a rate limit. `wait_seconds` is 0 unless the call was refused."""
+
+    calls_left: int
+    wait_seconds: float
+
+
+class Once(NamedTuple):
+    """A use of an Idempotency-Key: whose it is, its hash, and the hash of what it came with."""
+
+    owner: str
+    key_hash: str
+    digest: str
+
+
+def reused_key() -> ValidationError:
+    """Return the error for an Idempotency-Key that comes with other content than at first."""
+    message = "this Idempotency-Key was already used with other content: choose another"
+    return ValidationError(message, field="Idempotency-Key")
+
+
+async def spend_call(connection: Connection, owner: str, per_minute: int) -> Allowance:
+    """Count a call against an owner's rate limit, if it has room."""
+    left, wait_ms = await connection.run("rate_spend", [connection.keys.rate(owner), per_minute])
+    return Allowance(left, wait_ms / 1000)
+
+
+async def join_run(
+    connection: Connection, once: Once, caller: str, run_seconds: float
+) -> tuple[str, int]:
+    """Return the id and Unix time of the key's run. If it had none, `caller` is that id."""
+    key = connection.keys.once(once.owner, once.key_hash)
+    ttl = milliseconds(run_seconds + connection.settings.retention_seconds)
+    reply = await connection.run("run_join", [key, once.digest, caller, ttl])
+    if reply is None:
+        raise reused_key()
+    return reply[0].decode(), int(reply[1]) // 1000
+
+
+async def leave_run(
+    connection: Connection, once: Once, run_id: str, caller: str, ending: Ending
+) -> bool:
+    """Stop waiting for a run, and return whether it is now of no use to anybody."""
+    key = connection.keys.once(once.owner, once.key_hash)
+    ttl = milliseconds(connection.settings.retention_seconds)
+    return bool(await connection.run("run_leave", [key, run_id, caller, ending, ttl]))

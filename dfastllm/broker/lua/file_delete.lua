@@ -1,0 +1,11 @@
+#!lua flags=allow-oom
+-- Delete a file. While a batch has yet to read it, it is only hidden.
+local key, index, id = take(), take(), take()
+
+call('ZREM', index, id)
+if tonumber(call('HGET', key, 'readers') or 0) > 0 then
+  call('HSET', key, 'expires', now)
+else
+  call('UNLINK', key)
+end
+return 1

@@ -1,0 +1,19 @@
+#!lua flags=allow-oom
+-- Leave a run that was 'answered', that 'failed', or that its caller has 'abandoned'. Returns 1 if
+-- the caller should abort it. The key forgets a run before that abort, so a retry either joins in
+-- time to keep the run alive or starts another, and never reads a truncated one.
+local key, run, caller, ending, ttl_ms = take(), take(), take(), take(), take()
+
+if call('HGET', key, 'run') ~= run then return ending ~= 'answered' and 1 or 0 end
+call('HDEL', key, 'caller:' .. caller)
+if ending == 'answered' then
+  if call('HSETNX', key, 'answered', 1) == 1 then call('PEXPIRE', key, ttl_ms) end
+  return 0
+end
+if ending == 'abandoned' then
+  for _, field in ipairs(call('HKEYS', key)) do
+    if field == 'answered' or string.match(field, '^caller:') then return 0 end
+  end
+end
+call('DEL', key)
+return 1

@@ -1,0 +1,169 @@
+"""The gateway's files and batches. Their descriptions are opaque here, and a file is its chunks."""
+
+import secrets
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from dfastllm.broker.callers import Once, reused_key
+from dfastllm.broker.connection import Argument, Connection, milliseconds
+from dfastllm.broker.jobs import MEMORY_SHARE
+from dfastllm.broker.requests import memory_full
+from dfastllm.errors import BrokerError, NotFoundError
+
+Kind: TypeAlias = Literal["file", "batch"]
+
+_LIST_PAGE = 100
+
+
+class Record(NamedTuple):
+    """A description, and for a batch the Unix time at which it was asked to cancel."""
+
+    info: bytes
+    cancelling_at: int | None
+
+
+class LeaseLostError(BrokerError):
+    """Another gateway has taken the batch over."""
+
+
+@dataclass(frozen=True, slots=True)
+class Records:
+    """One owner's files and batches. Nothing here can reach another's."""
+
+    connection: Connection
+    owner: str
+
+    async def get(self, kind: Kind, record_id: str) -> Record | None:
+        """Return a record, unless it is unknown, deleted or expired."""
+        reply = await self.connection.run("record_read", [self._key(kind, record_id)])
+        return _record(reply) if reply else None
+
+    async def scan(
+        self, kind: Kind, after: str = "", *, newest_first: bool = True
+    ) -> AsyncGenerator[Record]:
+        """Yield the records behind an id, which need not exist any more."""
+        index = self.connection.keys.index(kind, self.owner)
+        cursor: Argument | None = after
+        while cursor is not None:
+            arguments = [index, cursor, int(newest_first), _LIST_PAGE]
+            cursor, page = await self.connection.run("record_list", arguments)
+            for reply in page:
+                yield _record(reply)
+
+    async def write_chunk(
+        self, file_id: str, number: int, data: bytes, keep_seconds: float, *, needs_room: bool
+    ) -> None:
+        """Store a chunk of an unpublished file, within the jobs' memory share if `needs_room`."""
+        share = str(MEMORY_SHARE) if needs_room else ""
+        key, ttl = self._key("file", file_id), milliseconds(keep_seconds)
+        status, *details = await self.connection.run("file_write", [key, number, data, ttl, share])
+        if status == b"memory":
+            raise memory_full(*details)
+        if status == b"lost":
+            raise BrokerError(f"Redis has lost part of {file_id}")
+
+    async def read_chunk(self, file_id: str, number: int) -> bytes:
+        """Return a chunk of a file."""
+        key = self._key("file", file_id)
+        data: bytes | None = await self.connection.run("file_read", [key, number])
+        if data is None:
+            raise NotFoundError(f"{file_id} is gone")
+        return data
+
+    async def add_file(
+        self, file_id: str, info: bytes, seconds: float, num_chunks: int, once: Once | None
+    ) -> Record:
+        """Publish a file whose chunks are stored. For a retry, return the first one instead."""
+        if record := await self._add(
+            "file", file_id, info, seconds, once, last_chunk=num_chunks - 1
+        ):
+            return record
+        raise BrokerError(f"Redis has lost part of {file_id}")
+
+    async def delete_file(self, file_id: str) -> None:
+        """Delete a file, published or not. A batch that has yet to read it still can."""
+        index = self.connection.keys.index("file", self.owner)
+        await self.connection.run("file_delete", [self._key("file", file_id), index, file_id])
+
+    async def add_batch(
+        self, batch_id: str, info: bytes, seconds: float, file_id: str, once: Once | None
+    ) -> Record | None:
+        """Open a batch on a file; None if that is gone. For a retry, return the first batch."""
+        input_key = self._key("file", file_id)
+        return await self._add("batch", batch_id, info, seconds, once, input_key=input_key)
+
+    async def cancel_batch(self, batch_id: str) -> Record | None:
+        """Ask for a batch to be cancelled. If it is too late, `cancelling_at` stays None."""
+        arguments = [self._key("batch", batch_id), self.connection.keys.open_batches]
+        reply = await self.connection.run("batch_cancel", arguments)
+        return _record(reply) if reply else None
+
+    def _key(self, kind: Kind, record_id: str) -> str:
+        return self.connection.keys.record(kind, self.owner, record_id)
+
+    async def _add(
+        self,
+        kind: Kind,
+        record_id: str,
+        info: bytes,
+        seconds: float,
+        once: Once | None,
+        *,
+        last_chunk: Argument = "",
+        input_key: str = "",
+    ) -> Record | None:
+        keys = self.connection.keys
+        arguments: list[Argument] = [self._key(kind, record_id), keys.index(kind, self.owner)]
+        arguments += [record_id, info, milliseconds(seconds)]
+        arguments += [keys.once(once.owner, once.key_hash), once.digest] if once else ["", ""]
+        arguments.append(milliseconds(self.connection.settings.retention_seconds))
+        arguments += [last_chunk, input_key, keys.open_batches, str(MEMORY_SHARE)]
+        status, *details = await self.connection.run("record_add", arguments)
+        if status == b"conflict":
+            raise reused_key()
+        if status == b"memory":
+            raise memory_full(*details)
+        return _record(details) if status == b"ok" else None
+
+
+@dataclass(frozen=True, slots=True)
+class BatchLease:
+    """The sole right, for a while, to move an open batch on. `record` is as it was claimed."""
+
+    connection: Connection
+    key: bytes
+    token: str
+    record: Record
+
+    async def save(self, info: bytes, *, needs_input: bool, is_closed: bool) -> Record:
+        """Store the batch's description. A closed batch can no longer be cancelled."""
+        arguments: list[Argument] = [self.key, self.token, info, int(needs_input), int(is_closed)]
+        if reply := await self.connection.run("batch_save", arguments):
+            return _record(reply)
+        raise LeaseLostError("another gateway has taken the batch over")
+
+    async def hold(self, action: Literal["renew", "release", "end"], seconds: float = 0) -> bool:
+        """Keep the batch for some seconds, leave it for that long, or leave it for good.
+
+        Returns:
+            Whether the lease still held.
+        """
+        arguments: list[Argument] = [self.key, self.connection.keys.open_batches, self.token]
+        arguments += [action, milliseconds(seconds)]
+        return bool(await self.connection.run("batch_hold", arguments))
+
+
+async def claim_batch(connection: Connection, lease_seconds: float) -> BatchLease | float:
+    """Lease a batch that is due; or else return the seconds, perhaps infinite, until one is."""
+    token = secrets.token_hex(8)
+    arguments: list[Argument] = [connection.keys.open_batches, token, milliseconds(lease_seconds)]
+    wait_ms, *claim = await connection.run("batch_claim", arguments)
+    if claim:
+        return BatchLease(connection, claim[0], token, _record(claim[1:]))
+    return float("inf" if wait_ms < 0 else wait_ms / 1000)
+
+
+def _record(reply: list[Any]) -> Record:
+    info, cancelled_ms = reply
+    return Record(info, None if cancelled_ms is None else int(cancelled_ms) // 1000)
