@@ -70,6 +70,27 @@ services:
               count: all
               capabilities: [gpu]
 
+  gateway:
+    build:
+      context: .
+      dockerfile: producer/Dockerfile
+    command: [gateway, --host, 0.0.0.0, --port, "8000"]
+    environment:
+      <<: *queue
+      DFASTLLM_API_KEY: ${API_KEY:-}
+    ports:
+      - 127.0.0.1:8000:8000
+    depends_on: *after-redis
+    healthcheck:
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request; urllib.request.urlopen('http://127.0.0.1:8000/healthz')
+      interval: 15s
+    stop_grace_period: 30s
+    restart: unless-stopped
+
   producer:
     profiles: [jobs]
     build:

@@ -3,11 +3,11 @@
 import os
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import Field, field_validator
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from dfastllm.errors import ValidationError
 from dfastllm.validation import check_name, from_pydantic, unknown_field
@@ -153,6 +153,45 @@ class WorkerSettings(Settings):
         """`priorities`, as numbers."""
         first, last = sorted((int(self.priorities[0]), int(self.priorities[-1])))
         return range(first, last + 1)
+
+
+class GatewaySettings(Settings):
+    """Where the gateway listens, whom it lets in, and its limits."""
+
+    gateway_host: str = Field("127.0.0.1", min_length=1)
+    """The address to listen on."""
+    gateway_port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on; 0 takes any that is free."""
+    gateway_queues: Annotated[list[str], NoDecode] = []
+    """A queue to serve, as QUEUE or MODEL=QUEUE; repeatable. The first holds files and batches."""
+    api_key: Annotated[list[str], NoDecode] = Field([], repr=False)
+    """A key that callers must give; repeatable. DFASTLLM_API_KEY hides it from other users."""
+    rate_limit: int | None = Field(None, ge=1, le=10**7)
+    """Most calls a minute for each key, over all gateways."""
+    request_timeout: float = Field(300, gt=0, le=1e6)
+    """Seconds until an unfinished completion is aborted, or a silent upload dropped."""
+    chat_max_tokens: int = Field(128, ge=1, le=2**20)
+    """max_tokens for a chat request that gives none."""
+    max_body_bytes: int = Field(4 * 2**20, ge=1)
+    """The largest JSON body."""
+    max_upload_bytes: int = Field(200 * 2**20, ge=1)
+    """The largest file."""
+    drain_seconds: float = Field(10, ge=0)
+    """On SIGTERM, how long open requests get before they are aborted."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to log."""
+
+    @field_validator("gateway_queues", "api_key", mode="before")
+    @classmethod
+    def _split_at_commas(cls, value: Any, info: pydantic.ValidationInfo) -> list[str]:
+        given = value if isinstance(value, list | tuple) else [value]
+        if all(isinstance(each, str) for each in given):
+            words = [word.strip() for each in given for word in each.split(",")]
+            if all(words):
+                return words
+        # Not pydantic's error, which would quote a key.
+        name = str(info.field_name)
+        raise ValidationError(f"each {name} must be text, and not empty", field=name)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

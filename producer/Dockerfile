@@ -1,7 +1,7 @@
 # Build from the repository's root: docker build -f producer/Dockerfile .
 FROM python:3.11-slim
 COPY . /source
-RUN pip install --no-cache-dir "/source[parquet]" \
+RUN pip install --no-cache-dir "/source[gateway,parquet]" \
     && useradd --uid 10001 --create-home dfastllm \
     && install -d -o dfastllm /jobs
 USER 10001

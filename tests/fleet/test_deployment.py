@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 import kubernetes_validate
+import openai
 import pytest
 import yaml
 
@@ -40,6 +41,7 @@ def parse_flags(arguments):
 def services():
     profiles = [part for name in ("gpu", "jobs", "monitoring") for part in ("--profile", name)]
     environment = {**os.environ, "REDIS_PASSWORD": "s3cret", "MODEL": LLADA, "QUEUE": "composed"}
+    environment["API_KEY"] = "sk-composed"
     return yaml.safe_load(
         check(tool("docker-compose"), *profiles, "config", cwd=ROOT, env=environment)
     )["services"]
@@ -86,9 +88,29 @@ def test_each_service_runs_as_a_plain_process(services):
                     check(*producer["args"], env=producer["env"]),
                     re.DOTALL,
                 )
+                check_gateway(services["gateway"], localised("gateway", server))
             finally:
                 worker.terminate()
         assert worker.returncode == 0
+
+
+def check_gateway(service, process):
+    port = str(free_port())
+    process["args"] = [{"8000": port, "0.0.0.0": "127.0.0.1"}.get(a, a) for a in process["args"]]
+    with subprocess.Popen(**process) as gateway:
+        try:
+            until(lambda: fetch(port, "/readyz")[0] == 200)
+            probe = service["healthcheck"]["test"][2:]
+            check(sys.executable, *(a.replace("8000", port) for a in probe))
+            assert fetch(port, "/v1/models")[0] == 401
+            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="sk-composed")
+            answer = client.chat.completions.create(
+                model=LLADA, messages=chat("sort 312"), temperature=0, max_tokens=16
+            )
+            assert answer.choices[0].message.content == "123"
+        finally:
+            gateway.terminate()
+    assert gateway.returncode == 0
 
 
 def test_a_real_prometheus_has_every_metric_of_the_dashboard_and_the_alerts(queue, tmp_path):

@@ -1,0 +1,43 @@
+"""A batch's description."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from dfastllm.broker.records import Record
+from dfastllm_producer.gateway.stored import Stored
+from dfastllm_producer.openai_format import BatchObject
+
+
+class BatchFailedError(Exception):
+    """Ends a batch as a whole, with entries for its `errors`."""
+
+    def __init__(self, *faults: dict[str, Any]) -> None:
+        super().__init__()
+        self.faults = list(faults)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(BatchObject, Stored):
+    """All that any gateway needs to move a batch on. Its job has the same id.
+
+    Attributes:
+        owner: Whose files it reads and writes.
+        input_chunks: Kept here, since the input may be deleted before it is read.
+        default_fields: Fixed at creation, so that every gateway makes the same rows.
+        output_seconds: How long its output files are kept.
+        queue: Where its job is; None until the input has been checked.
+        result_file_ids: Chosen before the two files are written, so that a second try rewrites
+            them.
+    """
+
+    owner: str
+    input_chunks: int
+    default_fields: dict[str, Any]
+    output_seconds: int
+    queue: str | None = None
+    result_file_ids: list[str] | None = None
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        """Read a record. The wish to cancel is stored apart, since any gateway may write it."""
+        return replace(cls.decode(record.info), cancelling_at=record.cancelling_at)

@@ -1,0 +1,85 @@
+"""From a finished job's results to a batch's output file and error file."""
+
+import asyncio
+from dataclasses import dataclass, replace
+
+from dfastllm.broker import jobs, wire
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.records import Records
+from dfastllm.broker.requests import MAX_CALL_ITEMS
+from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, ValidationError
+from dfastllm.states import RequestState
+from dfastllm_producer.gateway.batches.batch import Batch
+from dfastllm_producer.gateway.batches.intake import JOB_INFO
+from dfastllm_producer.gateway.errors import INTERNAL_MESSAGE
+from dfastllm_producer.gateway.files import FileWriter
+from dfastllm_producer.jobs.results import build_result
+from dfastllm_producer.openai_format import BATCH_EXPIRED, BatchEnding
+
+
+async def write_results(
+    records: Records, connection: Connection, batch: Batch, ending: BatchEnding
+) -> Batch:
+    """Publish the files that are not empty, and return the batch with them and its usage."""
+    assert batch.result_file_ids is not None
+    # They need no room of their own: compressed, they take the place of the job.
+    writers = [FileWriter(records, each, needs_room=False) for each in batch.result_file_ids]
+    lines, number = _Lines(batch, is_expired=ending == "expired"), 1
+    while number <= batch.total:
+        count = min(MAX_CALL_ITEMS, batch.total - number + 1)
+        events = (await jobs.read_rows(connection, batch.id, number, count)).events
+        if not all(events):
+            raise NotFoundError(f"job {batch.id} no longer has all its results")
+        texts = await asyncio.to_thread(lines.render, number, events)
+        for writer, text in zip(writers, texts, strict=True):
+            await writer.write(text)
+        number += len(events)
+    output_id, error_id = [
+        await _publish(writer, f"{batch.id}_{name}.jsonl", batch.output_seconds)
+        for writer, name in zip(writers, ("output", "error"), strict=True)
+    ]
+    return replace(
+        batch,
+        output_file_id=output_id,
+        error_file_id=error_id,
+        input_tokens=lines.input_tokens,
+        output_tokens=lines.output_tokens,
+    )
+
+
+async def _publish(writer: FileWriter, filename: str, seconds: int) -> str | None:
+    return (await writer.publish(filename, "batch_output", seconds)).id if writer.size else None
+
+
+@dataclass
+class _Lines:
+    batch: Batch
+    is_expired: bool
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    def render(self, first: int, events: list[wire.Event]) -> tuple[bytes, bytes]:
+        """Return the lines for the output file, and those for the error file."""
+        output, errors = [], []
+        for number, event in enumerate(events, start=first):
+            outcome = self._public_outcome(event)
+            result = build_result(self.batch.id, JOB_INFO, number, event[b"meta"], outcome)
+            if isinstance(outcome, wire.Answer) and result.state is RequestState.COMPLETED:
+                self.input_tokens += outcome.prompt_tokens
+                self.output_tokens += result.tokens
+                output.append(result.line() + "\n")
+                continue
+            if result.state is RequestState.ABORTED and self.is_expired:
+                result.row["error"] = BATCH_EXPIRED
+            errors.append(result.line() + "\n")
+        return "".join(output).encode(), "".join(errors).encode(errors="backslashreplace")
+
+    def _public_outcome(self, event: wire.Event) -> wire.Answer | DFastLLMError:
+        outcome = wire.decode_answer(event)
+        if isinstance(outcome, wire.Answer):
+            return replace(outcome, model=self.batch.model or outcome.model)
+        # A worker's own verdict with no fault behind it, such as that JSON ran out of room.
+        is_verdict = isinstance(outcome, GenerationError) and b"data" in event and not outcome.cause
+        if is_verdict or isinstance(outcome, ValidationError):
+            return outcome
+        return GenerationError(INTERNAL_MESSAGE)

@@ -1,0 +1,75 @@
+"""The loop, in every gateway, that visits whichever open batch is due."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from dfastllm.broker.records import BatchLease, claim_batch
+from dfastllm.errors import DFastLLMError
+from dfastllm_producer.gateway.batches.visit import Visit
+from dfastllm_producer.gateway.metrics import Metrics
+from dfastllm_producer.gateway.queues import Queues
+
+logger = logging.getLogger(__name__)
+
+_LEASE_SECONDS = 5.0
+_POLL_SECONDS = 1.0
+_MOST_VISITS = 4
+
+
+class Tender:
+    """Batches belong to no gateway: each visit takes a lease, which lapses if its gateway dies."""
+
+    def __init__(self, queues: Queues, metrics: Metrics) -> None:
+        self._queues, self._metrics = queues, metrics
+        self._bell = asyncio.Event()
+        self._places = asyncio.Semaphore(_MOST_VISITS)
+
+    def wake(self) -> None:
+        """Look for work now, rather than at the next poll."""
+        self._bell.set()
+
+    async def run(self) -> None:
+        """Tend batches until cancelled."""
+        async with asyncio.TaskGroup() as visits:
+            while True:
+                await self._places.acquire()
+                visits.create_task(self._visit(await self._next_lease()))
+
+    async def _next_lease(self) -> BatchLease:
+        while True:
+            self._bell.clear()
+            try:
+                claim = await claim_batch(self._queues.home, _LEASE_SECONDS)
+            except DFastLLMError:  # the connection reports an outage itself
+                claim = _POLL_SECONDS
+            if isinstance(claim, BatchLease):
+                return claim
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(claim, _POLL_SECONDS)):
+                    await self._bell.wait()
+
+    async def _visit(self, lease: BatchLease) -> None:
+        work = asyncio.create_task(self._work(lease))
+        try:
+            while True:
+                await asyncio.wait([work], timeout=_LEASE_SECONDS / 5)
+                if work.done():
+                    return work.result()
+                if not await lease.hold("renew", _LEASE_SECONDS):
+                    return None
+        except DFastLLMError as error:
+            logger.warning("A batch is left for a later visit: %s", error.message)
+        except Exception:  # one unreadable record must not stop the others
+            logger.exception("A batch is left for a later visit")
+        finally:
+            work.cancel()
+            self._places.release()
+            self.wake()
+
+    async def _work(self, lease: BatchLease) -> None:
+        visit = Visit(self._queues, lease)
+        await visit.make()
+        if ending := visit.batch.ending:
+            self._metrics.batches.labels(ending).inc()
+            logger.info("%s is %s", visit.batch.id, ending)

@@ -1,0 +1,104 @@
+"""Bodies in and out. What comes in is bounded in size and in silence."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+import pydantic
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from dfastllm.errors import ValidationError
+from dfastllm.settings import GatewaySettings
+from dfastllm.validation import from_pydantic
+from dfastllm_producer.gateway.errors import ApiError
+from dfastllm_producer.openai_format import list_body
+
+M = TypeVar("M", bound=pydantic.BaseModel)
+
+# ASCII, because some readers of events split lines at U+2028, and an error may quote a surrogate.
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Json(JSONResponse):
+    """A JSON answer."""
+
+    def render(self, content: Any) -> bytes:
+        """Encode it."""
+        return _encode(content).encode()
+
+
+def event(content: Any) -> bytes:
+    """Encode a server-sent event."""
+    return f"data: {_encode(content)}\n\n".encode()
+
+
+async def page(items: AsyncGenerator[dict[str, Any]], limit: int) -> Json:
+    """Return the first `limit` items as a list that says whether there are more."""
+    shown: list[dict[str, Any]] = []
+    async with aclosing(items):
+        async for item in items:
+            if len(shown) == limit:
+                return Json(list_body(shown, has_more=True))
+            shown.append(item)
+    return Json(list_body(shown))
+
+
+def too_large(what: str, limit: int) -> ApiError:
+    """Return the error for a body or a file that is over its limit."""
+    return ApiError(413, f"the {what} is larger than the limit of {limit:,} bytes")
+
+
+async def pieces(
+    request: Request, limit: int, refusal: ApiError, silence_seconds: float
+) -> AsyncGenerator[bytes]:
+    """Yield a body as it arrives. One that is declared over `limit` is refused unread."""
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise refusal
+    stream, size = request.stream(), 0
+    while True:
+        try:
+            async with asyncio.timeout(silence_seconds):
+                piece = await anext(stream, None)
+        except TimeoutError:
+            message = f"no more of the body arrived within {silence_seconds:g} s"
+            raise ApiError(504, message, headers={"Connection": "close"}) from None
+        if piece is None:
+            return
+        if (size := size + len(piece)) > limit:
+            raise refusal
+        yield piece
+
+
+async def read_object(request: Request, settings: GatewaySettings) -> dict[str, Any]:
+    """Return a body that is a JSON object."""
+    limit = settings.max_body_bytes
+    body = pieces(request, limit, too_large("body", limit), settings.request_timeout)
+    data = b"".join([piece async for piece in body])
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        cause = f" ({error})" if isinstance(error, json.JSONDecodeError) else ""
+        raise ValidationError(f"the body is not JSON{cause}") from None
+    if not isinstance(fields, dict):
+        raise ValidationError("the body must be a JSON object")
+    return fields
+
+
+def checked(model: type[M], fields: Mapping[str, Any]) -> M:
+    """Return fields as a model, in which null means not given; or raise their first fault."""
+    try:
+        return model.model_validate({n: value for n, value in fields.items() if value is not None})
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        if len(fault["loc"]) > 1:
+            raise fault_at(fault["loc"], fault["msg"]) from None
+        raise from_pydantic(error, model.model_fields) from None
+
+
+def fault_at(path: Sequence[str | int], complaint: str) -> ValidationError:
+    """Return the error for pydantic's complaint about a nested field."""
+    field = ".".join(map(str, path))[:200]
+    return ValidationError(f"{field}: {complaint[:1].lower()}{complaint[1:]}", field=field)

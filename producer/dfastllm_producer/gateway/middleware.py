@@ -1,0 +1,85 @@
+"""What happens around every call: its id, its errors, its metrics and its log line."""
+
+import logging
+import time
+import uuid
+from dataclasses import dataclass
+
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from dfastllm.errors import BrokerError, DFastLLMError
+from dfastllm_producer.gateway.bodies import Json, event
+from dfastllm_producer.gateway.deadlines import OpenCalls
+from dfastllm_producer.gateway.errors import to_api_error
+from dfastllm_producer.gateway.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+_CALLER_LEFT = 499  # nginx's status; it is only counted, never sent
+
+
+@dataclass(slots=True)
+class _Exchange:
+    """Adds `headers` to an answer, and notes how it began."""
+
+    send: Send
+    headers: dict[str, str]
+    status: int = 0
+    is_event_stream: bool = False
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            headers = MutableHeaders(scope=message)
+            headers.update(self.headers)
+            self.status = message["status"]
+            self.is_event_stream = headers.get("content-type", "").startswith("text/event-stream")
+        await self.send(message)
+
+
+class Envelope:
+    """ASGI middleware. It leaves `request_id`, and `headers` to add to, in the request's state."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics, open_calls: OpenCalls) -> None:
+        self._app = app
+        self._metrics = metrics
+        self._open_calls = open_calls
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Serve one call."""
+        started, request_id = time.perf_counter(), uuid.uuid4().hex
+        exchange = _Exchange(send, {"x-request-id": request_id})
+        scope["state"] = {"request_id": request_id, "headers": exchange.headers}
+        with self._metrics.open_requests.track_inprogress():
+            try:
+                async with self._open_calls.track():
+                    await self._app(scope, receive, exchange)
+            except ClientDisconnect:
+                exchange.status = _CALLER_LEFT
+            except Exception as error:
+                await _report(error, scope, receive, exchange)
+
+        # The route's pattern, never the path, which is the caller's text.
+        route = f"{scope['method']} {scope['route'].path}" if "route" in scope else "other"
+        seconds = time.perf_counter() - started
+        self._metrics.requests.labels(route, exchange.status).inc()
+        self._metrics.duration.labels(route).observe(seconds)
+        level = logging.INFO if scope["path"].startswith("/v1/") else logging.DEBUG
+        logger.log(level, "%s %s: %d in %.3f s", request_id, route, exchange.status, seconds)
+
+
+async def _report(error: Exception, scope: Scope, receive: Receive, exchange: _Exchange) -> None:
+    public, request_id = to_api_error(error), scope["state"]["request_id"]
+    if isinstance(error, BrokerError):
+        logger.warning("%s %s", request_id, error.message)
+    elif public.status == 500:
+        trace = None if isinstance(error, DFastLLMError) else error
+        logger.error("%s failed: %s", request_id, error, exc_info=trace)
+
+    if not exchange.status:
+        await Json(public.body, public.status, public.headers)(scope, receive, exchange)
+    elif exchange.is_event_stream:
+        await exchange({"type": "http.response.body", "body": event(public.body)})
+    # Any other answer is left unfinished, so the server cuts the connection and the caller knows.
+    exchange.status = public.status

@@ -1,0 +1,59 @@
+"""A completion's body, checked and in our terms."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dfastllm.broker.wire import params_fields
+from dfastllm.errors import ValidationError
+from dfastllm.params import SamplingParams
+from dfastllm.prompts import CleanPrompt, clean_prompt
+from dfastllm_producer import openai_format
+from dfastllm_producer.gateway.bodies import checked
+from dfastllm_producer.gateway.schemas import Delivery
+
+_MOST_PROMPTS = 1024
+
+
+def default_fields(url: str, chat_max_tokens: int) -> dict[str, Any]:
+    """Return what a body may leave out. A diffusion model needs a length, and a chat has none."""
+    return {"max_tokens": chat_max_tokens} if url == openai_format.CHAT_URL else {}
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """What a caller asks for. Each prompt becomes one request on the queue."""
+
+    url: str
+    prompts: list[CleanPrompt]
+    params: SamplingParams
+    delivery: Delivery
+
+    @classmethod
+    def parse(cls, url: str, body: Mapping[str, Any], chat_max_tokens: int) -> Self:
+        """Check a body as far as is possible without the model."""
+        delivery = checked(Delivery, body)
+        if delivery.stream_options and not delivery.stream:
+            raise ValidationError("stream_options needs stream to be true", field="stream_options")
+        rest = {name: value for name, value in body.items() if name not in Delivery.model_fields}
+        prompt, fields = openai_format.parse_body(url, rest)
+        params = SamplingParams(**default_fields(url, chat_max_tokens) | fields)
+
+        is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        prompts = prompt if is_several else [prompt]
+        if len(prompts) > _MOST_PROMPTS:
+            message = f"there are {len(prompts)} prompts, and the limit is {_MOST_PROMPTS}"
+            raise ValidationError(f"{message}: use a batch", field="prompt")
+        return cls(url, [clean_prompt(each) for each in prompts], params, delivery)
+
+    @property
+    def wants_usage(self) -> bool:
+        """Whether its stream ends with the token counts."""
+        options = self.delivery.stream_options
+        return bool(options and options.include_usage)
+
+    def content(self) -> bytes:
+        """Return what decides the answer, however the body was spelt."""
+        delivery = [self.delivery.model, self.delivery.stream, self.delivery.priority]
+        return json.dumps([*delivery, self.prompts, params_fields(self.params)]).encode()

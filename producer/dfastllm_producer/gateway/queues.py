@@ -1,0 +1,133 @@
+"""The queues behind the gateway, and which model each one serves."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.survey import serving_workers
+from dfastllm.errors import BrokerError, ModelNotFoundError
+from dfastllm.settings import QueueSettings
+from dfastllm.validation import check_name, invalid
+from dfastllm_producer.async_client import AsyncClient
+
+_FRESH_SECONDS = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """A queue, as it was last seen.
+
+    Attributes:
+        queue: Its name.
+        aliases: The names that the operator gave its model.
+        served: The names that its workers give it; with none alive, the last one's.
+        workers: How many are alive.
+    """
+
+    queue: str
+    aliases: Sequence[str]
+    served: Sequence[str]
+    workers: int
+
+    @property
+    def models(self) -> Sequence[str]:
+        """The names to show. Aliases hide the workers' own, which may be a folder."""
+        return self.aliases or self.served
+
+    def shown_name(self, requested: str) -> str:
+        """Return the model's name for an answer."""
+        return requested if requested in self.models or not self.models else self.models[0]
+
+
+class Queues:
+    """A client for each queue.
+
+    Args:
+        settings: What they share.
+        entries: Each is QUEUE or MODEL=QUEUE. With none, the queue that `settings` names.
+
+    Attributes:
+        home: The connection to the first queue, which also holds the gateway's own keys.
+    """
+
+    def __init__(self, settings: QueueSettings, entries: Sequence[str]) -> None:
+        self._settings = settings
+        self._aliases: dict[str, list[str]] = {}
+        for entry in entries or [settings.queue]:
+            model, has_model, queue = entry.rpartition("=")
+            taken = [alias for aliases in self._aliases.values() for alias in aliases]
+            if has_model and (not model or model in taken):
+                raise invalid("queue", entry, "must have a model name of its own before the '='")
+            aliases = self._aliases.setdefault(check_name("queue", queue), [])
+            aliases += [model] if has_model else []
+        self._clients: dict[str, AsyncClient] = {}
+        self._routes: list[Route] = []
+        self._stale_at = 0.0
+        self.home = self.connection(next(iter(self._aliases)))
+
+    def client(self, queue: str) -> AsyncClient:
+        """Return a queue's client."""
+        if queue not in self._clients:
+            self._clients[queue] = AsyncClient(**self._settings.model_dump() | {"queue": queue})
+        return self._clients[queue]
+
+    def connection(self, queue: str) -> Connection:
+        """Return the connection under a queue's client."""
+        return self.client(queue)._link.connection
+
+    async def routes(self) -> list[Route]:
+        """Look at every queue."""
+        # Meanwhile others go by the last look, or a burst of requests would each take one.
+        self._stale_at = time.monotonic() + _FRESH_SECONDS
+        self._routes = list(await asyncio.gather(*map(self._look, self._aliases)))
+        return self._routes
+
+    async def route(self, model: str) -> Route:
+        """Return the queue that serves a model.
+
+        Raises:
+            ModelNotFoundError: If none does.
+        """
+        if time.monotonic() < self._stale_at and (route := _match(self._routes, model)):
+            return route
+        routes = await self.routes()
+        if route := _match(routes, model):
+            return route
+        names = [name for route in routes for name in route.models or [route.queue]]
+        raise ModelNotFoundError(
+            f"there is no model {model[:200]!r}: the models are {', '.join(names)}",
+            requested_model=model,
+            available_models=names,
+        )
+
+    async def lacks_workers(self, queue: str) -> bool:
+        """Return whether a quick look shows that a queue has no worker."""
+        with suppress(BrokerError, TimeoutError):
+            async with asyncio.timeout(_FRESH_SECONDS):
+                return not (await self._look(queue)).workers
+        return False
+
+    async def close(self) -> None:
+        """Close every client."""
+        await asyncio.gather(*(client.close() for client in self._clients.values()))
+
+    async def _look(self, queue: str) -> Route:
+        live, last = await serving_workers(self.connection(queue))
+        served = sorted({worker.model for worker in live or ([last] if last else [])})
+        return Route(queue, self._aliases[queue], served, len(live))
+
+
+def _match(routes: Sequence[Route], model: str) -> Route | None:
+    # Of two queues with one model, the one with workers: the other is being retired.
+    named = [route for route in routes if model in route.aliases] or sorted(
+        (route for route in routes if model in route.served), key=lambda route: not route.workers
+    )
+    named += [route for route in routes if model == route.queue]
+    # Nobody knows the model of a queue that has never had a worker, and a scaler that starts
+    # from zero waits for a request.
+    if len(routes) == 1 and not routes[0].models:
+        return routes[0]
+    return named[0] if named else None

@@ -1,0 +1,83 @@
+"""The fields of request bodies that the gateway itself checks."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from dfastllm.validation import DEFAULT_PRIORITY
+
+DAY_SECONDS = 86400
+KEEP_SECONDS = 30 * DAY_SECONDS
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": DAY_SECONDS}
+_MetadataKey = Annotated[str, Field(max_length=64)]
+_MetadataValue = Annotated[str, Field(max_length=512)]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class StreamOptions(_Body):
+    """What a stream holds besides its text."""
+
+    include_usage: bool | None = None
+    """End with a chunk that has the token counts, and no choices."""
+    include_obfuscation: Literal[False] | None = None
+    """Chunks are never padded."""
+
+
+class Delivery(_Body):
+    """The fields of a completion that the gateway itself acts on."""
+
+    model_config = ConfigDict(extra="ignore", strict=True)
+
+    model: str = Field(min_length=1, max_length=4096)
+    """A name from /v1/models, or a queue's."""
+    stream: bool = False
+    """Answer with server-sent events."""
+    stream_options: StreamOptions | None = None
+    priority: int = Field(DEFAULT_PRIORITY, ge=0, le=9)
+    """0 is the most urgent."""
+
+
+class Expiry(_Body):
+    """How long a file is kept."""
+
+    anchor: Literal["created_at"]
+    seconds: int = Field(ge=3600, le=KEEP_SECONDS)
+
+
+class NewFile(_Body):
+    """The fields that come with an uploaded file."""
+
+    purpose: Literal["batch"]
+    expires_after: Expiry = Expiry(anchor="created_at", seconds=KEEP_SECONDS)
+
+
+class NewBatch(_Body):
+    """A batch to create."""
+
+    input_file_id: str = Field(max_length=200)
+    """A file that was uploaded with the purpose batch."""
+    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    completion_window: str = Field(max_length=10)
+    """After this long, such as 24h or 90m, unfinished requests expire. At most 30d."""
+    metadata: dict[_MetadataKey, _MetadataValue] | None = Field(None, max_length=16)
+    output_expires_after: Expiry = Expiry(anchor="created_at", seconds=KEEP_SECONDS)
+
+    @property
+    def window_seconds(self) -> int:
+        """`completion_window`, as a number."""
+        return _seconds(self.completion_window)
+
+    @field_validator("completion_window")
+    @classmethod
+    def _check_window(cls, window: str) -> str:
+        if not 0 < _seconds(window) <= KEEP_SECONDS:
+            raise ValueError("must be a time from 1s to 30d, such as 24h")
+        return window
+
+
+def _seconds(window: str) -> int:
+    count = window[:-1]
+    return int(count) * _UNIT_SECONDS.get(window[-1], 0) if count.isdecimal() else 0

@@ -1,0 +1,104 @@
+"""The process: its socket, its log, and an orderly end."""
+
+import asyncio
+import ipaddress
+import logging
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+
+import uvicorn
+
+from dfastllm.errors import BrokerError, ValidationError
+from dfastllm.settings import GatewaySettings, QueueSettings
+from dfastllm_producer.gateway.app import create_app
+from dfastllm_producer.gateway.context import Gateway
+
+logger = logging.getLogger(__name__)
+
+_BACKLOG = 4096
+# Longer than clients and load balancers keep theirs, so that they never reuse one we have closed.
+_KEEP_ALIVE_SECONDS = 75
+_ABORT_SECONDS = 3
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        config = uvicorn.Config(
+            create_app(gateway),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=round(gateway.settings.drain_seconds) + _ABORT_SECONDS,
+        )
+        super().__init__(config)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Take nothing new. Requests that outlast the drain are aborted, and their callers told."""
+        seconds = self._gateway.settings.drain_seconds
+        logger.info("Stopping; open requests get %g s", seconds)
+        asyncio.get_running_loop().call_later(seconds, self._gateway.open_calls.cut_all)
+        await super().shutdown(sockets)
+
+
+def serve(queue: QueueSettings, settings: GatewaySettings) -> None:
+    """Run a gateway until SIGTERM or SIGINT."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", force=True)
+    for name in ("dfastllm", "dfastllm_producer"):
+        logging.getLogger(name).setLevel(settings.log_level.upper())
+    # Each caller takes a descriptor, and the usual allowance is 1,024.
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # While a thread parses a batch, the loop waits this long after each of its system calls.
+    sys.setswitchinterval(0.0005)
+    asyncio.run(_serve(Gateway(queue, settings)))
+
+
+async def _serve(gateway: Gateway) -> None:
+    server = _Server(gateway)
+    # uvicorn repeats the signal as it returns, which by default would end us before the clean-up.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, server.handle_exit)
+    with _listen(gateway.settings) as listener:
+        try:
+            async with asyncio.TaskGroup() as group:
+                chores = [group.create_task(c) for c in (_probe(gateway), gateway.tender.run())]
+                await server.serve([listener])
+                for chore in chores:
+                    chore.cancel()
+        finally:
+            await gateway.queues.close()
+
+
+async def _probe(gateway: Gateway) -> None:
+    try:
+        await gateway.queues.routes()
+    except BrokerError as error:
+        logger.warning("Not ready: %s", error.message)
+
+
+def _listen(settings: GatewaySettings) -> socket.socket:
+    host, port = settings.gateway_host, settings.gateway_port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        message = f"cannot listen on {host}:{port} ({reason}): correct --host or --port"
+        raise ValidationError(message) from None
+    # Connections inherit it. Without it, a body can trail its headers by 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    address, port, *_ = listener.getsockname()
+    if not settings.api_key and not ipaddress.ip_address(address).is_loopback:
+        logger.warning("Anyone who can reach %s may use the models: give --api-key", address)
+    logger.info("Listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+    return listener

@@ -1,0 +1,271 @@
+import json
+import signal
+import uuid
+
+import msgpack
+import openai
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.records import BatchLease, LeaseLostError, Record, Records, claim_batch
+from dfastllm.settings import QueueSettings
+from dfastllm_producer.gateway.batches.batch import Batch
+from dfastllm_producer.gateway.files import File
+from tests.gateway.support import (
+    CHAT,
+    OTHER_KEY,
+    TEXT,
+    GatewayProcess,
+    batch_when,
+    ended,
+    line,
+    lines_of,
+    question,
+    refused,
+    slowly,
+    start_batch,
+    upload,
+)
+from tests.support.tiny import LLADA
+from tests.support.waiting import until
+from tests.support.workers import POISON
+
+ASLEEP = question(model="asleep")
+
+
+def counts(batch):
+    return tuple(batch.request_counts.to_dict()[name] for name in ("total", "completed", "failed"))
+
+
+def test_a_batch_sorts_its_answers_and_its_rejections_into_two_files(fleet, quick):
+    first, second = (gateway.client for gateway in fleet)
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [123456]}}}
+    lines = [
+        line("a", question("reverse 123")),
+        line("tools", question(tools=[{"type": "function"}])),
+        line("b\u2028é", question("copy 4567", n=2)),
+        line("long", question("1" * 600)),
+        line("odd", question(**{"self": 1})),
+        line("streamed", question(stream=True)),
+        line("cut", question(response_format=schema, max_tokens=2)),
+    ]
+    keep = {"anchor": "created_at", "seconds": 7200}
+    created = start_batch(first, lines, metadata={"team": "é"}, output_expires_after=keep)
+    assert (created.status, created.expires_at - created.created_at) == ("validating", 86400)
+
+    batch = ended(second, created)
+    assert (batch.status, counts(batch), batch.model) == ("completed", (7, 2, 5), LLADA)
+    assert batch.metadata == {"team": "é"}
+    assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at
+    answers = {
+        each["custom_id"]: ChatCompletion.model_validate(each["response"]["body"])
+        for each in lines_of(second, batch.output_file_id)
+    }
+    texts = {name: [c.message.content for c in each.choices] for name, each in answers.items()}
+    assert texts == {"a": ["321"], "b\u2028é": ["4567", "4567"]}
+    assert batch.usage.total_tokens == sum(each.usage.total_tokens for each in answers.values())
+    errors = {each["custom_id"]: each["response"] for each in lines_of(first, batch.error_file_id)}
+    statuses = {name: response["status_code"] for name, response in errors.items()}
+    assert statuses == {"tools": 400, "long": 400, "odd": 400, "streamed": 400, "cut": 500}
+    assert "raise max_tokens" in errors["cut"]["body"]["error"]["message"]
+
+    output = first.files.retrieve(batch.output_file_id)
+    assert (output.purpose, output.expires_at - output.created_at) == ("batch_output", 7200)
+    assert output.bytes == len(first.files.content(output.id).content)
+    again = {"input_file_id": output.id, "endpoint": CHAT, "completion_window": "24h"}
+    refused(openai.BadRequestError, first.batches.create, **again)
+    assert "completed" in refused(openai.BadRequestError, first.batches.cancel, batch.id).message
+    until(lambda: not quick.leaks() and f"job:{batch.id}" not in quick.keys())
+
+
+def test_a_batch_goes_to_its_models_queue_and_keeps_a_workers_fault_to_itself(client):
+    prompts = {"fine": "a", "poison": POISON}
+    lines = [line(name, {"model": "slow", "prompt": p}, url=TEXT) for name, p in prompts.items()]
+    batch = ended(client, start_batch(client, lines, endpoint=TEXT))
+    [answer], [error] = (lines_of(client, i) for i in (batch.output_file_id, batch.error_file_id))
+    assert Completion.model_validate(answer["response"]["body"]).model == batch.model == "slow"
+    assert error["response"]["status_code"] == 500
+    assert "poisoned" not in json.dumps(error)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_read(client, encoding):
+    text = "\r\n\r\n".join(json.dumps(line(name), ensure_ascii=False) for name in "éß") + "\r\n"
+    batch = ended(client, start_batch(client, text.encode(encoding)))
+    assert [each["custom_id"] for each in lines_of(client, batch.output_file_id)] == ["é", "ß"]
+    assert batch.error_file_id is None
+
+
+def test_an_unsound_file_fails_as_a_whole_with_its_lines(client, quick):
+    lines = [
+        line("a"),
+        line("a"),
+        line("b", question(model="slow")),
+        line("c", method="GET"),
+        line("d", url=TEXT),
+        line(7),
+        line("e", "text"),
+        line("f", {"messages": []}),
+    ]
+    data = "\n".join(map(json.dumps, lines)).encode() + b'\n{"cut\n{"custom_id": "\xe9"}'
+    batch = ended(client, start_batch(client, data))
+    assert (batch.status, batch.output_file_id, counts(batch)) == ("failed", None, (0, 0, 0))
+    assert [(fault.line, fault.code, fault.param) for fault in batch.errors.data] == [
+        (2, "duplicate_custom_id", "custom_id"),
+        (3, "mismatched_model", "body.model"),
+        (4, "invalid_request", "method"),
+        (5, "invalid_request", "url"),
+        (6, "invalid_request", "custom_id"),
+        (7, "invalid_request", "body"),
+        (8, "invalid_request", "body.model"),
+        (9, "invalid_json_line", None),
+        (10, "invalid_json_line", None),
+    ]
+    assert f"job:{batch.id}" not in quick.keys()
+
+
+@pytest.mark.parametrize(
+    ("lines", "code", "count"),
+    [
+        (b"\n \n", "empty_file", 1),
+        (b"no\n" * 100, "invalid_json_line", 20),
+        ([line("a", question(model="gpt-4o"))], "model_not_found", 1),
+        ([line(str(n), {"model": "slow"}) for n in range(50_001)], "too_many_requests", 1),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_reasons_for_a_batch_to_fail(client, lines, code, count):
+    batch = ended(client, start_batch(client, lines))
+    assert [fault.code for fault in batch.errors.data] == [code] * count
+    assert batch.failed_at
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"endpoint": "/v1/embeddings"},
+        {"completion_window": "soon"},
+        {"completion_window": ""},
+        {"completion_window": "31d"},
+        {"metadata": {str(n): "" for n in range(17)}},
+        {"metadata": {"a": "x" * 513}},
+        {"output_expires_after": {"anchor": "created_at", "seconds": 1}},
+        {"extra_body": {"priority": 1}},
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused(client, fields):
+    error = refused(openai.BadRequestError, start_batch, client, [line("a")], **fields)
+    assert error.param.startswith(next(iter(fields.get("extra_body", fields))))
+
+
+def test_a_cancelled_batch_keeps_what_it_had_finished(fleet):
+    first, second = (gateway.client for gateway in fleet)
+    lines = [line("quick", question(model="slow"))]
+    lines += [line(str(n), question(model="slow", **slowly(400))) for n in range(5)]
+    batch = batch_when(first, start_batch(first, lines), lambda now: counts(now)[1])
+    assert batch.status == "in_progress"
+    assert second.batches.cancel(batch.id).status == "cancelling"
+    batch = ended(first, batch)
+    assert (batch.status, counts(batch)) == ("cancelled", (6, 1, 5))
+    assert second.batches.cancel(batch.id) == batch
+    assert [each["custom_id"] for each in lines_of(first, batch.output_file_id)] == ["quick"]
+    errors = [(e["response"], e["error"]["code"]) for e in lines_of(first, batch.error_file_id)]
+    assert errors == [(None, "batch_cancelled")] * 5
+
+
+def test_the_window_ends_a_batch_that_nobody_asks_about(client, empty):
+    batch = start_batch(client, [line("a", ASLEEP)], completion_window="2s")
+    until(lambda: f"job:{batch.id}" in empty.keys())
+    until(lambda: f"job:{batch.id}" not in empty.keys())
+    batch = client.batches.retrieve(batch.id)
+    assert (batch.status, batch.output_file_id) == ("expired", None)
+    assert batch.expired_at >= batch.expires_at
+    assert lines_of(client, batch.error_file_id)[0]["error"]["code"] == "batch_expired"
+
+
+@pytest.mark.parametrize(("action", "status"), [("abort", "cancelled"), ("delete", "failed")])
+def test_a_batch_ends_when_an_operator_ends_its_job(client, empty, action, status):
+    batch = start_batch(client, [line("a", ASLEEP)])
+    batch_when(client, batch, lambda now: now.status == "in_progress")
+    getattr(empty.client.get_job(batch.id), action)()
+    assert ended(client, batch).status == status
+
+
+def test_a_batch_fails_if_redis_loses_the_end_of_its_upload(client, empty):
+    batch = start_batch(client, [line("a", ASLEEP)])
+    batch_when(client, batch, lambda now: now.status == "in_progress")
+    empty.redis.hdel(f"{empty.prefix}job:{batch.id}", "total")
+    assert "lost" in ended(client, batch).errors.data[0].message
+
+
+def test_batches_are_listed_newest_first_and_only_for_their_key(gateway, client):
+    ids = [start_batch(client, b"no").id for _ in range(3)]
+    assert [batch.id for batch in client.batches.list(limit=2)][:3] == ids[::-1]
+    other = gateway.client_with(OTHER_KEY).batches
+    assert not other.list().data
+    refused(openai.NotFoundError, other.retrieve, ids[0])
+    refused(openai.NotFoundError, other.cancel, ids[0])
+    theirs = {"input_file_id": upload(client, [line("a")]).id, "endpoint": CHAT}
+    refused(openai.NotFoundError, other.create, **theirs, completion_window="24h")
+
+
+def test_a_repeated_create_with_a_key_makes_one_batch_even_if_its_input_has_gone(fleet):
+    first, second = (gateway.client for gateway in fleet)
+    fields = {"input_file_id": upload(first, [line("a")]).id, "endpoint": CHAT}
+    fields["extra_headers"] = {"Idempotency-Key": uuid.uuid4().hex}
+    batch = first.batches.create(**fields, completion_window="24h")
+    first.files.delete(batch.input_file_id)
+    assert second.batches.create(**fields, completion_window="24h").id == batch.id
+    refused(openai.BadRequestError, second.batches.create, **fields, completion_window="1h")
+    assert ended(first, batch).status == "completed"
+
+
+def test_another_gateway_completes_a_batch_whose_own_died_in_mid_upload(queue):
+    total = 10_000
+    with GatewayProcess(*queue.flags, constants={"batches.tender._LEASE_SECONDS": 1}) as doomed:
+        batch = start_batch(doomed.client, [line(str(n)) for n in range(total)])
+        doomed.client.files.delete(batch.input_file_id)
+        job_rows = f"{queue.prefix}job:{batch.id}:rows"
+        until(lambda: queue.redis.hlen(job_rows))
+        doomed.process.send_signal(signal.SIGKILL)
+        doomed.process.wait()
+    assert queue.redis.hlen(job_rows) < total
+
+    with GatewayProcess(*queue.flags) as heir:
+        batch_when(heir.client, batch, lambda now: now.status == "in_progress")
+        assert queue.redis.xlen(f"{queue.prefix}requests:7") == total
+        heir.client.batches.cancel(batch.id)
+        errors = lines_of(heir.client, ended(heir.client, batch).error_file_id)
+        assert [each["custom_id"] for each in errors] == [str(n) for n in range(total)]
+        until(lambda: not queue.leaks())
+    assert not any(batch.input_file_id in key for key in queue.keys())
+
+
+async def test_a_gateway_that_wakes_after_its_lease_writes_nothing(queue):
+    connection = Connection(QueueSettings(redis_url=queue.url, queue=queue.name))
+    records = Records(connection, "owner")
+    await records.write_chunk("f", 0, b"data", 60, needs_room=True)
+    await records.add_file("f", b"file", 60, 1, None)
+    await records.add_batch("b", b"created", 60, "f", None)
+    sleeper, heir = await claim_batch(connection, 0), await claim_batch(connection, 60)
+    assert not isinstance(await claim_batch(connection, 60), BatchLease)
+
+    with pytest.raises(LeaseLostError):
+        await sleeper.save(b"stale", needs_input=False, is_closed=True)
+    assert not await sleeper.hold("end")
+    assert (await records.get("batch", "b")).info == b"created"
+    assert await heir.hold("end")
+    assert not queue.leaks()
+    await connection.close()
+
+
+def test_what_the_first_release_stored_still_opens():
+    times = {"v": 1, "created_at": 1, "expires_at": 2, "from_a_later_release": True}
+    file = {"id": "f", "filename": "a", "purpose": "batch", "size": 3, "num_chunks": 1}
+    assert File.decode(msgpack.packb(file | times)).body()["bytes"] == 3
+    batch = {"id": "b", "owner": "o", "endpoint": CHAT, "input_file_id": "f", "input_chunks": 1}
+    batch |= {"completion_window": "1s", "metadata": None, "default_fields": {}}
+    batch |= {"output_seconds": 3600, "ending": "expired", "ended_at": 2}
+    assert Batch.of(Record(msgpack.packb(batch | times), None)).body()["expired_at"] == 2

@@ -1,0 +1,138 @@
+"""Requests that do not simply end: disconnects, retries, aborts and failures."""
+
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.gateway.support import (
+    CHAT,
+    OTHER_KEY,
+    ask,
+    ending_of,
+    question,
+    refused,
+    request_ids,
+    slowly,
+    text_of,
+)
+from tests.support.waiting import until
+from tests.support.workers import POISON
+
+ROUTE = f"POST {CHAT}"
+
+
+@pytest.fixture
+def once():
+    return {"Idempotency-Key": f"order {uuid.uuid4()}"}
+
+
+def begin(gateway, queue, body, **headers):
+    """Return an open connection, and the id of the request that it caused."""
+    before = request_ids(queue)
+    connection = gateway.send("POST", CHAT, body, **headers)
+    [request_id] = until(lambda: request_ids(queue) - before)
+    return connection, request_id
+
+
+def callers(queue):
+    keys = [queue.prefix + key for key in queue.keys() if key.startswith("once:")]
+    return sum(field.startswith(b"caller:") for key in keys for field in queue.redis.hkeys(key))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_caller_who_leaves_aborts_a_running_or_a_waiting_request(gateway, slow, empty, stream):
+    left_before = gateway.count(ROUTE, 499)
+    for model, queue in (("slow", slow), ("asleep", empty)):
+        body = question(model=model, stream=stream, **slowly(400))
+        connection, request_id = begin(gateway, queue, body)
+        if queue is slow:
+            until(lambda: slow.saved_steps(request_id))  # noqa: B023
+        connection.close()
+        assert ending_of(queue, request_id) == "aborted"
+    until(lambda: gateway.count(ROUTE, 499) == left_before + 2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_abort_from_outside_is_an_error_that_clients_do_not_retry(client, empty, stream):
+    before = request_ids(empty)
+    with ThreadPoolExecutor() as pool:
+        retrying = client.with_options(max_retries=2)
+        waiting = pool.submit(ask, retrying, model="asleep", stream=stream)
+        [request_id] = until(lambda: request_ids(empty) - before)
+        empty.client.get(request_id).abort()
+        error = refused(openai.InternalServerError, waiting.result)
+    assert (error.status_code, error.code) == (503, "service_unavailable")
+    assert request_ids(empty) - before == {request_id}
+
+
+def test_an_abort_in_mid_stream_is_an_error_event(client, slow):
+    stream = ask(client, "copy 123", model="slow", stream=True, extra_body=slowly(400))
+    seen = [next(stream)]
+    slow.client.get(f"{stream.response.headers['x-request-id']}.0").abort()
+    assert "aborted" in refused(openai.APIError, seen.extend, stream).message
+    assert not any(chunk.choices[0].finish_reason for chunk in seen)
+
+
+def test_a_workers_failure_is_a_500_whose_cause_is_only_in_the_log(gateway, client, once):
+    for _ in range(2):  # and its key does not keep the failure
+        error = refused(
+            openai.InternalServerError, ask, client, POISON, model="slow", extra_headers=once
+        )
+        assert (error.status_code, error.code) == (500, "internal_error")
+        assert "poisoned" not in error.response.text
+        assert f"{error.request_id} failed: given up" in gateway.log
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_retry_at_any_gateway_gets_the_same_answer_from_one_run(fleet, quick, once, stream):
+    def sample(client):
+        answer = ask(client, "shuffle 1234567", temperature=1, stream=stream, extra_headers=once)
+        return list(answer) if stream else answer
+
+    before = request_ids(quick)
+    first, second = (sample(gateway.client) for gateway in fleet)
+    assert first == second
+    assert len(request_ids(quick) - before) == 1
+    assert sample(fleet[0].client_with(OTHER_KEY)) != first
+
+
+def test_a_key_cannot_be_used_for_other_content(client, once):
+    ask(client, extra_headers=once)
+    error = refused(openai.BadRequestError, ask, client, "copy 1", extra_headers=once)
+    assert error.param == "Idempotency-Key"
+
+
+def test_a_retry_after_a_disconnect_gets_a_whole_answer(fleet, slow, once):
+    body = question("copy 123", model="slow", stream=True, **slowly(64))
+    connection, request_id = begin(fleet[0], slow, body, **once)
+    until(lambda: slow.saved_steps(request_id))
+    connection.close()
+    assert ending_of(slow, request_id) == "aborted"
+    *chunks, last = ask(
+        fleet[1].client,
+        "copy 123",
+        model="slow",
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body=slowly(64),
+        extra_headers=once,
+    )
+    assert last.usage.completion_tokens == 64
+    assert text_of(chunks).startswith("123")
+
+
+def test_a_retry_that_has_joined_keeps_the_run_alive_when_the_first_caller_leaves(
+    fleet, quick, empty, once
+):
+    body, before = question(model="asleep"), callers(quick)
+    first, request_id = begin(fleet[0], empty, body, **once)
+    second = fleet[1].send("POST", CHAT, body, **once)
+    until(lambda: callers(quick) == before + 2)
+    left_before = fleet[0].count(ROUTE, 499)
+    first.close()
+    until(lambda: fleet[0].count(ROUTE, 499) > left_before)
+    assert not empty.events(request_id)
+    second.close()
+    assert ending_of(empty, request_id) == "aborted"
