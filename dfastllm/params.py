@@ -87,11 +87,11 @@ class SamplingParams(BaseModel):
             raise from_pydantic(error, type(self).model_fields) from None
 
     @classmethod
-    def from_openai_params(cls, **fields: Any) -> Self:
+    def from_openai_params(cls, /, **fields: Any) -> Self:
         """Build from an OpenAI-style request, in which None means the default and 0 means 0."""
         return cls(**{name: value for name, value in fields.items() if value is not None})
 
-    def replace(self, **fields: Any) -> Self:
+    def replace(self, /, **fields: Any) -> Self:
         """Return a checked copy with some fields changed."""
         return type(self)(**{**self.model_dump(exclude_defaults=True), **fields})
 

@@ -98,9 +98,9 @@ class QueueSettings(Settings):
     redis_url: str = Field("redis://localhost:6379", repr=False)
     """redis://, rediss://, unix://, redis+sentinel://HOSTS/SERVICE or redis+cluster://HOSTS."""
     redis_password: str | None = Field(None, repr=False)
-    """The password, if the URL has none. It has no flag, which other users could see."""
+    """The password, if no URL or file gives one. It has no flag, which other users could see."""
     redis_password_file: str | None = None
-    """A file that holds the password."""
+    """A file that holds the password, if the URL has none."""
     redis_ca_file: str | None = None
     """The certificate of a private CA, for rediss://."""
     queue: str = "default"
@@ -125,10 +125,12 @@ class QueueSettings(Settings):
 class WorkerSettings(Settings):
     """How a worker holds its requests."""
 
+    worker_name: str | None = Field(None, pattern=r"^[\w.-]{1,64}$")
+    """The start of the worker's id; by default, the host's name."""
     lease_seconds: float = Field(15, ge=0.1, le=1e6)
     """How soon a dead worker's requests go to another."""
     step_timeout: float = Field(600, gt=0)
-    """Seconds after which a step counts as hung."""
+    """Seconds after which a step, or the tokenizing of a request, counts as hung."""
     max_attempts: int = Field(3, ge=1, le=1000)
     """Tries before a request that kills or breaks its worker is given up."""
     drain_seconds: float = Field(10, ge=0)

@@ -15,7 +15,7 @@ from redis.commands.core import AsyncScript
 
 from dfastllm.broker.endpoint import MAX_CONNECTIONS, Endpoint, redact
 from dfastllm.broker.keys import Keys
-from dfastllm.errors import BrokerError, QueueFullError
+from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError
 from dfastllm.settings import QueueSettings
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,10 @@ Argument: TypeAlias = bytes | str | int
 T = TypeVar("T")
 
 _SILENCE_SECONDS = 5.0
+_SLOWEST_BYTES_PER_SECOND = 2**17
+_MOST_DOUBLINGS = 3
+# Too few replicas, a full disk, another client's slow script: each is refused before it runs.
+_PASSING_REFUSALS = ("NOREPLICAS ", "MISCONF ", "BUSY ")
 _PASSING_FAULTS = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
@@ -71,8 +75,9 @@ class Connection:
         """Run one of `lua/`."""
         if script not in self._scripts:
             self._scripts[script] = self._redis.register_script(script_source(script))
+        size = sum(len(value) for value in arguments if not isinstance(value, int))
         return await self._call(
-            lambda: self._scripts[script]([self.keys.prefix], arguments, self._redis)
+            lambda: self._scripts[script]([self.keys.prefix], arguments, self._redis), size
         )
 
     async def exist(self, keys: Sequence[str]) -> list[bool]:
@@ -98,11 +103,11 @@ class Connection:
         await self._redis.aclose()
 
     async def check(self) -> None:
-        """Refuse, once and without retrying, a server that is absent or could lose requests."""
+        """Refuse, once, a server that is absent or could lose requests."""
         async with self._checking:
             if self._is_checked:
                 return
-            info = await self._attempt(self._info, patience_seconds=0)
+            info = await self._attempt(self._info, size=0)
             version = str(info.get("redis_version", "7"))
             if int(version.partition(".")[0]) < 7:
                 raise BrokerError(f"Redis at {self.address} is {version}; 7.0 or later is needed")
@@ -117,43 +122,52 @@ class Connection:
     async def _info(self) -> dict[str, Any]:
         try:
             return dict(await self._redis.info())
-        except exceptions.ResponseError:  # a managed server may hide it
-            return {}
+        except exceptions.ResponseError as error:
+            if _is_passing_refusal(error):
+                raise
+            return {}  # a managed server may hide it
 
-    async def _call(self, command: Callable[[], Awaitable[T]]) -> T:
+    async def _call(self, command: Callable[[], Awaitable[T]], size: int = 0) -> T:
         if not self._is_checked:
             await self.check()
-        return await self._attempt(command, self.settings.reconnect_seconds)
+        return await self._attempt(command, size)
 
-    async def _attempt(self, command: Callable[[], Awaitable[T]], patience_seconds: float) -> T:
-        pause, deadline = 0.02, None
+    async def _attempt(self, command: Callable[[], Awaitable[T]], size: int) -> T:
+        pause, deadline, num_timeouts = 0.02, None, 0
         while True:
+            # A reply's size is not known ahead, so a call that ran out of time gets more.
+            limit = _SILENCE_SECONDS * 2 ** min(num_timeouts, _MOST_DOUBLINGS)
+            limit += size / _SLOWEST_BYTES_PER_SECOND
             try:
-                async with self._call_slots, asyncio.timeout(_SILENCE_SECONDS):
+                async with self._call_slots, asyncio.timeout(limit):
                     if not self._is_located:
                         await self._locate()
                     return await command()
-            except exceptions.AuthenticationError as error:
-                raise BrokerError(f"Redis at {self.address} refused the login: {error}") from error
-            except _PASSING_FAULTS as error:
-                if isinstance(error, exceptions.AskError) and self._primary is None:
-                    message = f"Redis at {self.address} is a Cluster: use redis+cluster://"
-                    raise BrokerError(message) from error
-                self._is_located = False
-                if deadline is None and patience_seconds:
-                    self._report_outage(error)
-                deadline = deadline or time.monotonic() + patience_seconds
-                if time.monotonic() >= deadline:
-                    raise BrokerError(
-                        f"cannot reach Redis at {self.address} ({str(error) or 'no answer'}): "
-                        "start it, or correct --redis-url"
-                    ) from error
-            except exceptions.OutOfMemoryError as error:
-                raise QueueFullError("Redis is at its maxmemory: try again later") from error
-            except exceptions.RedisError as error:
-                raise BrokerError(f"Redis at {self.address} refused a command: {error}") from error
+            except (exceptions.RedisError, *_PASSING_FAULTS) as error:
+                failure, may_pass = self._judge(error)
+                deadline = deadline or time.monotonic() + self.settings.reconnect_seconds
+                if not may_pass or time.monotonic() >= deadline:
+                    raise failure from error
+                num_timeouts += isinstance(error, TimeoutError)
+                self._report_outage(error)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 1.0)
+
+    def _judge(self, error: Exception) -> tuple[DFastLLMError, bool]:
+        """Return a fault as our error, and whether trying again may help."""
+        server = f"Redis at {self.address}"
+        if isinstance(error, exceptions.AuthenticationError):
+            return BrokerError(f"{server} refused the login: {error}"), False
+        if isinstance(error, exceptions.AskError) and self._primary is None:
+            return BrokerError(f"{server} is a Cluster: use redis+cluster://"), False
+        if isinstance(error, exceptions.OutOfMemoryError):
+            return QueueFullError("Redis is at its maxmemory: try again later"), False
+        if not isinstance(error, _PASSING_FAULTS):
+            return BrokerError(f"{server} refused a command: {error}"), _is_passing_refusal(error)
+        self._is_located = False
+        cause = str(error) or "no answer"
+        message = f"cannot reach {server} ({cause}): start it, or correct --redis-url"
+        return BrokerError(message), self._is_checked  # a wrong URL must fail at once
 
     async def _locate(self) -> None:
         async with self._locating:
@@ -170,3 +184,7 @@ class Connection:
             self._quiet_until = time.monotonic() + _SILENCE_SECONDS
             cause = str(error) or "no answer"
             logger.warning("Lost Redis at %s (%s); trying again", self.address, cause)
+
+
+def _is_passing_refusal(error: Exception) -> bool:
+    return str(error).startswith(_PASSING_REFUSALS)

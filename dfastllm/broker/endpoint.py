@@ -44,7 +44,8 @@ class Endpoint:
         self._service = ""
         self._sentinel_password: str | None = None
         try:
-            self._options = self._parse(settings.redis_url) | _credentials(settings)
+            self._options = self._parse(settings.redis_url)
+            self._options |= _credentials(settings, has_password="password" in self._options)
             self.open(None).connection_pool.make_connection()  # which refuses an unknown option
         except (ValueError, TypeError) as error:
             advice = "or has an option, such as a CA, that its scheme does not take"
@@ -96,16 +97,17 @@ class Endpoint:
         return options
 
 
-def _credentials(settings: QueueSettings) -> dict[str, Any]:
+def _credentials(settings: QueueSettings, *, has_password: bool) -> dict[str, Any]:
+    """Return what the URL lacks. A variable may be meant for another server, so it comes last."""
     options: dict[str, Any] = {}
     try:
-        if settings.redis_password_file:
+        if settings.redis_password_file and not has_password:
             options["password"] = Path(settings.redis_password_file).read_text().rstrip("\r\n")
+        elif settings.redis_password and not has_password:
+            options["password"] = settings.redis_password
         if settings.redis_ca_file:
             Path(settings.redis_ca_file).open().close()
             options["ssl_ca_certs"] = settings.redis_ca_file
     except OSError as error:
         raise ValidationError(f"cannot read {error.filename}: {error.strerror}") from None
-    if settings.redis_password:
-        options["password"] = settings.redis_password
     return options

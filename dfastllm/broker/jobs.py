@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from dfastllm.broker import wire
 from dfastllm.broker.connection import Argument, Connection, milliseconds
 from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS, memory_full
-from dfastllm.errors import NotFoundError, ValidationError
+from dfastllm.errors import BrokerError, NotFoundError, ValidationError
 
 # Of maxmemory. It is below the share for single requests, so that a job never locks them out.
 MEMORY_SHARE = 0.7
@@ -45,6 +45,7 @@ class JobStatus:
         workers: Live workers on its queue.
         created_at: In Unix seconds.
         expires_in: Seconds until it is deleted; None while it has pending rows.
+        last_row: The highest row number that has reached Redis.
     """
 
     job_id: str
@@ -56,6 +57,7 @@ class JobStatus:
     workers: int
     created_at: float
     expires_in: float | None
+    last_row: int
 
     @property
     def submitted(self) -> int:
@@ -95,6 +97,11 @@ async def add_rows(
     status, *details = await connection.run("job_add", arguments)
     if status == b"memory":
         raise memory_full(*details)
+    if status == b"lost":
+        raise rows_lost(job.job_id, *details)
+    if status == b"taken":
+        message = f"job id {job.job_id} was already used by a request: choose another"
+        raise ValidationError(message, field="job_id", value=job.job_id)
     if status == b"conflict":
         what = f"another row {details[0]}" if details[0] else "other settings or rows"
         raise ValidationError(
@@ -121,6 +128,7 @@ async def read_rows(connection: Connection, job_id: str, first: int = 1, count: 
         workers=workers,
         created_at=int(fields[b"created"]) / 1000,
         expires_in=ttl_ms / 1000 if ttl_ms >= 0 else None,
+        last_row=int(fields[b"last"]),
     )
     return JobPage(status, fields[b"info"], [wire.as_event(event) for event in events])
 
@@ -136,18 +144,25 @@ async def sweep(
     connection: Connection,
     job_id: str,
     action: Literal["abort", "retry", "delete"],
-    first: int = 1,
-    last: int | None = None,
+    only_row: int | None = None,
 ) -> int:
     """Apply an action to a job's rows, in many short calls, and return how many it changed."""
-    row, total_changed = first, 0
-    while row:
-        reply = await connection.run("job_sweep", [action, job_id, row, last or ""])
-        if reply is None:
+    cursor, total_changed = b"", 0
+    while True:
+        arguments: list[Argument] = [action, job_id, cursor, "" if only_row is None else only_row]
+        if (reply := await connection.run("job_sweep", arguments)) is None:
             raise _no_such_job(connection, job_id)
-        row, changed = reply
+        cursor, changed = reply
         total_changed += changed
-    return total_changed
+        if not cursor:
+            return total_changed
+
+
+def rows_lost(job_id: str, count: int) -> BrokerError:
+    """Return the error for a job with a gap in its rows."""
+    return BrokerError(
+        f"Redis has lost {count:,} rows of job {job_id}: submit it again under the same id"
+    )
 
 
 def _no_such_job(connection: Connection, job_id: str) -> NotFoundError:

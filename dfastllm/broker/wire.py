@@ -206,12 +206,13 @@ def decode_output(event: Event, request_id: str) -> RequestOutput:
     )
 
 
-def decode_answer(event: Event) -> Answer | DFastLLMError:
-    """Return what a row's terminal event holds."""
+def decode_answer(event: Event, job_choices: int) -> Answer | DFastLLMError:
+    """Return what a row's terminal event holds. `job_choices` is `n` for a row that sets none."""
     if event[b"type"] == b"failed":
         return decode_error(event, None)
     if b"data" not in event:
-        return Answer(outputs=_aborted_choices(event, 1))
+        own = unpack(event[b"request"]).get("params", {}) if b"request" in event else {}
+        return Answer(outputs=_aborted_choices(event, own.get("n", job_choices)))
     fields = unpack(event[b"data"])
     outputs = [_choice(i, choice) for i, choice in enumerate(fields["outputs"])]
     return Answer(fields["model"], fields["prompt_tokens"], fields["forward_passes"], outputs)

@@ -18,7 +18,7 @@ from dfastllm_producer.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
 from dfastllm_producer.jobs.job import AsyncJob
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row
 from dfastllm_producer.jobs.upload import Upload
-from dfastllm_producer.link import Link
+from dfastllm_producer.link import Link, Patience
 
 _CLEANUP_SECONDS = 2.0
 
@@ -37,6 +37,13 @@ class AsyncClient:
     ) -> None:
         self._link = Link(QueueSettings.load(None, redis_url=redis_url, queue=queue, **settings))
 
+    @classmethod
+    def from_settings(cls, settings: QueueSettings) -> Self:
+        """Use just these settings, with nothing added from the environment."""
+        client = cls.__new__(cls)
+        client._link = Link(settings)
+        return client
+
     async def generate(
         self,
         prompt: Prompt,
@@ -46,12 +53,13 @@ class AsyncClient:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> RequestOutput:
         """Submit a request and wait for its output. A timeout or a cancellation aborts it."""
-        timeout, request_id = check_seconds("timeout", timeout), uuid.uuid4().hex
+        request_id = uuid.uuid4().hex
+        patience = Patience(self._link, timeout, request_id)
         try:
-            handle = await self.submit(
-                prompt, params, priority=priority, request_id=request_id, stream=False
+            handle = await patience.bound(
+                self.submit(prompt, params, priority=priority, request_id=request_id, stream=False)
             )
-            return await handle.result(timeout)
+            return await handle._result(patience)
         except (TimeoutError, asyncio.CancelledError):
             await self._abandon([request_id])
             raise

@@ -1,6 +1,5 @@
 """Following one request: its chunks, its result, its abort."""
 
-import asyncio
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,7 +8,7 @@ from dfastllm.broker import requests, wire
 from dfastllm.chunks import ChunkAssembler, StreamChunk
 from dfastllm.errors import BrokerError, DFastLLMError, NotFoundError
 from dfastllm.outputs import RequestOutput
-from dfastllm.validation import check_seconds, invalid
+from dfastllm.validation import invalid
 from dfastllm_producer.link import Link, Patience
 
 DEFAULT_TIMEOUT = 60.0
@@ -32,9 +31,7 @@ class AsyncRequestHandle:
             TimeoutError: After `timeout` seconds. The request goes on.
             NotFoundError: If its reply has expired, or Redis has lost it.
         """
-        async with aclosing(self._events(requests.TERMINAL_ONLY, timeout)) as events:
-            _, terminal = await anext(events)
-        return wire.decode_output(terminal, self.request_id)
+        return await self._result(Patience(self._link, timeout, self.request_id))
 
     async def stream(
         self, after: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
@@ -46,9 +43,9 @@ class AsyncRequestHandle:
             timeout: The longest wait for any one chunk.
         """
         resume_at = () if after is None else _order(after)
-        assembler = ChunkAssembler()
+        assembler, patience = ChunkAssembler(), Patience(self._link, timeout, self.request_id)
         # Always from the start: a chunk's `text` is the sum of those before it.
-        async with aclosing(self._events(requests.FROM_START, timeout)) as events:
+        async with aclosing(self._events(requests.FROM_START, patience)) as events:
             async for entry_id, event in events:
                 is_chunk = event[b"type"] == b"chunk"
                 if is_chunk:
@@ -71,19 +68,19 @@ class AsyncRequestHandle:
         if (await self._link.read(self.request_id, requests.TERMINAL_ONLY)).status == "unknown":
             raise self._fault("unknown")
 
+    async def _result(self, patience: Patience) -> RequestOutput:
+        async with aclosing(self._events(requests.TERMINAL_ONLY, patience)) as events:
+            _, terminal = await anext(events)
+        return wire.decode_output(terminal, self.request_id)
+
     async def _events(
-        self, cursor: str, timeout: float | None
+        self, cursor: str, patience: Patience
     ) -> AsyncGenerator[tuple[str, wire.Event]]:
-        patience = Patience(self._link, check_seconds("timeout", timeout), self.request_id)
         own_id = self.request_id.encode()
         with self._link.watch(self._link.connection.keys.reply(self.request_id)) as bell:
             while True:
                 bell.clear()
-                try:
-                    async with patience.limit_on_a_look():
-                        reply = await self._link.read(self.request_id, cursor)
-                except asyncio.TimeoutError:  # noqa: UP041 (ours has the same name)
-                    raise patience.error("Redis is not answering") from None
+                reply = await patience.bound(self._link.read(self.request_id, cursor))
                 if reply.status != "open":
                     raise self._fault(reply.status)
                 for cursor, event in reply.entries:

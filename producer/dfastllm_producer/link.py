@@ -1,18 +1,23 @@
 """What all of a client's waiters share: a few connections, a doorbell and batched reads."""
 
 import asyncio
+import builtins
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from dfastllm.broker import requests
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.doorbell import Doorbell
 from dfastllm.errors import BrokerError, TimeoutError
 from dfastllm.settings import QueueSettings
+from dfastllm.validation import check_seconds
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _POLL_SECONDS = 1.0
 _READS_PER_CALL = 200
@@ -103,7 +108,7 @@ class Patience:
 
     def __init__(self, link: Link, timeout: float | None, request_id: str | None = None) -> None:
         self._link = link
-        self._timeout = timeout
+        self._timeout = check_seconds("timeout", timeout)
         self._request_id = request_id
         self._live_workers: int | None = None
         self.restart()
@@ -112,10 +117,14 @@ class Patience:
         """Give the full time again."""
         self._deadline = None if self._timeout is None else time.monotonic() + self._timeout
 
-    def limit_on_a_look(self) -> asyncio.Timeout:
-        """Bound a call to Redis, leaving enough time that even `timeout=0` gets one look."""
+    async def bound(self, call: Awaitable[T]) -> T:
+        """Await a call to Redis, with enough time that even `timeout=0` gets one look."""
         left = self._seconds_left()
-        return asyncio.timeout(None if left is None else max(left, self._LAST_LOOK_SECONDS))
+        try:
+            async with asyncio.timeout(None if left is None else max(left, self._LAST_LOOK_SECONDS)):
+                return await call
+        except builtins.TimeoutError:
+            raise self.error("Redis is not answering") from None
 
     async def wait(self, bell: asyncio.Event, live_workers: int) -> None:
         """Wait for a ring after a look that found nothing; or raise, if the time is up."""

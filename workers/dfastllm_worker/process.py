@@ -53,9 +53,10 @@ async def _serve(
         from dfastllm_worker.worker import Worker
 
         tqdm.set_lock(threading.RLock())  # its own is a semaphore, which `_exit` would leak
+        name = settings.worker_name or socket.gethostname()
         leases = Leases(
             connection=connection,
-            worker_id=f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}",
+            worker_id=f"{name}-{os.getpid()}-{secrets.token_hex(2)}",
             lease_seconds=settings.lease_seconds,
             starvation_seconds=config.starvation_seconds,
             max_attempts=settings.max_attempts,

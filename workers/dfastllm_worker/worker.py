@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from dfastllm.broker.doorbell import Doorbell
@@ -50,6 +51,9 @@ class Worker:
         self._has_stepped = asyncio.Event()
         self._is_stopping = False
         self._busy_at = time.monotonic()
+        # Not the event loop's own threads, for which it would wait on its way out.
+        self._preparer = ThreadPoolExecutor(1, "dfastllm-prepare")
+        self._preparing_since: float | None = None
 
         event_loop = asyncio.get_running_loop()
         self._crash: asyncio.Future[Exception] = event_loop.create_future()
@@ -92,6 +96,7 @@ class Worker:
             raise failures.exceptions[0] from None
         finally:
             self._engine.stop(timeout=0)
+            self._preparer.shutdown(wait=False)
             await self._doorbell.close()
 
     async def _claim_until_stopped(self) -> None:
@@ -116,7 +121,7 @@ class Worker:
         # Leased first, because tokenizing and compiling can outlast a lease.
         attempts = [Attempt(claim) for claim in claims]
         self._leased.update(attempts)
-        await asyncio.to_thread(self._prepare, attempts)
+        await asyncio.wrap_future(self._preparer.submit(self._prepare, attempts))
         ready = {a.request: a for a in attempts if a.request and a in self._leased}
         kept = [] if self._is_stopping else self._capacity.accept(list(ready), self._in_engine)
         self._in_engine.update((request, ready[request]) for request in kept)
@@ -130,7 +135,14 @@ class Worker:
 
     def _prepare(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:
+            self._preparing_since = time.monotonic()
             attempt.prepare(self._core)
+        self._preparing_since = None
+
+    def _busy_seconds(self) -> float:
+        """Return the age of the current step or preparation, whichever is older."""
+        since = self._preparing_since
+        return max(self._engine.step_age_seconds, time.monotonic() - since if since else 0)
 
     def _absorb(self, updates: list[Update]) -> None:
         self._capacity.step_seconds = self._engine.last_step_seconds
@@ -204,12 +216,13 @@ class Worker:
 
     async def _watch_engine(self) -> None:
         limit = self._settings.step_timeout
-        while self._engine.step_age_seconds < limit:
-            self._metrics.note_alive(self._engine.step_age_seconds)
+        while (seconds := self._busy_seconds()) < limit:
+            self._metrics.note_alive(seconds)
             await asyncio.wait([self._crash], timeout=min(limit / 4, 0.5))
             if self._crash.done():
                 raise GenerationError(f"the engine stopped: {describe(self._crash.result())}")
-        raise GenerationError(f"a step has run for over {limit:g} s (--step-timeout)")
+        what = "a step" if self._engine.step_age_seconds >= limit else "preparing a request"
+        raise GenerationError(f"{what} has run for over {limit:g} s (--step-timeout)")
 
     async def _drain_after(self, claiming: asyncio.Task[None]) -> None:
         while not self._is_stopping:
@@ -249,5 +262,5 @@ class Worker:
             tokens_in_use=scheduler.tokens_in_use,
             max_tokens_per_batch=scheduler.max_tokens,
             last_step_seconds=self._engine.last_step_seconds,
-            current_step_seconds=self._engine.step_age_seconds,
+            current_step_seconds=self._busy_seconds(),
         )

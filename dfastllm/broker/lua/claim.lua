@@ -79,6 +79,10 @@ local function adopt(priority, entry, fields)
     return nil
   end
   -- Added by a bare XADD.
+  if call('EXISTS', job_key(state.id)) == 1 then
+    bury(state, fields, 'its id belongs to a job', dead_retention)
+    return nil
+  end
   local stored = {'digest', digest, 'priority', priority, 'entry', entry, 'retention', retention}
   put(stored, 'deadline', tonumber(fields.deadline or '') and fields.deadline)
   local own_replies = reply_key('')
@@ -134,6 +138,8 @@ local function take_again(priority, id, starved)
   if state.token then  -- not handed back: its worker died or froze
     if state.alone == '1' then
       return give_up(state, 'its worker died or hung while running it alone', dead_retention)
+    elseif max_attempts == 1 then  -- which leaves no attempt in which to tell whose fault it was
+      return give_up(state, 'its worker died or hung', dead_retention)
     end
     state.attempts = call('HINCRBY', state_key(id), 'attempts', 1)
     call('HDEL', state_key(id), 'token')

@@ -7,7 +7,7 @@
 --   request:ID       hash    a request's state; a row's ID is JOB:ROW, and starts at its first claim
 --   progress:ID      string  the log of its committed tokens; only ever appended to
 --   reply:ID         stream  its chunks, then one terminal event
---   abort:ID         string  aborts a request, or all the rows of job ID
+--   abort:ID         string  aborts a request, or all the rows of job ID; so no id names both
 --   jobs             zset    job -> when it expires; +inf while it has pending rows
 --   job:JOB          hash    what its rows share, and their counts by state
 --   job:JOB:rows     hash    row -> "state digest priority entry"; the entry is its result, once final
@@ -149,10 +149,11 @@ local function enqueue_row(job, row, digest, priority, payload, meta)
   ring_workers()
 end
 
--- A job expires only while it has no pending row.
+-- A job expires only while it has no pending row. Its abort lasts while more rows may come.
 local function update_job_expiry(job)
-  local pending, retention = unpack(call('HMGET', job_key(job), 'pending', 'retention'))
+  local pending, retention, total = unpack(call('HMGET', job_key(job), 'pending', 'retention', 'total'))
   local expiry = tonumber(pending) == 0 and now + retention
+  if expiry and total then call('DEL', abort_key(job)) end
   for _, key in ipairs({job_key(job), rows_key(job), results_key(job), abort_key(job)}) do
     if expiry then call('PEXPIREAT', key, expiry) else call('PERSIST', key) end
   end

@@ -1,16 +1,18 @@
 #!lua
 -- Create a job if need be, and add rows. A row that is already here is left as it is. A row with
--- a `rejection` fails at once. `total`, if given, says that the job has no rows beyond that many.
--- Returns {'ok'}, {'conflict', row}, with 0 for the job itself, or {'memory', used, limit}.
+-- a `rejection` fails at once. `total`, if given, ends the upload: all of that many must be here.
+-- Returns {'ok'}, {'conflict', row} with 0 for the job itself, {'taken'} if a request has its id,
+-- {'lost', missing rows} or {'memory', used, limit}.
 local job, shared, info, retention = take(), take(), take(), take()
 local memory_share, total = take_number(), take_number()
 
 local old_shared, old_info, old_total = unpack(call('HMGET', job_key(job), 'shared', 'info', 'total'))
 old_total = old_total and tonumber(old_total)
 if old_shared and (old_shared ~= shared or old_info ~= info) then return {'conflict', 0} end
+if not old_shared and call('EXISTS', state_key(job)) == 1 then return {'taken'} end
 if total and old_total and total ~= old_total then return {'conflict', 0} end
 
-local fresh = {}
+local fresh, last = {}, tonumber(call('HGET', job_key(job), 'last') or 0)
 while has_more() do
   local row = {number = take(), priority = take(), payload = take(), meta = take(), rejection = take()}
   row.digest = string.sub(redis.sha1hex(row.priority .. row.payload .. row.meta), 1, 8)
@@ -19,6 +21,12 @@ while has_more() do
     return {'conflict', tonumber(row.number)}
   end
   if not status then fresh[#fresh + 1] = row end
+  last = math.max(last, tonumber(row.number))
+end
+if total then
+  local missing = total - call('HLEN', rows_key(job)) - #fresh
+  if last > total then return {'conflict', 0} end
+  if missing > 0 then return {'lost', missing} end
 end
 local used, limit = memory_pressure(memory_share)
 if used and #fresh > 0 then return {'memory', used, limit} end
@@ -40,8 +48,6 @@ for _, row in ipairs(fresh) do
 end
 call('HINCRBY', job_key(job), 'pending', #fresh - num_rejected)
 call('HINCRBY', job_key(job), 'failed', num_rejected)
-local last = tonumber(call('HGET', job_key(job), 'last') or 0)
-for _, row in ipairs(fresh) do last = math.max(last, tonumber(row.number)) end
 call('HSET', job_key(job), 'last', last)
 update_job_expiry(job)
 ring(results_key(job))

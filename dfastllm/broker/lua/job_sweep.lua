@@ -1,13 +1,28 @@
 #!lua flags=allow-oom
--- Abort, retry or delete a job's rows from `first` to `last`, for a few milliseconds, so that no
--- call blocks Redis. Returns {next row, rows changed}; the next row is 0 when all are done.
+-- Abort, retry or delete a job's rows, or only row `only`, for a few milliseconds, so that no call
+-- blocks Redis. Returns {cursor, rows changed}; the cursor is empty at the start and at the end.
 -- Returns nothing if there is no such job.
-local action, job, first, last = take(), take(), take_number(), take_number()
-local MAX_MS = 5
+local action, job, cursor, only = take(), take(), take(), take_number()
+local MAX_MS, PAGE = 5, 16
 
-local job_last = call('HGET', job_key(job), 'last')
-if not job_last then return false end
-last = math.min(last or math.huge, tonumber(job_last))
+local last = tonumber(call('HGET', job_key(job), 'last'))
+if not last then return false end
+
+-- Going by number keeps retried rows in order, and frees the streams' memory on the way. But a
+-- drained job holds only a few of its numbers, so there the rows that exist are scanned for.
+if cursor == '' then cursor = 2 * call('HLEN', rows_key(job)) < last and 'scan 0' or 'row 1' end
+
+local function next_page()
+  if only then return {only}, '' end
+  local rows, way, at = {}, string.match(cursor, '(%a+) (%d+)')
+  if way == 'scan' then
+    local found = call('HSCAN', rows_key(job), at, 'COUNT', PAGE)
+    for i = 1, #found[2], 2 do rows[#rows + 1] = found[2][i] end
+    return rows, found[1] == '0' and '' or 'scan ' .. found[1]
+  end
+  for row = at, math.min(at + PAGE - 1, last) do rows[#rows + 1] = row end
+  return rows, at + PAGE > last and '' or 'row ' .. at + PAGE
+end
 
 local function pending_state(row, priority, entry)
   local id = job .. ':' .. row
@@ -44,18 +59,20 @@ local function elapsed_ms()
 end
 
 if action == 'retry' then call('DEL', abort_key(job)) else call('SET', abort_key(job), 1) end
-local row, changed = first, 0
-while row <= last and (row == first or row % 16 ~= 0 or elapsed_ms() < MAX_MS) do
-  local status, digest, priority, entry = load_row(job, row)
-  if status and actions[action](row, status, digest, priority, entry) then changed = changed + 1 end
-  row = row + 1
-end
+local changed, rows = 0, nil
+repeat
+  rows, cursor = next_page()
+  for _, row in ipairs(rows) do
+    local status, digest, priority, entry = load_row(job, row)
+    if status and actions[action](row, status, digest, priority, entry) then changed = changed + 1 end
+  end
+until cursor == '' or elapsed_ms() >= MAX_MS
 
-if action == 'delete' and row > last then
+if action == 'delete' and cursor == '' then
   call('UNLINK', job_key(job), rows_key(job), results_key(job), abort_key(job))
   call('ZREM', jobs_key, job)
   ring(results_key(job))
 else
   update_job_expiry(job)
 end
-return {row <= last and row or 0, changed}
+return {cursor, changed}

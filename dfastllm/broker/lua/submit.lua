@@ -1,6 +1,7 @@
 #!lua
 -- Accept all of a batch or none of it. A request that is already here is left as it is.
--- Returns {'ok'}, {'conflict', id}, {'full', waiting, capacity} or {'memory', used, limit}.
+-- Returns {'ok'}, {'conflict', id}, {'taken', id} if a job has it, {'full', waiting, capacity}
+-- or {'memory', used, limit}.
 local priority, capacity, room_needed = take(), take_number(), take_number()
 local retention, expires_in = take(), take_number()
 
@@ -9,7 +10,9 @@ while has_more() do
   local id, payload = take(), take()
   local digest = redis.sha1hex(priority .. payload)
   local state = load_state(id)
-  if not state then
+  if not state and call('EXISTS', job_key(id)) == 1 then
+    return {'taken', id}
+  elseif not state then
     fresh[#fresh + 1] = {id = id, payload = payload, digest = digest}
   elseif state.digest ~= digest then
     return {'conflict', id}

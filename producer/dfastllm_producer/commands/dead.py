@@ -65,7 +65,7 @@ async def _retry(connection: Connection, letter: DeadLetter) -> bool:
         try:
             if not (
                 row.isdecimal()
-                and await jobs.sweep(connection, job_id, "retry", int(row), int(row))
+                and await jobs.sweep(connection, job_id, "retry", int(row))
             ):
                 return False
         except NotFoundError:

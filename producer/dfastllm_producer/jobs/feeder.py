@@ -118,7 +118,7 @@ class Feeder:
                     f"the queue's model has changed from {self.fingerprint} to {served}, and "
                     "answers are never mixed: bring the first back, or start anew with --overwrite"
                 )
-        return self._result(row, wire.decode_answer(event))
+        return self._result(row, wire.decode_answer(event, self._info.num_choices))
 
     def _result(self, row: QueuedRow, outcome: wire.Answer | DFastLLMError) -> RowResult:
         return build_result(self._header.job_id, self._info, row.number, row.meta, outcome)

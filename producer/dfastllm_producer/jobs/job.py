@@ -8,7 +8,6 @@ from dfastllm.broker import jobs, wire
 from dfastllm.broker.jobs import JobStatus
 from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.errors import BrokerError
-from dfastllm.validation import check_seconds
 from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
 from dfastllm_producer.link import Link, Patience
 
@@ -56,15 +55,15 @@ class AsyncJob:
     async def _pages(
         self, *, partial: bool, timeout: float | None
     ) -> AsyncGenerator[list[RowResult]]:
-        patience = Patience(self._link, check_seconds("timeout", timeout))
+        patience = Patience(self._link, timeout)
         number, count = 1, MAX_CALL_ITEMS
         with self._link.watch(self._link.connection.keys.results(self.job_id)) as bell:
             while True:
                 bell.clear()
-                status, info, events = await jobs.read_rows(
-                    self._link.connection, self.job_id, number, count
+                status, info, events = await patience.bound(
+                    jobs.read_rows(self._link.connection, self.job_id, number, count)
                 )
-                end = status.submitted if partial else status.total
+                end = status.last_row if partial else status.total
                 if end is not None and number > end:
                     return
                 if not partial:
@@ -75,6 +74,8 @@ class AsyncJob:
                     yield self._results(JobInfo.decode(info), number, events)
                     number += len(events)
                     patience.restart()
+                elif status.submitted < status.last_row:
+                    raise jobs.rows_lost(self.job_id, status.last_row - status.submitted)
                 elif status.finished:
                     raise BrokerError(f"Redis no longer holds row {number} of job {self.job_id}")
                 else:
@@ -82,7 +83,7 @@ class AsyncJob:
 
     def _results(self, info: JobInfo, first: int, events: list[wire.Event]) -> list[RowResult]:
         return [
-            build_result(self.job_id, info, number, event[b"meta"], wire.decode_answer(event))
+            build_result(self.job_id, info, number, event[b"meta"], wire.decode_answer(event, info.num_choices))
             for number, event in enumerate(events, start=first)
             if event
         ]

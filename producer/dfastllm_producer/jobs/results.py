@@ -25,12 +25,14 @@ class JobInfo:
         columns: The names that `input` can hold, if they are known.
         place: What errors call a row's place: "line" or "row".
         input_digest: Tells the input file, under any name, from others.
+        num_choices: `n`, for rows that set none.
     """
 
     is_openai: bool = False
     columns: list[str] | None = None
     place: str = "row"
     input_digest: str | None = None
+    num_choices: int = 1
 
     def encode(self) -> bytes:
         """Return it as it is stored."""

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dfastllm.broker import jobs
@@ -26,6 +26,7 @@ class Call(NamedTuple):
 def job_header(job_id: str | None, rules: RowRules, info: JobInfo) -> JobHeader:
     """Return a job's constant part, under a new id unless one is given."""
     job_id = f"job-{uuid.uuid4().hex[:16]}" if job_id is None else check_name("job_id", job_id)
+    info = replace(info, num_choices=rules.params.n)
     return JobHeader(job_id, rules.shared.encode(), info.encode())
 
 
