@@ -121,7 +121,9 @@ class Patience:
         """Await a call to Redis, with enough time that even `timeout=0` gets one look."""
         left = self._seconds_left()
         try:
-            async with asyncio.timeout(None if left is None else max(left, self._LAST_LOOK_SECONDS)):
+            async with asyncio.timeout(
+                None if left is None else max(left, self._LAST_LOOK_SECONDS)
+            ):
                 return await call
         except builtins.TimeoutError:
             raise self.error("Redis is not answering") from None

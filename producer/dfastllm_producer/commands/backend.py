@@ -1,30 +1,36 @@
 """Where a command's requests run: on workers that are already there, or on one that it starts."""
 
 import asyncio
+import logging
+import secrets
 import signal
 import subprocess
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import click
 
 from dfastllm.broker.survey import WorkerInfo, survey
 from dfastllm.cli.flags import given
 from dfastllm.cli.root import CommandError, Exit
-from dfastllm.errors import ValidationError
+from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.extras import require_extra
-from dfastllm.settings import DFastLLMConfig, QueueSettings
+from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.options import Flags, read_queue
 from dfastllm_producer.link import Link
 from dfastllm_producer.local.processes import local_worker, private_server
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
-_LOCAL_WORKER_SETTINGS = {"lease_seconds": 5, "drain_seconds": 0, "log_level": "warning"}
+_LOCAL_WORKER_DEFAULTS = {"lease_seconds": 5, "drain_seconds": 0, "log_level": "warning"}
+_FLEET_ONLY = ("exit_when_idle", "priorities")  # either would leave the command waiting in vain
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,13 @@ class Backend:
     Attributes:
         queue: The queue's settings.
         engine: The local worker's, if the command starts one.
-        devices: The local worker's devices.
+        worker: Its other settings, where they are not the defaults.
         is_private: The command starts a server too.
     """
 
     queue: QueueSettings
     engine: DFastLLMConfig | None = None
-    devices: str | None = None
+    worker: Mapping[str, Any] = field(default_factory=dict)
     is_private: bool = False
 
     @classmethod
@@ -54,57 +60,73 @@ class Backend:
                 raise ValidationError(f"{flag} needs --model: it cannot change a running worker")
             return cls(queue)
         engine = DFastLLMConfig.load(flags["config"], **engine_flags)
-        if flags["devices"] and "device" in engine_flags:
-            raise ValidationError("give --device or --devices, not both", field="devices")
+        worker = _worker_settings(flags, engine)
         require_extra("worker")
-        return cls(queue, engine, flags["devices"] or engine.device, is_private=not has_redis)
+        return cls(queue, engine, worker, is_private=not has_redis)
 
     def run(self, work: Callable[[AsyncClient], Awaitable[T]]) -> T:
         """Start what is needed, do the work, and stop it all. SIGTERM acts like Ctrl-C."""
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a script's background job
             signal.signal(signal.SIGINT, signal.default_int_handler)
-        with self._started() as (queue, worker):
-            return asyncio.run(_watching(worker, queue, work))
-
-    @contextmanager
-    def _started(self) -> Iterator[tuple[QueueSettings, subprocess.Popen[bytes] | None]]:
-        queue, worker = self.queue, None
         with ExitStack() as stack:
+            queue = self.queue
             if self.is_private:
                 url = stack.enter_context(private_server())
                 queue = QueueSettings.model_construct(redis_url=url, reconnect_seconds=2)
+            return asyncio.run(self._run(queue, work, stack))
+
+    async def wait_for_worker(self, link: Link) -> WorkerInfo:
+        """Return the command's own worker, or if it has none any worker, once it is live."""
+        own_name = self.worker.get("worker_name", "")
+        while True:
+            for worker in (await survey(link.connection)).workers:
+                if worker.id.startswith(own_name):
+                    return worker
+            if not self.engine:
+                link.note_workers(0)
+            await asyncio.sleep(_POLL_SECONDS if self.engine else 10 * _POLL_SECONDS)
+
+    async def _run(
+        self, queue: QueueSettings, work: Callable[[AsyncClient], Awaitable[T]], stack: ExitStack
+    ) -> T:
+        async with AsyncClient.from_settings(queue) as client:
+            await client._link.connection.check()
+            worker = None
             if self.engine:
+                say(f"Loading {self.engine.model}…")
                 settings = {**queue.model_dump(), **self.engine.model_dump(), "device": None}
-                settings |= {**_LOCAL_WORKER_SETTINGS, "devices": self.devices}
-                worker = stack.enter_context(local_worker(settings))
-            yield queue, worker
+                worker = stack.enter_context(local_worker({**settings, **self.worker}))
+            try:
+                return await _watching(worker, work(client))
+            except BrokerError as error:  # Redis was there at the start, so the usage was right
+                raise CommandError(error.message, Exit.UNFINISHED) from None
 
 
-async def wait_for_worker(link: Link, *, is_starting: bool) -> WorkerInfo:
-    """Return a live worker, as soon as there is one."""
-    while not (workers := (await survey(link.connection)).workers):
-        if not is_starting:
-            link.note_workers(0)
-        await asyncio.sleep(_POLL_SECONDS if is_starting else 10 * _POLL_SECONDS)
-    return workers[0]
+def _worker_settings(flags: Flags, engine: DFastLLMConfig) -> dict[str, Any]:
+    if flags["devices"] and flags["device"]:
+        raise ValidationError("give --device or --devices, not both", field="devices")
+    loaded = WorkerSettings.load(flags["config"], devices=flags["devices"])
+    for name in sorted(loaded.model_fields_set.intersection(_FLEET_ONLY)):
+        logger.warning("%s is for `dfastllm worker`, not for this command's own worker", name)
+    return {
+        **_LOCAL_WORKER_DEFAULTS,
+        **loaded.model_dump(exclude_unset=True, exclude=set(_FLEET_ONLY)),
+        "devices": flags["device"] or loaded.devices or engine.device,
+        "worker_name": f"{(loaded.worker_name or 'local')[:50]}-{secrets.token_hex(4)}",
+    }
 
 
-async def _watching(
-    worker: subprocess.Popen[bytes] | None,
-    queue: QueueSettings,
-    work: Callable[[AsyncClient], Awaitable[T]],
-) -> T:
-    async with AsyncClient(**queue.model_dump()) as client:
-        task = asyncio.ensure_future(work(client))
-        try:
-            while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
-                if worker and worker.poll() == Exit.BAD_USAGE:
-                    raise click.exceptions.Exit(Exit.BAD_USAGE)  # it has said why
-                if worker and worker.returncode is not None:
-                    message = f"the worker ended with status {worker.returncode}"
-                    raise CommandError(f"{message}; it may be out of memory", Exit.UNFINISHED)
-            return task.result()
-        finally:
-            task.cancel()
-            await asyncio.wait([task])
+async def _watching(worker: subprocess.Popen[bytes] | None, work: Awaitable[T]) -> T:
+    task = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
+            if worker and worker.poll() == Exit.BAD_USAGE:
+                raise click.exceptions.Exit(Exit.BAD_USAGE)  # it has said why
+            if worker and worker.returncode is not None:
+                message = f"the worker ended with status {worker.returncode}"
+                raise CommandError(f"{message}; it may be out of memory", Exit.UNFINISHED)
+        return task.result()
+    finally:
+        task.cancel()
+        await asyncio.wait([task])

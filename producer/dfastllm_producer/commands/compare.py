@@ -3,27 +3,27 @@
 import json
 import random
 import time
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import replace
 from typing import Any, get_args
 
 import click
 
-from dfastllm.broker import jobs
 from dfastllm.cli.root import CommandError, Exit
-from dfastllm.errors import DFastLLMError
 from dfastllm.params import Mode
 from dfastllm.states import RequestState
 from dfastllm_producer.async_client import AsyncClient
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.backend import Backend, wait_for_worker
+from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, say
 from dfastllm_producer.files.records import Record
-from dfastllm_producer.jobs.feeder import DEFAULT_WINDOW, Feeder
+from dfastllm_producer.jobs.feeder import DEFAULT_WINDOW, Feeder, discard_job
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.upload import job_header
 from dfastllm_producer.link import Link
+
+_WARM_UP_ROWS = 4
 
 
 @click.command()
@@ -39,16 +39,16 @@ def compare(sample: int, as_json: bool, **flags: Any) -> None:
     backend = Backend.choose(flags)
     with options.read_job_file(flags) as file:
         chosen = set(random.Random(0).sample(range(1, file.total + 1), min(sample, file.total)))
-        records = [(number, record) for number, record in file.records() if number in chosen]
+        records = [record for number, record in file.records() if number in chosen]
 
     async def measure(client: AsyncClient) -> list[dict[str, Any]]:
-        await wait_for_worker(client._link, is_starting=backend.engine is not None)
+        file.warn_of_plain_text([await backend.wait_for_worker(client._link)])
+        # Or the first mode would pay for what a worker does once, such as compiling a grammar.
+        await _run_mode(client._link, file, records[:_WARM_UP_ROWS], "fast")
         table: list[dict[str, Any]] = []
         for mode in get_args(Mode):
             say(f"Running {len(records)} rows in {mode} mode")
-            started = time.monotonic()
-            results = await _run_mode(client._link, file, records, mode)
-            seconds = time.monotonic() - started
+            results, seconds = await _run_mode(client._link, file, records, mode)
             if mode == "standard":
                 standard = {r.number: r.texts for r in results if r.state == RequestState.COMPLETED}
                 if not standard:
@@ -78,16 +78,17 @@ def compare(sample: int, as_json: bool, **flags: Any) -> None:
 
 
 async def _run_mode(
-    link: Link, file: JobFile, records: list[tuple[int, Record]], mode: Mode
-) -> list[RowResult]:
+    link: Link, file: JobFile, records: list[Record], mode: Mode
+) -> tuple[list[RowResult], float]:
     # One seed for all modes, or sampling alone would make them disagree.
     params = file.rules.params.replace(mode=mode, seed=file.rules.params.seed or 0)
     rules = replace(file.rules, params=params, forced={"mode": mode})
     header = job_header(None, rules, file.info)
-    feeder = Feeder(link, header, (rules.prepare(*each) for each in records), DEFAULT_WINDOW)
+    rows = [rules.prepare(*numbered) for numbered in enumerate(records, start=1)]
+    feeder, started = Feeder(link, header, rows, DEFAULT_WINDOW), time.monotonic()
     try:
         async with aclosing(feeder.results()) as batches:
-            return [result async for batch in batches for result in batch]
+            results = [result async for batch in batches for result in batch]
+        return results, time.monotonic() - started
     finally:
-        with suppress(DFastLLMError):
-            await jobs.sweep(link.connection, header.job_id, "delete")
+        await discard_job(link, header.job_id)

@@ -63,10 +63,7 @@ async def _retry(connection: Connection, letter: DeadLetter) -> bool:
     new_id = letter.request_id
     if is_row:
         try:
-            if not (
-                row.isdecimal()
-                and await jobs.sweep(connection, job_id, "retry", int(row))
-            ):
+            if not (row.isdecimal() and await jobs.sweep(connection, job_id, "retry", int(row))):
                 return False
         except NotFoundError:
             return False

@@ -12,7 +12,6 @@ from rich.text import Text
 
 from dfastllm.broker.row_wire import frame_prompt
 from dfastllm.chunks import StreamChunk
-from dfastllm.cli.flags import expand_file
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import GenerationError
 from dfastllm.outputs import RequestOutput
@@ -20,7 +19,7 @@ from dfastllm.prompts import clean_prompt
 from dfastllm.validation import DEFAULT_PRIORITY
 from dfastllm_producer.async_client import AsyncClient
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.backend import Backend, wait_for_worker
+from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, printable, say
 
 
@@ -33,10 +32,10 @@ from dfastllm_producer.commands.console import duration, printable, say
 def generate(text: str, raw: bool, **flags: Any) -> Exit:
     """Answer one prompt, and show it as it is denoised. TEXT may be @FILE."""
     backend, params = Backend.choose(flags), options.read_params(flags)
-    plain, system = clean_prompt(expand_file(text)), options.text_flag(flags["system"])
+    plain, system = clean_prompt(options.file_flag(text)), options.text_flag(flags["system"])
 
     async def answer(client: AsyncClient) -> RequestOutput:
-        worker = await wait_for_worker(client._link, is_starting=backend.engine is not None)
+        worker = await backend.wait_for_worker(client._link)
         as_chat = worker.can_chat and not raw and params.suffix is None
         prompt = frame_prompt(plain, system, can_chat=as_chat)
         handle = await client.submit(prompt, params, priority=flags["priority"])

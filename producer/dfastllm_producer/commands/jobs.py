@@ -52,7 +52,9 @@ def submit(job_id: str | None, **flags: Any) -> None:
                 f"{str(error) or 'interrupted'}; {advice}", Exit.UNFINISHED
             ) from None
         click.echo(header.job_id)
-        if not portal.call(survey(backend._link.connection)).workers:
+        workers = portal.call(survey(backend._link.connection)).workers
+        file.warn_of_plain_text(workers)
+        if not workers:
             say(f"The rows will wait, because {backend._link.no_worker_advice}")
 
 

@@ -76,18 +76,28 @@ def input_flags(*, skip: tuple[str, ...] = ()) -> Callable[[F], F]:
     )
 
 
+def file_flag(value: Any) -> Any:
+    """Return a file's text for `@file`, even if only carriage returns end its lines."""
+    text = expand_file(value)
+    return text.removesuffix("\r").replace("\r", "\n") if _names_a_file(value) else text
+
+
 def text_flag(value: Any) -> Any:
     r"""Return a file's text for `@file`; in typed text, `\n`, `\t` and `\\` are escapes."""
-    if not isinstance(value, str) or (value.startswith("@") and not value.startswith("@@")):
-        return expand_file(value)
-    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], expand_file(value))
+    if not isinstance(value, str) or _names_a_file(value):
+        return file_flag(value)
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], file_flag(value))
+
+
+def _names_a_file(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("@") and not value.startswith("@@")
 
 
 def read_params(flags: Flags) -> SamplingParams:
     """Return the parameters that the flags give."""
     fields = {**PARAM_DEFAULTS, **given(SamplingParams, flags)}
     for name, value in fields.items():
-        read = expand_file if name in ("regex", "json_schema") else text_flag
+        read = file_flag if name in ("regex", "json_schema") else text_flag
         fields[name] = [read(item) for item in value] if isinstance(value, tuple) else read(value)
     return SamplingParams(**fields)
 
@@ -101,7 +111,7 @@ def read_queue(flags: Flags) -> QueueSettings:
 @contextmanager
 def read_job_file(flags: Flags) -> Iterator[JobFile]:
     """Open and check the input."""
-    template, keep = text_flag(flags["template"]), expand_file(flags["keep_columns"])
+    template, keep = text_flag(flags["template"]), file_flag(flags["keep_columns"])
     rules = RowRules(
         params=read_params(flags),
         priority=flags["priority"],

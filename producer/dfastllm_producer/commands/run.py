@@ -1,29 +1,30 @@
 """`dfastllm run`."""
 
-import asyncio
+import hashlib
 import time
-from contextlib import aclosing, suppress
+from contextlib import aclosing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
-from dfastllm.broker import jobs
+from dfastllm.broker.jobs import JobHeader
+from dfastllm.broker.survey import survey
 from dfastllm.cli.root import CommandError, Exit
-from dfastllm.errors import BrokerError, DFastLLMError, ValidationError
+from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.states import RequestState
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.backend import Backend, wait_for_worker
+from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, progress_bar, report, say
 from dfastllm_producer.files.writers import OutputFormat, Writer, open_writer, output_format
-from dfastllm_producer.jobs.feeder import DEFAULT_WINDOW, Feeder
+from dfastllm_producer.jobs.feeder import DEFAULT_WINDOW, Feeder, discard_job
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.journal import SUFFIX, Journal, open_journal
 from dfastllm_producer.jobs.upload import job_header
 from dfastllm_producer.link import Link
 
 _RESUME_ADVICE = "run the same command again to go on"
-_CLEANUP_SECONDS = 3
 
 
 @click.command()
@@ -54,11 +55,16 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
     with options.read_job_file(flags) as file:
         format = output_format(output, is_openai=file.info.is_openai)
         with open_journal(Path(output), overwrite=overwrite) as journal:
-            journal.begin(_identity(file, backend), overwrite=overwrite)
-            job = _Run(file, journal, output, format, window, retry_failed)
+            identity = _identity(file, backend)
+            resumes = not overwrite and journal.can_resume(identity, format, file.total)
+            job = _Run(
+                file, journal, output, format, window, retry_failed, None if resumes else identity
+            )
             try:
                 backend.run(lambda client: job.answer(client._link, backend))
             except KeyboardInterrupt:
+                if not job.has_begun:  # the journal still describes an earlier run
+                    raise
                 say(f"Interrupted: {_RESUME_ADVICE}")
             return report(journal.summary(file.total), file.total, output)
 
@@ -79,50 +85,59 @@ def _identity(file: JobFile, backend: Backend) -> dict[str, Any]:
     }
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        file: JobFile,
-        journal: Journal,
-        output: str,
-        format: OutputFormat,
-        window: int,
-        retry_failed: bool,
-    ) -> None:
-        self._file = file
-        self._journal = journal
-        self._output = output
-        self._format = format
-        self._window = window
-        self._retry_failed = retry_failed
-        self._num_written = 0
+    file: JobFile
+    journal: Journal
+    output: str
+    format: OutputFormat
+    window: int
+    retry_failed: bool
+    new_settings: dict[str, Any] | None
+    has_begun: bool = False
+    num_written: int = 0
 
     async def answer(self, link: Link, backend: Backend) -> None:
-        await link.connection.check()
-        if backend.engine:
-            worker = await wait_for_worker(link, is_starting=True)
-            if self._journal.fingerprint not in (None, worker.fingerprint):
-                raise self._journal.refusal("a different model")
-        if self._retry_failed:
-            self._journal.forget_failed()
-        with open_writer(self._output, self._format, self._file.info.columns) as writer:
+        file, journal = self.file, self.journal
+        # Nothing is changed until the model has loaded, which it may never do.
+        own_model = (await backend.wait_for_worker(link)).fingerprint if backend.engine else None
+        if own_model and not self.new_settings and journal.fingerprint not in (None, own_model):
+            raise journal.refusal("a different model")
+        journal.begin(file.info.columns, file.total, self.new_settings)
+        self.has_begun = True
+        if self.retry_failed:
+            journal.forget_failed()
+        with open_writer(self.output, self.format, file.info.columns) as writer:
             self._catch_up(writer)
+            header = await self._choose_job(link)
             try:
-                await self._feed(link, writer)
+                await self._feed(link, header, writer, own_model or journal.fingerprint)
             except BrokerError as error:
                 raise CommandError(f"{error.message}; {_RESUME_ADVICE}", Exit.UNFINISHED) from None
             finally:
-                with suppress(DFastLLMError, TimeoutError):
-                    async with asyncio.timeout(_CLEANUP_SECONDS):
-                        await jobs.sweep(link.connection, self._journal.job_id, "delete")
+                await discard_job(link, header.job_id)
 
-    async def _feed(self, link: Link, writer: Writer) -> None:
-        file, journal = self._file, self._journal
+    async def _choose_job(self, link: Link) -> JobHeader:
+        """Go on with the last run's job, unless it was aborted or its rows would now differ."""
+        connection, journal, rules = link.connection, self.journal, self.file.rules
+        header = job_header(journal.job_id, rules, self.file.info)
+        terms = hashlib.sha256(header.shared + header.info + bytes([rules.priority])).hexdigest()
+        if journal.job_id:
+            [is_aborted] = await connection.exist([connection.keys.abort(journal.job_id)])
+            if journal.job_terms == terms and not is_aborted:
+                return header
+            await discard_job(link, journal.job_id)
+        return header._replace(job_id=journal.name_job(terms))
+
+    async def _feed(
+        self, link: Link, header: JobHeader, writer: Writer, fingerprint: str | None
+    ) -> None:
+        file, journal = self.file, self.journal
         if num_done := journal.summary(file.total).rows:
             say(f"Resuming: {num_done:,} of {file.total:,} rows are done")
         rows = (file.rules.prepare(*numbered) for numbered in journal.unfinished(file.records()))
-        feeder = Feeder(link, job_header(journal.job_id, file.rules, file.info), rows, self._window)
-        feeder.fingerprint = journal.fingerprint
+        feeder = Feeder(link, header, rows, self.window)
+        feeder.fingerprint = fingerprint
         started, tokens = time.monotonic(), 0
         with progress_bar(file.total, num_done) as advance:
             async with aclosing(feeder.results()) as batches:
@@ -135,11 +150,13 @@ class _Run:
                     if len(ended) < len(batch):
                         say(f"The job was aborted: {_RESUME_ADVICE}")
                         return
+                    if file.may_warn:
+                        file.warn_of_plain_text((await survey(link.connection)).workers)
         if tokens:
             seconds = time.monotonic() - started
             say(f"{tokens:,} tokens in {duration(seconds)}, {tokens / seconds:,.0f} tokens/s")
 
     def _catch_up(self, writer: Writer) -> None:
-        while lines := self._journal.lines(self._num_written + 1, self._file.total):
+        for lines in self.journal.pages(self.num_written + 1, self.file.total):
             writer.write(lines)
-            self._num_written += len(lines)
+            self.num_written += len(lines)

@@ -13,13 +13,14 @@ from dfastllm_producer.files.records import (
     UNDECODED,
     Record,
     unreadable,
+    without_json_number,
 )
 
 _TOO_DEEP = f"the row is nested more than {MAX_NESTING} deep"
 _CHUNK_CHARACTERS = 2**16
 _STRUCTURE = re.compile(r'\\.|["\[\]{},\n]', re.DOTALL)
-# pandas writes NaN for an empty cell.
-_decode = json.JSONDecoder(parse_constant=lambda _: None).decode
+_FIRST_KEY = re.compile(r'\s*\{\s*("[^"\n]*")\s*:')
+_decode = json.JSONDecoder(parse_constant=lambda name: without_json_number(float(name))).decode
 
 
 def read_json_lines(stream: IO[str]) -> Iterator[Record]:
@@ -43,7 +44,7 @@ class _Splitter:
 
     def __init__(self) -> None:
         self._line = self._row_line = 1
-        self._depth = 0
+        self._depth = self._depth_in_string = 0
         self._in_array = self._in_string = False
         self._pieces: list[str] = []
         self._length = 0
@@ -54,9 +55,17 @@ class _Splitter:
             mark = match[0]
             self._line += mark[-1] == "\n"
             if mark == '"':
-                self._in_string = not self._in_string
+                self._in_string, self._depth_in_string = not self._in_string, 0
+            elif self._in_string and mark != "\n":
+                self._depth_in_string += (mark in "[{") - (mark in "]}")
             elif self._in_string:
-                continue
+                # No string holds a line break, so a quote was stray and these brackets were real.
+                depth = self._depth + self._depth_in_string
+                self._in_string, self._depth = False, max(0, depth)
+                self._in_array &= depth >= 0
+                if not self._depth:
+                    yield from self._flush(chunk[start : match.start()])
+                    start = match.end()
             elif self._depth:
                 self._depth += (mark in "[{") - (mark in "]}")
                 if not self._depth:
@@ -71,12 +80,12 @@ class _Splitter:
         self._keep(chunk[start:])
 
     def end(self) -> Iterator[Record]:
-        if self._depth or self._in_string or self._in_array:
+        yield from self.feed("\n")
+        if self._depth or self._in_array:
             raise unreadable(
                 f"the JSON from line {self._row_line} on is never closed: the file is cut short, "
                 "or a quote or bracket is missing"
             )
-        yield from self._flush("")
 
     def _keep(self, text: str) -> None:
         self._length += len(text)
@@ -87,8 +96,20 @@ class _Splitter:
         self._keep(last_piece)
         text = "".join(self._pieces) if self._length <= MAX_ROW_CHARACTERS else None
         if text is None or text.strip().strip("\ufeff\x1a"):
-            yield _parse(self._row_line, text)
+            record = _parse(self._row_line, text)
+            yield from _unmerged(record.line, text) if record.problem and text else [record]
         self._pieces, self._length, self._row_line = [], 0, self._line
+
+
+def _unmerged(line: int, text: str) -> Iterator[Record]:
+    """Part the rows that stray quotes have joined, where another begins as the first one does."""
+    key = _FIRST_KEY.match(text)
+    seams = re.finditer(rf"\}}(\s*,?\s*)\{{\s*{re.escape(key[1])}\s*:", text) if key else ()
+    start = 0
+    for seam in seams:
+        yield _parse(line, text[start : seam.start(1)])
+        line, start = line + text.count("\n", start, seam.end(1)), seam.end(1)
+    yield _parse(line, text[start:])
 
 
 def _parse(line: int, text: str | None) -> Record:

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from dfastllm.errors import describe
 from dfastllm.extras import require_extra
-from dfastllm_producer.files.records import Record, unreadable
+from dfastllm_producer.files.records import Record, unreadable, without_json_number
 
 _BATCH_ROWS = 512
 
@@ -32,7 +32,7 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else None
+        return value if math.isfinite(value) else without_json_number(value)
     if isinstance(value, Mapping):
         return {str(name): _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):

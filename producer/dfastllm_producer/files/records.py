@@ -1,5 +1,6 @@
 """What every reader yields, and the limits that they share."""
 
+import math
 import re
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -30,6 +31,11 @@ class Record(NamedTuple):
 def column_key(name: str) -> str:
     """Return what column names are compared by: no case, no padding, `_` for gaps."""
     return re.sub(r"[\s_-]+", "_", name.strip("\ufeff\u200b").strip().lower())
+
+
+def without_json_number(value: float) -> str | None:
+    """Stand in for a number that JSON lacks. pandas writes NaN for an empty cell."""
+    return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
 def unreadable(message: str) -> ValidationError:

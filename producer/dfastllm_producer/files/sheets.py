@@ -1,10 +1,13 @@
 """CSV and TSV, as spreadsheets save them. Every cell stays text."""
 
 import csv
+import re
+from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import IO, NamedTuple
 
+from dfastllm.errors import ValidationError
 from dfastllm_producer.files.encoding import bounded_lines, has_undecoded_bytes
 from dfastllm_producer.files.records import (
     MAX_ROW_CHARACTERS,
@@ -18,37 +21,67 @@ from dfastllm_producer.files.records import (
 _NO_DELIMITER = "\x1f"
 _DELIMITERS = (_NO_DELIMITER, ",", ";", "\t", "|")
 _HEADER_WITHIN_LINES = 50
+_ROWS_TO_JUDGE_BY = 50
 _LONGEST_HEADER = 2**16
+_SEPARATOR_HINT = re.compile(r'"?sep=.?"?', re.IGNORECASE)
 
 
 class Header(NamedTuple):
-    """Where a sheet's header is, and what it says."""
+    """Where a sheet's header is, and what it says.
+
+    Attributes:
+        line: Its number.
+        delimiter: What parts the cells.
+        names: In lower case.
+        is_spaced: A space follows each delimiter.
+        cells_needed: A row with fewer lacks a wanted column; 0 if the header has none of them.
+        has_title: There is text above it.
+    """
 
     line: int
     delimiter: str
     names: list[str]
     is_spaced: bool
+    cells_needed: int
+    has_title: bool
 
 
 def find_header(stream: IO[str], wanted: Collection[str]) -> Header | None:
     """Find the line, and the delimiter, that give the most of the wanted columns.
 
-    Failing that, the widest line; so a title above the header is passed over.
+    Failing that, the widest line. It must be wider than every line above it, which are a title.
     """
     keys = {column_key(name) for name in wanted}
     best, best_rank = None, (0, 0, 0)
+    widest_above = dict.fromkeys(_DELIMITERS, 0)
     for number, line in enumerate(islice(bounded_lines(stream), _HEADER_WITHIN_LINES), start=1):
-        for delimiter in _DELIMITERS if len(line) < _LONGEST_HEADER else ():
+        if len(line) >= _LONGEST_HEADER:
+            break
+        for delimiter in () if _SEPARATOR_HINT.fullmatch(line.strip()) else _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             names = [cell.strip("\ufeff\u200b").strip().lower() for cell in cells]
-            matches = len(keys.intersection(map(column_key, names)))
-            rank = (matches, sum(map(bool, names)), len(names))
-            # A later line wins only over a one-cell title, or by having more of what is wanted.
-            may_win = best is None or best.line == number or best_rank[1] == 1
-            if rank[1] and (matches > best_rank[0] or (may_win and rank > best_rank)):
+            found = {column_key(n): i for i, n in enumerate(names, 1) if column_key(n) in keys}
+            rank = (len(found), sum(map(bool, names)), len(names))
+            # With no more of what is wanted, a later line wins only over a one-cell title. A lone
+            # wanted name is no title, unless a spreadsheet has padded it to the sheet's width.
+            is_title = best_rank[1] == 1 and (not best_rank[0] or best_rank[2] > 1)
+            may_win = best is None or best.line == number or is_title or rank[0] > best_rank[0]
+            if may_win and rank > best_rank and rank[1] > widest_above[delimiter]:
                 is_spaced = len(cells) > 1 and line.count(f"{delimiter} ") == len(cells) - 1
-                best, best_rank = Header(number, delimiter, names, is_spaced), rank
+                needed, has_title = max(found.values(), default=0), widest_above[delimiter] > 0
+                best = Header(number, delimiter, names, is_spaced, needed, has_title)
+                best_rank = rank
+            widest_above[delimiter] = max(widest_above[delimiter], rank[1])
     return best
+
+
+def has_even_rows(stream: IO[str], header: Header) -> bool:
+    """Return whether there are rows below a header, and the first of them are as wide as it."""
+    try:
+        rows = [cells for _, cells in islice(_rows(stream, header), _ROWS_TO_JUDGE_BY) if cells]
+    except ValidationError:
+        return False
+    return bool(rows) and all(isinstance(r, list) and len(r) == len(header.names) for r in rows)
 
 
 def read_sheet(stream: IO[str], header: Header) -> Iterator[Record]:
@@ -68,9 +101,11 @@ def read_sheet(stream: IO[str], header: Header) -> Iterator[Record]:
             problem = f"it has {len(cells)} cells and the header {len(names)}"
             yield Record(line, {}, f"{problem}: quote cells that hold {header.delimiter!r}")
         else:
+            is_short = len(cells) < header.cells_needed
+            lack = f"it ends before column {names[header.cells_needed - 1]!r}" if is_short else None
             cells += [""] * (len(names) - len(cells))
             columns = zip(names, keys, cells, strict=False)
-            yield Record(line, {name: cell for name, key, cell in columns if key or cell})
+            yield Record(line, {name: cell for name, key, cell in columns if key or cell}, lack)
 
 
 def _repeats(cells: list[str], header: Header) -> bool:
@@ -89,6 +124,7 @@ class _Lines:
 
     def __init__(self, stream: IO[str]) -> None:
         self._pieces = bounded_lines(stream)
+        self._put_back: deque[str] = deque()
         self.number = 0
         self.row: list[str] = []
         self._length = 0
@@ -97,21 +133,31 @@ class _Lines:
         return self
 
     def __next__(self) -> str:
-        piece = next(self._pieces)
-        self.number += piece.endswith("\n")
+        if not (piece := self._read()):
+            raise StopIteration
         self._length = len(piece) + (self._length if self.row else 0)
         self.row.append(piece)
         if self._length > MAX_ROW_CHARACTERS:
             raise _RowTooLongError
         return piece
 
+    def keep_first_line(self) -> None:
+        """Have the row's later lines read again."""
+        self._put_back.extendleft(reversed(self.row[1:]))
+        self.number -= sum(piece.endswith("\n") for piece in self.row[1:])
+        del self.row[1:]
+
     def skip_rest_of_row(self) -> bool:
         """Read on to a line break outside quotes, and return whether the quotes were closed."""
         quotes, piece = sum(piece.count('"') for piece in self.row), self.row[-1]
-        while (quotes % 2 or not piece.endswith("\n")) and (piece := next(self._pieces, "")):
-            self.number += piece.endswith("\n")
+        while (quotes % 2 or not piece.endswith("\n")) and (piece := self._read()):
             quotes += piece.count('"')
         return quotes % 2 == 0
+
+    def _read(self) -> str:
+        piece = self._put_back.popleft() if self._put_back else next(self._pieces, "")
+        self.number += piece.endswith("\n")
+        return piece
 
 
 def _rows(stream: IO[str], header: Header) -> Iterator[tuple[int, list[str] | str]]:
@@ -126,21 +172,45 @@ def _rows(stream: IO[str], header: Header) -> Iterator[tuple[int, list[str] | st
     while True:
         start = lines.number + 1
         lines.row.clear()
+        cells: list[str] | Exception
         try:
-            yield start, next(reader)
+            cells = next(reader)
         except StopIteration:
             return
-        except _RowTooLongError:
-            if not lines.skip_rest_of_row():
-                raise _open_quote(start) from None
+        except (_RowTooLongError, csv.Error) as error:
+            cells = error
+        is_whole = isinstance(cells, list) and len(cells) == len(header.names)
+        if (len(lines.row) > 1 or not is_whole) and _quotes_are_text(lines.row, header):
+            lines.keep_first_line()
+            yield start, _split(lines.row[0], header)
+        elif isinstance(cells, list):
+            yield start, cells
+        elif isinstance(cells, _RowTooLongError) and lines.skip_rest_of_row():
             yield start, TOO_LONG
-        except csv.Error:
-            if len(lines.row) > 1:
-                raise _open_quote(start) from None
+        elif isinstance(cells, _RowTooLongError) or len(lines.row) > 1:
+            raise _open_quote(start)
+        else:
             # A cell such as: "Hello," she said. That is text only in a file that quotes nothing.
-            cells = lines.row[0].removesuffix("\n").split(header.delimiter)
+            cells = _split(lines.row[0], header)
             is_plain = len(cells) == len(header.names) and lines.row[0].count('"') % 2 == 0
             yield start, cells if is_plain else "its quotes do not match"
+
+
+def _split(line: str, header: Header) -> list[str]:
+    return line.removesuffix("\n").split(header.delimiter)
+
+
+def _quotes_are_text(lines: list[str], header: Header) -> bool:
+    """Whether what quotes would make one row is really a row on each line.
+
+    Most programs quote nothing between tabs. A real cell seldom has just the header's number of
+    tabs on each of its lines, unless it is indented with them.
+    """
+    if header.delimiter != "\t" or len(lines[0]) > MAX_ROW_CHARACTERS:
+        return False
+    tabs, later = len(header.names) - 1, [line for line in lines[1:] if line != "\n"]
+    num_rows = sum(line.count("\t") == tabs and not line.startswith("\t") for line in later)
+    return lines[0].count("\t") == tabs and (not later or 2 * num_rows > len(later))
 
 
 def _open_quote(line: int) -> Exception:

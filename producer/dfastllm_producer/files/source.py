@@ -4,6 +4,8 @@ import gzip
 import hashlib
 import io
 import json
+import logging
+import re
 import shutil
 import sys
 import tempfile
@@ -18,8 +20,10 @@ from dfastllm.validation import invalid
 from dfastllm_producer.files import encoding as text_files
 from dfastllm_producer.files.json_files import read_json_lines, read_json_values
 from dfastllm_producer.files.parquet import read_parquet
-from dfastllm_producer.files.records import TOO_LONG, UNDECODED, Record, column_key, unreadable
-from dfastllm_producer.files.sheets import Header, find_header, read_sheet
+from dfastllm_producer.files.records import TOO_LONG, UNDECODED, Record, unreadable
+from dfastllm_producer.files.sheets import Header, find_header, has_even_rows, read_sheet
+
+logger = logging.getLogger(__name__)
 
 InputFormat: TypeAlias = Literal["jsonl", "json", "csv", "parquet", "text"]
 
@@ -34,6 +38,8 @@ _BY_EXTENSION: dict[str, InputFormat] = {
     ".txt": "text",
 }
 _PEEK_CHARACTERS = 2**16
+# More than a bracket, because prompts begin with those too: [INST], {name}.
+_JSON_START = re.compile(r"""\[\s*[{"\]]|\{\s*["'}]|\{.*\n\s*\{\s*["]""")
 
 
 class Source:
@@ -98,18 +104,31 @@ class Source:
     ) -> InputFormat:
         with self._text() as text:
             start = text.read(_PEEK_CHARACTERS).lstrip("\ufeff \t\n")
-        format = chosen or named
-        if not chosen and (named in ("json", "jsonl") or (not named and start[:1] in ("{", "["))):
+        if not chosen and (named in ("json", "jsonl") or (not named and _JSON_START.match(start))):
             return _json_layout(start, named)
-        if format is None or (format == "csv") or (not chosen and named == "text"):
-            with self._text() as text:
-                self._header = find_header(text, wanted)
-        if format == "csv":
-            return format
-        # Excel saves tab-separated sheets as .txt.
-        names = {column_key(name) for name in self._header.names} if self._header else set()
-        is_sheet = len(names) > 1 and not names.isdisjoint(map(column_key, wanted))
-        return "csv" if is_sheet and self._header and self._header.line <= 5 else format or "text"
+        if chosen not in (None, "csv"):
+            return chosen
+        with self._text() as text:
+            self._header = header = find_header(text, wanted)
+        if (chosen or named) != "csv" and not self._is_sheet(is_named_text=named == "text"):
+            return "text"
+        if header and header.has_title and header.cells_needed:
+            logger.warning("line %d is the header, so the text above it is skipped", header.line)
+        return "csv"
+
+    def _is_sheet(self, *, is_named_text: bool) -> bool:
+        """Tell a sheet from a prompt on each line. Excel saves tab-separated sheets as .txt."""
+        if not (header := self._header) or not header.cells_needed:
+            return False
+        with self._text() as text:
+            if (header.delimiter == "\t" or not is_named_text) and has_even_rows(text, header):
+                return True
+        if not header.has_title:
+            doubt = f"line {header.line} looks like a header"
+            if not is_named_text:
+                raise unreadable(f"{doubt}, but the rows do not fit it: give --input-format")
+            logger.warning("%s, but is run as a prompt (--input-format csv reads a sheet)", doubt)
+        return False
 
     def _bytes(self) -> IO[bytes]:
         self._file.seek(0)

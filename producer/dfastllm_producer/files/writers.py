@@ -5,10 +5,10 @@ import io
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import IO, Any, Literal, Protocol, TypeAlias
+from typing import IO, Any, Literal, Protocol, TypeAlias, cast
 
 from dfastllm.errors import ValidationError
 from dfastllm.extras import require_extra
@@ -55,16 +55,56 @@ def output_format(name: str, *, is_openai: bool) -> OutputFormat:
 @contextmanager
 def open_writer(name: str, format: OutputFormat, columns: Sequence[str] | None) -> Iterator[Writer]:
     """Start an output anew. Without `columns`, a table holds each row's `input` as JSON."""
-    with nullcontext(sys.stdout.buffer) if name == "-" else Path(name).open("wb") as file:
-        writer: Writer
-        if format == "jsonl":
-            writer = _JsonLinesWriter(file)
-        elif format == "parquet":
-            writer = _ParquetWriter(file, columns)
-        else:
-            writer = _SheetWriter(file, columns, "," if format == "csv" else "\t")
-        with closing(writer):
-            yield writer
+    with (
+        nullcontext(sys.stdout.buffer) if name == "-" else Path(name).open("wb") as file,
+        closing(_writer(file, format, columns)) as writer,
+    ):
+        yield writer
+
+
+def is_start_of(
+    path: Path, format: OutputFormat, columns: Sequence[str] | None, pages: Iterable[Sequence[str]]
+) -> bool:
+    """Return whether a file holds nothing but what writing these rows gives, perhaps cut short."""
+    with path.open("rb") as existing:
+        comparison = _Comparison(existing)
+        with closing(_writer(cast(IO[bytes], comparison), format, columns)) as writer:
+            for lines in pages:
+                writer.write(lines)
+        return comparison.agrees and not _has_more(existing)
+
+
+class _Comparison(io.RawIOBase):
+    """Checks what is written to it against a file."""
+
+    def __init__(self, existing: IO[bytes]) -> None:
+        self._existing = existing
+        self.agrees = True
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        expected = bytes(data)
+        found = self._existing.read(len(expected))
+        if found != expected:
+            self.agrees &= expected.startswith(found.rstrip(b"\0")) and not _has_more(
+                self._existing
+            )
+        return len(expected)
+
+
+def _has_more(file: IO[bytes]) -> bool:
+    """Whether anything follows but the zeros that a power cut can leave."""
+    return any(block.strip(b"\0") for block in iter(lambda: file.read(2**20), b""))
+
+
+def _writer(file: IO[bytes], format: OutputFormat, columns: Sequence[str] | None) -> Writer:
+    if format == "jsonl":
+        return _JsonLinesWriter(file)
+    if format == "parquet":
+        return _ParquetWriter(file, columns)
+    return _SheetWriter(file, columns, "," if format == "csv" else "\t")
 
 
 class _JsonLinesWriter:
@@ -135,10 +175,11 @@ class _ParquetWriter:
         self._size = 0
 
     def write(self, lines: Sequence[str]) -> None:
-        self._lines += lines
-        self._size += sum(map(len, lines))
-        if self._size >= _ROW_GROUP_BYTES:
-            self._write_row_group()
+        for line in lines:  # one by one, so that the same rows always give the same bytes
+            self._lines.append(line)
+            self._size += len(line)
+            if self._size >= _ROW_GROUP_BYTES:
+                self._write_row_group()
 
     def close(self) -> None:
         self._write_row_group()

@@ -22,7 +22,7 @@ def read_cell(name: str, cell: str) -> Any:
     """Return a setting's value, or None for an empty cell."""
     trimmed = cell.strip()
     if not trimmed:
-        return None
+        return cell if name in ("stop", "suffix") and "\n" in cell else None
     if name in _WHOLE_NUMBERS:
         # 1.000 is one or a thousand, depending on the country.
         if not (match := re.fullmatch(r"([+-]?[0-9]{1,20})([.,]0{1,2})?", trimmed)):
@@ -30,6 +30,8 @@ def read_cell(name: str, cell: str) -> Any:
         return int(match[1])
     if name in _DECIMALS:
         return trimmed.replace(",", ".").replace("\u2212", "-")
+    if name == "stop" and not re.match(r"""\[\s*["'\]]""", trimmed):  # such as [END]
+        return cell
     if name in _LISTS and trimmed.startswith("["):
         try:
             return json.loads(trimmed)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
 
 from dfastllm.broker import jobs, wire
 from dfastllm.broker.jobs import JobHeader, QueuedRow
@@ -16,6 +17,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_WINDOW = 4096
 _WINDOW_BYTES = 32 * 2**20
 _GATHER_SECONDS = 0.02
+_DISCARD_SECONDS = 3
 
 
 class Feeder:
@@ -122,6 +124,13 @@ class Feeder:
 
     def _result(self, row: QueuedRow, outcome: wire.Answer | DFastLLMError) -> RowResult:
         return build_result(self._header.job_id, self._info, row.number, row.meta, outcome)
+
+
+async def discard_job(link: Link, job_id: str) -> None:
+    """Delete a job, unless that takes long. What is left of it is aborted, and then expires."""
+    with suppress(DFastLLMError, TimeoutError):
+        async with asyncio.timeout(_DISCARD_SECONDS):
+            await jobs.sweep(link.connection, job_id, "delete")
 
 
 def _size(row: QueuedRow) -> int:

@@ -83,7 +83,13 @@ class AsyncJob:
 
     def _results(self, info: JobInfo, first: int, events: list[wire.Event]) -> list[RowResult]:
         return [
-            build_result(self.job_id, info, number, event[b"meta"], wire.decode_answer(event, info.num_choices))
+            build_result(
+                self.job_id,
+                info,
+                number,
+                event[b"meta"],
+                wire.decode_answer(event, info.num_choices),
+            )
             for number, event in enumerate(events, start=first)
             if event
         ]

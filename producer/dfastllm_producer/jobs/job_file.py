@@ -4,13 +4,14 @@ import difflib
 import json
 import logging
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from dfastllm.broker.jobs import QueuedRow
+from dfastllm.broker.survey import WorkerInfo
 from dfastllm.errors import ValidationError
 from dfastllm_producer.files.records import Record, column_key
 from dfastllm_producer.files.source import Source
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_COLUMNS = 1000
 _OPENAI_WITHIN_ROWS = 20
+_PLAIN_TEXT_WITHIN_ROWS = 1000
 
 
 class JobFile:
@@ -31,6 +33,7 @@ class JobFile:
         rules: The caller's, completed by what the file turned out to be.
         total: Rows, after `limit`.
         info: What the output needs to know.
+        may_warn: Some rows are plain text, and no worker has been seen yet.
     """
 
     def __init__(self, source: Source, rules: RowRules, limit: int | None) -> None:
@@ -41,6 +44,7 @@ class JobFile:
             is_openai = any({"custom_id", "body"} <= record.fields.keys() for record in first)
         self.rules = replace(rules, is_sheet=source.format == "csv", is_openai=is_openai)
         self.total = 0
+        self.may_warn = False
         self._columns: dict[str, Any] = {}
         # An unnamed database lives in a temporary file, so ids take no memory.
         with closing(sqlite3.connect("")) as ids:
@@ -65,6 +69,17 @@ class JobFile:
         """Yield the rows, ready for Redis."""
         return (self.rules.prepare(number, record) for number, record in self.records())
 
+    def warn_of_plain_text(self, workers: Sequence[WorkerInfo]) -> None:
+        """Warn, once, if a chat model is about to continue text that it was meant to answer."""
+        if self.may_warn and workers:
+            self.may_warn = False
+            if workers[0].can_chat:
+                logger.warning(
+                    "%s is a chat model, and will continue each prompt as it is: "
+                    '--template "{prompt}" makes it a message',
+                    workers[0].model,
+                )
+
     def _survey(self) -> Iterable[tuple[str, int]]:
         for self.total, record in self.records():  # noqa: B020
             if (
@@ -72,6 +87,8 @@ class JobFile:
                 and len(self._columns) < _MOST_COLUMNS
             ):
                 self._columns.update(dict.fromkeys(record.fields))
+            if self.total <= _PLAIN_TEXT_WITHIN_ROWS:
+                self.may_warn |= self.rules.is_plain_text(record.fields)
             if (row_id := self.rules.row_id(record.fields)) is not None:
                 yield ascii(row_id) if isinstance(row_id, str) else json.dumps(row_id), record.line
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dfastllm.errors import DFastLLMError, ValidationError
+from dfastllm_producer.files.writers import OutputFormat, is_start_of
 from dfastllm_producer.jobs.results import RowResult, Summary
 
 T = TypeVar("T")
@@ -40,37 +41,61 @@ class Journal:
         self._facts = {n: json.loads(v) for n, v in database.execute("SELECT * FROM facts")}
 
     @property
-    def job_id(self) -> str:
+    def job_id(self) -> str | None:
         """Kept between runs, so that what workers finished in the meantime is picked up."""
-        return str(self._facts["job_id"])
+        return self._facts.get("job_id")
+
+    @property
+    def job_terms(self) -> str | None:
+        """Stands for whatever Redis would refuse to see changed under that id."""
+        return self._facts.get("job_terms")
 
     @property
     def fingerprint(self) -> str | None:
         """The model that gave the stored answers."""
         return self._facts.get("fingerprint")
 
-    def begin(self, settings: Mapping[str, Any], *, overwrite: bool) -> None:
-        """Go on with the same job, or start anew if that is allowed.
+    def can_resume(self, settings: Mapping[str, Any], format: OutputFormat, total: int) -> bool:
+        """Return whether to go on rather than start anew. It changes nothing.
 
         Raises:
-            ValidationError: If stored answers came from other input or settings.
+            ValidationError: If either would mix answers, or lose something that the output holds.
         """
-        settings = json.loads(json.dumps(settings))
-        before = self._facts.get("settings", {})
-        changed = [
-            name for name in {**settings, **before} if settings.get(name) != before.get(name)
-        ]
-        if not overwrite and not changed:
-            return
-        has_answers = self._database.execute("SELECT 1 FROM rows LIMIT 1").fetchone()
-        if not overwrite and has_answers and self._output.exists():
+        settings, before = json.loads(json.dumps(settings)), self._facts.get("settings", {})
+        changed = [n for n in {**settings, **before} if settings.get(n) != before.get(n)]
+        if not self._output.exists():
+            return not changed
+        [last] = self._database.execute("SELECT coalesce(max(number), 0) FROM rows").fetchone()
+        if changed and last:
             raise self.refusal(f"a different {', '.join(changed)}")
+        if last > total:
+            raise self.refusal(f"at least {last:,} rows, more than --limit")
+        pages = self.pages(1, self._facts.get("total", 0))
+        if not is_start_of(self._output, format, self._facts.get("columns"), pages):
+            raise ValidationError(
+                f"{self._output} has been edited, and would be written over: move it away, and it "
+                "is rebuilt from the stored answers; or start anew with --overwrite",
+                field="output",
+            )
+        return not changed
+
+    def begin(
+        self, columns: Sequence[str] | None, total: int, new_settings: Mapping[str, Any] | None
+    ) -> None:
+        """Empty the output, to be written again in this shape. New settings forget every row."""
         self._output.write_bytes(b"")  # first, so that old answers never outlive their record
         with self._database:
-            self._database.execute("DELETE FROM rows")
-            self._database.execute("DELETE FROM facts")
-            self._facts = {}
-            self._note(settings=settings, job_id=f"run-{uuid.uuid4().hex[:16]}")
+            if new_settings is not None:
+                self._database.execute("DELETE FROM rows")
+                self._note(settings=new_settings, fingerprint=None, job_terms=None)
+            self._note(columns=columns, total=total)
+
+    def name_job(self, terms: str) -> str:
+        """Take a new job id, and return it."""
+        job_id = f"run-{uuid.uuid4().hex[:16]}"
+        with self._database:
+            self._note(job_id=job_id, job_terms=terms)
+        return job_id
 
     def refusal(self, difference: str) -> ValidationError:
         """Return the error for answers that must not be mixed with new ones."""
@@ -84,6 +109,7 @@ class Journal:
         """Make the failed rows unfinished again."""
         with self._database:
             self._database.execute("DELETE FROM rows WHERE state = 'failed'")
+            self._note(job_terms=None)  # the old job may still hold their errors
 
     def unfinished(self, numbered: Iterable[tuple[int, T]]) -> Iterator[tuple[int, T]]:
         """Yield the items, numbered in order, that have no result yet."""
@@ -107,8 +133,13 @@ class Journal:
                 [(r.number, *r.tally, r.line()) for r in results],
             )
 
-    def lines(self, first: int, last: int) -> list[str]:
-        """Return a page of the rows from `first` on, up to the first that is missing."""
+    def pages(self, first: int, last: int) -> Iterator[list[str]]:
+        """Yield the output's lines from row `first` on, up to the first that is missing."""
+        while lines := self._page(first, last):
+            yield lines
+            first += len(lines)
+
+    def _page(self, first: int, last: int) -> list[str]:
         query = "SELECT number, line FROM rows WHERE number BETWEEN ? AND ? ORDER BY number"
         lines: list[str] = []
         size = 0
@@ -155,9 +186,11 @@ def open_journal(output: Path, *, overwrite: bool) -> Iterator[Journal]:
             yield Journal(database, output)
         finally:
             is_unused = not database.execute("SELECT 1 FROM rows LIMIT 1").fetchone()
+            has_begun = database.execute("SELECT 1 FROM facts LIMIT 1").fetchone()
             database.close()
             if is_unused and not had_output:
                 output.unlink(missing_ok=True)
+            if is_unused and not (had_output and has_begun):
                 path.unlink()
     except sqlite3.Error as error:
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:

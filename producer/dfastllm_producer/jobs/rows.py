@@ -1,6 +1,7 @@
 """From a record of the input to a row that Redis can take."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -85,6 +86,13 @@ class RowRules:
         name = column_key(column) if self.is_sheet else column
         return name if self.template is None and name in REQUEST_COLUMNS else None
 
+    def is_plain_text(self, fields: Mapping[str, Any]) -> bool:
+        """Return whether a row is text that even a chat model would only continue."""
+        if self.is_openai or self.system is not None or self.params.suffix is not None:
+            return False
+        given = {self.request_field(column): value for column, value in fields.items() if value}
+        return isinstance(given.get("prompt"), str) and "suffix" not in given
+
     def prepare(self, number: int, record: Record) -> QueuedRow:
         """Return a row, with a rejection if it is bad. Its `meta` is what its output row needs."""
         fields = record.fields
@@ -114,7 +122,7 @@ class RowRules:
             if len(prompts) != 1:
                 raise ValidationError("a row needs either prompt or messages", field="prompt")
             [prompt] = prompts
-        priority = check_priority(settings.pop("priority", self.priority))
+        priority = _read_priority(settings.pop("priority", self.priority))
         settings.update(self.forced or {})
         return self.shared.encode_row(clean_prompt(prompt), settings), priority
 
@@ -133,6 +141,12 @@ def as_record(number: int, row: Row) -> Record:
     if not isinstance(row, Mapping):
         return Record(number, {"prompt": row})
     return Record(number, {str(name): value for name, value in row.items()})
+
+
+def _read_priority(value: Any) -> int:
+    """Take 3.0 and "3" too, as the other whole numbers of a row do."""
+    is_lookalike = isinstance(value, float | str) and re.fullmatch(r"\s*[0-9](\.0)?\s*", str(value))
+    return check_priority(int(float(value)) if is_lookalike else value)
 
 
 def _encode_meta(meta: list[Any]) -> bytes:
