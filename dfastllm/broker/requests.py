@@ -62,10 +62,8 @@ async def submit(
     arguments.append("" if expires_in is None else milliseconds(expires_in))
     status, *details = await connection.run("submit", arguments + [v for r in requests for v in r])
     if status in (b"conflict", b"taken"):
-        request_id, how = (
-            details[0].decode(),
-            "by a job" if status == b"taken" else "with other content",
-        )
+        request_id = details[0].decode()
+        how = "by a job" if status == b"taken" else "with other content"
         raise ValidationError(
             f"request id {request_id} was already used {how}: choose another",
             field="request_id",

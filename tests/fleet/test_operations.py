@@ -79,6 +79,8 @@ def test_metrics_count_what_happened(queue):
         "0-8",
         "--max-batch-size",
         1,
+        "--max-tokens-per-batch",
+        8192,
         step_seconds=0.02,
     )
     queue.client.submit("a", priority=9)
@@ -86,8 +88,11 @@ def test_metrics_count_what_happened(queue):
     low = queue.client.submit("abc", slow(400), priority=8)
     next(low.stream())
     until(lambda: scrape(port)["dfastllm_token_budget_used_ratio"] == 403 / 8192)
+    state = f"{queue.prefix}request:{low.request_id}"
+    first_token = queue.redis.hget(state, "token")
     queue.client.generate(chat("copy 123"), greedy(), priority=0)
-    until(lambda: queue.redis.hget(f"{queue.prefix}request:{low.request_id}", "token"))
+    # It may not have been handed back yet, and an abort between two claims reaches no worker.
+    until(lambda: queue.redis.hget(state, "token") not in (None, first_token))
     low.abort()
     queue.client.submit("a" * 600)
     samples = until(

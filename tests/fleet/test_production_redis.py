@@ -63,6 +63,18 @@ def test_tls_with_a_private_ca_and_the_documented_acl_user(tmp_path, monkeypatch
         assert server.redis.execute_command("ACL LOG") == []
 
 
+def test_a_password_in_the_url_or_a_file_wins_over_the_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("DFASTLLM_REDIS_PASSWORD", "another server's")
+    (file := tmp_path / "password").write_text("right")
+    with (
+        Server("--requirepass", "right", password="right") as server,
+        Client(server.url.replace("//", "//:right@")) as by_url,
+        Client(server.url, redis_password_file=str(file)) as by_file,
+    ):
+        request_id = by_url.submit("a").request_id
+        assert by_file.get(request_id).request_id == request_id
+
+
 @pytest.mark.parametrize(
     "settings",
     [

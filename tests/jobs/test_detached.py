@@ -1,11 +1,14 @@
+import asyncio
 import json
 import sqlite3
 
 import pytest
 
-from dfastllm import NotFoundError, ValidationError
+from dfastllm import BrokerError, NotFoundError, ValidationError
+from dfastllm.broker import jobs
+from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm_producer import AsyncClient
-from tests.jobs.test_run import SHORT, copies, read_rows, write_rows
+from tests.jobs.test_run import SHORT, copies, read_rows, start, write_rows
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import greedy, slow
@@ -70,6 +73,8 @@ def test_a_broken_upload_goes_on_under_its_id_and_other_content_is_refused(queue
         queue.client.submit_job(rows(1200, OSError("unplugged")), job_id="j")
     status = queue.client.get_job("j").status()
     assert (status.total, status.pending, status.finished) == (None, 1000, False)
+    with pytest.raises(ValidationError, match="already exists"):
+        queue.client.submit_job(rows(9), job_id="j")
     assert queue.client.submit_job(rows(1500), job_id="j").status().total == 1500
     assert queue.redis.xlen(f"{queue.prefix}requests:7") == 1500
     for other in (
@@ -80,6 +85,55 @@ def test_a_broken_upload_goes_on_under_its_id_and_other_content_is_refused(queue
     ):
         with pytest.raises(ValidationError, match="already exists"):
             queue.client.submit_job(**other, job_id="j")
+
+
+async def test_rows_that_redis_loses_during_an_upload_are_reported_and_can_be_sent_again(queue):
+    def rows(*, forgetful):
+        for number in range(600):
+            if forgetful and number == 500:
+                queue.redis.delete(*(queue.prefix + key for key in queue.keys()))
+            yield "a" if number < 599 else None
+
+    async with AsyncClient(queue.url, queue.name) as client:
+        with pytest.raises(BrokerError, match="lost 500 rows"):
+            await client.submit_job(rows(forgetful=True), job_id="j")
+        job = await client.get_job("j")
+        with pytest.raises(BrokerError, match="lost 500 rows"):
+            await anext(job.results(timeout=5))
+        assert [row["id"] async for row in job.results(partial=True)] == [600]
+        await client.submit_job(rows(forgetful=False), job_id="j")
+        assert ((await job.status()).total, (await job.status()).pending) == (600, 599)
+
+
+async def test_a_drained_job_is_deleted_without_counting_up_to_its_row_numbers(queue):
+    async with AsyncClient(queue.url, queue.name) as client:
+        rows = [QueuedRow(10**12 + number, 7, b"x") for number in range(2000)]
+        await jobs.add_rows(client._link.connection, JobHeader("j", b"", b""), rows)
+        assert (
+            await asyncio.wait_for(jobs.sweep(client._link.connection, "j", "delete"), 20) == 2000
+        )
+    assert (queue.keys(), queue.leaks()) == ({"requests:7"}, set())
+
+
+def test_a_job_and_a_request_never_share_an_abort_key(queue):
+    job = queue.client.submit_job(["a", {"prompt": "a", "n": 2}], greedy(n=3), job_id="j")
+    queue.client.submit("a", request_id="r")
+    with pytest.raises(ValidationError, match="used by a job"):
+        queue.client.submit("a", request_id="j")
+    with pytest.raises(ValidationError, match="used by a request"):
+        queue.client.submit_job(["a"], job_id="r")
+    job.abort()
+    assert [len(row["choices"]) for row in job.results()] == [3, 2]
+    assert "abort:j" not in queue.keys()
+
+
+def test_losing_redis_while_waiting_for_results_means_unfinished():
+    with Server() as server, Queue(server) as queue:
+        job_id = queue.client.submit_job(["a"]).job_id
+        with start("results", job_id, "--wait", "--reconnect-seconds", 0, *queue.flags) as waiter:
+            until(server.redis.pubsub_channels)
+            server.kill()
+            assert ("cannot reach Redis" in waiter.communicate()[1], waiter.returncode) == (True, 3)
 
 
 def test_what_rows_share_is_stored_once_and_their_source_stays_on_its_thread(queue):

@@ -13,10 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dfastllm import SamplingParams, ValidationError
+from dfastllm_producer.commands.options import text_flag
 from dfastllm_producer.files import json_files
-from dfastllm_producer.files.records import MAX_ROW_CHARACTERS
+from dfastllm_producer.files.records import MAX_ROW_CHARACTERS, Record
 from dfastllm_producer.files.source import Source
-from dfastllm_producer.files.writers import open_writer
+from dfastllm_producer.files.writers import is_start_of, open_writer
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
 from dfastllm_producer.jobs.template import Template
@@ -239,3 +240,123 @@ def test_no_cell_opens_as_a_formula(tmp_path, text):
         *[f"'{text}"] * 3,
         "-1.5",
     )
+
+
+def prompts(rows):
+    return [row[1] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "Write a poem\nprompt, then answer\nyes, please\n"),
+        ("a.txt", "Prompt, then answer\nyes, please\n"),
+        ("a.txt", "id\tprompt\nno tab here\na\tb\n"),
+        ("a", "Write a poem\nprompt\nthe end\n"),
+        ("a", "Write a poem\nprompt, then answer\nthe end\n"),
+        ("a", "[INST] hello [/INST]\n[INST] bye [/INST]\n"),
+        ("a", "{name} is here\n"),
+    ],
+)
+def test_text_that_only_resembles_another_format_loses_no_line(read, name, text):
+    assert prompts(read(name, text)) == text.splitlines()
+
+
+@pytest.mark.parametrize("name", ["a", "a.csv"])
+def test_a_one_column_sheet_has_its_header_at_the_top(read, name):
+    rows = ["one", "now, prompt, me", "prompt"]
+    assert prompts(read(name, "\n".join(["prompt", *rows]))) == rows
+
+
+def test_only_a_narrower_title_is_skipped_and_never_silently(read, caplog):
+    assert prompts(read("a.csv", "sep=,\n\nid,prompt\n1,a\n")) == ["a"]
+    assert caplog.text == ""
+    assert prompts(read("a.csv", "Tickets\nid,prompt\n1,a\n")) == ["a"]
+    assert "line 2 is the header" in caplog.text
+    with pytest.raises(ValidationError, match="no prompt or messages column, only 'word', 'kind'"):
+        read("a.csv", "word,kind\nslow,adjective\nprompt,verb\nrun,verb\n")
+    with pytest.raises(ValidationError, match="--input-format"):
+        read("a", "id,prompt\n1,a\n2,b,c\n")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [['"a', "b", 'c"', "d"], ['"a', "b"], ['"a', 'say "b" now', '"c', "d"]],
+)
+def test_stray_quotes_between_tabs_join_no_rows(read, cells, caplog):
+    text = "id\tprompt\n" + "".join(f"{n}\t{cell}\n" for n, cell in enumerate(cells))
+    assert (prompts(read("a.tsv", text)), caplog.text.count("line 2 is taken as text")) == (
+        cells,
+        1,
+    )
+
+
+def test_a_quoted_cell_between_tabs_may_hold_indented_lines(read):
+    code = "def f():\n\treturn 1"
+    assert prompts(read("a.tsv", f'id\tprompt\n1\t"{code}"\n')) == [code]
+
+
+@pytest.mark.parametrize("layout", ["one line", "a line each", "indented"])
+def test_stray_quotes_in_an_array_fail_only_their_own_rows(read, layout):
+    rows = [{"prompt": text} for text in ("a", "5^ disk", "b", "3^ disk", "c")]
+    text = json.dumps(rows, indent=2 if layout == "indented" else None).replace("^", '"')
+    results = read("a.json", text.replace("}, ", "},\n") if layout == "a line each" else text)
+    assert prompts(results[::2]) == ["a", "b", "c"]
+    assert ["not JSON" in why for _, why in results[1::2]] == [True, True]
+    if layout == "a line each":
+        assert [line for line, _ in results[1::2]] == [2, 4]
+
+
+def test_a_row_that_ends_before_a_column_of_the_template_fails(read):
+    whole, short, (line, why) = read("a.csv", "a,b,c\n1,,3\n1,2\n1\n", template="{a}-{b}")
+    assert (whole[1], short[1], line, why) == ("1-", "1-2", 4, "it ends before column 'b'")
+
+
+def prepare(fields, **rules):
+    rules = RowRules(params=SamplingParams(), **rules)
+    row = rules.prepare(1, Record(1, {"prompt": "a", **fields}))
+    return row.priority, rules.shared.decode_row(row.payload, can_chat=False).params.stop
+
+
+def test_settings_as_other_programs_write_them(read):
+    assert [prepare({"priority": value})[0] for value in (3, 3.0, "3")] == [3, 3, 3]
+    cells = {"[END]": ["[END]"], "[1]": ["[1]"], "\n": ["\n"], '["a", "b"]': ["a", "b"]}
+    assert {cell: prepare({"stop": cell}, is_sheet=True)[1] for cell in cells} == cells
+    lines = [
+        '{"prompt": "a", "temperature": NaN, "score": -Infinity}',
+        '{"prompt": "a", "temperature": Infinity}',
+        '{"prompt": "a", "priority": 3.5}',
+    ]
+    blank, (_, infinite), (_, fraction) = read("a.jsonl", "\n".join(lines))
+    assert blank == (1, "a", 1.0, {"score": "-Infinity"})
+    assert (infinite.split()[0], fraction.split()[0]) == ("temperature", "priority")
+
+
+@pytest.mark.parametrize("name", ["self", "cls"])
+def test_no_name_of_a_field_is_special(read, name):
+    [(_, why)] = read("a.jsonl", BATCH_LINE.replace('{"prompt"', f'{{"{name}": 1, "prompt"'))
+    assert f"unknown field '{name}'" in why
+    with pytest.raises(ValidationError, match="unknown field"):
+        SamplingParams.from_openai_params(**{name: 1})
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_a_flags_file_may_have_any_line_ending(tmp_path, ending):
+    (tmp_path / "text").write_bytes(f"a{ending}b{ending}".encode())
+    assert text_flag(f"@{tmp_path}/text") == "a\nb"
+
+
+@pytest.mark.parametrize("format", ["jsonl", "csv", "parquet"])
+def test_an_output_that_was_cut_short_is_told_from_one_that_was_edited(tmp_path, format):
+    row = {"text": "hello", "finish_reason": "stop", "usage": {}, "error": None, "input": {}}
+    lines, path = [json.dumps(row | {"id": n}) for n in range(3)], tmp_path / "out"
+    with open_writer(str(path), format, None) as writer:
+        writer.write(lines)
+    whole = path.read_bytes()
+
+    def passes(data):
+        path.write_bytes(data)
+        return is_start_of(path, format, None, [lines[:1], lines[1:]])
+
+    assert all(map(passes, [whole, b"", whole[:-9], whole[:-9] + bytes(4096)]))
+    assert not any(map(passes, [whole.replace(b"hello", b"jello"), whole + b"note\n", whole[9:]]))

@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import pty
+import re
 import signal
 import stat
 import subprocess
@@ -55,9 +56,13 @@ def out(tmp_path):
 
 
 def test_the_demo_job_is_answered_with_real_weights(out):
+    # These variables are for a server of the user's, and the private one has no use for them.
+    variables = {"DFASTLLM_REDIS_PASSWORD": "secret", "DFASTLLM_REDIS_CA_FILE": __file__}
+    model, environment = "answerdotai/ModernBERT-base", os.environ | variables
     done = dfastllm(
-        "run", ROOT / "examples/demo.jsonl", "-o", out, "--model", "answerdotai/ModernBERT-base"
+        "run", ROOT / "examples/demo.jsonl", "-o", out, "--model", model, env=environment
     )
+    assert (done.stderr.startswith(f"Loading {model}"), "warning" in done.stderr) == (True, False)
     texts = {row["id"]: row["text"] for row in read_rows(out)}
     assert (done.returncode, "7 completed, 0 failed" in done.stderr) == (0, True)
     assert (texts["code"], texts["gap"], texts["choice"]) == (" a + b", " door", " cold")
@@ -108,6 +113,7 @@ def test_rows_come_out_in_order_and_bad_ones_fail_alone(served, tmp_path, out):
     ] * 2
     assert "4 completed, 3 failed, 1 cut off by max_tokens, 1 empty" in done.stderr
     assert "1 like: the prompt has 600 tokens" in done.stderr
+    assert done.stderr.count('--template "{prompt}"') == 1
     assert not [key for key in served.keys() if key.startswith("job:run-")]
 
 
@@ -136,7 +142,9 @@ def test_a_sheet_from_standard_input_fills_a_template_into_csv_and_parquet(serve
 
 def test_a_system_message_reaches_the_model(served, tmp_path, out):
     rows = write_rows(tmp_path / "in.jsonl", [{"prompt": "ab"}, *copies([1])])
-    served.command("run", rows, "-o", out, "--system", r"x\ny", *SHORT)
+    assert (
+        "warning" not in served.command("run", rows, "-o", out, "--system", r"x\ny", *SHORT).stderr
+    )
     assert [row["usage"]["prompt_tokens"] for row in read_rows(out)] == [6 + 5, 10 + 5]
 
 
@@ -198,7 +206,7 @@ def test_the_same_command_resumes_keeps_finished_rows_and_mends_a_torn_line(
     out.write_bytes(out.read_bytes()[:-20])
     worker.kill()
     queue.worker()
-    done = queue.command(*arguments)
+    done = queue.command(*arguments, "--priority", 6)
     assert (done.returncode, "Resuming" in done.stderr, len(before) < 60) == (0, True, True)
     assert read_rows(out)[: len(before)] == before
     assert [row["id"] for row in read_rows(out)] == list(range(1, 61))
@@ -261,12 +269,49 @@ def test_old_and_new_answers_never_mix(queue, tmp_path, out):
     assert [row["text"] for row in read_rows(out)] == ["12", "456", "789"]
 
 
+def test_an_output_is_neither_shortened_nor_robbed_of_an_edit(served, tmp_path, out):
+    arguments = ["run", write_rows(tmp_path / "in.jsonl", copies([123, 456])), "-o", out, *SHORT]
+    served.command(*arguments)
+    whole = out.read_text()
+    assert ("--limit" in served.command(*arguments, "--limit", 1).stderr, out.read_text()) == (
+        True,
+        whole,
+    )
+    out.write_text(edited := whole.replace("456", "mended"))
+    assert ("has been edited" in served.command(*arguments).stderr, out.read_text()) == (
+        True,
+        edited,
+    )
+    out.unlink()
+    assert (served.command(*arguments).returncode, out.read_text()) == (0, whole)
+
+
+def test_a_run_goes_on_although_its_last_job_was_left_aborted(queue, tmp_path, out):
+    arguments = ["run", write_rows(tmp_path / "in.jsonl", copies([123])), "-o", out, *SHORT]
+    with start(*arguments, *queue.flags) as run:
+        [job_id] = until(lambda: queue.redis.zrange(f"{queue.prefix}jobs", 0, -1))
+        run.kill()
+    queue.client.get_job(job_id.decode()).abort()
+    queue.worker()
+    assert (queue.command(*arguments).returncode, read_rows(out)[0]["text"]) == (0, "123")
+    assert not [key for key in queue.keys() if "run-" in key]
+
+
+def test_a_command_waits_for_its_own_worker_which_takes_the_configured_settings(served, tmp_path):
+    (tmp_path / "a.toml").write_text('log-format = "json"\nexit-when-idle = 0')
+    flags = ["--model", FIXTURES / "tiny-dream", "--config", tmp_path / "a.toml"]
+    done = served.command("generate", "copy 123", *flags)
+    warning, _, error = done.stderr.splitlines()
+    assert (done.returncode, done.stdout, "exit_when_idle" in warning) == (2, "", True)
+    assert f"is served by {LLADA}" in json.loads(error)["message"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         ("run in.jsonl -o out.jsonl", "--model is required"),
         ("run none.jsonl -o out.jsonl --model m", "cannot read none.jsonl"),
-        ("run in.jsonl -o out.jsonl --model ./none", "./none is not a folder"),
+        ("run in.jsonl -o mine.jsonl --model ./none --overwrite", "./none is not a folder"),
         ("run in.jsonl -o out.jsonl --model m --top-p 2", "top_p should be"),
         ("run in.jsonl -o out.jsonl --model m --max-token 2", "--max-tokens"),
         ("run in.jsonl -o out.jsonl --model m --system @none", "cannot read none"),
@@ -289,9 +334,8 @@ def test_bad_usage_gets_one_line_and_changes_nothing(tmp_path, arguments, cause)
     done = dfastllm(
         *arguments.replace("DOWN", f"redis://127.0.0.1:{free_port()}").split(), cwd=tmp_path
     )
-    assert (done.returncode, done.stderr.count("\n"), cause in done.stderr) == (2, 1, True), (
-        done.stderr
-    )
+    [line] = done.stderr.removeprefix("Loading ./none…\n").splitlines()
+    assert (done.returncode, cause in line) == (2, True), line
     assert {path: path.read_text() for path in tmp_path.iterdir()} == before
 
 
@@ -373,9 +417,10 @@ def test_generate_shows_the_denoising_on_a_terminal_and_prints_the_answer(queue)
     assert (done.stdout, "░" in os.read(screen, 2**16).decode()) == (b"4321\n", True)
 
 
-def test_compare_reports_each_mode(served, tmp_path):
+def test_compare_reports_each_mode(queue, tmp_path):
+    worker = queue.worker("--log-level", "debug")
     rows = [{"messages": chat(f"shuffle {n}"), "mode": "fast"} for n in range(12340, 12390)]
-    done = served.command(
+    done = queue.command(
         "compare",
         write_rows(tmp_path / "in.jsonl", rows),
         "--sample",
@@ -391,5 +436,7 @@ def test_compare_reports_each_mode(served, tmp_path):
         6,
         ["standard", "fast", "turbo", "streaming"],
     )
+    numbers = sorted(map(int, re.findall(r":(\d+) claimed", worker.log)))
+    assert numbers == sorted([1, 2, 3, 4] + [1, 2, 3, 4, 5, 6] * 4)  # a warm-up, and the modes
     assert modes["turbo"]["agreement"] < modes["standard"]["agreement"] == 1
     assert all(row["tokens_per_second"] > 0 and row["job_seconds"] > 0 for row in modes.values())

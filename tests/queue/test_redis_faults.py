@@ -1,6 +1,7 @@
 import hashlib
 import json
 import pickle
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +10,7 @@ import msgpack
 import pytest
 
 from dfastllm import BrokerError, NotFoundError, QueueFullError
-from dfastllm.broker import wire
+from dfastllm.broker import connection, wire
 from dfastllm.broker.connection import script_source
 from dfastllm_producer import Client
 from tests.support.proxy import Proxy
@@ -96,6 +97,52 @@ def test_connections_that_go_silent_are_replaced(server):
         assert assert_whole(queue, handle, chunks + list(stream)).metrics.attempts == 1
 
 
+def test_a_large_call_on_a_slow_link_is_not_taken_for_silence(server, monkeypatch):
+    with Proxy(server.port) as proxy, Queue(server, proxy.url) as queue:
+        queue.client.submit("a")
+        monkeypatch.setattr(connection, "_SILENCE_SECONDS", 0.2)
+        proxy.bytes_per_second = 2e6
+        handle = queue.client.submit("a" * 10**6)
+        handle.abort()
+        assert len(handle.result(timeout=20).prompt) == 10**6
+
+
+def test_a_timeout_bounds_every_call_to_a_frozen_server():
+    with Server() as server, Queue(server, reconnect_seconds=0) as queue:
+        job = queue.client.submit_job(["a"])
+        server.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(TimeoutError, match="Redis is not answering"):
+            queue.client.generate("a", timeout=0)
+        with pytest.raises(TimeoutError, match="Redis is not answering"):
+            next(job.results(timeout=0))
+
+
+def test_a_worker_outlasts_refusals_that_pass():
+    with Server("--busy-reply-threshold", "10") as server, Queue(server) as queue:
+        worker, redis = queue.worker("--lease-seconds", 1), server.redis
+
+        def await_refusal(code):
+            until(
+                lambda: redis.info("errorstats").get(f"errorstat_{code}", {"count": 0})["count"] > 1
+            )
+
+        redis.config_set("min-replicas-to-write", 1)
+        await_refusal("NOREPLICAS")
+        with pytest.raises(BrokerError, match="NOREPLICAS"):
+            queue.new_client(reconnect_seconds=0).submit("a")
+        redis.config_set("min-replicas-to-write", 0)
+
+        Path(server.folder, "dump.rdb").mkdir()  # so that a snapshot fails
+        redis.bgsave()
+        await_refusal("MISCONF")
+        redis.config_set("save", "")
+
+        redis.eval("local t = redis.call('TIME')[1] while redis.call('TIME')[1] - t < 2 do end", 0)
+        await_refusal("BUSY")
+        assert queue.client.generate(chat("copy 123"), greedy()).outputs[0].text == "123"
+        assert worker.process.is_alive()
+
+
 def test_a_call_gives_up_on_a_server_that_stays_away():
     with Server() as server, Client(server.url, reconnect_seconds=0.2) as client:
         handle = client.submit("a")
@@ -162,6 +209,7 @@ def test_each_malformed_entry_fails_alone(queue):
         {"id": b"no \xff"},
         {"job": "none", "row": "x"},
         {"id": "garbage"},
+        {"id": queue.client.submit_job([]).job_id},
     ]
     stream = f"{queue.prefix}requests:5"
     for name, (fields, _) in entries.items():

@@ -1,6 +1,7 @@
 import json
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -120,6 +121,21 @@ def test_a_hung_step_ends_its_process_and_another_takes_over(queue):
     assert "--step-timeout" in hung.log
     queue.worker()
     assert (handle.result().outputs[0].text, handle.result().metrics.attempts) == ("666", 2)
+
+
+def hang_in_the_tokenizer():
+    from dfastllm_worker.attempt import Attempt
+
+    Attempt.prepare = lambda *_: time.sleep(3600)
+
+
+def test_a_hung_preparation_ends_its_process_and_one_attempt_means_one(queue):
+    hung = queue.worker(*SHORT_LEASE, "--step-timeout", 1, patch=hang_in_the_tokenizer)
+    handle = queue.client.submit("a")
+    assert (hung.wait(20), "preparing a request has run" in hung.log) == (1, True)
+    queue.worker("--max-attempts", 1)
+    with pytest.raises(GenerationError, match="given up after 1 attempt"):
+        handle.result()
 
 
 @pytest.mark.parametrize(("poison", "cause"), [("kill", "died"), ("raise", "a poisoned pass")])

@@ -1,7 +1,9 @@
-"""A loopback proxy that can lose a reply or go silent."""
+"""A loopback proxy that can lose a reply, go silent or be slow."""
 
+import math
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
@@ -15,6 +17,7 @@ class Proxy:
         self._doomed = set()
         self._trigger = None
         self.replies_lost = 0
+        self.bytes_per_second = math.inf
         threading.Thread(target=self._accept, daemon=True).start()
 
     def lose_reply_to(self, marker, unless=b"*0\r\n*0\r\n"):
@@ -67,6 +70,7 @@ class Proxy:
                         self._trigger = None
                         self.replies_lost += 1
                         break
+                time.sleep(len(data) / self.bytes_per_second)
                 if pair not in self._silenced:
                     pair[1 - side].sendall(data)
         self._close(pair)

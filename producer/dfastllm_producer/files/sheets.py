@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import IO, NamedTuple
 
@@ -78,19 +78,25 @@ def find_header(stream: IO[str], wanted: Collection[str]) -> Header | None:
 def has_even_rows(stream: IO[str], header: Header) -> bool:
     """Return whether there are rows below a header, and the first of them are as wide as it."""
     try:
-        rows = [cells for _, cells in islice(_rows(stream, header), _ROWS_TO_JUDGE_BY) if cells]
+        first = islice(_rows(stream, header, lambda _: None), _ROWS_TO_JUDGE_BY)
+        rows = [cells for _, cells in first if cells]
     except ValidationError:
         return False
     return bool(rows) and all(isinstance(r, list) and len(r) == len(header.names) for r in rows)
 
 
-def read_sheet(stream: IO[str], header: Header) -> Iterator[Record]:
-    """Yield a record for each row below the header that is not empty."""
+def read_sheet(
+    stream: IO[str], header: Header, on_stray_quote: Callable[[int], object]
+) -> Iterator[Record]:
+    """Yield a record for each row below the header that is not empty.
+
+    `on_stray_quote` gets each line in which an opening quote is taken for text.
+    """
     keys = [column_key(name) for name in header.names]
     for name in {key for key in keys if key and keys.count(key) > 1}:
         raise unreadable(f"two columns are named {name!r}: rename one")
     names = [name or f"column_{i}" for i, name in enumerate(header.names, start=1)]
-    for line, cells in _rows(stream, header):
+    for line, cells in _rows(stream, header, on_stray_quote):
         if isinstance(cells, str):
             yield Record(line, {}, cells)
         elif not any(cell.strip().strip("\x1a") for cell in cells) or _repeats(cells, header):
@@ -160,7 +166,9 @@ class _Lines:
         return piece
 
 
-def _rows(stream: IO[str], header: Header) -> Iterator[tuple[int, list[str] | str]]:
+def _rows(
+    stream: IO[str], header: Header, on_stray_quote: Callable[[int], object]
+) -> Iterator[tuple[int, list[str] | str]]:
     """Yield each row's first line, and its cells or its problem."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = _Lines(stream)
@@ -181,6 +189,7 @@ def _rows(stream: IO[str], header: Header) -> Iterator[tuple[int, list[str] | st
             cells = error
         is_whole = isinstance(cells, list) and len(cells) == len(header.names)
         if (len(lines.row) > 1 or not is_whole) and _quotes_are_text(lines.row, header):
+            on_stray_quote(start)
             lines.keep_first_line()
             yield start, _split(lines.row[0], header)
         elif isinstance(cells, list):

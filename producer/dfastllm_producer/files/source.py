@@ -61,6 +61,7 @@ class Source:
     ) -> None:
         self.name = "standard input" if name == "-" else name
         self._header: Header | None = None
+        self._has_warned_of_quote = False
         self.encoding = _check_encoding(encoding)
         with ExitStack() as stack:
             self._file = _open_seekable(name, stack)
@@ -94,7 +95,8 @@ class Source:
                 return
             with self._text() as text:
                 if self.format == "csv":
-                    yield from read_sheet(text, self._header) if self._header else ()
+                    header = self._header
+                    yield from read_sheet(text, header, self._warn_of_quote) if header else ()
                 else:
                     readers = {"jsonl": read_json_lines, "json": read_json_values, "text": _prompts}
                     yield from readers[self.format](text)
@@ -129,6 +131,11 @@ class Source:
                 raise unreadable(f"{doubt}, but the rows do not fit it: give --input-format")
             logger.warning("%s, but is run as a prompt (--input-format csv reads a sheet)", doubt)
         return False
+
+    def _warn_of_quote(self, line: int) -> None:
+        if not self._has_warned_of_quote:
+            self._has_warned_of_quote = True
+            logger.warning("a quote at line %d is taken as text, or it would join rows", line)
 
     def _bytes(self) -> IO[bytes]:
         self._file.seek(0)
