@@ -153,7 +153,7 @@ async def sweep(
         if (reply := await connection.run("job_sweep", arguments)) is None:
             raise _no_such_job(connection, job_id)
         cursor, changed = reply
-        total_changed += changed
+        total_changed += int(changed)
         if not cursor:
             return total_changed
 
