@@ -96,9 +96,31 @@ def test_every_form_gives_the_same_rows(read, name, text, saved_as):
     assert read(name + ".gz" * (saved_as == "gzip"), SAVED_AS[saved_as](text)) == EXPECTED
 
 
+def parquet(table, **options):
+    pyarrow.parquet.write_table(pyarrow.table(table), buffer := io.BytesIO(), **options)
+    return buffer.getvalue()
+
+
 def test_parquet_gives_the_same_rows(read):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), buffer := io.BytesIO())
-    assert read("a.parquet", buffer.getvalue()) == EXPECTED
+    assert read("a.parquet", parquet(pyarrow.Table.from_pylist(ROWS))) == EXPECTED
+
+
+@pytest.mark.parametrize("as_spark_does", [False, True])
+def test_parquet_may_hold_nanoseconds_and_messages_as_json(read, as_spark_does):
+    messages, times = [{"role": "user", "content": "a"}], pyarrow.list_(pyarrow.timestamp("ns"))
+    table = {"messages": [json.dumps(messages)], "at": pyarrow.array([[1_000_001_999]], times)}
+    data = parquet(table, use_deprecated_int96_timestamps=as_spark_does)
+    assert read("a.parquet", data) == [(1, messages, 1.0, {"at": ["1970-01-01T00:00:01.000001"]})]
+
+
+def test_a_parquet_value_that_cannot_be_read_fails_its_row_alone(read):
+    texts = pyarrow.array([b"a", b"\xff", b"c", b"x" * (MAX_ROW_CHARACTERS + 1), b"e"])
+    days = pyarrow.array([0, 0, 10**7, 0, 0], pyarrow.date32())
+    first, *bad, last = read("a.parquet", parquet({"prompt": texts.view("string"), "day": days}))
+    assert (first[1], [row[0] for row in bad], last[1]) == ("a", [2, 3, 4], "e")
+    assert [len(row) for row in bad] == [2, 2, 2]
+    with pytest.raises(ValidationError, match="two columns are named 'prompt'"):
+        read("a.parquet", parquet(pyarrow.table([["a"], ["b"]], ["prompt", "prompt"])))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,14 @@ from typing import IO, Any
 
 from dfastllm.errors import describe
 from dfastllm.extras import require_extra
-from dfastllm_producer.files.records import Record, unreadable, without_json_number
+from dfastllm_producer.files.records import (
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    Record,
+    check_distinct,
+    unreadable,
+    without_json_number,
+)
 
 _BATCH_ROWS = 512
 
@@ -19,13 +26,47 @@ def read_parquet(stream: IO[bytes]) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+        file = pyarrow.parquet.ParquetFile(
+            stream, buffer_size=2**20, pre_buffer=False, coerce_int96_timestamp_unit="us"
+        )
+        check_distinct(file.schema_arrow.names)
+        schema = pyarrow.schema(map(_in_microseconds, file.schema_arrow))
         batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
+        rows = (row for batch in batches for row in _rows(batch.cast(schema, safe=False)))
         for number, row in enumerate(rows, start=1):
-            yield Record(number, _plain(row))
+            yield Record(number, {}, row) if isinstance(row, str) else Record(number, row)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise unreadable(f"it is not readable Parquet ({describe(error)})") from error
+
+
+def _in_microseconds(field: Any) -> Any:
+    """Python's times cannot hold the nanoseconds that pandas stores."""
+    import pyarrow as pa
+
+    kind = field.type
+    if pa.types.is_struct(kind):
+        kind = pa.struct(map(_in_microseconds, kind))
+    elif pa.types.is_list(kind):
+        kind = pa.list_(_in_microseconds(kind.value_field))
+    elif getattr(kind, "unit", None) == "ns" and pa.types.is_timestamp(kind):
+        kind = pa.timestamp("us", kind.tz)
+    elif getattr(kind, "unit", None) == "ns":
+        kind = pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
+    return field.with_type(kind)
+
+
+def _rows(batch: Any) -> list[dict[str, Any] | str]:
+    """Return each row's columns, or its problem."""
+    try:
+        return [TOO_LONG if _is_too_long(row) else _plain(row) for row in batch.to_pylist()]
+    except (ValueError, OverflowError) as error:
+        if half := len(batch) // 2:
+            return _rows(batch[:half]) + _rows(batch[half:])
+        return [f"it holds a value that cannot be read ({describe(error)})"]
+
+
+def _is_too_long(row: dict[str, Any]) -> bool:
+    return sum(len(v) for v in row.values() if isinstance(v, str | bytes)) > MAX_ROW_CHARACTERS
 
 
 def _plain(value: Any) -> Any:

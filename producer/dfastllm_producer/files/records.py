@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -36,6 +37,12 @@ def column_key(name: str) -> str:
 def without_json_number(value: float) -> str | None:
     """Stand in for a number that JSON lacks. pandas writes NaN for an empty cell."""
     return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def check_distinct(names: Sequence[str]) -> None:
+    """Refuse columns of which one would hide another."""
+    for name in {name for name in names if name and names.count(name) > 1}:
+        raise unreadable(f"two columns are named {name!r}: rename one")
 
 
 def unreadable(message: str) -> ValidationError:

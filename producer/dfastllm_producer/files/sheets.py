@@ -14,6 +14,7 @@ from dfastllm_producer.files.records import (
     TOO_LONG,
     UNDECODED,
     Record,
+    check_distinct,
     column_key,
     unreadable,
 )
@@ -93,8 +94,7 @@ def read_sheet(
     `on_stray_quote` gets each line in which an opening quote is taken for text.
     """
     keys = [column_key(name) for name in header.names]
-    for name in {key for key in keys if key and keys.count(key) > 1}:
-        raise unreadable(f"two columns are named {name!r}: rename one")
+    check_distinct(keys)
     names = [name or f"column_{i}" for i, name in enumerate(header.names, start=1)]
     for line, cells in _rows(stream, header, on_stray_quote):
         if isinstance(cells, str):

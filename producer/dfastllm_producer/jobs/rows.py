@@ -130,7 +130,8 @@ class RowRules:
         settings = {}
         for column, value in fields.items():
             if name := self.request_field(column):
-                value = read_cell(name, value) if self.is_sheet else value
+                if isinstance(value, str) and (self.is_sheet or name == "messages"):
+                    value = read_cell(name, value)
                 if value is not None:
                     settings[name] = value
         return settings
