@@ -206,7 +206,7 @@ def decode_output(event: Event, request_id: str) -> RequestOutput:
     )
 
 
-def decode_answer(event: Event, job_choices: int) -> Answer | DFastLLMError:
+def decode_answer(event: Event, job_choices: int = 1) -> Answer | DFastLLMError:
     """Return what a row's terminal event holds. `job_choices` is `n` for a row that sets none."""
     if event[b"type"] == b"failed":
         return decode_error(event, None)
