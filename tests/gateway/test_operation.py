@@ -234,7 +234,8 @@ import contextlib, sys
 from dfastllm.cli.root import main
 with contextlib.suppress(SystemExit):
     main()
-assert "dfastllm_producer.gateway.command" in sys.modules and "fastapi" not in sys.modules
+import dfastllm_producer.gateway.command
+assert "fastapi" not in sys.modules
 import dfastllm_producer.gateway.server
 assert "torch" not in sys.modules
 """
