@@ -85,8 +85,9 @@ def test_the_count_of_launches_notices_a_loop_over_sequences(llada):
     assert len(many[0]) > len(few[0])
 
 
-def documented_varlen(query, keys, values, cu_q, cu_k, max_q, max_k, **options):
+def documented_varlen(query, keys, values, cu_seq_q, cu_seq_k, max_q, max_k, **options):
     """What torch documents of `varlen_attn`, written out. A band is aligned at the last key."""
+    cu_q, cu_k = cu_seq_q, cu_seq_k
     (left, right), outputs = options["window_size"], []
     assert cu_q.dtype == cu_k.dtype == options["seqused_k"].dtype == torch.int32
     for i, num_keys in enumerate(options["seqused_k"].tolist()):

@@ -1,6 +1,7 @@
 """Real checkpoints from the hub."""
 
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -98,6 +99,18 @@ def test_labels_can_need_several_tokens_for_one_character(engines):
         engines(SMOL).generate("Mood:", greedy(one_of=labels, max_tokens=20)).outputs[0].text
         in labels
     )
+
+
+def test_a_labels_probability_is_not_split_among_its_spellings(engines):
+    params = greedy(one_of=["Positive", "Negative"], max_parallel_tokens=1, logprobs=20)
+    [choice] = engines(SMOL).generate("I loved it. Opinion:\n", params).outputs
+    best, other = (math.exp(top.logprob) for top in choice.logprobs[0].top)
+    assert (math.exp(choice.cumulative_logprob), 1 - other) == pytest.approx((best, best))
+
+
+def test_there_can_be_thousands_of_labels(engines):
+    labels = [f"code {number}" for number in range(15_000)]
+    assert engines(SMOL).generate("Pick:", greedy(one_of=labels)).outputs[0].text in labels
 
 
 def test_an_encoder_can_end_an_open_pattern_with_its_separator(engines):

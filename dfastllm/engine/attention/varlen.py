@@ -57,8 +57,13 @@ class VarlenAttention:
             self._layouts[window] = self._lay_out(window, len(keys))
         layout = self._layouts[window]
         output = varlen_attn(
-            *(query, keys, values),
-            *(layout.query_starts, layout.first_slots, layout.most_queries, layout.most_slots),
+            query,
+            keys,
+            values,
+            cu_seq_q=layout.query_starts,
+            cu_seq_k=layout.first_slots,
+            max_q=layout.most_queries,
+            max_k=layout.most_slots,
             scale=scale,
             window_size=layout.band,
             enable_gqa=True,

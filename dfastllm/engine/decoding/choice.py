@@ -9,8 +9,8 @@ import numpy as np
 
 from dfastllm.chunks import OPEN_MARK, Delta
 from dfastllm.engine.decoding.draws import random_key
-from dfastllm.engine.decoding.grammar import Grammar
 from dfastllm.engine.decoding.layout import Layout
+from dfastllm.engine.decoding.matchers import Matcher
 from dfastllm.engine.decoding.query import Penalties
 from dfastllm.engine.decoding.recipe import Recipe
 from dfastllm.engine.decoding.text import TextStream
@@ -42,7 +42,7 @@ class Task:
     seed: int
     stop_ids: frozenset[int]
     stop_strings: Sequence[str]
-    grammar: Grammar | None
+    grammar: Matcher | None
 
 
 class Choice:

@@ -1,73 +1,26 @@
-"""Structured output: compile a schema, a pattern or a list of labels, and follow it."""
+"""Structured output: compile a schema, a pattern or a list of labels."""
 
 import json
-import re
+import reprlib
 import threading
-from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from functools import cached_property, lru_cache
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from dfastllm.engine.decoding.matchers import (
+    NO_TOKEN,
+    LabelMatcher,
+    Matcher,
+    PatternMatcher,
+    one_line,
+)
 from dfastllm.engine.models.model import Model
 from dfastllm.errors import GenerationError, ValidationError
 from dfastllm.params import SamplingParams
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_COMPILE_SECONDS = 5.0
-_NO_TOKEN = "the model has no token that fits"
-
-
-class Grammar:
-    """One choice's place in a grammar."""
-
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher = matcher
-        self._vocab_size = vocab_size
-
-    @property
-    def is_valid(self) -> bool:
-        """Whether the text so far would do as the whole answer."""
-        return self._matcher.is_accepting()
-
-    @property
-    def has_ended(self) -> bool:
-        """Whether the text is valid and nothing can follow it."""
-        return self._matcher.is_stopped() and self.is_valid
-
-    def fork(self) -> "Grammar":
-        """Return an independent copy."""
-        return Grammar(self._matcher.deep_copy(), self._vocab_size)
-
-    def allowed(self, end_ids: Collection[int]) -> np.ndarray:
-        """Return which tokens may come next, as bool [vocab]."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
-        allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
-        if self.is_valid:
-            allowed[list(end_ids)] = True
-        self._check(ok=bool(allowed.any()))
-        return allowed
-
-    def count_valid(self, draft: Sequence[int], end_ids: Collection[int]) -> int:
-        """Return how many leading tokens of a draft may follow, and roll them back."""
-        count, ends = 0, False
-        for token in draft:
-            ends = token in end_ids and self.is_valid
-            if ends or token >= self._vocab_size or not self._matcher.try_consume_tokens([token]):
-                break
-            count += 1
-        self._check(ok=self._matcher.rollback(count))
-        return count + ends
-
-    def consume(self, token: int) -> None:
-        """Move past a token."""
-        self._check(ok=self._matcher.consume_token(token))
-
-    def _check(self, *, ok: bool) -> None:
-        if not ok or self._matcher.is_error():
-            cause = _one_line(self._matcher.get_error()) or _NO_TOKEN
-            raise GenerationError(f"the answer cannot follow its grammar: {cause}", cause=cause)
 
 
 class GrammarCompiler:
@@ -77,7 +30,7 @@ class GrammarCompiler:
         self._model = model
         self._compile_cached = lru_cache(maxsize=128)(self._compile)
 
-    def compile(self, params: SamplingParams) -> Grammar | None:
+    def compile(self, params: SamplingParams) -> Matcher | None:
         """Return a request's grammar at its start, if it has one."""
         field = params.grammar_field
         if field is None:
@@ -93,21 +46,23 @@ class GrammarCompiler:
             raise ValidationError(f"{field} cannot be enforced: {compiled}", field=field)
         return compiled.fork()
 
-    def _compile(self, field: str, source: str) -> Grammar | str:
+    def _compile(self, field: str, source: str) -> Matcher | str:
+        if field == "one_of":
+            return self._compile_labels(json.loads(source))
         vocabulary = self._vocabulary
-        result: Future[Grammar | str] = Future()
+        result: Future[Matcher | str] = Future()
 
         def build() -> None:
             try:
                 limits = LLParserLimits(verbose_errors=False)
                 matcher = LLMatcher(vocabulary, _grammar(field, source), log_level=0, limits=limits)
-                grammar = Grammar(matcher, self._model.vocab_size)
+                grammar = PatternMatcher(matcher, self._model.vocab_size)
                 problem = matcher.get_error() or " ".join(matcher.get_grammar_warnings())
                 if not problem:
                     grammar.allowed(end_ids=[0])  # the first mask is the slow one
-                result.set_result(_one_line(problem) or grammar)
+                result.set_result(one_line(problem) or grammar)
             except (ValueError, GenerationError) as error:
-                result.set_result(_one_line(getattr(error, "cause", None) or str(error)))
+                result.set_result(one_line(getattr(error, "cause", None) or str(error)))
 
         # A compilation cannot be interrupted, only left behind; llguidance's own limits end it.
         threading.Thread(target=build, name="dfastllm-grammar", daemon=True).start()
@@ -115,6 +70,13 @@ class GrammarCompiler:
             return result.result(MAX_COMPILE_SECONDS)
         except TimeoutError:
             return f"compiling it took over {MAX_COMPILE_SECONDS:g} s"
+
+    def _compile_labels(self, labels: list[str]) -> Matcher | str:
+        spellings = [self._vocabulary.tokenize_str(label) for label in labels]
+        for label, token_ids in zip(labels, spellings, strict=True):
+            if self._vocabulary.decode_bytes(token_ids) != label.encode():
+                return f"{NO_TOKEN} {reprlib.repr(label)}"
+        return LabelMatcher.of(spellings, self._model.vocab_size)
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
@@ -159,17 +121,9 @@ def _grammar(field: str, source: str) -> str:
     value = json.loads(source)
     if field == "regex":
         return LLMatcher.grammar_from_regex(value)
-    if field == "one_of":
-        labels = " | ".join(json.dumps(label, ensure_ascii=False) for label in value)
-        return LLMatcher.grammar_from_lark(f"start: LABEL\nLABEL: {labels}")
     value.pop("x-guidance", None)  # it could switch enforcement off
     # One optional space after a separator, which models are used to, and no other whitespace.
     return LLMatcher.grammar_from_json_schema(
         value,
         overrides={"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
     )
-
-
-def _one_line(message: str) -> str:
-    message = message.replace("<non-verbose/>", "").replace("NoExtensionBias", _NO_TOKEN)
-    return re.sub(r"\s+", " ", message).strip()[:400]

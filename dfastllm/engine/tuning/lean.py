@@ -72,10 +72,7 @@ def _attend(attention: Any, hidden: torch.Tensor, rotate: Rotation) -> torch.Ten
     return output.flatten(1)
 
 
-def _feed_forward(mlp: Any, hidden: torch.Tensor) -> torch.Tensor:
-    output: torch.Tensor
+def _feed_forward(mlp: Any, hidden: torch.Tensor) -> Any:
     if hasattr(mlp, "experts"):
-        output = mlp(hidden[None])[0]
-    else:
-        output = mlp.down_proj(silu(mlp.gate_proj(hidden), inplace=True).mul_(mlp.up_proj(hidden)))
-    return output
+        return mlp(hidden[None])[0]
+    return mlp.down_proj(silu(mlp.gate_proj(hidden), inplace=True).mul_(mlp.up_proj(hidden)))
