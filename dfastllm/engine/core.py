@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
 from dfastllm.engine.decoding import denoiser
 from dfastllm.engine.intake import Intake
 from dfastllm.engine.models.hardware import is_out_of_memory, tokens_that_fit
@@ -23,6 +25,8 @@ from dfastllm.settings import DFastLLMConfig
 logger = logging.getLogger(__name__)
 
 _CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 2048, 8192
+_STEPS_TO_REGROW = 64
+_FULL_BATCH_AT_LEAST = 8192  # so that one request can have many choices
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +65,7 @@ class EngineCore:
         )
         self._runner = Runner(model, limits)
         self._completed = self._aborted = self._failed = self._tokens_generated = 0
+        self._clean_steps = 0
 
     @classmethod
     def load(cls, config: DFastLLMConfig) -> "EngineCore":
@@ -71,7 +76,8 @@ class EngineCore:
         """
         model = load_model(config)
         try:
-            core = cls(tuned(model, config), config)
+            with torch.accelerator.device_index(model.device.index):
+                core = cls(tuned(model, config), config)
             core._run_trial()
         except Exception as error:
             raise load_failure(config, model.family, error) from error
@@ -89,7 +95,9 @@ class EngineCore:
         """
         preempted = [self._set_aside(request) for request in self.scheduler.admit()]
         members = [self._ask(request) for request in self.scheduler.running]
+        budget = self.scheduler.max_tokens
         self._run([member for member in members if member.turns])
+        self._review_budget(budget, members)
         updates = [self._retire_if_done(member.update) for member in members]
         return preempted + [update for update in updates if update.records or update.outcome]
 
@@ -153,12 +161,24 @@ class EngineCore:
             logger.warning("A pass over %d requests failed: %s", len(members), describe(error))
             if len(members) > 1 and is_out_of_memory(error):
                 self.scheduler.max_tokens = tokens * 3 // 4
-                logger.warning("The token budget is now %d", self.scheduler.max_tokens)
             return describe(error)
         for member in members:
             with _failing_alone(member.update):
                 self._commit(member, answers)
         return None
+
+    def _review_budget(self, before: int, members: Sequence[_Member]) -> None:
+        """Undo a cut that one request alone explains, and let any other cut heal slowly."""
+        scheduler = self.scheduler
+        if any(member.update.broke_step for member in members):
+            scheduler.max_tokens = before
+        if scheduler.max_tokens < before:
+            logger.warning("The token budget is now %d", scheduler.max_tokens)
+            self._clean_steps = 0
+        self._clean_steps += 1
+        if self._clean_steps % _STEPS_TO_REGROW == 0:
+            full = self._runner.caches.pool.capacity
+            scheduler.max_tokens = min(full, scheduler.max_tokens * 5 // 4 + 1)
 
     def _commit(self, member: _Member, answers: Answers) -> None:
         update, request = member.update, member.update.request
@@ -209,8 +229,8 @@ def _limits(model: Model, config: DFastLLMConfig) -> Limits:
     )
     budget = config.max_tokens_per_batch
     if budget is None:
-        bytes_per_token = kv_shape(model.module.config).elements * model.dtype.itemsize
-        full_batch = max(config.max_batch_size * model.context_length, _ACCELERATOR_PASS_TOKENS)
+        bytes_per_token = kv_shape(model.module.config).bytes_per_token(model.dtype)
+        full_batch = max(config.max_batch_size * model.context_length, _FULL_BATCH_AT_LEAST)
         budget = min(full_batch, tokens_that_fit(bytes_per_token, model.device))
         logger.info("A batch holds %d tokens", budget)
     return Limits(

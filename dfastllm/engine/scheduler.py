@@ -112,20 +112,26 @@ class Scheduler(Generic[R]):
     def admit(self) -> list[R]:
         """Start whatever may start now, and return the requests that had to give way."""
         preempted: list[R] = []
-        if self._serve_starved():
-            for line in self._lines:
-                self._fill_from(line)
-                while line and (victims := self._preempt_for(next(iter(line)))):
-                    preempted += victims
-                    self._start_oldest(line)
+        may_fill = self._serve_starved()  # if not, free room is being saved for a starved class
+        for line in self._lines:
+            while line:
+                if may_fill:
                     self._fill_from(line)
-                if line:
-                    break  # the room that frees up next is this class's, not a less urgent one's
+                victims = self._preempt_for(next(iter(line))) if line else []
+                if not victims:
+                    break
+                preempted += victims
+                self._start_oldest(line)
+            if line:
+                break  # the room that frees up next is this class's, not a less urgent one's
         return [request for request in preempted if request not in self.running]
 
     def _serve_starved(self) -> bool:
         """Give each starved class a place, and return whether all of them got one."""
-        due = self._clock() - self._starvation_seconds
+        now = self._clock()
+        due = now - self._starvation_seconds
+        for request in self.running:
+            self._unserved_since[request.priority] = now
         waiting = [priority for priority in PRIORITIES if self._lines[priority]]
         for priority in sorted(waiting, key=self._unserved_since.__getitem__):
             oldest = next(iter(self._lines[priority]))

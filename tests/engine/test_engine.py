@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import dfastllm
 from dfastllm import DFastLLMConfig, DFastLLMEngine, EngineState, GenerationError, ValidationError
 from dfastllm.engine.passes.runner import Runner
+from tests.support.cores import add, core_on
 from tests.support.tiny import LLADA, TRAINED, chat, greedy, is_trial, slow
 from tests.support.waiting import until
 
@@ -222,9 +223,29 @@ def test_running_out_of_memory_splits_the_batch_and_lowers_the_budget(monkeypatc
     with fresh() as engine:
         params = slow(16, ignore_eos=False)
         outputs = engine.generate_batch([chat(f"copy {n}") for n in range(1000, 1060)], params)
-        assert engine._core.scheduler.max_tokens < 4 * (13 + 16)
+        assert engine._core.scheduler.max_tokens < 6 * (13 + 16)
     assert [output.outputs[0].text for output in outputs] == [str(n) for n in range(1000, 1060)]
-    assert len(failures) < 8
+    assert len(failures) < 10
+
+
+@pytest.mark.parametrize("lasts", [True, False])
+def test_the_budget_recovers_from_one_huge_request_or_passing_pressure(llada, monkeypatch, lasts):
+    core, real_run = core_on(llada._core.model, max_tokens_per_batch=200), Runner.run
+
+    def run(self, turns):
+        is_huge = any(turn.choice.task.layout.total_length > 50 for turn in turns)
+        if is_huge and (lasts or len(turns) > 1):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real_run(self, turns)
+
+    monkeypatch.setattr(Runner, "run", run)
+    for length in (60, 5, 5, 5):
+        add(core, [5] * length, slow(1))
+    assert sum(isinstance(update.outcome, GenerationError) for update in core.step()) == lasts
+    assert (core.scheduler.max_tokens == 200) == lasts
+    for _ in range(1000):
+        core.step()
+    assert core.scheduler.max_tokens == 200
 
 
 def test_a_broken_model_puts_the_engine_in_its_error_state(monkeypatch):

@@ -120,7 +120,7 @@ async def test_llada2_equals_the_plain_loop_with_and_without_editing(tmp_path, n
 
 @pytest.mark.parametrize("twin", ["qwen2", "qwen3"])
 def test_greedy_qwen_equals_generate(tmp_path, twin):
-    fields = stored(twin, f"{twin.title()}ForCausalLM")
+    fields = stored(twin, f"{twin.title()}ForCausalLM", block_size=64)  # nanoGPT's context length
     model = random_checkpoint(tmp_path / twin, twin, {}, fields)
     with load(tmp_path / twin) as engine:
         outputs = engine.generate_batch(PROMPTS, greedy(ignore_eos=True))

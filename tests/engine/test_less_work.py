@@ -52,6 +52,16 @@ def test_a_shared_preamble_is_computed_once(models, name):
     assert reusing.stats().tokens_reused >= 6 * 96, "a finished prompt is still there"
 
 
+def test_an_urgent_request_does_not_wait_for_a_background_prompt(models):
+    core = core_on(models("causal"), max_tokens_per_pass=32)
+    background = add(core, PREAMBLE + [1] * 140, greedy(), priority=9)
+    core.step()
+    urgent = add(core, PREAMBLE[:70], greedy(), priority=0)
+    for _ in range(4):
+        core.step()
+    assert urgent.choices[0].step > background.choices[0].step == 0
+
+
 def test_full_attention_reuses_no_prefix(models):
     core = core_on(models("tiny-llada"))
     run(core, [[*PREAMBLE, 1], [*PREAMBLE, 2]], greedy())

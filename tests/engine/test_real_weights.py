@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
-from dfastllm import ModelLoadError, ValidationError
+from dfastllm import DFastLLMConfig, DFastLLMEngine, ModelLoadError, ValidationError
 from dfastllm.engine.models.catalog import FAMILIES
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.tokenizer import Tokenizer
@@ -78,6 +78,13 @@ def test_greedy_autoregression_equals_generate(engines, name, prompts, penalty):
         expected = [t for t in whole[0, ids.shape[1] :].tolist() if t != tokenizer.eos_token_id]
         assert output.outputs[0].token_ids == expected
         assert output.outputs[0].text == tokenizer.decode(expected).rstrip("\ufffd")
+
+
+def test_int8_does_not_overflow_float16():
+    config = DFastLLMConfig(model=SMOL, dtype="float16", quantization="int8", threads=1)
+    with DFastLLMEngine(config) as engine:
+        output = engine.generate("The capital of France is", greedy(max_tokens=1))
+    assert output.outputs[0].text == " Paris"
 
 
 def test_diffusion_settings_are_refused_by_an_autoregressive_model(engines):

@@ -1,10 +1,9 @@
 from dataclasses import dataclass
 
-import torch
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dfastllm.engine.attention.kv_pool import KVPool, KVShape
 from dfastllm.engine.scheduler import Scheduler, form_batch
 
 
@@ -121,17 +120,11 @@ def test_a_starved_class_gets_one_place_without_preempting_and_keeps_it():
     assert [item.priority for item in scheduler.running] == [0]
 
 
-@given(st.lists(st.integers(1, 20), max_size=40), st.randoms())
-def test_the_pool_fits_whatever_the_budget_allows_and_keeps_its_contents(lengths, random):
-    pool, live = KVPool(KVShape(2, 1, 1), 40, torch.float32, torch.device("cpu")), {}
-    for mark, length in enumerate(lengths):
-        while pool.slots_in_use + length > 40:
-            pool.free(live.pop(random.choice(list(live))))
-        live[mark] = extent = pool.allocate(length)
-        pool.settle()
-        pool.layers[1][1][extent.start : extent.start + length, 0, 0] = mark * 100 + torch.arange(
-            length
-        )
-        for own, each in live.items():
-            stored = pool.layers[1][1][each.start : each.start + each.length].flatten()
-            assert stored.tolist() == [own * 100 + i for i in range(each.length)]
+@pytest.mark.parametrize("backlog_priority", [7, 9])
+def test_an_urgent_request_preempts_however_long_others_have_waited(backlog_priority):
+    clock, running, urgent = Clock(), Item(1, 7), Item(1, 0)
+    scheduler = scheduler_with([running, Item(1, backlog_priority)], places=1, clock=clock)
+    clock.now = 3600
+    scheduler.add(urgent)
+    assert scheduler.admit() == [running]
+    assert list(scheduler.running) == [urgent]

@@ -8,6 +8,7 @@ from dfastllm import GenerationError, ValidationError
 from dfastllm.engine.decoding import grammar as grammars
 from tests.support.grammars import GRAMMARS, is_valid, record
 from tests.support.tiny import TASKS, TRAINED, chat, greedy
+from tests.support.waiting import until
 
 PERSON = record(name={"type": "string"}, age={"type": "integer"})
 
@@ -110,6 +111,8 @@ def test_a_slow_compilation_stalls_nobody_and_has_a_time_limit(llada, monkeypatc
             llada.generate("a", greedy(regex="slower"))
         release.set()
         assert waiting.result().outputs[0].text == "slow"
+    until(lambda: not any(t.name == "dfastllm-grammar" for t in threading.enumerate()))
+    assert llada.generate("a", greedy(regex="slower")).outputs[0].text == "slower"
     monkeypatch.setattr(grammars, "_grammar", None)  # it is cached, so this is not called
     assert llada.generate("a", greedy(regex="slow")).outputs[0].text == "slow"
 

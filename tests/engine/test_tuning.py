@@ -35,6 +35,17 @@ def test_every_layout_of_the_weights_gives_the_reference_tokens(monkeypatch, nam
         check_reference_cases(engine)
 
 
+def test_onednn_sees_few_numbers_of_rows(monkeypatch):
+    stock, seen, real = torch.nn.Linear(8, 4), set(), torch.ops.mkldnn._linear_pointwise
+    monkeypatch.setattr(
+        torch.ops.mkldnn, "_linear_pointwise", lambda x, *rest: seen.add(len(x)) or real(x, *rest)
+    )
+    packed = linear.OneDnnLinear(stock.requires_grad_(False))
+    for hidden in (torch.randn(1, rows, 8) for rows in range(1, 1025)):
+        torch.testing.assert_close(packed(hidden), stock(hidden))
+    assert len(seen) <= 64
+
+
 @pytest.mark.parametrize("layout", [lambda _: torch.ops.mkldnn.gone, lambda _: torch.nn.Identity()])
 def test_a_layout_that_is_missing_or_wrong_cannot_win(monkeypatch, layout):
     monkeypatch.setattr(linear, "LAYOUTS", {"stock": linear.LAYOUTS["stock"], "bad": layout})

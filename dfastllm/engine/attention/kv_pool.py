@@ -16,10 +16,9 @@ class KVShape(NamedTuple):
     heads: int
     head_dim: int
 
-    @property
-    def elements(self) -> int:
-        """Numbers for each token, keys and values together."""
-        return 2 * self.layers * self.heads * self.head_dim
+    def bytes_per_token(self, dtype: torch.dtype) -> int:
+        """Return the size of one slot, keys and values together."""
+        return 2 * self.layers * self.heads * self.head_dim * dtype.itemsize
 
 
 @dataclass(eq=False, slots=True)

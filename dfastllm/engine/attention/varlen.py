@@ -78,7 +78,8 @@ class VarlenAttention:
             if window is not None:
                 band = (window - 1, window - 1)
             elif all(segment.grid and segment.grid.size == 1 for segment in segments):
-                band = _CAUSAL
+                # Lone queries need no mask, and without one the kernel takes its decoding path.
+                band = _CAUSAL if any(len(segment.fed) > 1 for segment in segments) else _FULL
         if band == _FULL:
             spans = [span for segment in segments for span in _cut(segment, window)]
         else:

@@ -3,8 +3,10 @@
 import json
 import reprlib
 import threading
+import time
 from concurrent.futures import Future
 from functools import cached_property, lru_cache
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -28,7 +30,7 @@ class GrammarCompiler:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._compile_cached = lru_cache(maxsize=128)(self._compile)
+        self._start_cached = lru_cache(maxsize=128)(self._start)
 
     def compile(self, params: SamplingParams) -> Matcher | None:
         """Return a request's grammar at its start, if it has one."""
@@ -40,43 +42,30 @@ class GrammarCompiler:
             raise ValidationError(
                 f"{field} has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}", field=field
             )
-        # Failures are cached too: every row of a job may carry the same bad schema.
-        compiled = self._compile_cached(field, source)
+        # Failures are cached too, since every row of a job may carry the same bad schema. But a
+        # compilation that was only late still counts once it ends.
+        result, deadline = self._start_cached(field, source)
+        try:
+            compiled = result.result(max(0, deadline - time.monotonic()))
+        except TimeoutError:
+            compiled = f"compiling it took over {MAX_COMPILE_SECONDS:g} s"
         if isinstance(compiled, str):
             raise ValidationError(f"{field} cannot be enforced: {compiled}", field=field)
         return compiled.fork()
 
-    def _compile(self, field: str, source: str) -> Matcher | str:
-        if field == "one_of":
-            return self._compile_labels(json.loads(source))
-        vocabulary = self._vocabulary
+    def _start(self, field: str, source: str) -> tuple[Future[Matcher | str], float]:
+        vocabulary, vocab_size = self._vocabulary, self._model.vocab_size
         result: Future[Matcher | str] = Future()
 
         def build() -> None:
             try:
-                limits = LLParserLimits(verbose_errors=False)
-                matcher = LLMatcher(vocabulary, _grammar(field, source), log_level=0, limits=limits)
-                grammar = PatternMatcher(matcher, self._model.vocab_size)
-                problem = matcher.get_error() or " ".join(matcher.get_grammar_warnings())
-                if not problem:
-                    grammar.allowed(end_ids=[0])  # the first mask is the slow one
-                result.set_result(one_line(problem) or grammar)
+                result.set_result(_build(field, json.loads(source), vocabulary, vocab_size))
             except (ValueError, GenerationError) as error:
                 result.set_result(one_line(getattr(error, "cause", None) or str(error)))
 
         # A compilation cannot be interrupted, only left behind; llguidance's own limits end it.
         threading.Thread(target=build, name="dfastllm-grammar", daemon=True).start()
-        try:
-            return result.result(MAX_COMPILE_SECONDS)
-        except TimeoutError:
-            return f"compiling it took over {MAX_COMPILE_SECONDS:g} s"
-
-    def _compile_labels(self, labels: list[str]) -> Matcher | str:
-        spellings = [self._vocabulary.tokenize_str(label) for label in labels]
-        for label, token_ids in zip(labels, spellings, strict=True):
-            if self._vocabulary.decode_bytes(token_ids) != label.encode():
-                return f"{NO_TOKEN} {reprlib.repr(label)}"
-        return LabelMatcher.of(spellings, self._model.vocab_size)
+        return result, time.monotonic() + MAX_COMPILE_SECONDS
 
     @cached_property
     def _vocabulary(self) -> LLTokenizer:
@@ -117,8 +106,23 @@ class _Vocabulary:
         return ids
 
 
-def _grammar(field: str, source: str) -> str:
-    value = json.loads(source)
+def _build(field: str, value: Any, vocabulary: LLTokenizer, vocab_size: int) -> Matcher:
+    if field == "one_of":
+        spellings = [vocabulary.tokenize_str(label) for label in value]
+        for label, token_ids in zip(value, spellings, strict=True):
+            if vocabulary.decode_bytes(token_ids) != label.encode():
+                raise ValueError(f"{NO_TOKEN} {reprlib.repr(label)}")
+        return LabelMatcher.of(spellings, vocab_size)
+    limits = LLParserLimits(verbose_errors=False)
+    parser = LLMatcher(vocabulary, _grammar(field, value), log_level=0, limits=limits)
+    if problem := parser.get_error() or " ".join(parser.get_grammar_warnings()):
+        raise ValueError(problem)
+    matcher = PatternMatcher(parser, vocab_size)
+    matcher.allowed(end_ids=[0])  # the first mask is the slow one
+    return matcher
+
+
+def _grammar(field: str, value: Any) -> str:
     if field == "regex":
         return LLMatcher.grammar_from_regex(value)
     value.pop("x-guidance", None)  # it could switch enforcement off

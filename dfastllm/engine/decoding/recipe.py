@@ -70,7 +70,8 @@ def resolve_recipe(params: SamplingParams, family: Family, model_block: int | No
 
     threshold, factor = params.confidence_threshold, None
     if threshold is None and not fixed_schedule:
-        threshold, factor = (reference.threshold, None) if standard else preset[1:3]
+        threshold = reference.threshold if standard else preset.threshold
+        factor = None if standard else preset.factor
     steps = params.steps
     if steps is None and threshold is None and factor is None:
         steps = params.max_tokens

@@ -13,8 +13,9 @@ from dfastllm.engine.decoding.query import Candidates, Query
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.transfer import upload
 
-# A tile is a fixed number of kernel launches, so an accelerator gets large ones.
-_CPU_TILE_LOGITS, _ACCELERATOR_TILE_LOGITS = 2**24, 2**26
+# A tile is a fixed number of kernel launches, so an accelerator gets larger ones. With top-p,
+# a tile takes ten times its logits, which must fit the GPU's reserve.
+_CPU_TILE_LOGITS, _ACCELERATOR_TILE_LOGITS = 2**24, 2**25
 _GREEDY_BELOW = 1e-5
 
 

@@ -209,6 +209,7 @@ AUTOREGRESSIVE = Family(
     ),
     attention=Attention.CAUSAL,
     shift=1,
+    config_overrides={"pad_token_id": None},  # or GPT-2 waits for the device, to look for padding
     weight_renames=((r"^(h|wte|wpe|ln_f)\.", r"transformer.\1."),),
     reference=Reference(block_length=1),
 )

@@ -68,7 +68,7 @@ def _load(
             getattr(*p).numel() for p in quantizable(outline)
         )
     cache_tokens = config.max_tokens_per_batch or SMALLEST_BUDGET
-    cache_bytes = kv_shape(twin).elements * dtype.itemsize * cache_tokens
+    cache_bytes = kv_shape(twin).bytes_per_token(dtype) * cache_tokens
     check_fit(weight_bytes, cache_bytes, device, dtype, is_quantized=bool(config.quantization))
     tokenizer = Tokenizer(Checkpoint(config.tokenizer) if config.tokenizer else checkpoint, family)
     mask_id = _mask_id(family, fields, tokenizer, twin.vocab_size)

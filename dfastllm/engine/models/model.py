@@ -19,14 +19,14 @@ from dfastllm.engine.attention.kv_pool import KVPool, KVShape
 from dfastllm.engine.attention.looped import LoopedAttention
 from dfastllm.engine.attention.packed import IMPLEMENTATION, PackedBatch, current_batch
 from dfastllm.engine.attention.segments import Kernel, Segment
-from dfastllm.engine.models.family import Family
+from dfastllm.engine.models.family import Attention, Family
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.transfer import upload
 
 _HEAD_MODULES = {"modernbert": ("head", "decoder"), "bert": ("cls",)}
 
-# Token ids and positions [tokens], and the rows to return or None for all -> [rows, hidden].
-Body: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+# Token ids and positions [tokens], and the rows to return -> [rows, hidden].
+Body: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def build_twin(
@@ -48,11 +48,11 @@ def stock_body(module: PreTrainedModel) -> Body:
     base = module.base_model
 
     def body(
-        token_ids: torch.Tensor, positions: torch.Tensor, read_rows: torch.Tensor | None
+        token_ids: torch.Tensor, positions: torch.Tensor, read_rows: torch.Tensor
     ) -> torch.Tensor:
         output = base(input_ids=token_ids[None], position_ids=positions[None])
-        hidden: torch.Tensor = output.last_hidden_state[0]
-        return hidden if read_rows is None else hidden[read_rows]
+        hidden: torch.Tensor = output.last_hidden_state[0, read_rows]
+        return hidden
 
     return body
 
@@ -123,7 +123,10 @@ class Model:
     @cached_property
     def block_length(self) -> int | None:
         """The block length that it was trained with, or that its makers decode with."""
-        return getattr(self.module.config, "block_size", self.family.reference.block_length)
+        # Elsewhere `block_size` can mean anything, such as the context length.
+        has_blocks = self.family.attention in (Attention.GRID, Attention.END_ALIGNED)
+        trained = getattr(self.module.config, "block_size", None) if has_blocks else None
+        return trained or self.family.reference.block_length
 
     def hidden_states(
         self,

@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 class _Dequantize(nn.Module):
     def forward(self, stored: Any) -> torch.Tensor:
-        weight: torch.Tensor = stored.dequantize()
+        # Torchao's own `dequantize` takes three times the memory, which a stack of experts lacks.
+        weight: torch.Tensor = stored.qdata.to(stored.dtype).mul_(stored.scale)
         return weight
 
 
@@ -39,8 +40,9 @@ class Quantizer:
         from torchao.quantization import Int8Tensor, PerRow
 
         owner, name = place
-        stored = Int8Tensor.from_hp(weight.detach().to(self._device), PerRow())
+        stored = Int8Tensor.from_hp(weight.detach(), PerRow()).to(self._device)
         weight.data = weight.new_empty(0)
         setattr(owner, name, nn.Parameter(stored, requires_grad=False))
-        if not isinstance(owner, nn.Linear):  # torchao has products only for linear layers
+        # Torchao has products only for linear layers, and they scale last, so float16 overflows.
+        if not isinstance(owner, nn.Linear) or weight.dtype == torch.float16:
             parametrize.register_parametrization(owner, name, _Dequantize(), unsafe=True)

@@ -16,13 +16,14 @@ _WORTH_WAITING_TOKENS = 64
 
 
 @dataclass(eq=False, slots=True)
-class Cache:
+class SequenceCache:
     """What one sequence keeps between passes.
 
     Attributes:
         window: Decides what a pass feeds.
         extent: Its slots in the pool.
         prompt: The whole blocks of its prompt, if others may copy their keys and values.
+        priority: Its request's. No more urgent one waits for its prompt.
         last_answer: Its latest, from which drafts are made.
         passes_missed: Since it last took part in one.
     """
@@ -30,6 +31,7 @@ class Cache:
     window: Window
     extent: Extent
     prompt: np.ndarray | None = None
+    priority: int = 0
     last_answer: Answer | None = None
     passes_missed: int = 0
 
@@ -47,12 +49,12 @@ class Caches:
         self.pool = pool
         self.tokens_reused = 0
         self._max_idle = max_idle
-        self._live: dict[Choice, Cache] = {}
-        self._idle: dict[Cache, None] = {}  # least recently used first
-        self._stored: PrefixIndex[Cache] = PrefixIndex()
-        self._filling: PrefixIndex[Cache] = PrefixIndex()
+        self._live: dict[Choice, SequenceCache] = {}
+        self._idle: dict[SequenceCache, None] = {}  # least recently used first
+        self._stored: PrefixIndex[SequenceCache] = PrefixIndex()
+        self._filling: PrefixIndex[SequenceCache] = PrefixIndex()
 
-    def open(self, choice: Choice) -> Cache | None:
+    def open(self, choice: Choice, priority: int) -> SequenceCache | None:
         """Return a choice's cache; None while another is computing much of the same prompt."""
         if cache := self._live.get(choice):
             return cache
@@ -64,17 +66,18 @@ class Caches:
         else:
             if self._max_idle and policy != "none":
                 prompt = _prompt_key(choice, grid)
-                if (found := self._find_prefix(prompt, grid)) is None:
+                if (found := self._find_prefix(prompt, grid, priority)) is None:
                     return None
                 contents = found
             window = BlockCausalWindow(grid, length, len(contents), cached=policy != "none")
-        cache = self._live[choice] = Cache(window, self._allocate(length, contents), prompt)
+        extent = self._allocate(length, contents)
+        cache = self._live[choice] = SequenceCache(window, extent, prompt, priority)
         self.tokens_reused += len(contents)
         if prompt is not None:
             self._filling.add(cache, prompt)
         return cache
 
-    def note_prompt_stored(self, cache: Cache) -> None:
+    def note_prompt_stored(self, cache: SequenceCache) -> None:
         """Offer a sequence's prompt to others, now that it has been computed."""
         if cache in self._filling and cache.prompt is not None:
             self._filling.discard(cache)
@@ -85,12 +88,12 @@ class Caches:
         reclaimable = sum(cache.extent.length for cache in self._idle)
         return self.pool.slots_in_use - reclaimable + length <= self.pool.capacity
 
-    def clone(self, cache: Cache, window: Window) -> Cache:
+    def clone(self, cache: SequenceCache, window: Window) -> SequenceCache:
         """Return a copy that belongs to no choice yet. `adopt` or `drop` it."""
         contents = self.pool.locate(cache.extent, window.num_stored)
-        return Cache(copy(window), self._allocate(cache.extent.length, contents))
+        return SequenceCache(copy(window), self._allocate(cache.extent.length, contents))
 
-    def adopt(self, choice: Choice, clone: Cache) -> None:
+    def adopt(self, choice: Choice, clone: SequenceCache) -> None:
         """Make a clone's contents a choice's own."""
         cache = self._live.setdefault(choice, clone)
         if cache is not clone:
@@ -98,7 +101,7 @@ class Caches:
             cache.window, cache.extent = clone.window, clone.extent
             cache.last_answer = clone.last_answer
 
-    def drop(self, cache: Cache) -> None:
+    def drop(self, cache: SequenceCache) -> None:
         """Free a cache that no choice holds."""
         self._idle.pop(cache, None)
         self._stored.discard(cache)
@@ -116,10 +119,11 @@ class Caches:
         if len(self._idle) > self._max_idle:
             self.drop(next(iter(self._idle)))
 
-    def _find_prefix(self, prompt: np.ndarray, grid: Grid) -> range | None:
+    def _find_prefix(self, prompt: np.ndarray, grid: Grid, priority: int) -> range | None:
         """Return the slots that hold the prompt's start, or None if waiting would give more."""
         donor, matched = self._stored.best_match(prompt)
-        if self._filling.best_match(prompt)[1] >= matched + _WORTH_WAITING_TOKENS:
+        leader, coming = self._filling.best_match(prompt)
+        if leader and leader.priority <= priority and coming >= matched + _WORTH_WAITING_TOKENS:
             return None
         if donor is None:
             return range(0)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dfastllm.engine.attention.segments import Segment
 from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.decoding.query import Query
-from dfastllm.engine.passes.caches import Cache
+from dfastllm.engine.passes.caches import SequenceCache
 from dfastllm.engine.passes.windows import Window
 
 
@@ -51,7 +51,7 @@ class Feed:
     """
 
     turn: Turn
-    cache: Cache
+    cache: SequenceCache
     plan: Plan
     riders: list[Turn] = field(default_factory=list)
     drafts: list["Feed"] = field(default_factory=list)

@@ -63,7 +63,9 @@ class Runner:
             if self._limits.drafts:
                 room = self._limits.pass_tokens - sum(len(feed.plan.fed) for feed in feeds)
                 add_drafts(feeds, self.caches, self._limits.drafts, room)
-            answers = self._forward([*feeds, *(draft for feed in feeds for draft in feed.drafts)])
+            # The current GPU belongs to the thread, and compiled graphs and pinned memory use it.
+            with torch.accelerator.device_index(self._model.device.index):
+                answers = self._forward([*feeds, *(d for feed in feeds for d in feed.drafts)])
             for feed in feeds:
                 if feed.drafts:
                     self._take_confirmed_drafts(feed, answers)
@@ -79,7 +81,7 @@ class Runner:
         for turn in turns:
             if feeds and _is_same_pass(feeds[-1].turn, turn):
                 feeds[-1].riders.append(turn)
-            elif cache := self.caches.open(turn.choice):
+            elif cache := self.caches.open(turn.choice, turn.priority):
                 feeds.append(Feed(turn, cache, Plan.of(turn, cache.window)))
         return feeds
 

@@ -52,9 +52,9 @@ class FullAttentionWindow:
 
     def advance(self, block: range, fed: range) -> None:
         """See `Window`."""
-        self._passes_since_refresh = 1 + self._passes_since_refresh * (
-            not self._needs_refresh(block)
-        )
+        if self._needs_refresh(block):
+            self._passes_since_refresh = 0
+        self._passes_since_refresh += 1
         self._block = block
 
     def _needs_refresh(self, block: range) -> bool:

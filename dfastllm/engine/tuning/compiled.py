@@ -17,7 +17,7 @@ class CompiledBody:
 
     def __init__(self, body: Body, device: torch.device) -> None:
         def run(token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-            return body(token_ids, positions, None)
+            return body(token_ids, positions, torch.arange(token_ids.shape[0], device=device))
 
         self._stance = "default"
         self._large: Callable[..., torch.Tensor] = torch.compile(run, fullgraph=True)
@@ -30,7 +30,7 @@ class CompiledBody:
         self._stance = "eager_on_recompile"
 
     def __call__(
-        self, token_ids: torch.Tensor, positions: torch.Tensor, read_rows: torch.Tensor | None
+        self, token_ids: torch.Tensor, positions: torch.Tensor, read_rows: torch.Tensor
     ) -> torch.Tensor:
         """See `Body`."""
         count = len(token_ids)
@@ -41,5 +41,4 @@ class CompiledBody:
         with torch.compiler.set_stance(self._stance):
             torch.compiler.cudagraph_mark_step_begin()
             hidden = (self._small if size <= BUCKETS[-1] else self._large)(*inputs)
-        # Either way a copy: the next replay overwrites a graph's output.
-        return hidden[:count].clone() if read_rows is None else hidden[read_rows]
+        return hidden[read_rows]  # a copy: the next replay overwrites a graph's output

@@ -27,7 +27,7 @@ class LeanBody:
         self._base: Any = module.base_model
 
     def __call__(
-        self, token_ids: torch.Tensor, positions: torch.Tensor, read_rows: torch.Tensor | None
+        self, token_ids: torch.Tensor, positions: torch.Tensor, read_rows: torch.Tensor
     ) -> torch.Tensor:
         """Run the layers."""
         base = self._base
@@ -35,7 +35,7 @@ class LeanBody:
         rotate, last = _rotation(*base.rotary_emb(hidden, positions[None])), base.layers[-1]
         for layer in base.layers:
             attended = _attend(layer.self_attn, _normed(layer.input_layernorm, hidden), rotate)
-            if layer is last and read_rows is not None:
+            if layer is last:
                 hidden, attended = hidden[read_rows], attended[read_rows]
             hidden += layer.self_attn.o_proj(attended)
             hidden += _feed_forward(layer.mlp, _normed(layer.post_attention_layernorm, hidden))

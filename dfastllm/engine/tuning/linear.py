@@ -26,10 +26,14 @@ class OneDnnLinear(nn.Module):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         """Multiply."""
+        # oneDNN builds and keeps a kernel for each number of rows, so allow only 8 to an octave.
+        rows = hidden.flatten(0, -2)
+        if padding := -len(rows) % (1 << max(0, len(rows).bit_length() - 4)):
+            rows = nn.functional.pad(rows, (0, 0, 0, padding))
         output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
-            hidden, self.packed, self.bias, "none", [], ""
+            rows, self.packed, self.bias, "none", [], ""
         )
-        return output
+        return output[: len(rows) - padding].unflatten(0, hidden.shape[:-1])
 
 
 def transposed(linear: nn.Linear) -> nn.Module:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils import parametrize
 
 from dfastllm.engine.attention.kv_pool import Extent, KVPool
 from dfastllm.engine.attention.looped import LoopedAttention
@@ -35,6 +36,7 @@ _SAMPLE_PASSES: list[tuple[list[tuple[range, int, Grid | None]], int | None]] = 
     ([(range(20, 30), 150, None), (range(5), 5, None)], 9),
 ]
 _SAMPLE_SLOTS = 160
+_SAMPLE_LENGTH = 16
 
 
 def tuned(model: Model, config: DFastLLMConfig) -> Model:
@@ -50,7 +52,7 @@ def tuned(model: Model, config: DFastLLMConfig) -> Model:
     if has_lean_body(model.module):
         with _falling_back("The lean layer code", "the stock layers run"):
             lean = replace(model, body=LeanBody(model.module))
-            _check_body(lean, model, BUCKETS[1])
+            _check_body(lean, model, 2 * _SAMPLE_LENGTH)
             return lean
     return model
 
@@ -91,15 +93,22 @@ def _use_grouped_experts(model: Model) -> None:
 
     def run(implementation: str) -> torch.Tensor:
         module.set_experts_implementation(implementation)
-        with torch.inference_mode():
+        with torch.inference_mode(), parametrize.cached():  # or int8 is expanded for each expert
             output: torch.Tensor = experts(hidden, chosen, weights)
         return output
 
     plain = run("eager")
     with _falling_back("The grouped product", "experts run one at a time"):
         _check_close(_row_errors(run("grouped_mm"), plain).max())
+        if model.device.type == "cuda" and not _has_fused_grouped_product(model):
+            logger.info("In this dtype on this GPU, torch loops over the experts")
         return
     module.set_experts_implementation("eager")
+
+
+def _has_fused_grouped_product(model: Model) -> bool:
+    generation, _ = torch.cuda.get_device_capability(model.device)
+    return model.dtype == torch.bfloat16 and generation in (9, 10)
 
 
 def _compiled(model: Model) -> Model:
@@ -121,7 +130,7 @@ def _check_body(fast: Model, plain: Model, count: int) -> None:
 
 def _sample_pass(model: Model, count: int) -> torch.Tensor:
     pool = KVPool(kv_shape(model.module.config), count, model.dtype, model.device)
-    lengths = [min(BUCKETS[0], count - start) for start in range(0, count, BUCKETS[0])]
+    lengths = [min(_SAMPLE_LENGTH, count - start) for start in range(0, count, _SAMPLE_LENGTH)]
     segments = [Segment(range(n), n, None, pool.allocate(n)) for n in lengths]
     token_ids = np.random.default_rng(0).integers(model.tokenizer.size, size=count)
     return model.hidden_states(token_ids % model.vocab_size, segments, pool, range(count))
