@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint format bench
+.PHONY: install demo test test-oldest lock lint format bench
 
 install: $(INSTALLED)
 
@@ -20,6 +20,21 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+# Every `>=` of pyproject.toml becomes `==`, in an environment of its own.
+test-oldest:
+	$(PYTHON) -m venv --clear build/oldest
+	grep -oE '"[a-z-]+(\[[a-z]+\])?>=[0-9.]+,' pyproject.toml \
+		| sed -E 's/\[.*\]//; s/>=/==/; s/[",]//g' > build/oldest/constraints.txt
+	build/oldest/bin/pip install --quiet --constraint build/oldest/constraints.txt --editable ".[dev]"
+	build/oldest/bin/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+# Torch keeps its version, and picks its own CUDA packages.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install --quiet --editable ".[dev]" $$(grep '^torch==' constraints.txt)
+	build/lock/bin/pip freeze --exclude-editable \
+		| grep -vE '^(nvidia|cuda|triton)' | sed 's/+.*//' > constraints.txt
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

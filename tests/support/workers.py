@@ -54,6 +54,9 @@ class WorkerProcess:
         self.process.join()
 
     def close(self):
+        if "COVERAGE_PROCESS_START" in os.environ and self.process.is_alive():
+            self.send(signal.SIGUSR1)  # SIGKILL would lose what it has covered
+            self.process.join(1)
         self.kill()
         Path(self._log).unlink(missing_ok=True)
 
@@ -63,6 +66,7 @@ def _main(arguments, log, step_seconds, poison, patch):
     from dfastllm.engine.passes.runner import Runner
 
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
+    signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
     real_run = Runner.run
 
     def run(self, turns):

@@ -1,0 +1,73 @@
+"""The public names, signatures, commands and flags. Users' programs depend on every one."""
+
+import dataclasses
+import enum
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pydantic
+
+import dfastllm
+import dfastllm_producer
+from dfastllm.cli.root import SUMMARIES, cli
+
+RECORD = Path(__file__).with_name("surface.txt")
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    bare = [
+        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
+    ]
+    return str(inspect.Signature(bare))
+
+
+def members(kind):
+    if issubclass(kind, enum.Enum):
+        yield from (f".{each.name} = {each.value!r}" for each in kind)
+        return
+    if issubclass(kind, pydantic.BaseModel):
+        for name, field in kind.model_fields.items():
+            yield f".{name}" if field.is_required() else f".{name} = {field.default!r}"
+    elif dataclasses.is_dataclass(kind):
+        yield from (f".{field.name}" for field in dataclasses.fields(kind))
+    elif issubclass(kind, Exception):
+        yield f" is a {' and a '.join(base.__name__ for base in kind.__bases__)}"
+        yield parameters(kind.__init__)
+    elif kind.__name__.endswith(("Client", "Engine")):
+        yield parameters(kind.__init__)
+    own = {name for base in kind.__mro__ if "dfastllm" in base.__module__ for name in vars(base)}
+    for name in sorted(name for name in own if not name.startswith(("_", "model_"))):
+        if inspect.isroutine(member := getattr(kind, name)):
+            yield f".{name}{parameters(member)}"
+        elif isinstance(member, property):
+            yield f".{name}"
+
+
+def surface():
+    for package in (dfastllm, dfastllm_producer):
+        for name in package.__all__:
+            for member in members(getattr(package, name)):
+                yield f"{package.__name__}.{name}{member}"
+    context = click.Context(cli)
+    for name in cli.list_commands(context):
+        for option in cli.get_command(context, name).params:
+            yield f"dfastllm {name} {' '.join(option.opts + option.secondary_opts)}"
+
+
+def test_the_public_surface_is_the_recorded_one():
+    recorded, actual = set(RECORD.read_text().splitlines()), set(surface())
+    assert recorded - actual == set(), "programs written against a release would break"
+    assert actual - recorded == set(), f"these are promises: add them to {RECORD.name}"
+
+
+def test_help_lists_every_command_and_imports_none():
+    listed = sorted(name for section in SUMMARIES.values() for name in section)
+    assert listed == cli.list_commands(click.Context(cli))
+    command = [sys.executable, "-X", "importtime", "-m", "dfastllm", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert all(f"\n  {name} " in done.stdout for name in listed)
+    assert not any(heavy in done.stderr for heavy in ("pydantic", "redis", "torch"))
