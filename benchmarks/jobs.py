@@ -1,0 +1,146 @@
+"""Large jobs, with a trivial responder for a model: `python -m benchmarks.jobs --help`."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from benchmarks.redis_meter import RedisMeter, metered_server
+from benchmarks.support import print_machine, print_table
+from dfastllm import CompletionOutput, RequestMetrics, RequestOutput, SamplingParams
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.leases import Leases, Room, Write
+from dfastllm.broker.survey import WorkerInfo
+from dfastllm.settings import QueueSettings
+from dfastllm_producer import Client
+
+Row = tuple[object, ...]
+
+MODEL = WorkerInfo("responder", "GSAI-ML/LLaDA-8B-Instruct", "0123456789abcdef")
+ANSWER_TOKENS = 16
+_CLAIM_ROWS = 128
+_SIZED_ROWS = 20_000
+_LONG_CALL_MS = 50
+_VOCABULARY = 126_000
+
+
+def ticket(number: int) -> dict[str, str]:
+    """Return a row with a prompt of about 100 characters."""
+    text = f"Classify this ticket: order {number:07} arrived late and its box was open."
+    return {"id": f"T{number:07}", "prompt": f"{text} Please send a replacement."}
+
+
+async def _respond(url: str, tokens: int) -> None:
+    leases = Leases(
+        connection=Connection(QueueSettings(redis_url=url)),
+        worker_id=MODEL.id,
+        lease_seconds=3600,
+        starvation_seconds=30,
+        max_attempts=3,
+    )
+    # Common tokens have low ids, which take fewer bytes. A token is about four characters.
+    token_ids = [round(_VOCABULARY ** ((i + 1) / tokens)) for i in range(tokens)]
+    choice = CompletionOutput(0, "word" * tokens, token_ids, -1.5, None, "stop")
+    output = RequestOutput("", MODEL.model, "", [0] * 25, [choice], RequestMetrics(tokens))
+    await leases.register(MODEL)
+    while True:
+        claims, _ = await leases.claim(Room(_CLAIM_ROWS))
+        await leases.finish([(Write(claim, 1), output) for claim in claims])
+        await asyncio.sleep(0 if claims else 0.01)
+
+
+@contextmanager
+def responder(url: str, tokens: int) -> Iterator[None]:
+    """Run a process that answers every row at once, through the workers' own scripts."""
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: asyncio.run(_respond(url, tokens))
+    )
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
+        process.join()
+
+
+def _measure(meter: RedisMeter, num_rows: int, *arguments: str | Path) -> Row:
+    """Run a command, and return what it and Redis spent."""
+    command = [sys.executable, "-m", "dfastllm", *map(str, arguments), "--redis-url", meter.url]
+    meter.slow_calls_ms()
+    redis_before, started_at = meter.cpu_seconds(), time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        wall, redis_cpu = time.perf_counter() - started_at, meter.cpu_seconds() - redis_before
+        log.seek(0)
+        if status:
+            raise click.ClickException(f"{arguments[0]} failed: {log.read()}")
+    calls = meter.slow_calls_ms()
+    return (
+        arguments[0],
+        f"{num_rows:,}",
+        f"{wall:.1f}",
+        f"{num_rows / wall:,.0f}",
+        f"{usage.ru_utime + usage.ru_stime:.1f}",
+        f"{redis_cpu:.1f}",
+        f"{usage.ru_maxrss / (1e6 if sys.platform == 'darwin' else 1e6 / 1024):.0f}",
+        f"{calls[-1]:.0f}" if calls else "under 1",
+        sum(call > _LONG_CALL_MS for call in calls),
+    )
+
+
+def commands(folder: Path, num_rows: int, *, with_run: bool) -> Iterator[Row]:
+    """Take a file through `run`, and through a detached job's life without a worker."""
+    rows, output = folder / "in.jsonl", folder / f"out-{num_rows}.jsonl"
+    with rows.open("w") as file:
+        file.writelines(json.dumps(ticket(number)) + "\n" for number in range(num_rows))
+    tokens = f"--max-tokens={ANSWER_TOKENS}"
+    if with_run:
+        with metered_server() as meter, responder(meter.url, ANSWER_TOKENS):
+            yield _measure(meter, num_rows, "run", rows, "-o", output, tokens)
+    with metered_server() as meter:
+        yield _measure(meter, num_rows, "submit", rows, "--job-id=big", tokens)
+        for action in ("abort", "retry", "delete"):
+            yield _measure(meter, num_rows, action, "big")
+
+
+def memory(tokens: int) -> Row:
+    """Return Redis's bytes for each row, before and after it is answered."""
+    with metered_server() as meter, Client(meter.url) as client:
+        job = client.submit_job(map(ticket, range(_SIZED_ROWS)), SamplingParams(max_tokens=tokens))
+        waiting = meter.data_bytes()
+        with responder(meter.url, tokens):
+            while not job.status().finished:
+                time.sleep(0.1)
+        return tokens, f"{waiting / _SIZED_ROWS:.0f}", f"{meter.data_bytes() / _SIZED_ROWS:.0f}"
+
+
+@click.command()
+@click.option("--rows", multiple=True, type=click.IntRange(1), default=[100_000, 1_000_000])
+@click.option("--run/--no-run", "with_run", default=True, help="`run` takes half of the time.")
+def main(rows: list[int], with_run: bool) -> None:
+    """Time the real commands. Redis times its calls by the clock, so use a quiet machine."""
+    print_machine()
+    with metered_server() as meter:
+        print(f"{meter.version()} on a Unix socket, with an append-only file\n")
+    print_table(
+        ["Answer, tokens", "Bytes a waiting row", "Bytes a result"], map(memory, (16, 128, 512))
+    )
+    header = ["Command", "Rows", "Wall s", "Rows/s", "Its CPU s", "Redis CPU s", "Its peak MB"]
+    header += ["Longest call, ms", f"Calls over {_LONG_CALL_MS} ms"]
+    with tempfile.TemporaryDirectory() as folder:
+        measured = (row for n in rows for row in commands(Path(folder), n, with_run=with_run))
+        print_table(header, measured)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""What a server spends: CPU time, memory, and the length of its calls."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import redis
+
+from dfastllm_producer.local.processes import private_server
+
+_LOGGED_MICROSECONDS = 1000
+
+
+class RedisMeter:
+    """Reads a server's own accounts."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._redis: Any = redis.Redis.from_url(url)
+        self._redis.config_set("slowlog-log-slower-than", _LOGGED_MICROSECONDS)
+        self._redis.config_set("slowlog-max-len", 200_000)
+
+    def version(self) -> str:
+        """Return its name and version."""
+        info = self._redis.info("server")
+        name = "valkey" if "valkey_version" in info else "redis"
+        return f"{name}-server {info[f'{name}_version']}"
+
+    def cpu_seconds(self) -> float:
+        """Return its CPU time so far, user and system."""
+        info = self._redis.info("cpu")
+        return float(info["used_cpu_user"] + info["used_cpu_sys"])
+
+    def data_bytes(self) -> int:
+        """Return the memory that its keys take."""
+        return sum(self._redis.memory_usage(key, samples=0) for key in self._redis.scan_iter())
+
+    def slow_calls_ms(self) -> list[float]:
+        """Return the wall time of each call over a millisecond since the last look, in order."""
+        entries = self._redis.slowlog_get(-1)
+        self._redis.slowlog_reset()
+        calls = (entry for entry in entries if entry["command"].startswith(b"EVALSHA"))
+        return sorted(entry["duration"] / 1000 for entry in calls)
+
+
+@contextmanager
+def metered_server() -> Iterator[RedisMeter]:
+    """Run the private server: a Unix socket, and an append-only file."""
+    with private_server() as url:
+        yield RedisMeter(url)

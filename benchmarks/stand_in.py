@@ -1,0 +1,137 @@
+"""A worker whose step is a sleep. Its loop, scheduler, leases and writes are the real ones.
+
+Importing this module replaces the three engine modules through which a worker would load torch.
+"""
+
+import sys
+import time
+import zlib
+from collections.abc import MutableSequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NoReturn, cast
+
+from dfastllm import CompletionOutput, DFastLLMConfig, SamplingParams
+from dfastllm.chunks import OPEN_MARK, Delta
+from dfastllm.engine.scheduler import Scheduler
+from dfastllm.outputs import FinishReason
+from dfastllm.progress import Commit, StepRecord
+from dfastllm.settings import QueueSettings, WorkerSettings
+from dfastllm_worker.metrics import Metrics
+from dfastllm_worker.process import run_worker
+
+PROMPT_TOKENS, TOKENS_PER_STEP, BLOCK_LENGTH = 100, 4, 32
+_TOKEN_ID, _TOKEN_TEXT = 5000, "word"
+
+
+class _Choice:
+    def __init__(self, task: Any, index: int) -> None:
+        self._total, self._index = task.params.max_tokens, index
+        self._count = self.passes = 0
+        self.finish_reason: FinishReason | None = None
+
+    def advance(self) -> StepRecord:
+        offsets = range(self._count, min(self._count + TOKENS_PER_STEP, self._total))
+        self._count, self.passes = offsets.stop, self.passes + 1
+        self.finish_reason = "length" if self._count == self._total else None
+        commits = tuple(Commit(offset, _TOKEN_ID, -0.1) for offset in offsets)
+        size = len(commits)
+        return StepRecord(self._index, commits, _TOKEN_TEXT * size, (_TOKEN_ID,) * size)
+
+    def delta(self, record: StepRecord) -> Delta:
+        preview, is_last = OPEN_MARK * (self._total - self._count), bool(self.finish_reason)
+        news = record.new_text, list(record.token_ids), preview
+        return Delta(self._index, *news, self._count, self._total, is_last)
+
+    def finish(self, reason: FinishReason) -> None:
+        self.finish_reason = reason
+
+    def output(self) -> CompletionOutput:
+        text, token_ids = _TOKEN_TEXT * self._count, [_TOKEN_ID] * self._count
+        return CompletionOutput(
+            self._index, text, token_ids, -1.5, None, self.finish_reason or "abort"
+        )
+
+
+def _replace(module: str, **names: object) -> None:
+    sys.modules[f"dfastllm.engine.{module}"] = cast(Any, SimpleNamespace(**names))
+
+
+_replace("decoding.choice", Choice=_Choice, Task=SimpleNamespace)
+_replace("decoding.draws", random_key=lambda *parts: zlib.crc32(repr(parts).encode()))
+
+from dfastllm.engine.request import Request, Update  # noqa: E402
+
+
+class _Core:
+    def __init__(
+        self, batch_size: int, step_seconds: float, counts: MutableSequence[int], slot: int
+    ) -> None:
+        self._step_seconds, self._counts, self._slot = step_seconds, counts, slot
+        self.scheduler: Scheduler[Request] = Scheduler(batch_size, batch_size * 4096, 30)
+        self.intake = self
+        self.model = SimpleNamespace(
+            name="stand-in",
+            fingerprint="0123456789abcdef",
+            device="none",
+            dtype_name="none",
+            tokenizer=SimpleNamespace(has_chat_template=False),
+        )
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.num_waiting)
+
+    def prepare(
+        self,
+        request_id: str,
+        prompt: str,
+        params: SamplingParams,
+        *,
+        priority: int,
+        stream: bool,
+        **_: Any,
+    ) -> Request:
+        length = PROMPT_TOKENS + params.max_tokens
+        task: Any = SimpleNamespace(
+            model=self.model,
+            params=params,
+            recipe=SimpleNamespace(block_length=BLOCK_LENGTH),
+            layout=SimpleNamespace(total_length=length, prompt_ids=[_TOKEN_ID] * PROMPT_TOKENS),
+        )
+        return Request(
+            request_id=request_id, prompt=prompt, task=task, priority=priority, stream=stream
+        )
+
+    def step(self) -> list[Update]:
+        self.scheduler.admit()
+        time.sleep(self._step_seconds)
+        self._counts[self._slot] += len(self.scheduler.running)
+        return [self._advance(request) for request in list(self.scheduler.running)]
+
+    def abort(self, request: Request) -> Update | None:
+        return Update(request, outcome=request.output()) if self.scheduler.remove(request) else None
+
+    def _advance(self, request: Request) -> Update:
+        [choice] = cast(list[_Choice], request.open_choices())
+        record = choice.advance()
+        update = Update(request, [record], [choice.delta(record)] if request.stream else [])
+        if choice.finish_reason:
+            self.scheduler.remove(request)
+            update.outcome = request.output()
+        return update
+
+
+@dataclass(frozen=True)
+class Device:
+    """What stands in for a GPU."""
+
+    batch_size: int
+    step_seconds: float
+
+    def serve(self, url: str, counts: MutableSequence[int], slot: int) -> NoReturn:
+        """Be a worker, and add the size of each step's batch to `counts[slot]`."""
+        core = _Core(self.batch_size, self.step_seconds, counts, slot)
+        _replace("core", EngineCore=SimpleNamespace(load=lambda _: core))
+        queue, metrics = QueueSettings(redis_url=url), Metrics(is_served=False)
+        run_worker(DFastLLMConfig(model="stand-in"), queue, WorkerSettings(), metrics)
