@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -98,36 +98,38 @@ def _measure(meter: RedisMeter, num_rows: int, *arguments: str | Path) -> Row:
     )
 
 
-def commands(folder: Path, num_rows: int, *, with_run: bool) -> Iterator[Row]:
+def commands(folder: Path, num_rows: int, skipped: Collection[str]) -> Iterator[Row]:
     """Take a file through `run`, and through a detached job's life without a worker."""
     rows, output = folder / "in.jsonl", folder / f"out-{num_rows}.jsonl"
     with rows.open("w") as file:
         file.writelines(json.dumps(ticket(number)) + "\n" for number in range(num_rows))
     tokens = f"--max-tokens={ANSWER_TOKENS}"
-    if with_run:
+    if "run" not in skipped:
         with metered_server() as meter, responder(meter.url, ANSWER_TOKENS):
             yield _measure(meter, num_rows, "run", rows, "-o", output, tokens)
     with metered_server() as meter:
         yield _measure(meter, num_rows, "submit", rows, "--job-id=big", tokens)
         for action in ("abort", "retry", "delete"):
-            yield _measure(meter, num_rows, action, "big")
+            if action not in skipped:
+                yield _measure(meter, num_rows, action, "big")
 
 
 def memory(tokens: int) -> Row:
     """Return Redis's bytes for each row, before and after it is answered."""
     with metered_server() as meter, Client(meter.url) as client:
+        empty = meter.data_bytes()
         job = client.submit_job(map(ticket, range(_SIZED_ROWS)), SamplingParams(max_tokens=tokens))
         waiting = meter.data_bytes()
         with responder(meter.url, tokens):
             while not job.status().finished:
                 time.sleep(0.1)
-        return tokens, f"{waiting / _SIZED_ROWS:.0f}", f"{meter.data_bytes() / _SIZED_ROWS:.0f}"
+        return tokens, *(round((n - empty) / _SIZED_ROWS) for n in (waiting, meter.data_bytes()))
 
 
 @click.command()
 @click.option("--rows", multiple=True, type=click.IntRange(1), default=[100_000, 1_000_000])
-@click.option("--run/--no-run", "with_run", default=True, help="`run` takes half of the time.")
-def main(rows: list[int], with_run: bool) -> None:
+@click.option("--skip", multiple=True, type=click.Choice(["run", "abort", "retry", "delete"]))
+def main(rows: list[int], skip: list[str]) -> None:
     """Time the real commands. Redis times its calls by the clock, so use a quiet machine."""
     print_machine()
     with metered_server() as meter:
@@ -138,7 +140,7 @@ def main(rows: list[int], with_run: bool) -> None:
     header = ["Command", "Rows", "Wall s", "Rows/s", "Its CPU s", "Redis CPU s", "Its peak MB"]
     header += ["Longest call, ms", f"Calls over {_LONG_CALL_MS} ms"]
     with tempfile.TemporaryDirectory() as folder:
-        measured = (row for n in rows for row in commands(Path(folder), n, with_run=with_run))
+        measured = (row for n in rows for row in commands(Path(folder), n, skip))
         print_table(header, measured)
 
 

@@ -32,8 +32,9 @@ class RedisMeter:
         return float(info["used_cpu_user"] + info["used_cpu_sys"])
 
     def data_bytes(self) -> int:
-        """Return the memory that its keys take."""
-        return sum(self._redis.memory_usage(key, samples=0) for key in self._redis.scan_iter())
+        """Return the memory in use, less the buffers that come and go."""
+        info = self._redis.info("memory")
+        return int(info["used_memory"] - info["mem_aof_buffer"] - info["mem_clients_normal"])
 
     def slow_calls_ms(self) -> list[float]:
         """Return the wall time of each call over a millisecond since the last look, in order."""

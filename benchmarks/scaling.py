@@ -27,7 +27,7 @@ PROMPT = "word" * 100
 LENGTHS = [SamplingParams(max_tokens=tokens) for tokens in range(64, 193, TOKENS_PER_STEP)]
 MEAN_STEPS = statistics.mean(params.max_tokens for params in LENGTHS) / TOKENS_PER_STEP
 _SAFE_SHARE = 0.5  # of Redis's one thread
-_COST_WORKERS = 4
+_COST_WORKERS = 8
 
 
 class Usage(NamedTuple):
