@@ -129,8 +129,10 @@ def test_a_job_and_a_request_never_share_an_abort_key(queue):
 
 def test_losing_redis_while_waiting_for_results_means_unfinished():
     with Server() as server, Queue(server) as queue:
-        job_id = queue.client.submit_job(["a"]).job_id
-        with start("results", job_id, "--wait", "--reconnect-seconds", 0, *queue.flags) as waiter:
+        queue.client.submit_job(["a"], job_id="j")
+        server.redis.hdel(f"{queue.prefix}job:j", "total")  # as if the upload had broken
+        with start("results", "j", "--wait", "--reconnect-seconds", 0, *queue.flags) as waiter:
+            assert "--job-id j" in waiter.stderr.readline()
             until(server.redis.pubsub_channels)
             server.kill()
             assert ("cannot reach Redis" in waiter.communicate()[1], waiter.returncode) == (True, 3)

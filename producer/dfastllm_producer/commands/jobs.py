@@ -112,6 +112,8 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
                 f"{status.pending:,} rows are pending" if status.total else "it is still uploading"
             )
             raise CommandError(f"{state}{cause}; pass --wait or --partial", Exit.UNFINISHED)
+        if wait and status.total is None:
+            say(f"The upload has not ended; if it broke, submit again with --job-id {job_id}")
         bar = progress_bar(status.total or status.submitted, 0, is_quiet=output == "-")
         with open_writer(output, format, info.columns) as writer, bar as advance:
             async with aclosing(job._pages(partial=partial, timeout=None)) as pages:
