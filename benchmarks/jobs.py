@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks.redis_meter import RedisMeter, metered_server
+from benchmarks.redis_meter import LOGGED_MS, RedisMeter, metered_server
 from benchmarks.support import print_machine, print_table
 from dfastllm import CompletionOutput, RequestMetrics, RequestOutput, SamplingParams
 from dfastllm.broker.connection import Connection
@@ -93,7 +93,7 @@ def _measure(meter: RedisMeter, num_rows: int, *arguments: str | Path) -> Row:
         f"{usage.ru_utime + usage.ru_stime:.1f}",
         f"{redis_cpu:.1f}",
         f"{usage.ru_maxrss / (1e6 if sys.platform == 'darwin' else 1e6 / 1024):.0f}",
-        f"{calls[-1]:.0f}" if calls else "under 1",
+        f"{calls[-1]:.0f}" if calls else f"under {LOGGED_MS}",
         sum(call > _LONG_CALL_MS for call in calls),
     )
 

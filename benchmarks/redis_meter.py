@@ -8,7 +8,7 @@ import redis
 
 from dfastllm_producer.local.processes import private_server
 
-_LOGGED_MICROSECONDS = 1000
+LOGGED_MS = 8
 
 
 class RedisMeter:
@@ -17,7 +17,7 @@ class RedisMeter:
     def __init__(self, url: str) -> None:
         self.url = url
         self._redis: Any = redis.Redis.from_url(url)
-        self._redis.config_set("slowlog-log-slower-than", _LOGGED_MICROSECONDS)
+        self._redis.config_set("slowlog-log-slower-than", LOGGED_MS * 1000)
         self._redis.config_set("slowlog-max-len", 200_000)
 
     def version(self) -> str:
@@ -37,7 +37,7 @@ class RedisMeter:
         return int(info["used_memory"] - info["mem_aof_buffer"] - info["mem_clients_normal"])
 
     def slow_calls_ms(self) -> list[float]:
-        """Return the wall time of each call over a millisecond since the last look, in order."""
+        """Return the wall time of each call over `LOGGED_MS` since the last look, in order."""
         entries = self._redis.slowlog_get(-1)
         self._redis.slowlog_reset()
         calls = (entry for entry in entries if entry["command"].startswith(b"EVALSHA"))

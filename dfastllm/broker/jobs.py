@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import msgpack
+
 from dfastllm.broker import wire
 from dfastllm.broker.connection import Argument, Connection, milliseconds
 from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS, memory_full
@@ -92,8 +94,9 @@ async def add_rows(
     """Create the job if need be, and add rows. Giving `total` ends the upload."""
     retention = milliseconds(connection.settings.job_retention_seconds)
     arguments: list[Argument] = [*job, retention, str(MEMORY_SHARE), "" if total is None else total]
-    for row in rows:
-        arguments += row
+    # One argument, because redis-py takes longer to frame five a row than Redis to store them.
+    # Lua's msgpack has no type for bytes, but its strings hold any.
+    arguments.append(msgpack.packb(list(rows), use_bin_type=False))
     status, *details = await connection.run("job_add", arguments)
     if status == b"memory":
         raise memory_full(*details)

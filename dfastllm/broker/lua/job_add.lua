@@ -5,6 +5,7 @@
 -- {'lost', missing rows} or {'memory', used, limit}.
 local job, shared, info, retention = take(), take(), take(), take()
 local memory_share, total = take_number(), take_number()
+local rows = cmsgpack.unpack(take())
 
 local old_shared, old_info, old_total = unpack(call('HMGET', job_key(job), 'shared', 'info', 'total'))
 old_total = old_total and tonumber(old_total)
@@ -13,15 +14,16 @@ if not old_shared and call('EXISTS', state_key(job)) == 1 then return {'taken'} 
 if total and old_total and total ~= old_total then return {'conflict', 0} end
 
 local fresh, last = {}, tonumber(call('HGET', job_key(job), 'last') or 0)
-while has_more() do
-  local row = {number = take(), priority = take(), payload = take(), meta = take(), rejection = take()}
+for _, fields in ipairs(rows) do
+  local number, priority, payload, meta, rejection = unpack(fields)
+  local row = {number = number, priority = priority, payload = payload, meta = meta, rejection = rejection}
   row.digest = string.sub(redis.sha1hex(row.priority .. row.payload .. row.meta), 1, 8)
   local status, digest = load_row(job, row.number)
-  if (status and digest ~= row.digest) or (old_total and tonumber(row.number) > old_total) then
-    return {'conflict', tonumber(row.number)}
+  if (status and digest ~= row.digest) or (old_total and number > old_total) then
+    return {'conflict', number}
   end
   if not status then fresh[#fresh + 1] = row end
-  last = math.max(last, tonumber(row.number))
+  last = math.max(last, number)
 end
 if total then
   local missing = total - call('HLEN', rows_key(job)) - #fresh

@@ -1,5 +1,6 @@
 """Commands for detached jobs: submit, results, retry, abort and delete."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import aclosing, suppress
 from itertools import islice
@@ -25,11 +26,13 @@ from dfastllm_producer.jobs.results import JobInfo, Summary
 from dfastllm_producer.jobs.upload import Upload, job_header
 from dfastllm_producer.link import Link
 
-# For the estimate of a job's size in Redis; see docs/benchmarks.md.
-_BYTES_PER_ROW = 130
-_BYTES_PER_RESULT = 200
-_BYTES_PER_TOKEN = 7
+# For the estimate of a job's size in Redis, rounded up from what benchmarks/jobs.py measures.
+_BYTES_PER_ROW = 170
+_BYTES_PER_RESULT = 240
+_BYTES_PER_TOKEN = 7.5
 _SIZE_SAMPLE_ROWS = 1000
+# With Python's 5 ms, a call would not leave until the next one's rows had all been read.
+_THREAD_SWITCH_SECONDS = 0.0002
 
 
 @click.command()
@@ -39,6 +42,7 @@ _SIZE_SAMPLE_ROWS = 1000
 def submit(job_id: str | None, **flags: Any) -> None:
     """Upload a file as a job, and print the job's id."""
     queue = options.read_queue(flags)
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     with options.read_job_file(flags) as file, Client(**queue.model_dump()) as client:
         header = job_header(job_id, file.rules, file.info)
         portal, backend = client._backend()
