@@ -18,7 +18,8 @@ from dfastllm.states import EngineState, RequestState
 
 if typing.TYPE_CHECKING:
     from dfastllm.chunks import StreamChunk
-    from dfastllm.engine.engine import DFastLLMEngine
+    from dfastllm.engine.core import EngineStats
+    from dfastllm.engine.engine import DFastLLMEngine, EngineHealth
     from dfastllm.outputs import CompletionOutput, RequestMetrics, RequestOutput, TokenLogprob
     from dfastllm.params import SamplingParams
     from dfastllm.settings import DFastLLMConfig
@@ -28,6 +29,8 @@ _MODULE_OF = {
     "CompletionOutput": "outputs",
     "DFastLLMConfig": "settings",
     "DFastLLMEngine": "engine.engine",
+    "EngineHealth": "engine.engine",
+    "EngineStats": "engine.core",
     "RequestMetrics": "outputs",
     "RequestOutput": "outputs",
     "SamplingParams": "params",
@@ -41,7 +44,9 @@ __all__ = [
     "DFastLLMConfig",
     "DFastLLMEngine",
     "DFastLLMError",
+    "EngineHealth",
     "EngineState",
+    "EngineStats",
     "GenerationError",
     "ModelLoadError",
     "ModelNotFoundError",
@@ -61,7 +66,7 @@ __all__ = [
 def __getattr__(name: str) -> typing.Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'dfastllm' has no attribute {name!r}")
-    if name == "DFastLLMEngine":
+    if _MODULE_OF[name].startswith("engine."):
         from dfastllm.extras import require_extra
 
         require_extra("worker")

@@ -42,17 +42,7 @@ class Settings(BaseSettings):
     @classmethod
     def load(cls, config_file: str | os.PathLike[str] | None = None, /, **values: Any) -> Self:
         """Build from arguments, the environment and a TOML file, in that order of precedence."""
-        return cls(**cls.gather(config_file, **values))
-
-    @classmethod
-    def gather(cls, config_file: str | os.PathLike[str] | None, /, **values: Any) -> dict[str, Any]:
-        """Return this group's values that any source gives, unchecked. None means not given."""
-        from_file = _read_toml(Path(config_file)) if config_file else {}
-        return {
-            **{name: value for name, value in from_file.items() if name in cls.model_fields},
-            **EnvSettingsSource(cls)(),
-            **{name: value for name, value in values.items() if value is not None},
-        }
+        return cls(**gather(cls, config_file, values))
 
 
 class DFastLLMConfig(Settings):
@@ -194,6 +184,18 @@ class GatewaySettings(Settings):
         # Not pydantic's error, which would quote a key.
         name = str(info.field_name)
         raise ValidationError(f"each {name} must be text, and not empty", field=name)
+
+
+def gather(
+    group: type[Settings], config_file: str | os.PathLike[str] | None, values: dict[str, Any]
+) -> dict[str, Any]:
+    """Return a group's values that any source gives, unchecked. None means not given."""
+    from_file = _read_toml(Path(config_file)) if config_file else {}
+    return {
+        **{name: value for name, value in from_file.items() if name in group.model_fields},
+        **EnvSettingsSource(group)(),
+        **{name: value for name, value in values.items() if value is not None},
+    }
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class AsyncClient:
         self._link = Link(QueueSettings.load(None, redis_url=redis_url, queue=queue, **settings))
 
     @classmethod
-    def from_settings(cls, settings: QueueSettings) -> Self:
+    def _from_settings(cls, settings: QueueSettings) -> Self:
         """Use just these settings, with nothing added from the environment."""
         client = cls.__new__(cls)
         client._link = Link(settings)

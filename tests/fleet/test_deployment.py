@@ -18,10 +18,9 @@ from tests.support.queues import COMMAND, Queue
 from tests.support.scraping import fetch
 from tests.support.server import Server
 from tests.support.tiny import LLADA, chat, greedy
-from tests.support.tools import tool
+from tests.support.tools import ROOT, tool
 from tests.support.waiting import free_port, until
 
-ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "workers/deploy"
 MONITORING = DEPLOY / "monitoring"
 

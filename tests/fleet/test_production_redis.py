@@ -3,7 +3,6 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import trustme
@@ -14,7 +13,7 @@ from tests.jobs.test_run import SHORT, copies, count_lines, read_rows, write_row
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import chat, greedy, slow
-from tests.support.tools import tool
+from tests.support.tools import ROOT, tool
 from tests.support.waiting import free_port, until
 
 
@@ -35,7 +34,7 @@ def test_tls_with_a_private_ca_and_the_documented_acl_user(tmp_path, monkeypatch
         own := str(tmp_path / "own.pem")
     )
     (tmp_path / "password").write_text("p@ss/word\n")
-    manual = (Path(__file__).parents[2] / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/operations.md").read_text()
     user = re.search(r"^ACL SETUSER (.*)$", manual, re.MULTILINE)[1].replace(
         "PASSWORD", "p@ss/word"
     )

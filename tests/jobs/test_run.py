@@ -19,9 +19,9 @@ from openai.types.chat import ChatCompletion
 from dfastllm_producer.local.processes import find_server, private_server
 from tests.support.queues import COMMAND, dfastllm
 from tests.support.tiny import FIXTURES, LLADA, chat
+from tests.support.tools import ROOT
 from tests.support.waiting import free_port, until
 
-ROOT = Path(__file__).parents[2]
 SHORT = ("--max-tokens", 8)
 
 

@@ -17,7 +17,7 @@ from tests.support.proxy import Proxy
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import chat, greedy, slow
-from tests.support.tools import tool
+from tests.support.tools import ROOT, tool
 from tests.support.waiting import until
 
 PROMPT = chat("repeat 123 x30")
@@ -249,7 +249,7 @@ def test_after_the_retention_time_nothing_is_left(queue):
 
 
 def test_the_documented_redis_cli_session_works(served):
-    text = (Path(__file__).parents[2] / "docs" / "wire-format.md").read_text()
+    text = (ROOT / "docs/wire-format.md").read_text()
     session = text.split("```redis\n")[1].split("```")[0].replace("{default}", f"{{{served.name}}}")
     done = subprocess.run(
         [tool("redis-cli"), "-p", str(served.server.port)],

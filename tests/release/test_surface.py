@@ -1,4 +1,4 @@
-"""The public names, signatures, commands and flags. Users' programs depend on every one."""
+"""The public names, signatures, commands, flags and routes. Users' programs depend on every one."""
 
 import dataclasses
 import enum
@@ -13,6 +13,8 @@ import pydantic
 import dfastllm
 import dfastllm_producer
 from dfastllm.cli.root import SUMMARIES, cli
+from dfastllm.settings import Settings
+from dfastllm_producer.gateway.routes import batches, completions, files, models, probes
 
 RECORD = Path(__file__).with_name("surface.txt")
 
@@ -47,15 +49,26 @@ def members(kind):
             yield f".{name}"
 
 
+def flags(words, command):
+    for option in command.params:
+        yield f"{words} {' '.join(option.opts + option.secondary_opts)}"
+    if isinstance(command, click.Group):
+        context = click.Context(command)
+        for name in command.list_commands(context):
+            yield f"{words} {name}"
+            yield from flags(f"{words} {name}", command.get_command(context, name))
+
+
 def surface():
     for package in (dfastllm, dfastllm_producer):
         for name in package.__all__:
             for member in members(getattr(package, name)):
                 yield f"{package.__name__}.{name}{member}"
-    context = click.Context(cli)
-    for name in cli.list_commands(context):
-        for option in cli.get_command(context, name).params:
-            yield f"dfastllm {name} {' '.join(option.opts + option.secondary_opts)}"
+    yield from flags("dfastllm", cli)
+    for group in Settings.__subclasses__():
+        yield from (f"DFASTLLM_{name.upper()}" for name in group.model_fields)
+    for resource in (completions, models, files, batches, probes):
+        yield from (f"{' '.join(route.methods)} {route.path}" for route in resource.router.routes)
 
 
 def test_the_public_surface_is_the_recorded_one():

@@ -21,11 +21,11 @@ def dfastllm(*arguments, **options):
 
 
 class Queue:
-    def __init__(self, server, url=None, **settings):
+    def __init__(self, server, url=None, name=None, **settings):
         self.server = server
         self.redis = server.redis
         self.url = url or server.url
-        self.name = f"test-{uuid.uuid4().hex[:8]}"
+        self.name = name or f"test-{uuid.uuid4().hex[:8]}"
         self.prefix = f"dfastllm:{{{self.name}}}:"
         self.flags = ["--redis-url", self.url, "--queue", self.name]
         self.workers = []

@@ -33,7 +33,7 @@ class OneDnnLinear(nn.Module):
         output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(
             rows, self.packed, self.bias, "none", [], ""
         )
-        return output[: len(rows) - padding].unflatten(0, hidden.shape[:-1])
+        return output[: len(rows) - padding].view(*hidden.shape[:-1], output.shape[-1])
 
 
 def transposed(linear: nn.Linear) -> nn.Module:

@@ -90,7 +90,7 @@ class Backend:
     async def _run(
         self, queue: QueueSettings, work: Callable[[AsyncClient], Awaitable[T]], stack: ExitStack
     ) -> T:
-        async with AsyncClient.from_settings(queue) as client:
+        async with AsyncClient._from_settings(queue) as client:
             await client._link.connection.check()
             worker = None
             if self.engine:

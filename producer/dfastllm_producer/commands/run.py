@@ -72,7 +72,7 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
 def _identity(file: JobFile, backend: Backend) -> dict[str, Any]:
     """Return everything that can change an output row."""
     rules = file.rules
-    model_fields = {"model", "revision", "tokenizer", "family", "dtype"}
+    model_fields = {"model", "revision", "tokenizer", "family", "dtype", "quantization"}
     model = backend.engine.model_dump(include=model_fields) if backend.engine else {}
     return {
         "input": [file.info.input_digest, file.source.format, file.source.encoding],

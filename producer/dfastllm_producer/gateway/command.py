@@ -7,7 +7,7 @@ import click
 
 from dfastllm.cli.flags import F, config_flag, flags_from, given
 from dfastllm.extras import require_extra
-from dfastllm.settings import GatewaySettings, QueueSettings
+from dfastllm.settings import GatewaySettings, QueueSettings, gather
 
 # Shorter than a client's: over HTTP, a prompt 503 that the caller retries beats a long silence.
 _QUEUE_DEFAULTS: dict[str, Any] = {"reconnect_seconds": 5}
@@ -30,7 +30,7 @@ def _short_flag(name: str, field_name: str, **options: Any) -> Callable[[F], F]:
 def gateway(config: str | None, **flags: Any) -> None:
     """Serve OpenAI's API in front of queues. Any number of gateways can share them."""
     settings = GatewaySettings.load(config, **given(GatewaySettings, flags))
-    queue_values = QueueSettings.gather(config, **given(QueueSettings, flags))
+    queue_values = gather(QueueSettings, config, given(QueueSettings, flags))
     queue = QueueSettings(**_QUEUE_DEFAULTS | queue_values)
     require_extra("gateway")
 

@@ -1,0 +1,120 @@
+"""The README, the docs and the examples do what they say."""
+
+import json
+import re
+import subprocess
+import sys
+import tomllib
+from xml.etree import ElementTree
+
+import pytest
+
+from dfastllm import SamplingParams
+from dfastllm.settings import DFastLLMConfig, GatewaySettings, QueueSettings, WorkerSettings
+from tests.gateway.support import GatewayProcess, line, question
+from tests.release.test_surface import surface
+from tests.support.queues import Queue
+from tests.support.server import Server
+from tests.support.tools import ROOT
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+GROUPS = {
+    "The engine": DFastLLMConfig,
+    "The queue": QueueSettings,
+    "The worker": WorkerSettings,
+    "The gateway": GatewaySettings,
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def python(*arguments, cwd=ROOT):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def default_queue():
+    with Server() as server, Queue(server, name="default") as queue:
+        queue.worker()
+        yield queue
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/client.md"])
+def test_the_clients_examples_run(page, default_queue):
+    examples = blocks(page, "python")
+    assert examples
+    for code in examples:
+        assert python("-c", code.replace("redis://localhost:6379", default_queue.url)).strip()
+
+
+def test_the_gateways_examples_run(default_queue, tmp_path):
+    (tmp_path / "requests.jsonl").write_text(json.dumps(line("a", question(model="tiny"))))
+    flags = ["--redis-url", default_queue.url, "--queue", "tiny=default", "--api-key", "sk-secret"]
+    with GatewayProcess(*flags) as gateway:
+        code = "".join(blocks("docs/gateway.md", "python")).replace(":8000", f":{gateway.port}")
+        answer, result = python("-c", code, cwd=tmp_path).split("\n", 1)
+    assert answer == "4321"
+    assert json.loads(result)["response"]["body"]["choices"][0]["message"]["content"] == "123"
+
+
+def test_the_labels_example_prints_shares_that_add_up():
+    [code] = blocks("docs/sampling.md", "python")
+    shares = dict(row.rsplit(" ", 1) for row in python("-c", code).splitlines())
+    assert list(shares) == ["' cold'", "' tall'"]
+    assert sum(map(float, shares.values())) == pytest.approx(1, abs=0.01)
+
+
+def test_the_extraction_example_finds_both_people():
+    people = [json.loads(row) for row in python("examples/extract.py").splitlines()]
+    assert [(each["name"], each["age"]) for each in people] == [("Maria", 34), ("Tom", 61)]
+
+
+def test_the_drawing_example_ends_with_no_open_position(tmp_path):
+    first, *_, last = python("examples/draw_denoising.py", tmp_path / "a.svg").splitlines()
+    assert ("░" in first, "░" in last) == (True, False)
+    assert "Wednesday" in "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
+
+
+@pytest.mark.parametrize("title", GROUPS)
+def test_the_settings_page_has_every_setting_with_its_default(title):
+    section = (ROOT / "docs/settings.md").read_text().split(f"## {title}\n")[1].split("\n## ")[0]
+    listed = dict(re.findall(r"^\| `(\w+)` \| `?(.*?)`? ?\|", section, re.M))
+    assert listed == {
+        name: ""
+        if field.is_required() or field.default in (None, [])
+        else str(field.default).lower()
+        for name, field in GROUPS[title].model_fields.items()
+    }
+
+
+def test_the_settings_pages_file_loads(tmp_path):
+    [text] = blocks("docs/settings.md", "toml")
+    (tmp_path / "a.toml").write_text(text)
+    assert DFastLLMConfig.load(tmp_path / "a.toml").model == tomllib.loads(text)["model"]
+
+
+def test_the_sampling_page_names_every_parameter():
+    text = (ROOT / "docs/sampling.md").read_text()
+    assert [name for name in SamplingParams.model_fields if f"`{name}`" not in text] == []
+
+
+def test_every_flag_in_a_documented_command_exists():
+    known = {(words[1], flag) for words in map(str.split, surface()) for flag in words[2:]}
+    shell = "".join(code for page in PAGES for code in blocks(page, "sh")).replace("\\\n", "")
+    commands = re.findall(r"\bdfastllm (\w+)(.*)", shell)
+    used = {(name, flag) for name, rest in commands for flag in re.findall(r" (--?[a-z-]+)", rest)}
+    assert used and used - known == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / path if path else page).read_text()
+        titles = re.findall(r"^#+ (.*)", text, re.M)
+        anchors = {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+        assert not anchor or anchor in anchors, f"{path}#{anchor}"
