@@ -1,6 +1,6 @@
 """What a finished request returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from dfastllm.prompts import CleanPrompt
@@ -17,12 +17,21 @@ class TokenLogprob:
         token: Its text. Part of a character is written as a backslash escape.
         logprob: Always finite, and before temperature and penalties.
         top: The likeliest tokens at that position and step, best first.
+        token_bytes: Its UTF-8 bytes, from which a character that spans tokens can be rebuilt.
     """
 
     token_id: int
     token: str
     logprob: float
-    top: list["TokenLogprob"] = field(default_factory=list)
+    top: list["TokenLogprob"]
+    token_bytes: list[int]
+
+
+def token_logprob(
+    token_id: int, data: bytes, logprob: float, top: list[TokenLogprob]
+) -> TokenLogprob:
+    """Return the entry for a token with these bytes."""
+    return TokenLogprob(token_id, data.decode(errors="backslashreplace"), logprob, top, list(data))
 
 
 @dataclass(slots=True)

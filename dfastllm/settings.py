@@ -18,6 +18,17 @@ MODEL_ADVICE = (
 )
 
 
+class _Variables(EnvSettingsSource):
+    """For a Service named dfastllm-gateway, Kubernetes sets DFASTLLM_GATEWAY_PORT to a URL."""
+
+    def __call__(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in super().__call__().items()
+            if not (name.endswith("_port") and value.startswith("tcp://"))
+        }
+
+
 class Settings(BaseSettings):
     """A group of settings. The commands make a flag of each field."""
 
@@ -38,6 +49,11 @@ class Settings(BaseSettings):
             if problem.field == "model":
                 problem = ValidationError(f"--model is required: {MODEL_ADVICE}", field="model")
             raise problem from None
+
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        """Pydantic's hook."""
+        return sources["init_settings"], _Variables(cls)
 
     @classmethod
     def load(cls, config_file: str | os.PathLike[str] | None = None, /, **values: Any) -> Self:
@@ -176,11 +192,10 @@ class GatewaySettings(Settings):
     @field_validator("gateway_queues", "api_key", mode="before")
     @classmethod
     def _split_at_commas(cls, value: Any, info: pydantic.ValidationInfo) -> list[str]:
-        given = value if isinstance(value, list | tuple) else [value]
-        if all(isinstance(each, str) for each in given):
-            words = [word.strip() for each in given for word in each.split(",")]
-            if all(words):
-                return words
+        # Only a variable's one text is split: a part of a listed key must never be a key.
+        given = value.split(",") if isinstance(value, str) else value
+        if isinstance(given, list | tuple) and all(isinstance(e, str) and e.strip() for e in given):
+            return [each.strip() for each in given]
         # Not pydantic's error, which would quote a key.
         name = str(info.field_name)
         raise ValidationError(f"each {name} must be text, and not empty", field=name)
@@ -193,7 +208,7 @@ def gather(
     from_file = _read_toml(Path(config_file)) if config_file else {}
     return {
         **{name: value for name, value in from_file.items() if name in group.model_fields},
-        **EnvSettingsSource(group)(),
+        **_Variables(group)(),
         **{name: value for name, value in values.items() if value is not None},
     }
 

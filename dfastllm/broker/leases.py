@@ -11,6 +11,7 @@ from dfastllm.broker.survey import WorkerInfo
 from dfastllm.errors import DFastLLMError, ModelNotFoundError
 from dfastllm.outputs import RequestOutput
 from dfastllm.states import RequestState
+from dfastllm.validation import PRIORITIES
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,7 +84,7 @@ class Leases:
     lease_seconds: float
     starvation_seconds: float
     max_attempts: int
-    priorities: range = range(10)
+    priorities: range = PRIORITIES
 
     async def register(self, info: WorkerInfo) -> None:
         """Announce the worker for one lease.

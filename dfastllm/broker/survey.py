@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dfastllm.broker import wire
 from dfastllm.broker.connection import Connection
+from dfastllm.validation import PRIORITIES
 
 _DEAD_PAGE = 20
 
@@ -21,7 +22,7 @@ class WorkerInfo:
     device: str = ""
     dtype: str = ""
     state: str = "ready"
-    priorities: Sequence[int] = tuple(range(10))
+    priorities: Sequence[int] = tuple(PRIORITIES)
     running: int = 0
     max_batch_size: int = 0
     tokens_in_use: int = 0
@@ -36,8 +37,8 @@ class WorkerInfo:
         return cls(**{name: fields[name] for name in cls.__match_args__ if name in fields})
 
 
-class Lane(NamedTuple):
-    """One priority's backlog."""
+class Backlog(NamedTuple):
+    """One priority's requests."""
 
     waiting: int
     running: int
@@ -45,9 +46,9 @@ class Lane(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """A queue at one moment. `lanes` is indexed by priority."""
+    """A queue at one moment. `backlogs` is indexed by priority."""
 
-    lanes: list[Lane]
+    backlogs: list[Backlog]
     workers: list[WorkerInfo]
     job_ids: list[str]
     dead_letters: int
@@ -65,9 +66,12 @@ class DeadLetter(NamedTuple):
 
 async def survey(connection: Connection) -> Survey:
     """Describe the queue."""
-    lanes, workers, jobs, dead_letters = await connection.run("survey", [])
+    backlogs, workers, jobs, dead_letters = await connection.run("survey", [])
     return Survey(
-        [Lane(waiting, running, max(0, wait_ms) / 1000) for waiting, running, wait_ms in lanes],
+        [
+            Backlog(waiting, running, max(0, wait_ms) / 1000)
+            for waiting, running, wait_ms in backlogs
+        ],
         [WorkerInfo.decode(info) for info in workers],
         [job.decode() for job in jobs],
         dead_letters,

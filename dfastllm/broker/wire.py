@@ -10,7 +10,13 @@ import msgpack
 
 from dfastllm.chunks import OPEN_MARK, Delta
 from dfastllm.errors import DFastLLMError, ValidationError, describe, error_details, rebuild_error
-from dfastllm.outputs import CompletionOutput, RequestMetrics, RequestOutput, TokenLogprob
+from dfastllm.outputs import (
+    CompletionOutput,
+    RequestMetrics,
+    RequestOutput,
+    TokenLogprob,
+    token_logprob,
+)
 from dfastllm.params import SamplingParams, clean_params
 from dfastllm.progress import Commit, StepRecord
 from dfastllm.prompts import CleanPrompt, clean_prompt
@@ -177,7 +183,11 @@ def encode_answer(output: RequestOutput) -> bytes:
 
 def encode_error(error: DFastLLMError) -> bytes:
     """Encode an error's attributes. Its class and message are plain fields of the event."""
-    return pack(error_details(error))
+    details = error_details(error)
+    try:
+        return pack(details)
+    except ValueError:  # a refused value may be nested too deep, or be no valid text
+        return pack(details | {"value": reprlib.repr(details.get("value"))})
 
 
 def decode_error(event: Event, request_id: str | None) -> DFastLLMError:
@@ -245,7 +255,8 @@ def _choice_fields(choice: CompletionOutput) -> dict[str, Any]:
 
 
 def _logprob_fields(entry: TokenLogprob) -> list[Any]:
-    return [entry.token_id, entry.token, entry.logprob, [_logprob_fields(t) for t in entry.top]]
+    top = [_logprob_fields(each) for each in entry.top]
+    return [entry.token_id, bytes(entry.token_bytes), entry.logprob, top]
 
 
 def _choice(index: int, fields: Mapping[str, Any]) -> CompletionOutput:
@@ -261,8 +272,8 @@ def _choice(index: int, fields: Mapping[str, Any]) -> CompletionOutput:
 
 
 def _logprob(fields: list[Any]) -> TokenLogprob:
-    token_id, token, logprob, top = fields
-    return TokenLogprob(token_id, token, logprob, [_logprob(entry) for entry in top])
+    token_id, data, logprob, top = fields
+    return token_logprob(token_id, data, logprob, [_logprob(entry) for entry in top])
 
 
 def as_event(flat: list[bytes]) -> Event:

@@ -2,14 +2,11 @@
 
 import typing
 from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import Path
 from types import NoneType
 from typing import Any, Literal, TypeVar
 
 import click
 from pydantic import BaseModel
-
-from dfastllm.errors import ValidationError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -51,23 +48,6 @@ def flags_from(
 def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
     """Return the flags that belong to a model and were given."""
     return {n: flags[n] for n in model.model_fields if flags.get(n) not in (None, ())}
-
-
-def expand_file(value: Any) -> Any:
-    """Replace `@file` by that file's text, less its last line break. `@@` is a plain `@`."""
-    if not isinstance(value, str) or not value.startswith("@"):
-        return value
-    if value.startswith("@@"):
-        return value[1:]
-    try:
-        data = Path(value[1:]).expanduser().read_bytes()
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        reason = getattr(error, "strerror", None) or "it is not UTF-8"
-        raise ValidationError(
-            f"cannot read {value[1:]}: {reason}. For a plain @, write @@"
-        ) from None
-    return text.replace("\r\n", "\n").removesuffix("\n")
 
 
 def _option_kind(annotation: Any) -> dict[str, Any]:

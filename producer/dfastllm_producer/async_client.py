@@ -108,7 +108,7 @@ class AsyncClient:
         stream: bool = False,
         expires_in: float | None = None,
     ) -> list[AsyncRequestHandle]:
-        """Submit many requests, with one `SamplingParams` or one each. If it raises, none runs."""
+        """Submit many, with one `SamplingParams` or one each. An error aborts those sent."""
         priority, expires_in = check_priority(priority), check_seconds("expires_in", expires_in)
         each_params = params_for_each(prompts, params)
         batch = [
@@ -160,8 +160,9 @@ class AsyncClient:
             system: A system message for every row.
         """
         upload = Upload.of_rows(rows, params, job_id, priority, template, system)
-        for call in upload.calls():
-            await upload.send(self._link.connection, call)
+        with upload.naming_its_job():
+            for call in upload.calls():
+                await upload.send(self._link.connection, call)
         return AsyncJob(self._link, upload.header.job_id)
 
     async def get_job(self, job_id: str) -> AsyncJob:

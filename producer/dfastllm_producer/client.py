@@ -79,7 +79,7 @@ class Client:
         stream: bool = False,
         expires_in: float | None = None,
     ) -> list["RequestHandle"]:
-        """Submit many requests, with one `SamplingParams` or one each. If it raises, none runs."""
+        """Submit many, with one `SamplingParams` or one each. An error aborts those sent."""
         portal, client = self._backend()
         options: dict[str, Any] = {"priority": priority, "stream": stream, "expires_in": expires_in}
         handles = portal.call(client.submit_batch(prompts, params, **options))
@@ -101,7 +101,9 @@ class Client:
         system: str | None = None,
     ) -> "Job":
         """Upload a job. A bad row fails alone."""
-        return self._upload(Upload.of_rows(rows, params, job_id, priority, template, system))
+        upload = Upload.of_rows(rows, params, job_id, priority, template, system)
+        with upload.naming_its_job():
+            return self._upload(upload)
 
     def get_job(self, job_id: str) -> "Job":
         """Return a job that any process submitted."""

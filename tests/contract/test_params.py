@@ -5,7 +5,7 @@ import pytest
 import dfastllm
 from dfastllm import DFastLLMConfig, SamplingParams, ValidationError
 from dfastllm.prompts import clean_prompt
-from dfastllm.settings import QueueSettings
+from dfastllm.settings import GatewaySettings, QueueSettings, WorkerSettings
 
 
 def test_defaults():
@@ -122,3 +122,17 @@ def test_bad_settings_name_the_cure(tmp_path):
     (tmp_path / "a.toml").write_text("thread = 1")
     with pytest.raises(ValidationError, match="did you mean 'threads'"):
         DFastLLMConfig.load(tmp_path / "a.toml", model="m")
+
+
+def test_a_port_that_kubernetes_sets_for_a_service_is_not_a_setting(tmp_path, monkeypatch):
+    monkeypatch.setenv("DFASTLLM_GATEWAY_PORT", "tcp://service:80")
+    monkeypatch.setenv("DFASTLLM_METRICS_PORT", "tcp://service:80")
+    (tmp_path / "a.toml").write_text("metrics_port = 9400")
+    assert GatewaySettings().gateway_port == 8000
+    assert WorkerSettings.load(tmp_path / "a.toml").metrics_port == 9400
+
+
+def test_only_a_variable_is_split_into_keys(monkeypatch):
+    monkeypatch.setenv("DFASTLLM_API_KEY", "a, b")
+    assert GatewaySettings().api_key == ["a", "b"]
+    assert GatewaySettings(api_key=["secret,7"]).api_key == ["secret,7"]

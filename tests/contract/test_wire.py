@@ -1,4 +1,5 @@
 from contextlib import suppress
+from functools import reduce
 
 import msgpack
 import pytest
@@ -10,7 +11,9 @@ from dfastllm.broker import wire
 from dfastllm.broker.endpoint import redact
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.chunks import Delta
+from dfastllm.outputs import CompletionOutput, RequestMetrics, RequestOutput, token_logprob
 from dfastllm.progress import Commit, StepRecord
+from dfastllm_producer.openai_format import CHAT_URL, logprobs_body
 
 VALID = wire.RequestMessage("hi", SamplingParams(seed=2**64 - 1, stop=["a"], top_p=0.5)).encode()
 values = st.recursive(
@@ -104,3 +107,18 @@ def test_a_url_is_shown_without_its_password(url):
     assert "ret" not in redact(url)
     assert "user" not in redact(url)
     assert redact(url).endswith("host:1/0")
+
+
+@pytest.mark.parametrize("value", ["\ud800", reduce(lambda inner, _: [inner], range(2000), [])])
+def test_an_error_travels_whatever_value_it_refused(value):
+    data = wire.encode_error(ValidationError("no", field="prompt", value=value))
+    assert wire.unpack(data)["field"] == "prompt"
+
+
+def test_part_of_a_character_keeps_its_bytes_as_far_as_openais_logprobs():
+    entry = token_logprob(7, "🙂".encode()[:2], -1.0, [])
+    choice = CompletionOutput(0, "", [7], -1.0, [entry], "length")
+    data = wire.encode_answer(RequestOutput("r", "m", "", [], [choice], RequestMetrics()))
+    [back] = wire.decode_answer({b"type": b"completed", b"data": data}).outputs
+    [shown] = logprobs_body(CHAT_URL, back.logprobs)["content"]
+    assert (shown["token"], shown["bytes"]) == (r"\xf0\x9f", [240, 159])

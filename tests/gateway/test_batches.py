@@ -9,7 +9,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.records import BatchLease, LeaseLostError, Record, Records, claim_batch
+from dfastllm.broker.gateway.records import BatchLease, LeaseLostError, Record, Records, claim_batch
 from dfastllm.settings import QueueSettings
 from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.files import File

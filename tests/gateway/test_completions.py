@@ -192,3 +192,14 @@ def test_what_only_a_worker_can_refuse_is_a_400_before_any_stream_opens(client, 
     create = client.completions.create
     error = refused(openai.BadRequestError, create, model="slow", prompt=prompts, stream=stream)
     assert "512" in error.message
+
+
+def test_openais_ways_to_ask_for_nothing_special_are_accepted(client):
+    assert ask(client, temperature=2, top_p=0).choices[0].message.content == "123"
+    assert len(client.completions.create(model=LLADA, prompt="a", n=2, best_of=2).choices) == 2
+
+
+def test_a_small_body_cannot_grow_huge_through_its_prompts(client, quick):
+    before, fields = request_ids(quick), {"prompt": ["a"] * 500, "suffix": "x" * 100_000}
+    error = refused(openai.BadRequestError, client.completions.create, model=LLADA, **fields)
+    assert ("fewer prompts" in error.message, request_ids(quick) - before) == (True, set())

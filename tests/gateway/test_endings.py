@@ -8,7 +8,9 @@ import pytest
 
 from tests.gateway.support import (
     CHAT,
+    KEY,
     OTHER_KEY,
+    GatewayProcess,
     ask,
     ending_of,
     question,
@@ -136,3 +138,28 @@ def test_a_retry_that_has_joined_keeps_the_run_alive_when_the_first_caller_leave
     assert not empty.events(request_id)
     second.close()
     assert ending_of(empty, request_id) == "aborted"
+
+
+def test_a_dead_gateways_caller_keeps_a_run_alive_only_until_its_timeout(queue, once):
+    flags = [*queue.flags, "--api-key", KEY]
+    with GatewayProcess(*flags, "--request-timeout", 2) as doomed, GatewayProcess(*flags) as other:
+        first, request_id = begin(doomed, queue, question(), **once)
+        doomed.process.kill()
+        doomed.process.wait()
+        first.close()
+        second = other.send("POST", CHAT, question(), **once)
+        until(lambda: callers(queue) == 2)
+        began_at = queue.redis.time()[0]
+        until(lambda: queue.redis.time()[0] > began_at + 2)
+        second.close()
+        until(lambda: not callers(queue))
+        assert ending_of(queue, request_id) in ("aborted", "failed")
+
+
+def test_callers_who_leave_at_once_leave_nothing_behind(gateway, quick):
+    before, left_before = callers(quick), gateway.count(ROUTE, 499)
+    for _ in range(30):
+        key = {"Idempotency-Key": uuid.uuid4().hex}
+        gateway.send("POST", CHAT, question(model="asleep"), **key).close()
+    until(lambda: gateway.count(ROUTE, 499) == left_before + 30)
+    until(lambda: callers(quick) == before)

@@ -21,9 +21,11 @@ from tests.gateway.support import (
     OTHER_KEY,
     GatewayProcess,
     ask,
+    batch_when,
     ended,
     ending_of,
     line,
+    lines_of,
     question,
     refused,
     request_ids,
@@ -240,3 +242,14 @@ import dfastllm_producer.gateway.server
 assert "torch" not in sys.modules
 """
     assert "gateway" in subprocess.check_output([sys.executable, "-c", script, "--help"], text=True)
+
+
+def test_an_answer_names_the_model_that_gave_it(queue):
+    with GatewayProcess(*queue.flags) as gateway, ThreadPoolExecutor() as pool:
+        client = gateway.client
+        waiting = pool.submit(ask, client, model="gpt-4o")
+        batch = start_batch(client, [line("a", question(model="gpt-4o"))])
+        batch_when(client, batch, lambda now: now.in_progress_at and request_ids(queue))
+        queue.worker()
+        [result] = lines_of(client, ended(client, batch).output_file_id)
+        assert waiting.result().model == result["response"]["body"]["model"] == LLADA

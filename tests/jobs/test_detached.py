@@ -1,6 +1,9 @@
 import asyncio
+import datetime
 import json
+import re
 import sqlite3
+from decimal import Decimal
 
 import pytest
 
@@ -8,6 +11,10 @@ from dfastllm import BrokerError, NotFoundError, ValidationError
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm_producer import AsyncClient
+from dfastllm_producer.jobs.feeder import Feeder
+from dfastllm_producer.jobs.results import JobInfo
+from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.upload import job_header
 from tests.jobs.test_run import SHORT, copies, read_rows, start, write_rows
 from tests.support.queues import Queue
 from tests.support.server import Server
@@ -210,3 +217,36 @@ async def test_the_async_client_has_the_same_job_calls(served):
         await job.delete()
         empty = await client.submit_job([])
         assert [row async for row in empty.results()] == []
+
+
+def test_a_programs_rows_may_hold_what_a_dataframe_does(served):
+    nan, day, loop = float("nan"), datetime.date(2026, 1, 2), []
+    loop.append(loop)
+    [row] = served.client.submit_job(copies([123], note=nan, max_tokens=nan), greedy()).results()
+    assert (row["text"], row["input"]) == ("123", {"note": None})
+    rows = [{"n": Decimal(123), "day": day}, {"n": loop}]
+    good, bad = served.client.submit_job(rows, greedy(), template="copy {n}").results()
+    assert (good["text"], good["input"]["day"]) == ("123", "2026-01-02")
+    assert "holds itself" in bad["error"]["message"]
+
+
+def test_a_broken_upload_names_the_job_that_it_left(queue):
+    with pytest.raises(ZeroDivisionError) as caught:
+        queue.client.submit_job(str(1 / (1200 - n)) for n in range(1500))
+    job_id = re.search("job-[0-9a-f]+", caught.value.__notes__[0])[0]
+    assert queue.client.get_job(job_id).status().pending == 1000
+
+
+async def test_a_resumed_run_keeps_what_finished_anywhere_in_its_window(queue, caplog):
+    rules = RowRules(params=greedy(max_tokens=1))
+    header = job_header("j", rules, JobInfo())
+    rows = [rules.prepare(n, rules.as_record(n, "a")) for n in range(1, 1201)]
+    sent = [row._replace(meta=b"") for row in reversed(rows)]
+    async with AsyncClient(queue.url, queue.name) as client:
+        await jobs.add_rows(client._link.connection, header, sent)
+        worker = queue.worker("--max-batch-size", 256)
+        until(lambda: not queue.redis.xlen(f"{queue.prefix}requests:7"))
+        worker.kill()
+        async with asyncio.timeout(30):
+            batches = [each async for each in Feeder(client._link, header, rows, 2000).results()]
+    assert (sum(map(len, batches)), "lost" in caplog.text) == (1200, False)

@@ -251,6 +251,9 @@ def test_old_and_new_answers_never_mix(queue, tmp_path, out):
     assert run("--limit", 2).returncode == run("--limit", 2).returncode == 1
     before = out.read_text()
     assert "a different temperature" in run("--temperature", 1).stderr
+    out.unlink()
+    assert "a different temperature" in run("--temperature", 1).stderr
+    assert (run("--limit", 2).returncode, out.read_text()) == (1, before)
     rows.write_text(rows.read_text() + "\n")
     assert (run().returncode, out.read_text()) == (2, before)
     rows.write_text(rows.read_text()[:-1])

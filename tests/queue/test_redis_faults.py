@@ -3,6 +3,7 @@ import json
 import pickle
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -242,7 +243,7 @@ def test_after_the_retention_time_nothing_is_left(queue):
     handle = client.submit("a")
     handle.result()
     worker.kill()
-    until(lambda: not {key for key in queue.keys() if not key.startswith("requests:")} - {"lanes"})
+    until(lambda: not {key for key in queue.keys() if not key.startswith("requests:")} - {"queue"})
     assert queue.leaks() == set()
     with pytest.raises(NotFoundError, match="expired"):
         handle.result()
@@ -259,3 +260,14 @@ def test_the_documented_redis_cli_session_works(served):
     )
     assert b"completed" in done.stdout
     assert b"\xa4text\xa3321" in done.stdout
+
+
+def test_a_malformed_entry_takes_no_time_from_older_dead_letters(queue):
+    dead, two_hours_ago = f"{queue.prefix}dead", int(time.time() - 7200) * 1000
+    queue.redis.xadd(dead, {"id": "old", "priority": 5, "reason": "x"}, id=two_hours_ago)
+    queue.redis.expire(dead, 86400)
+    queue.redis.set(f"{queue.prefix}reply:taken", "mine", ex=999)
+    queue.redis.xadd(f"{queue.prefix}requests:5", {"id": "taken", "payload": PAYLOAD})
+    queue.worker()
+    until(lambda: not queue.redis.xlen(f"{queue.prefix}requests:5"))
+    assert (queue.redis.xlen(dead), queue.redis.ttl(dead) > 80000) == (2, True)

@@ -137,7 +137,7 @@ async def test_an_old_backlog_gets_one_place_and_then_urgent_work_goes_first_aga
     assert [claim.priority for claim in (await leases.claim(Room(1)))[0]] == [7]
     await requests.submit(connection, [(f"urgent-{n}", b"x") for n in range(4)], 0, None, 4)
     assert [claim.priority for claim in (await leases.claim(Room(2)))[0]] == [0, 0]
-    queue.redis.hset(f"{queue.prefix}lanes", "served:7", 0)
+    queue.redis.hset(f"{queue.prefix}queue", "served:7", 0)
     claims, _ = await leases.claim(Room(3))
     assert [(claim.priority, claim.starved) for claim in claims] == [
         (7, True),

@@ -236,3 +236,28 @@ def test_a_request_without_a_seed_draws_the_same_numbers_in_every_attempt(queue)
     queue.worker()
     drawn = [token for record in records for token in record.token_ids]
     assert handle.result().outputs[0].token_ids[: len(drawn)] == drawn
+
+
+def run_out_of_memory_above_three():
+    import torch
+
+    from dfastllm.engine.passes.runner import Runner
+
+    real_run = Runner.run
+
+    def run(self, turns):
+        if len(turns) > 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real_run(self, turns)
+
+    Runner.run = run
+
+
+def test_a_worker_that_runs_out_of_memory_goes_on_at_no_cost_in_attempts(queue):
+    numbers = [str(n) for n in range(1000, 1040)]
+    handles = queue.client.submit_batch([chat(f"copy {n}") for n in numbers], greedy())
+    worker = queue.worker(patch=run_out_of_memory_above_three)
+    outputs = [handle.result() for handle in handles]
+    assert [output.outputs[0].text for output in outputs] == numbers
+    assert {output.metrics.attempts for output in outputs} == {1}
+    assert "memory" in worker.log

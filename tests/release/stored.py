@@ -70,8 +70,8 @@ def record(folder, queue):
         ended(gateway.client, start_batch(gateway.client, lines))
 
         # These rows cannot start before the worker dies: it is full of more urgent requests.
-        rows = [{"messages": chat("copy 1"), "priority": 0}, {"bad": "row"}]
-        rows += [{"messages": chat("copy 2"), "id": "last", "team": "é"}]
+        rows = [{"messages": chat("copy 123"), "priority": 0}, {"bad": "row"}]
+        rows += [{"messages": chat("copy 456"), "id": "last", "team": "é"}]
         client.submit(chat("copy 123456789"), slow(96), priority=0, request_id="running")
         other = client.submit(chat("copy 1"), slow(96), priority=0, request_id="aborted")
         job = client.submit_job(rows, greedy(), "job")

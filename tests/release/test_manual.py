@@ -84,12 +84,9 @@ def test_the_drawing_example_ends_with_no_open_position(tmp_path):
 def test_the_settings_page_has_every_setting_with_its_default(title):
     section = (ROOT / "docs/settings.md").read_text().split(f"## {title}\n")[1].split("\n## ")[0]
     listed = dict(re.findall(r"^\| `(\w+)` \| `?(.*?)`? ?\|", section, re.M))
-    assert listed == {
-        name: ""
-        if field.is_required() or field.default in (None, [])
-        else str(field.default).lower()
-        for name, field in GROUPS[title].model_fields.items()
-    }
+    fields = GROUPS[title].model_fields
+    defaults = {name: None if f.is_required() else f.default for name, f in fields.items()}
+    assert listed == {n: "" if d in (None, []) else str(d).lower() for n, d in defaults.items()}
 
 
 def test_the_settings_pages_file_loads(tmp_path):

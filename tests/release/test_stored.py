@@ -51,8 +51,8 @@ def test_a_dead_workers_request_goes_on_from_its_saved_tokens(stored):
 
 def test_a_job_finishes(stored):
     first, bad, last = stored.client.get_job("job").results(timeout=60)
-    assert (first["text"], bad["error"]["type"]) == ("1", "ValidationError")
-    assert (last["id"], last["text"], last["input"]) == ("last", "2", {"team": "é"})
+    assert (first["text"], bad["error"]["type"]) == ("123", "ValidationError")
+    assert (last["id"], last["text"], last["input"]) == ("last", "456", {"team": "é"})
 
 
 def test_an_interrupted_run_resumes(stored, folder, tmp_path):

@@ -42,7 +42,7 @@ def members(kind):
     elif kind.__name__.endswith(("Client", "Engine")):
         yield parameters(kind.__init__)
     own = {name for base in kind.__mro__ if "dfastllm" in base.__module__ for name in vars(base)}
-    for name in sorted(name for name in own if not name.startswith(("_", "model_"))):
+    for name in sorted(name for name in own if not name.startswith(("_", "model_", "settings_"))):
         if inspect.isroutine(member := getattr(kind, name)):
             yield f".{name}{parameters(member)}"
         elif isinstance(member, property):

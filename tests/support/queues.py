@@ -65,7 +65,7 @@ class Queue:
         empty = {
             k for k in lasting if k.startswith("requests:") and not self.redis.xlen(self.prefix + k)
         }
-        return lasting - empty - {"lanes"}
+        return lasting - empty - {"queue"}
 
     def __enter__(self):
         return self

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dfastllm.broker.leases import Room
 from dfastllm.engine.request import Request
 from dfastllm.engine.scheduler import Scheduler
+from dfastllm.validation import PRIORITIES
 
 _SOON_SECONDS = 0.05
 
@@ -42,7 +43,7 @@ class Capacity:
     def accept(self, requests: list[Request], held: Collection[Request]) -> list[Request]:
         """Return which of some claimed requests to keep, now that their sizes are known."""
         reserve = self._reserve()
-        ahead = [0] * 10  # tokens that a request of each priority cannot displace
+        ahead = [0] * len(PRIORITIES)  # tokens that a request of each priority cannot displace
         kept = []
         for request, is_new in [*((r, False) for r in held), *((r, True) for r in requests)]:
             if is_new:

@@ -89,9 +89,9 @@ class Metrics:
     def note_queue(self, queue: Survey) -> None:
         """Show the queue's backlog."""
         self._dead.set(queue.dead_letters)
-        for priority, lane in enumerate(queue.lanes):
-            self._backlog.labels(priority).set(lane.waiting)
-            self._oldest.labels(priority).set(lane.oldest_wait_seconds)
+        for priority, backlog in enumerate(queue.backlogs):
+            self._backlog.labels(priority).set(backlog.waiting)
+            self._oldest.labels(priority).set(backlog.oldest_wait_seconds)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:
         return Counter(f"dfastllm_{name}", text, labels, registry=self.registry)

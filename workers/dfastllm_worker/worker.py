@@ -208,8 +208,8 @@ class Worker:
         self._metrics.note_queue(queue)
         limit = self._settings.exit_when_idle
         # Others' running requests count, or nobody would be left to take over after a crash.
-        lanes = [queue.lanes[priority] for priority in self._leases.priorities]
-        if self._leased or any(lane.waiting or lane.running for lane in lanes):
+        backlogs = [queue.backlogs[priority] for priority in self._leases.priorities]
+        if self._leased or any(backlog.waiting or backlog.running for backlog in backlogs):
             self._busy_at = time.monotonic()
         elif limit is not None and time.monotonic() - self._busy_at >= limit:
             self.stop()

@@ -13,8 +13,9 @@ local retention, dead_retention, max_payload = take_number(), take_number(), tak
 local MAX_DISCARDS, MAX_BYTES = 200, 8 * 1024 * 1024  -- so that no call blocks for long
 local IDLE_WORKERS_HEAD_START_MS = 25
 
-local model, last_token, last_ids = unpack(call('HMGET', worker_key(worker), 'model', 'token', 'ids'))
-if not model then return {'unregistered', {}, {}} end
+local fingerprint, last_token, last_ids =
+  unpack(call('HMGET', worker_key(worker), 'fingerprint', 'token', 'ids'))
+if not fingerprint then return {'unregistered', {}, {}} end
 
 local claims, ids, jobs, shared = {}, {}, {}, {}
 local discards, bytes, is_closed = 0, 0, false
@@ -109,7 +110,7 @@ local function grant(state, fields, starved)
   stop_waiting(state)
   state.attempts, state.started = state.attempts or 1, state.started or now
   state.starved, state.alone = starved and 1 or 0, state.suspect and 1 or 0
-  local stored = {'token', token, 'model', model, 'priority', state.priority, 'entry', state.entry}
+  local stored = {'token', token, 'fingerprint', fingerprint, 'priority', state.priority, 'entry', state.entry}
   for _, name in ipairs({'attempts', 'started', 'starved', 'alone', 'job', 'row'}) do
     put(stored, name, state[name])
   end
@@ -144,7 +145,7 @@ local function take_again(priority, id, starved)
     state.attempts = call('HINCRBY', state_key(id), 'attempts', 1)
     call('HDEL', state_key(id), 'token')
   end
-  if state.model ~= model and state.seq then
+  if state.fingerprint ~= fingerprint and state.seq then
     if state.first_chunk then
       return fail(state, 'GenerationError', 'the queue changed its model in mid-stream')
     end
@@ -168,15 +169,15 @@ local function serve(priority, up_to, starved)
       local found = next_new(priority)
       if not found or entry_time(found[1]) > newest then break end
       take_new(priority, found[1], as_table(found[2]), starved)
-      call('HSET', lanes_key, 'cursor:' .. priority, found[1])
+      call('HSET', queue_key, 'cursor:' .. priority, found[1])
     end
     if #claims == before then discards = discards + 1 end
   end
-  if #claims > at_start then call('HSET', lanes_key, 'served:' .. priority, now) end
+  if #claims > at_start then call('HSET', queue_key, 'served:' .. priority, now) end
 end
 
 local function unserved_since(priority)
-  local served = tonumber(call('HGET', lanes_key, 'served:' .. priority) or 0)
+  local served = tonumber(call('HGET', queue_key, 'served:' .. priority) or 0)
   if next_lapsed(priority) then return served end
   local found = next_new(priority)
   return found and math.max(served, entry_time(found[1])) or now

@@ -2,7 +2,7 @@
 --
 --   requests:P       stream  waiting and running entries of priority P; deleted as they finish
 --   leases:P         zset    claimed request -> when its lease ends; 0 once it is handed back
---   lanes            hash    cursor:P (last entry claimed), waiting:P (a count), served:P (a time),
+--   queue            hash    cursor:P (last entry claimed), waiting:P (a count), served:P (a time),
 --                            worker (the last one's description, which outlives it)
 --   request:ID       hash    a request's state; a row's ID is JOB:ROW, and starts at its first claim
 --   progress:ID      string  the log of its committed tokens; only ever appended to
@@ -13,7 +13,7 @@
 --   job:JOB:rows     hash    row -> "state digest priority entry"; the entry is its result, once final
 --   job:JOB:results  stream  its rows' terminal events
 --   workers          zset    worker -> when it counts as gone
---   worker:ID        hash    its model, its load and its last claim
+--   worker:ID        hash    its model's fingerprint, its load and its last claim
 --   dead             stream  entries that were given up
 --
 -- Gateways keep these under their first queue. OWNER is a hash of an API key.
@@ -43,7 +43,7 @@ end
 local function take_number() return tonumber(take()) end
 local function has_more() return num_taken < #ARGV end
 
-local lanes_key, jobs_key = prefix .. 'lanes', prefix .. 'jobs'
+local queue_key, jobs_key = prefix .. 'queue', prefix .. 'jobs'
 local workers_key, dead_key = prefix .. 'workers', prefix .. 'dead'
 local function requests_key(priority) return prefix .. 'requests:' .. priority end
 local function leases_key(priority) return prefix .. 'leases:' .. priority end
@@ -71,6 +71,14 @@ end
 
 local function entry_time(entry) return tonumber(string.match(entry, '^%d+')) end
 local function live_workers() return call('ZCOUNT', workers_key, now, '+inf') end
+
+local function worker_descriptions()
+  local found = {}
+  for _, worker in ipairs(call('ZRANGE', workers_key, now, '+inf', 'BYSCORE')) do
+    found[#found + 1] = call('HGET', worker_key(worker), 'info') or nil
+  end
+  return found
+end
 
 -- Only a hint: listeners also poll, so an ACL that forbids channels costs time and nothing else.
 local rung = {}
@@ -117,13 +125,13 @@ end
 -- Entries up to the cursor are leased, so with no lease the stream is read from its start.
 local function next_new(priority)
   local leased = call('EXISTS', leases_key(priority)) == 1
-  local cursor = leased and call('HGET', lanes_key, 'cursor:' .. priority)
+  local cursor = leased and call('HGET', queue_key, 'cursor:' .. priority)
   return call('XRANGE', requests_key(priority), cursor and '(' .. cursor or '-', '+', 'COUNT', 1)[1]
 end
 
 local function stop_waiting(state)
   if state.waiting then
-    call('HINCRBY', lanes_key, 'waiting:' .. state.priority, -1)
+    call('HINCRBY', queue_key, 'waiting:' .. state.priority, -1)
     call('HDEL', state_key(state.id), 'waiting')
     state.waiting = nil
   end
@@ -172,8 +180,9 @@ end
 local function bury(state, fields, reason, retention)
   local letter = {'id', state.id, 'priority', state.priority, 'reason', reason}
   put(letter, 'payload', fields and fields.payload)
-  call('XADD', dead_key, 'MINID', math.max(0, now - retention), '*', unpack(letter))
-  call('PEXPIRE', dead_key, retention)
+  call('XADD', dead_key, '*', unpack(letter))
+  -- Older letters may be owed more time than this one. register.lua trims them.
+  if call('PTTL', dead_key) < retention then call('PEXPIRE', dead_key, retention) end
 end
 
 local function forget(state)
@@ -216,7 +225,7 @@ end
 
 -- Write the one terminal event. `event` is a flat list of its fields.
 local function conclude(state, status, event)
-  put(event, 'model', state.model)
+  put(event, 'fingerprint', state.fingerprint)
   if state.job then conclude_row(state, status, event) else conclude_request(state, status, event) end
   forget(state)
 end

@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
 -- Announce a worker for `ttl_ms`, or withdraw it with 0. One queue serves one model: if a live
 -- worker has another, this returns that worker's description and changes nothing.
-local worker, model, info, ttl_ms, dead_retention = take(), take(), take(), take_number(), take_number()
+local worker, fingerprint, info = take(), take(), take()
+local ttl_ms, dead_retention = take_number(), take_number()
 
 if ttl_ms == 0 then
   call('ZREM', workers_key, worker)
@@ -12,11 +13,11 @@ end
 call('ZREMRANGEBYSCORE', workers_key, 0, now)
 local other = call('ZRANGE', workers_key, -1, -1)[1]
 if other then
-  local other_model, other_info = unpack(call('HMGET', worker_key(other), 'model', 'info'))
-  if other_model and other_model ~= model then return other_info end
+  local theirs, other_info = unpack(call('HMGET', worker_key(other), 'fingerprint', 'info'))
+  if theirs and theirs ~= fingerprint then return other_info end
 end
-call('HSET', worker_key(worker), 'model', model, 'info', info)
-call('HSET', lanes_key, 'worker', info)
+call('HSET', worker_key(worker), 'fingerprint', fingerprint, 'info', info)
+call('HSET', queue_key, 'worker', info)
 call('PEXPIRE', worker_key(worker), ttl_ms)
 call('ZADD', workers_key, now + ttl_ms, worker)
 call('PEXPIREAT', workers_key, call('ZRANGE', workers_key, -1, -1, 'WITHSCORES')[2])

@@ -21,8 +21,8 @@ end
 if #fresh == 0 then return {'ok'} end
 
 local counter = 'waiting:' .. priority
-if call('XLEN', requests_key(priority)) == 0 then call('HDEL', lanes_key, counter) end
-local waiting = tonumber(call('HGET', lanes_key, counter) or 0)
+if call('XLEN', requests_key(priority)) == 0 then call('HDEL', queue_key, counter) end
+local waiting = tonumber(call('HGET', queue_key, counter) or 0)
 if waiting + room_needed > capacity then return {'full', waiting, capacity} end
 -- Short of the limit, so that running work can finish and a bare SET can still abort.
 local used, limit = memory_pressure(0.85)
@@ -39,6 +39,6 @@ for _, request in ipairs(fresh) do
   put(state, 'deadline', deadline)
   call('HSET', state_key(request.id), unpack(state))
 end
-call('HINCRBY', lanes_key, counter, #fresh)
+call('HINCRBY', queue_key, counter, #fresh)
 ring_workers()
 return {'ok'}

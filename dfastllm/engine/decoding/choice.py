@@ -15,7 +15,7 @@ from dfastllm.engine.decoding.query import Penalties
 from dfastllm.engine.decoding.recipe import Recipe
 from dfastllm.engine.decoding.text import TextStream
 from dfastllm.engine.models.model import Model
-from dfastllm.outputs import CompletionOutput, FinishReason, TokenLogprob
+from dfastllm.outputs import CompletionOutput, FinishReason, TokenLogprob, token_logprob
 from dfastllm.params import SamplingParams
 from dfastllm.progress import Commit, StepRecord
 
@@ -198,6 +198,6 @@ class Choice:
         return grammar is not None and grammar.has_ended
 
     def _logprob(self, commit: Commit) -> TokenLogprob:
-        display = self.task.model.tokenizer.display
-        top = [TokenLogprob(token, display(token), logprob) for token, logprob in commit.top]
-        return TokenLogprob(commit.token_id, display(commit.token_id), commit.logprob, top)
+        spell = self.task.model.tokenizer.spell
+        top = [token_logprob(token, spell(token), logprob, []) for token, logprob in commit.top]
+        return token_logprob(commit.token_id, spell(commit.token_id), commit.logprob, top)

@@ -98,11 +98,11 @@ class Tokenizer:
             table[token_id] = data
         return table
 
-    def display(self, token_id: int) -> str:
-        """Return one token as readable text, special or not."""
+    def spell(self, token_id: int) -> bytes:
+        """Return one token's bytes, special or not."""
         if token_id in self.special_ids:
-            return str(self._added[token_id].content)
-        return self.token_bytes[token_id].decode(errors="backslashreplace")
+            return str(self._added[token_id].content).encode()
+        return self.token_bytes[token_id]
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch call lets go of the GIL, which the running batch needs.

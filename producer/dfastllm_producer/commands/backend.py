@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
-from dfastllm.broker.survey import WorkerInfo, survey
+from dfastllm.broker.survey import WorkerInfo, serving_workers
 from dfastllm.cli.flags import given
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError
@@ -80,7 +80,8 @@ class Backend:
         """Return the command's own worker, or if it has none any worker, once it is live."""
         own_name = self.worker.get("worker_name", "")
         while True:
-            for worker in (await survey(link.connection)).workers:
+            workers, _ = await serving_workers(link.connection)
+            for worker in workers:
                 if worker.id.startswith(own_name):
                     return worker
             if not self.engine:

@@ -11,7 +11,7 @@ import click
 
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobHeader, QueuedRow
-from dfastllm.broker.survey import survey
+from dfastllm.broker.survey import serving_workers
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
 from dfastllm_producer.async_client import AsyncClient
@@ -45,8 +45,9 @@ def submit(job_id: str | None, **flags: Any) -> None:
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     with options.read_job_file(flags) as file, Client(**queue.model_dump()) as client:
         header = job_header(job_id, file.rules, file.info)
-        portal, backend = client._backend()
-        portal.call(_check_room(backend._link, header, file))
+        portal, inner = client._backend()
+        link = inner._link
+        portal.call(_check_room(link, header, file))
         try:
             with progress_bar(file.total, 0) as advance:
                 client._upload(Upload(header, _counted(file.rows(), advance)))
@@ -56,10 +57,10 @@ def submit(job_id: str | None, **flags: Any) -> None:
                 f"{str(error) or 'interrupted'}; {advice}", Exit.UNFINISHED
             ) from None
         click.echo(header.job_id)
-        workers = portal.call(survey(backend._link.connection)).workers
+        workers, _ = portal.call(serving_workers(link.connection))
         file.warn_of_plain_text(workers)
         if not workers:
-            say(f"The rows will wait, because {backend._link.no_worker_advice}")
+            say(f"The rows will wait, because {link.no_worker_advice}")
 
 
 def _counted(rows: Iterable[QueuedRow], advance: Callable[[int, int], None]) -> Iterator[QueuedRow]:

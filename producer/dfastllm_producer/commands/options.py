@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import click
 
-from dfastllm.cli.flags import F, config_flag, expand_file, flags_from, given
+from dfastllm.cli.flags import F, config_flag, flags_from, given
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
@@ -77,9 +77,17 @@ def input_flags(*, skip: tuple[str, ...] = ()) -> Callable[[F], F]:
 
 
 def file_flag(value: Any) -> Any:
-    """Return a file's text for `@file`, even if only carriage returns end its lines."""
-    text = expand_file(value)
-    return text.removesuffix("\r").replace("\r", "\n") if _names_a_file(value) else text
+    """Replace `@file` by that file's text, less its last line break. `@@` is a plain `@`."""
+    if not _names_a_file(value):
+        return value.removeprefix("@") if isinstance(value, str) else value
+    try:
+        data = Path(value[1:]).expanduser().read_bytes()
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or "it is not UTF-8"
+        message = f"cannot read {value[1:]}: {reason}. For a plain @, write @@"
+        raise ValidationError(message) from None
+    return re.sub(r"\r\n?", "\n", text).removesuffix("\n")
 
 
 def text_flag(value: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from dfastllm.broker.jobs import JobHeader
-from dfastllm.broker.survey import survey
+from dfastllm.broker.survey import serving_workers
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.states import RequestState
@@ -151,7 +151,8 @@ class _Run:
                         say(f"The job was aborted: {_RESUME_ADVICE}")
                         return
                     if file.may_warn:
-                        file.warn_of_plain_text((await survey(link.connection)).workers)
+                        workers, _ = await serving_workers(link.connection)
+                        file.warn_of_plain_text(workers)
         if tokens:
             seconds = time.monotonic() - started
             say(f"{tokens:,} tokens in {duration(seconds)}, {tokens / seconds:,.0f} tokens/s")

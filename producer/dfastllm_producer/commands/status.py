@@ -60,9 +60,11 @@ async def _describe_queue(link: Link) -> tuple[dict[str, Any], list[str]]:
             states.append((await jobs.read_rows(connection, job_id)).status)
     facts: dict[str, Any] = {
         "queue": connection.settings.queue,
-        "waiting": sum(lane.waiting for lane in queue.lanes),
-        "running": sum(lane.running for lane in queue.lanes),
-        "priorities": [{"priority": p, **lane._asdict()} for p, lane in enumerate(queue.lanes)],
+        "waiting": sum(backlog.waiting for backlog in queue.backlogs),
+        "running": sum(backlog.running for backlog in queue.backlogs),
+        "priorities": [
+            {"priority": p, **backlog._asdict()} for p, backlog in enumerate(queue.backlogs)
+        ],
         "workers": [asdict(worker) for worker in queue.workers],
         "jobs": [_job_facts(state) for state in states],
         "dead_letters": queue.dead_letters,
@@ -72,10 +74,10 @@ async def _describe_queue(link: Link) -> tuple[dict[str, Any], list[str]]:
 
     lines = [f"Queue {facts['queue']}: {facts['waiting']:,} waiting, {facts['running']:,} running"]
     lines += [
-        f"  priority {priority}: {lane.waiting:,} waiting, {lane.running:,} running, "
-        f"longest wait {duration(lane.oldest_wait_seconds)}"
-        for priority, lane in enumerate(queue.lanes)
-        if lane.waiting or lane.running
+        f"  priority {priority}: {backlog.waiting:,} waiting, {backlog.running:,} running, "
+        f"longest wait {duration(backlog.oldest_wait_seconds)}"
+        for priority, backlog in enumerate(queue.backlogs)
+        if backlog.waiting or backlog.running
     ]
     lines.append(f"Workers: {len(queue.workers)}")
     lines += [
@@ -92,7 +94,7 @@ async def _describe_queue(link: Link) -> tuple[dict[str, Any], list[str]]:
 
 def _problems(link: Link, queue: Survey, memory_share: float) -> list[str]:
     problems = []
-    waiting = [priority for priority, lane in enumerate(queue.lanes) if lane.waiting]
+    waiting = [priority for priority, backlog in enumerate(queue.backlogs) if backlog.waiting]
     ready = [worker for worker in queue.workers if worker.state == "ready"]
     unserved = [p for p in waiting if not any(p in worker.priorities for worker in ready)]
     if waiting and not queue.workers:
@@ -108,8 +110,8 @@ def _problems(link: Link, queue: Survey, memory_share: float) -> list[str]:
     ]
     if memory_share >= jobs.MEMORY_SHARE:
         problems.append(
-            f"Redis's memory is {memory_share:.0%} full, so submits are refused: delete finished "
-            "jobs, or raise maxmemory"
+            f"Redis's memory is {memory_share:.0%} full, which is too much for more jobs: delete "
+            "finished ones, or raise maxmemory"
         )
     return problems
 

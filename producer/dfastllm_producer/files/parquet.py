@@ -1,8 +1,6 @@
 """Reading Parquet, a batch at a time."""
 
-import datetime
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import IO, Any
 
 from dfastllm.errors import describe
@@ -12,8 +10,8 @@ from dfastllm_producer.files.records import (
     TOO_LONG,
     Record,
     check_distinct,
+    plain_value,
     unreadable,
-    without_json_number,
 )
 
 _BATCH_ROWS = 512
@@ -58,7 +56,7 @@ def _in_microseconds(field: Any) -> Any:
 def _rows(batch: Any) -> list[dict[str, Any] | str]:
     """Return each row's columns, or its problem."""
     try:
-        return [TOO_LONG if _is_too_long(row) else _plain(row) for row in batch.to_pylist()]
+        return [TOO_LONG if _is_too_long(row) else plain_value(row) for row in batch.to_pylist()]
     except (ValueError, OverflowError) as error:
         if half := len(batch) // 2:
             return _rows(batch[:half]) + _rows(batch[half:])
@@ -67,17 +65,3 @@ def _rows(batch: Any) -> list[dict[str, Any] | str]:
 
 def _is_too_long(row: dict[str, Any]) -> bool:
     return sum(len(v) for v in row.values() if isinstance(v, str | bytes)) > MAX_ROW_CHARACTERS
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, float):
-        return value if math.isfinite(value) else without_json_number(value)
-    if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
-    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

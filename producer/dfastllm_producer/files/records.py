@@ -1,8 +1,9 @@
 """What every reader yields, and the limits that they share."""
 
+import datetime
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -37,6 +38,21 @@ def column_key(name: str) -> str:
 def without_json_number(value: float) -> str | None:
     """Stand in for a number that JSON lacks. pandas writes NaN for an empty cell."""
     return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+
+
+def plain_value(value: Any) -> Any:
+    """Return any Python value as one that JSON has."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else without_json_number(value)
+    if isinstance(value, Mapping):
+        return {str(name): plain_value(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_value(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 
 def check_distinct(names: Sequence[str]) -> None:

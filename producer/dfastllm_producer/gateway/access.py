@@ -4,8 +4,8 @@ import hashlib
 import hmac
 from collections.abc import Sequence
 
-from dfastllm.broker.callers import spend_call
 from dfastllm.broker.connection import Connection
+from dfastllm.broker.gateway.callers import spend_call
 from dfastllm_producer.gateway.errors import ApiError, retry_after
 
 _ANYONE = "anyone"

@@ -14,14 +14,8 @@ from dfastllm_producer.gateway.deadlines import while_caller_waits
 from dfastllm_producer.gateway.order import Order
 from dfastllm_producer.gateway.queues import Route
 from dfastllm_producer.gateway.run import Run
-from dfastllm_producer.openai_format import (
-    CHAT_URL,
-    chunk_body,
-    chunk_choice,
-    opening_choice,
-    response_body,
-    usage_body,
-)
+from dfastllm_producer.gateway.shapes import chunk_body, chunk_choice, opening_choice
+from dfastllm_producer.openai_format import CHAT_URL, response_body, usage_body
 
 _KEEP_ALIVE_SECONDS = 15.0
 _STREAM_HEADERS = [
@@ -38,6 +32,7 @@ class Answer(Response):
         super().__init__()
         self._gateway, self._order, self._queue = call.gateway, order, route.queue
         self._model = route.shown_name(order.delivery.model)
+        self._is_alias = bool(route.aliases)
         once = call.once(order.content()) if call.idempotency_key else None
         caller = call.request.state.request_id
         self._run = Run(call.gateway.queues, route.queue, order, caller, once)
@@ -60,8 +55,10 @@ class Answer(Response):
             last = self._chunk([], usage) if self._order.wants_usage else b""
             await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
         else:
+            # The queue may have changed its model while the request waited.
+            model = self._model if self._is_alias else outputs[0].model
             body = response_body(
-                self._order.url, run.id, self._model, prompt_tokens, choices, run.created
+                self._order.url, run.id, model, prompt_tokens, choices, run.created
             )
             await Json(body)(scope, receive, send)
 

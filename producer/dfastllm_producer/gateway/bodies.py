@@ -14,7 +14,7 @@ from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings
 from dfastllm.validation import from_pydantic
 from dfastllm_producer.gateway.errors import ApiError
-from dfastllm_producer.openai_format import list_body
+from dfastllm_producer.gateway.shapes import list_body
 
 M = TypeVar("M", bound=pydantic.BaseModel)
 

@@ -8,8 +8,8 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from dfastllm.broker.callers import Once
-from dfastllm.broker.records import Records
+from dfastllm.broker.gateway.callers import Once
+from dfastllm.broker.gateway.records import Records
 from dfastllm.settings import GatewaySettings, QueueSettings
 from dfastllm_producer.gateway.access import Keyring, count_call
 from dfastllm_producer.gateway.batches.tender import Tender

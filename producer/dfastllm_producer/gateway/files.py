@@ -6,10 +6,10 @@ import zlib
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
-from dfastllm.broker.callers import Once
-from dfastllm.broker.records import Records
+from dfastllm.broker.gateway.callers import Once
+from dfastllm.broker.gateway.records import Records
+from dfastllm_producer.gateway.shapes import FileObject
 from dfastllm_producer.gateway.stored import Stored
-from dfastllm_producer.openai_format import FileObject
 
 _CHUNK_BYTES = 2**19
 # A file that is being written is dropped this long after its last chunk.

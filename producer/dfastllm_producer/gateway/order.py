@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from dfastllm.broker.wire import params_fields
+from dfastllm.broker.wire import pack, params_fields
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.prompts import CleanPrompt, clean_prompt
+from dfastllm.settings import GatewaySettings
 from dfastllm_producer import openai_format
 from dfastllm_producer.gateway.bodies import checked
 from dfastllm_producer.gateway.schemas import Delivery
@@ -31,20 +32,26 @@ class Order:
     delivery: Delivery
 
     @classmethod
-    def parse(cls, url: str, body: Mapping[str, Any], chat_max_tokens: int) -> Self:
+    def parse(cls, url: str, body: Mapping[str, Any], settings: GatewaySettings) -> Self:
         """Check a body as far as is possible without the model."""
         delivery = checked(Delivery, body)
         if delivery.stream_options and not delivery.stream:
             raise ValidationError("stream_options needs stream to be true", field="stream_options")
         rest = {name: value for name, value in body.items() if name not in Delivery.model_fields}
         prompt, fields = openai_format.parse_body(url, rest)
-        params = SamplingParams(**default_fields(url, chat_max_tokens) | fields)
+        params = SamplingParams(**default_fields(url, settings.chat_max_tokens) | fields)
 
         is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         prompts = prompt if is_several else [prompt]
         if len(prompts) > _MOST_PROMPTS:
             message = f"there are {len(prompts)} prompts, and the limit is {_MOST_PROMPTS}"
             raise ValidationError(f"{message}: use a batch", field="prompt")
+        # Each prompt's request stores its own copy of a suffix or a schema.
+        size = len(prompts) * len(pack(params_fields(params)))
+        if len(prompts) > 1 and size > settings.max_body_bytes:
+            message = f"the parameters, repeated for each prompt, take {size} bytes"
+            limit = f"the limit is {settings.max_body_bytes}: send fewer prompts at a time"
+            raise ValidationError(f"{message}, and {limit}", field="prompt")
         return cls(url, [clean_prompt(each) for each in prompts], params, delivery)
 
     @property

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import TypeAlias
 
-from dfastllm.broker.callers import Ending, Once, join_run, leave_run
+from dfastllm.broker.gateway.callers import Ending, Once, join_run, leave_run
 from dfastllm.chunks import StreamChunk
-from dfastllm.errors import BrokerError, QueueFullError
+from dfastllm.errors import BrokerError, QueueFullError, ValidationError
 from dfastllm.outputs import RequestOutput
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.gateway.order import Order
@@ -39,6 +39,7 @@ class Run:
         self._order, self._caller, self._once = order, caller, once
         self._news: asyncio.Queue[News | Exception] = asyncio.Queue()
         self._followers: list[asyncio.Task[None]] = []
+        self._joining: asyncio.Task[None] | None = None
         self._has_failed = False
         self.id, self.created = caller, int(time.time())
         self.outputs: dict[int, RequestOutput] = {}
@@ -51,9 +52,11 @@ class Run:
     @asynccontextmanager
     async def under_way(self, seconds: float) -> AsyncIterator[None]:
         """Submit the requests, to start within some seconds. Leaving early aborts them."""
-        if self._once:
-            self.id, self.created = await join_run(self._home, self._once, self._caller, seconds)
         try:
+            if self._once:
+                # Shielded: only a caller who knows which run it has joined can leave it.
+                self._joining = asyncio.create_task(self._join(self._once, seconds))
+                await asyncio.shield(self._joining)
             await self._submit(seconds)
             yield
         finally:
@@ -72,6 +75,9 @@ class Run:
         if isinstance(news[1], RequestOutput):
             self.outputs[news[0]] = news[1]
         return news
+
+    async def _join(self, once: Once, seconds: float) -> None:
+        self.id, self.created = await join_run(self._home, once, self._caller, seconds)
 
     async def _submit(self, seconds: float) -> None:
         order = self._order
@@ -105,12 +111,15 @@ class Run:
         ending: Ending = "failed" if self._has_failed else "abandoned"
         ending = "answered" if self.is_answered else ending
         is_useless = not self.is_answered
-        if self._once:
+        if self._once and self._joining:
             try:
                 async with asyncio.timeout(_CLEANUP_SECONDS):
+                    await self._joining
                     is_useless = await leave_run(
                         self._home, self._once, self.id, self._caller, ending
                     )
+            except ValidationError:  # the key was refused, so there is nothing to leave
+                return
             except (BrokerError, QueueFullError, TimeoutError):
                 logger.warning("%s is left as it is, since a retry may be reading it", self.id)
                 return

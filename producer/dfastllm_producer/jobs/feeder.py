@@ -44,6 +44,7 @@ class Feeder:
         self._in_flight: dict[int, QueuedRow] = {}
         self._unsent: list[QueuedRow] = []
         self._bytes = 0
+        self._call_rows = MAX_CALL_ITEMS
         self._has_more = True
         self._is_refused = False
         self.fingerprint: str | None = None
@@ -53,6 +54,11 @@ class Feeder:
         stored: list[int] = []
         connection, job_id = self._link.connection, self._header.job_id
         with self._link.watch(connection.keys.results(job_id)) as bell:
+            # Fill the window first, to know every row that an earlier run left finished there.
+            while self._has_room():
+                rejected = self._read_on()
+                await self._send()
+                yield rejected
             while self._has_more or self._in_flight:
                 bell.clear()
                 rejected = self._read_on()
@@ -96,15 +102,19 @@ class Feeder:
         return rejected
 
     async def _send(self) -> None:
-        try:
-            for call in list(in_calls(row._replace(meta=b"") for row in self._unsent)):
+        while self._unsent:
+            call = next(in_calls(row._replace(meta=b"") for row in self._unsent[: self._call_rows]))
+            try:
                 await jobs.add_rows(self._link.connection, self._header, call)
-                del self._unsent[: len(call)]
-            self._is_refused = False
-        except QueueFullError as error:
-            if not self._is_refused and len(self._unsent) == len(self._in_flight):
-                logger.warning("waiting for room: %s", error.message)
-            self._is_refused = True
+            except QueueFullError as error:
+                if not self._is_refused and len(self._unsent) == len(self._in_flight):
+                    logger.warning("waiting for room: %s", error.message)
+                # Redis counts the call itself, so a large one might be refused for ever.
+                self._is_refused, self._call_rows = True, max(1, len(call) // 2)
+                return
+            del self._unsent[: len(call)]
+            self._call_rows = min(MAX_CALL_ITEMS, self._call_rows + 1 + self._call_rows // 4)
+        self._is_refused = False
 
     def _receive(self, number: int, event: wire.Event) -> RowResult | None:
         if (row := self._in_flight.pop(number, None)) is None:
@@ -113,7 +123,7 @@ class Feeder:
         if row in self._unsent:  # an earlier run had sent it
             self._unsent.remove(row)
         if event[b"type"] == b"completed":
-            served = event[b"model"].decode()
+            served = event[b"fingerprint"].decode()
             self.fingerprint = self.fingerprint or served
             if served != self.fingerprint:
                 raise ModelNotFoundError(

@@ -26,8 +26,8 @@ _PAGE_CHARACTERS = 2**22
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS facts (name TEXT PRIMARY KEY, value TEXT);
 CREATE TABLE IF NOT EXISTS rows (
-    number INTEGER PRIMARY KEY, state TEXT, tokens INTEGER, is_cut_off INTEGER, is_empty INTEGER,
-    error TEXT, line TEXT
+    number INTEGER PRIMARY KEY, state TEXT, is_cut_off INTEGER, is_empty INTEGER, error TEXT,
+    line TEXT
 );
 """
 
@@ -63,11 +63,11 @@ class Journal:
         """
         settings, before = json.loads(json.dumps(settings)), self._facts.get("settings", {})
         changed = [n for n in {**settings, **before} if settings.get(n) != before.get(n)]
-        if not self._output.exists():
-            return not changed
         [last] = self._database.execute("SELECT coalesce(max(number), 0) FROM rows").fetchone()
         if changed and last:
             raise self.refusal(f"a different {', '.join(changed)}")
+        if not self._output.exists():
+            return not changed
         if last > total:
             raise self.refusal(f"at least {last:,} rows, more than --limit")
         pages = self.pages(1, self._facts.get("total", 0))
@@ -129,7 +129,7 @@ class Journal:
             if fingerprint != self.fingerprint:
                 self._note(fingerprint=fingerprint)
             self._database.executemany(
-                "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)",
                 [(r.number, *r.tally, r.line()) for r in results],
             )
 
@@ -153,7 +153,7 @@ class Journal:
     def summary(self, last: int) -> Summary:
         """Count the stored rows up to a number."""
         summary = Summary()
-        query = "SELECT state, tokens, is_cut_off, is_empty, error FROM rows WHERE number <= ?"
+        query = "SELECT state, is_cut_off, is_empty, error FROM rows WHERE number <= ?"
         for row in self._database.execute(query, (last,)):
             summary.add(*row)
         return summary

@@ -58,9 +58,9 @@ class RowResult(NamedTuple):
     texts: tuple[str, ...] = ()
 
     @property
-    def tally(self) -> tuple[str, int, bool, bool, str | None]:
+    def tally(self) -> tuple[str, bool, bool, str | None]:
         """What `Summary.add` takes."""
-        return self.state.value, self.tokens, self.is_cut_off, self.is_empty, self.error
+        return self.state.value, self.is_cut_off, self.is_empty, self.error
 
     def line(self) -> str:
         """Return the row as one line of JSON."""
@@ -79,7 +79,6 @@ class Summary:
     aborted: int = 0
     cut_off: int = 0
     empty: int = 0
-    tokens: int = 0
     errors: Counter[str] = field(default_factory=Counter)
     _examples: dict[str, str] = field(default_factory=dict, repr=False)
 
@@ -88,10 +87,9 @@ class Summary:
         """Rows that have ended."""
         return self.completed + self.failed + self.aborted
 
-    def add(self, state: str, tokens: int, cut_off: bool, empty: bool, error: str | None) -> None:
+    def add(self, state: str, cut_off: bool, empty: bool, error: str | None) -> None:
         """Count a row."""
         setattr(self, state, getattr(self, state) + 1)
-        self.tokens += tokens
         self.cut_off += cut_off
         self.empty += empty
         if error:

@@ -15,7 +15,13 @@ from dfastllm.params import SamplingParams
 from dfastllm.prompts import Prompt, clean_prompt
 from dfastllm.validation import check_priority, check_text
 from dfastllm_producer import openai_format
-from dfastllm_producer.files.records import MAX_ROW_CHARACTERS, TOO_LONG, Record, column_key
+from dfastllm_producer.files.records import (
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    Record,
+    column_key,
+    plain_value,
+)
 from dfastllm_producer.jobs.cells import read_cell
 from dfastllm_producer.jobs.template import Template, find_column
 
@@ -93,6 +99,19 @@ class RowRules:
         given = {self.request_field(column): value for column, value in fields.items() if value}
         return isinstance(given.get("prompt"), str) and "suffix" not in given
 
+    def as_record(self, number: int, row: Row) -> Record:
+        """Return a row that a program gave, as a file would have it."""
+        if not isinstance(row, Mapping):
+            return Record(number, {"prompt": row})
+        fields = {str(name): value for name, value in row.items()}
+        try:
+            for name, value in fields.items():
+                if isinstance(value, float) or not self.request_field(name):
+                    fields[name] = plain_value(value)
+        except RecursionError:
+            return Record(number, {}, "the row is nested too deeply, or holds itself")
+        return Record(number, fields)
+
     def prepare(self, number: int, record: Record) -> QueuedRow:
         """Return a row, with a rejection if it is bad. Its `meta` is what its output row needs."""
         fields = record.fields
@@ -135,13 +154,6 @@ class RowRules:
                 if value is not None:
                     settings[name] = value
         return settings
-
-
-def as_record(number: int, row: Row) -> Record:
-    """Return a row that a program gave."""
-    if not isinstance(row, Mapping):
-        return Record(number, {"prompt": row})
-    return Record(number, {str(name): value for name, value in row.items()})
 
 
 def _read_priority(value: Any) -> int:

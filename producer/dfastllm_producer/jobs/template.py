@@ -10,7 +10,6 @@ from dfastllm.validation import check_text
 from dfastllm_producer.files.records import column_key
 
 _PART = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}|[{}]")
-MISSING: Any = object()
 
 
 class Template:
@@ -47,10 +46,9 @@ class Template:
         """Return a row's text for each slot."""
         values = []
         for column in self.columns:
-            value = look_up(fields, column)
-            if value is MISSING:
+            if (own_name := find_column(fields, column)) is None:
                 raise ValidationError(f"the row has no column {column!r}", field=column)
-            if not isinstance(value, str):
+            if not isinstance(value := fields[own_name], str):
                 value = "" if value is None else json.dumps(value, ensure_ascii=False)
             values.append(check_text(column, value))
         return values
@@ -62,9 +60,3 @@ def find_column(fields: Mapping[str, Any], name: str) -> str | None:
         return name
     key = column_key(name)
     return next((column for column in fields if column_key(column) == key), None)
-
-
-def look_up(fields: Mapping[str, Any], name: str) -> Any:
-    """Return a column's value, or `MISSING`."""
-    column = find_column(fields, name)
-    return MISSING if column is None else fields[column]

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,10 +10,11 @@ from dfastllm.broker import jobs
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.requests import in_calls
+from dfastllm.errors import DFastLLMError
 from dfastllm.params import SamplingParams, clean_params
 from dfastllm.validation import check_name, invalid
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.rows import Row, RowRules, as_record
+from dfastllm_producer.jobs.rows import Row, RowRules
 from dfastllm_producer.jobs.template import Template
 
 
@@ -56,7 +58,7 @@ class Upload:
             template=None if template is None else Template(template),
             system=system,
         )
-        prepared = (rules.prepare(n, as_record(n, row)) for n, row in enumerate(rows, start=1))
+        prepared = (rules.prepare(n, rules.as_record(n, row)) for n, row in enumerate(rows, 1))
         return cls(job_header(job_id, rules, JobInfo()), prepared)
 
     def calls(self) -> Iterator[Call]:
@@ -66,6 +68,18 @@ class Upload:
             total += len(rows)
             yield Call(rows)
         yield Call([], total)
+
+    @contextmanager
+    def naming_its_job(self) -> Iterator[None]:
+        """Tell whoever gets an error which job is left half sent, since its id may be our own."""
+        job_id = self.header.job_id
+        try:
+            yield
+        except BaseException as error:
+            if isinstance(error, DFastLLMError):
+                error.request_id = job_id
+            error.add_note(f"Submit again with job_id={job_id!r} to go on, or delete that job.")
+            raise
 
     async def send(self, connection: Connection, call: Call) -> None:
         """Send one call."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from dfastllm.broker.records import Record
+from dfastllm.broker.gateway.records import Record
+from dfastllm_producer.gateway.shapes import BatchObject
 from dfastllm_producer.gateway.stored import Stored
-from dfastllm_producer.openai_format import BatchObject
 
 
 class BatchFailedError(Exception):
@@ -26,6 +26,7 @@ class Batch(BatchObject, Stored):
         default_fields: Fixed at creation, so that every gateway makes the same rows.
         output_seconds: How long its output files are kept.
         queue: Where its job is; None until the input has been checked.
+        is_alias: `model` is the operator's name, which stands for whichever model answers.
         result_file_ids: Chosen before the two files are written, so that a second try rewrites
             them.
     """
@@ -35,6 +36,7 @@ class Batch(BatchObject, Stored):
     default_fields: dict[str, Any]
     output_seconds: int
     queue: str | None = None
+    is_alias: bool = False
     result_file_ids: list[str] | None = None
 
     @classmethod

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from typing import IO, Any, NamedTuple
 
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.records import Records
+from dfastllm.broker.gateway.records import Records
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.validation import check_text, invalid
@@ -19,10 +19,10 @@ from dfastllm_producer.files.json_files import read_json_lines
 from dfastllm_producer.files.records import Record
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
 from dfastllm_producer.gateway.files import read_content
+from dfastllm_producer.gateway.shapes import batch_fault
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.upload import Upload, job_header
-from dfastllm_producer.openai_format import batch_fault
 
 JOB_INFO = JobInfo(is_openai=True, place="line")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from dfastllm.broker import jobs, wire
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.records import Records
+from dfastllm.broker.gateway.records import Records
 from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, ValidationError
 from dfastllm.states import RequestState
@@ -13,8 +13,8 @@ from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.batches.intake import JOB_INFO
 from dfastllm_producer.gateway.errors import INTERNAL_MESSAGE
 from dfastllm_producer.gateway.files import FileWriter
+from dfastllm_producer.gateway.shapes import BATCH_EXPIRED, BatchEnding
 from dfastllm_producer.jobs.results import build_result
-from dfastllm_producer.openai_format import BATCH_EXPIRED, BatchEnding
 
 
 async def write_results(
@@ -77,7 +77,8 @@ class _Lines:
     def _public_outcome(self, event: wire.Event) -> wire.Answer | DFastLLMError:
         outcome = wire.decode_answer(event)
         if isinstance(outcome, wire.Answer):
-            return replace(outcome, model=self.batch.model or outcome.model)
+            alias = self.batch.is_alias and self.batch.model
+            return replace(outcome, model=alias or outcome.model)
         # A worker's own verdict with no fault behind it, such as that JSON ran out of room.
         is_verdict = isinstance(outcome, GenerationError) and b"data" in event and not outcome.cause
         if is_verdict or isinstance(outcome, ValidationError):

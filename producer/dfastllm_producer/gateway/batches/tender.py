@@ -4,7 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from dfastllm.broker.records import BatchLease, claim_batch
+from dfastllm.broker.gateway.records import BatchLease, claim_batch
 from dfastllm.errors import DFastLLMError
 from dfastllm_producer.gateway.batches.visit import Visit
 from dfastllm_producer.gateway.metrics import Metrics

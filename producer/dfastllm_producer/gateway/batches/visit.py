@@ -11,16 +11,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from dfastllm.broker.records import BatchLease, Records
+from dfastllm.broker.gateway.records import BatchLease, Records
 from dfastllm.errors import BrokerError, ModelNotFoundError, NotFoundError, QueueFullError
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
 from dfastllm_producer.gateway.batches.intake import check_input, open_input, upload_job
 from dfastllm_producer.gateway.batches.results import write_results
 from dfastllm_producer.gateway.errors import INTERNAL_MESSAGE
 from dfastllm_producer.gateway.queues import Queues
+from dfastllm_producer.gateway.shapes import BatchEnding, batch_fault
 from dfastllm_producer.gateway.stored import new_id
 from dfastllm_producer.jobs.job import AsyncJob
-from dfastllm_producer.openai_format import BatchEnding, batch_fault
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,8 @@ class Visit:
             if self.batch.queue is None:
                 model, total = await asyncio.to_thread(check_input, text, self.batch.endpoint)
                 route = await self._queues.route(model)
-                await self._save(queue=route.queue, model=route.shown_name(model), total=total)
+                name, is_alias = route.shown_name(model), bool(route.aliases)
+                await self._save(queue=route.queue, model=name, is_alias=is_alias, total=total)
             await upload_job(self._job._link.connection, self.batch, text)
         await self._save(in_progress_at=_now())
 

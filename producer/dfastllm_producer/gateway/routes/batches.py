@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from dfastllm.broker.records import Record
+from dfastllm.broker.gateway.records import Record
 from dfastllm.errors import ValidationError
 from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.bodies import Json, checked, page, read_object

@@ -26,5 +26,5 @@ async def create_completion(call: Admitted) -> Response:
 
 async def _complete(call: Call, url: str) -> Answer:
     settings = call.gateway.settings
-    order = Order.parse(url, await read_object(call.request, settings), settings.chat_max_tokens)
+    order = Order.parse(url, await read_object(call.request, settings), settings)
     return Answer(call, order, await call.gateway.queues.route(order.delivery.model))

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from dfastllm.broker.callers import Once, reused_key
 from dfastllm.broker.connection import Argument, Connection, milliseconds
+from dfastllm.broker.gateway.callers import Once, reused_key
 from dfastllm.broker.jobs import MEMORY_SHARE
 from dfastllm.broker.requests import memory_full
 from dfastllm.errors import BrokerError, NotFoundError
@@ -36,7 +36,7 @@ class Records:
 
     async def get(self, kind: Kind, record_id: str) -> Record | None:
         """Return a record, unless it is unknown, deleted or expired."""
-        reply = await self.connection.run("record_read", [self._key(kind, record_id)])
+        reply = await self.connection.run("gateway/record_read", [self._key(kind, record_id)])
         return _record(reply) if reply else None
 
     async def scan(
@@ -47,7 +47,7 @@ class Records:
         cursor: Argument | None = after
         while cursor is not None:
             arguments = [index, cursor, int(newest_first), _LIST_PAGE]
-            cursor, page = await self.connection.run("record_list", arguments)
+            cursor, page = await self.connection.run("gateway/record_list", arguments)
             for reply in page:
                 yield _record(reply)
 
@@ -57,7 +57,9 @@ class Records:
         """Store a chunk of an unpublished file, within the jobs' memory share if `needs_room`."""
         share = str(MEMORY_SHARE) if needs_room else ""
         key, ttl = self._key("file", file_id), milliseconds(keep_seconds)
-        status, *details = await self.connection.run("file_write", [key, number, data, ttl, share])
+        status, *details = await self.connection.run(
+            "gateway/file_write", [key, number, data, ttl, share]
+        )
         if status == b"memory":
             raise memory_full(*details)
         if status == b"lost":
@@ -66,7 +68,7 @@ class Records:
     async def read_chunk(self, file_id: str, number: int) -> bytes:
         """Return a chunk of a file."""
         key = self._key("file", file_id)
-        data: bytes | None = await self.connection.run("file_read", [key, number])
+        data: bytes | None = await self.connection.run("gateway/file_read", [key, number])
         if data is None:
             raise NotFoundError(f"{file_id} is gone")
         return data
@@ -84,7 +86,9 @@ class Records:
     async def delete_file(self, file_id: str) -> None:
         """Delete a file, published or not. A batch that has yet to read it still can."""
         index = self.connection.keys.index("file", self.owner)
-        await self.connection.run("file_delete", [self._key("file", file_id), index, file_id])
+        await self.connection.run(
+            "gateway/file_delete", [self._key("file", file_id), index, file_id]
+        )
 
     async def add_batch(
         self, batch_id: str, info: bytes, seconds: float, file_id: str, once: Once | None
@@ -96,7 +100,7 @@ class Records:
     async def cancel_batch(self, batch_id: str) -> Record | None:
         """Ask for a batch to be cancelled. If it is too late, `cancelling_at` stays None."""
         arguments = [self._key("batch", batch_id), self.connection.keys.open_batches]
-        reply = await self.connection.run("batch_cancel", arguments)
+        reply = await self.connection.run("gateway/batch_cancel", arguments)
         return _record(reply) if reply else None
 
     def _key(self, kind: Kind, record_id: str) -> str:
@@ -119,7 +123,7 @@ class Records:
         arguments += [keys.once(once.owner, once.key_hash), once.digest] if once else ["", ""]
         arguments.append(milliseconds(self.connection.settings.retention_seconds))
         arguments += [last_chunk, input_key, keys.open_batches, str(MEMORY_SHARE)]
-        status, *details = await self.connection.run("record_add", arguments)
+        status, *details = await self.connection.run("gateway/record_add", arguments)
         if status == b"conflict":
             raise reused_key()
         if status == b"memory":
@@ -139,7 +143,7 @@ class BatchLease:
     async def save(self, info: bytes, *, needs_input: bool, is_closed: bool) -> Record:
         """Store the batch's description. A closed batch can no longer be cancelled."""
         arguments: list[Argument] = [self.key, self.token, info, int(needs_input), int(is_closed)]
-        if reply := await self.connection.run("batch_save", arguments):
+        if reply := await self.connection.run("gateway/batch_save", arguments):
             return _record(reply)
         raise LeaseLostError("another gateway has taken the batch over")
 
@@ -151,14 +155,14 @@ class BatchLease:
         """
         arguments: list[Argument] = [self.key, self.connection.keys.open_batches, self.token]
         arguments += [action, milliseconds(seconds)]
-        return bool(await self.connection.run("batch_hold", arguments))
+        return bool(await self.connection.run("gateway/batch_hold", arguments))
 
 
 async def claim_batch(connection: Connection, lease_seconds: float) -> BatchLease | float:
     """Lease a batch that is due; or else return the seconds, perhaps infinite, until one is."""
     token = secrets.token_hex(8)
     arguments: list[Argument] = [connection.keys.open_batches, token, milliseconds(lease_seconds)]
-    wait_ms, *claim = await connection.run("batch_claim", arguments)
+    wait_ms, *claim = await connection.run("gateway/batch_claim", arguments)
     if claim:
         return BatchLease(connection, claim[0], token, _record(claim[1:]))
     return float("inf" if wait_ms < 0 else wait_ms / 1000)

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple, TypeAlias
 
-from dfastllm.broker.connection import Connection, milliseconds
+from dfastllm.broker.connection import Argument, Connection, milliseconds
 from dfastllm.errors import ValidationError
 
 Ending: TypeAlias = Literal["answered", "failed", "abandoned"]
@@ -31,7 +31,9 @@ def reused_key() -> ValidationError:
 
 async def spend_call(connection: Connection, owner: str, per_minute: int) -> Allowance:
     """Count a call against an owner's rate limit, if it has room."""
-    left, wait_ms = await connection.run("rate_spend", [connection.keys.rate(owner), per_minute])
+    left, wait_ms = await connection.run(
+        "gateway/rate_spend", [connection.keys.rate(owner), per_minute]
+    )
     return Allowance(left, wait_ms / 1000)
 
 
@@ -41,7 +43,8 @@ async def join_run(
     """Return the id and Unix time of the key's run. If it had none, `caller` is that id."""
     key = connection.keys.once(once.owner, once.key_hash)
     ttl = milliseconds(run_seconds + connection.settings.retention_seconds)
-    reply = await connection.run("run_join", [key, once.digest, caller, ttl])
+    arguments: list[Argument] = [key, once.digest, caller, milliseconds(run_seconds), ttl]
+    reply = await connection.run("gateway/run_join", arguments)
     if reply is None:
         raise reused_key()
     return reply[0].decode(), int(reply[1]) // 1000
@@ -53,4 +56,4 @@ async def leave_run(
     """Stop waiting for a run, and return whether it is now of no use to anybody."""
     key = connection.keys.once(once.owner, once.key_hash)
     ttl = milliseconds(connection.settings.retention_seconds)
-    return bool(await connection.run("run_leave", [key, run_id, caller, ending, ttl]))
+    return bool(await connection.run("gateway/run_leave", [key, run_id, caller, ending, ttl]))

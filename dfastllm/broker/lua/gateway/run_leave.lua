@@ -11,8 +11,9 @@ if ending == 'answered' then
   return 0
 end
 if ending == 'abandoned' then
-  for _, field in ipairs(call('HKEYS', key)) do
-    if field == 'answered' or string.match(field, '^caller:') then return 0 end
+  for field, value in pairs(as_table(call('HGETALL', key))) do
+    local is_waiting = string.match(field, '^caller:') and tonumber(value) > now
+    if is_waiting or field == 'answered' then return 0 end
   end
 end
 call('DEL', key)

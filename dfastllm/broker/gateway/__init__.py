@@ -1,0 +1,1 @@
+"""What gateways keep in Redis beside the queue."""
