@@ -13,6 +13,7 @@ NOTES = [
     "Maria is 34 and lives in Lisbon. She loved the course.",
     "Tom, aged 61, wrote from Leeds to say that the course was terrible.",
 ]
+COUNTRIES = ["England", "France", "Portugal"]
 PERSON = {
     "type": "object",
     "properties": {
@@ -36,13 +37,13 @@ with DFastLLMEngine(DFastLLMConfig(model=model)) as engine:
         ask("Give the person's name, age and city as JSON."),
         SamplingParams(json_schema=PERSON, temperature=0, max_tokens=96),
     )
-    moods = engine.generate_batch(
-        ask("Is their opinion positive or negative?"),
+    countries = engine.generate_batch(
+        ask("Which country is that city in? Answer with one word."),
         # One token a pass, so that each is scored among those that the labels allow.
-        SamplingParams(one_of=["Positive", "Negative"], temperature=0, max_parallel_tokens=1),
+        SamplingParams(one_of=COUNTRIES, temperature=0, max_parallel_tokens=1),
     )
 
-for person, mood in zip(people, moods, strict=True):
-    label = mood.outputs[0]
-    verdict = {"opinion": label.text, "probability": round(math.exp(label.cumulative_logprob), 2)}
+for person, country in zip(people, countries, strict=True):
+    label = country.outputs[0]
+    verdict = {"country": label.text, "probability": round(math.exp(label.cumulative_logprob), 2)}
     print(json.dumps(json.loads(person.outputs[0].text) | verdict))

@@ -170,8 +170,15 @@ def test_a_revision_that_does_not_exist_is_named():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_loading_adds_little_more_than_the_weights(dtype):
+@pytest.mark.parametrize(
+    ("settings", "bytes_each", "least", "most"),
+    [
+        ({"dtype": "float32"}, 4, 1, 1.3),
+        ({"dtype": "bfloat16"}, 2, 1, 1.3),
+        ({"dtype": "float32", "quantization": "int8"}, 4, 0.4, 0.75),
+    ],
+)
+def test_loading_adds_little_more_than_the_weights(settings, bytes_each, least, most):
     program = f"""
 import re, transformers.models.gpt2.modeling_gpt2
 from dfastllm import DFastLLMConfig
@@ -179,10 +186,10 @@ from dfastllm.engine.models.loader import load_model
 def kilobytes(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 before = kilobytes("VmRSS")
-model = load_model(DFastLLMConfig(model="HuggingFaceTB/SmolLM2-135M-Instruct", dtype={dtype!r}))
-print((kilobytes("VmHWM") - before) * 1024 / sum(p.nbytes for p in model.module.parameters()))
+model = load_model(DFastLLMConfig(model="HuggingFaceTB/SmolLM2-135M-Instruct", **{settings!r}))
+print((kilobytes("VmHWM") - before) * 1024 / {bytes_each} / model.module.num_parameters())
 """
     ratio = float(
         subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
     )
-    assert 1 <= ratio < 1.3
+    assert least <= ratio < most

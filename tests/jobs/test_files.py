@@ -240,6 +240,11 @@ def test_repeated_ids_and_misspelt_settings_run_with_a_warning(read, caplog):
     assert "'max_token' is not a setting" in caplog.text
 
 
+def test_a_setting_that_is_kept_is_not_taken_for_a_misspelling(read, caplog):
+    assert len(read("a.jsonl", '{"prompt": "a"}', keep_columns=["prompt"])) == 1
+    assert caplog.text == ""
+
+
 def test_with_a_template_a_row_is_only_data(read):
     sheet = "Ticket No,Subject,Body,Priority,Temperature\n007,{body},50% off,high,38\n"
     rules = {"template": "{{{subject}}}: {BODY}", "id_column": "ticket_no"}

@@ -71,7 +71,8 @@ def test_the_labels_example_prints_shares_that_add_up():
 
 def test_the_extraction_example_finds_both_people():
     people = [json.loads(row) for row in python("examples/extract.py").splitlines()]
-    assert [(each["name"], each["age"]) for each in people] == [("Maria", 34), ("Tom", 61)]
+    found = [(each["name"], each["age"], each["country"]) for each in people]
+    assert found == [("Maria", 34, "Portugal"), ("Tom", 61, "England")]
 
 
 def test_the_drawing_example_ends_with_no_open_position(tmp_path):

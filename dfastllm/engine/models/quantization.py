@@ -1,5 +1,7 @@
 """`--quantization int8`: weights are stored in 8 bits, with a scale for each row, by torchao."""
 
+import ctypes
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,3 +48,10 @@ class Quantizer:
         # Torchao has products only for linear layers, and they scale last, so float16 overflows.
         if not isinstance(owner, nn.Linear) or weight.dtype == torch.float16:
             parametrize.register_parametrization(owner, name, _Dequantize(), unsafe=True)
+        _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """Left to itself, glibc keeps the holes between the small weights, and nothing is saved."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

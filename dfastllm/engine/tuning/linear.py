@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from statistics import median
 
 import torch
 from torch import nn
@@ -11,8 +12,8 @@ logger = logging.getLogger(__name__)
 
 _SMALLEST_WEIGHT = 2**18
 _SAMPLE_WEIGHTS, _SAMPLE_ELEMENTS = 6, 2**20
-_SAMPLE_ROWS = (32, 256)
-_ROUNDS = 3
+_SAMPLE_ROWS = (50, 300)  # not round, so that padding counts
+_ROUNDS = 5
 _WORTH_CHANGING = 0.97
 
 
@@ -84,12 +85,16 @@ def _race(weights: Sequence[torch.Tensor]) -> str:
             entrants[name] = layers
         except (RuntimeError, AttributeError, AssertionError):
             logger.debug("The %s layout does not work here", name, exc_info=True)
-    seconds = dict.fromkeys(entrants, float("inf"))
-    for _ in range(_ROUNDS):  # in turns, so that a busy moment does not decide it
-        for name, layers in entrants.items():
-            seconds[name] = min(seconds[name], _seconds_per_row(layers, inputs))
-    seconds["stock"] = seconds.get("stock", 0) * _WORTH_CHANGING
-    return min(seconds, key=seconds.__getitem__)
+    if "stock" not in entrants:
+        return "stock"
+    # Each round is judged by itself, so that a busy or a quiet spell does not decide it.
+    rounds = [
+        {name: _seconds_per_row(layers, inputs) for name, layers in entrants.items()}
+        for _ in range(_ROUNDS)
+    ]
+    costs = {name: median(each[name] / each["stock"] for each in rounds) for name in entrants}
+    costs["stock"] = _WORTH_CHANGING
+    return min(costs, key=costs.__getitem__)
 
 
 def _seconds_per_row(layers: Sequence[nn.Module], inputs: Sequence[torch.Tensor]) -> float:

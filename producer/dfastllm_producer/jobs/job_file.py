@@ -121,9 +121,10 @@ class JobFile:
                 'them with --template "... {column} ..."',
                 field="prompt",
             )
-        for column in rules.kept(self._columns):
-            if near := difflib.get_close_matches(column_key(column), REQUEST_COLUMNS, 1, 0.88):
-                logger.warning("%r is not a setting, so it is only copied; %r is", column, near[0])
+        for column in self._columns:
+            near = difflib.get_close_matches(column_key(column), REQUEST_COLUMNS, 1, 0.88)
+            if near and not rules.request_field(column):
+                logger.warning("%r is not a setting, but %r is", column, near[0])
 
     def _report_repeat(self, where: str) -> None:
         if self.rules.is_openai:
