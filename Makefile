@@ -19,7 +19,7 @@ demo: $(INSTALLED)
 	@$(BIN)/python examples/show_answers.py build/demo.jsonl
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(PYTEST_ARGS)
 
 # Every `>=` of pyproject.toml becomes `==`, in an environment of its own.
 test-oldest:
@@ -27,7 +27,7 @@ test-oldest:
 	grep -oE '"[a-z-]+(\[[a-z]+\])?>=[0-9.]+,' pyproject.toml \
 		| sed -E 's/\[.*\]//; s/>=/==/; s/[",]//g' > build/oldest/constraints.txt
 	build/oldest/bin/pip install --quiet --constraint build/oldest/constraints.txt --editable ".[dev]"
-	build/oldest/bin/pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+	build/oldest/bin/pytest -n 3 --dist loadfile $(PYTEST_ARGS)
 
 # Torch keeps its version, and picks its own CUDA packages.
 lock:

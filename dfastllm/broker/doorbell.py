@@ -45,9 +45,9 @@ class Doorbell:
 
     async def close(self) -> None:
         """Stop, after a last ring."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # Again and again: a TaskGroup swallows a cancellation that meets a broken connection.
+        while running := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(running, timeout=0.05)
         self._ring_all()
 
     def _note_change(self, channel: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 import tomllib
@@ -37,6 +38,18 @@ def python(*arguments, cwd=ROOT):
     return done.stdout
 
 
+@pytest.fixture
+def run_here(capsys, monkeypatch):
+    """Returns a script's lines. It runs in this process, which has torch loaded already."""
+
+    def run(script, *arguments):
+        monkeypatch.setattr(sys, "argv", [str(each) for each in (script, *arguments)])
+        runpy.run_path(str(ROOT / script), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return run
+
+
 @pytest.fixture(scope="module")
 def default_queue():
     with Server() as server, Queue(server, name="default") as queue:
@@ -62,21 +75,29 @@ def test_the_gateways_examples_run(default_queue, tmp_path):
     assert json.loads(result)["response"]["body"]["choices"][0]["message"]["content"] == "123"
 
 
-def test_the_labels_example_prints_shares_that_add_up():
+def test_the_labels_example_prints_shares_that_add_up(run_here, tmp_path):
     [code] = blocks("docs/sampling.md", "python")
-    shares = dict(row.rsplit(" ", 1) for row in python("-c", code).splitlines())
+    (tmp_path / "labels.py").write_text(code)
+    shares = dict(row.rsplit(" ", 1) for row in run_here(tmp_path / "labels.py"))
     assert list(shares) == ["' cold'", "' tall'"]
     assert sum(map(float, shares.values())) == pytest.approx(1, abs=0.01)
 
 
-def test_the_extraction_example_finds_both_people():
-    people = [json.loads(row) for row in python("examples/extract.py").splitlines()]
+def test_the_demos_answers_are_printed_in_brackets(run_here, tmp_path):
+    row = {"id": "gap", "text": " door", "input": {"prompt": "The", "suffix": " opens."}}
+    (tmp_path / "out.jsonl").write_text(json.dumps(row))
+    [printed] = run_here("examples/show_answers.py", tmp_path / "out.jsonl")
+    assert printed.strip() == "gap  The[ door] opens."
+
+
+def test_the_extraction_example_finds_both_people(run_here):
+    people = [json.loads(row) for row in run_here("examples/extract.py")]
     found = [(each["name"], each["age"], each["country"]) for each in people]
     assert found == [("Maria", 34, "Portugal"), ("Tom", 61, "England")]
 
 
-def test_the_drawing_example_ends_with_no_open_position(tmp_path):
-    first, *_, last = python("examples/draw_denoising.py", tmp_path / "a.svg").splitlines()
+def test_the_drawing_example_ends_with_no_open_position(run_here, tmp_path):
+    first, *_, last = run_here("examples/draw_denoising.py", tmp_path / "a.svg")
     assert ("░" in first, "░" in last) == (True, False)
     assert "Wednesday" in "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
 

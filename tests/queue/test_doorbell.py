@@ -1,0 +1,28 @@
+import asyncio
+
+import pytest
+from redis.exceptions import ConnectionError
+
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.doorbell import Doorbell
+from dfastllm.settings import QueueSettings
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_it_closes_even_at_the_moment_that_its_connection_breaks(server, monkeypatch, turns):
+    broken = asyncio.Event()
+
+    async def receive(*_):
+        broken.set()
+        raise ConnectionError
+
+    monkeypatch.setattr(Doorbell, "_receive", receive)
+    connection = Connection(QueueSettings(redis_url=server.url))
+    doorbell = Doorbell(connection, 1)
+    with doorbell.listen("channel"):
+        await broken.wait()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        closed, _ = await asyncio.wait([asyncio.create_task(doorbell.close())], timeout=5)
+    await connection.close()
+    assert closed
