@@ -10,8 +10,9 @@ from tests.support.tiny import FIXTURES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-for name in [name for name in os.environ if name.startswith("DFASTLLM_")]:
-    del os.environ[name]
+for name in set(os.environ) - {"DFASTLLM_TEST_SERVER"}:  # which xdist's workers must inherit
+    if name.startswith("DFASTLLM_"):
+        del os.environ[name]
 
 
 @pytest.fixture(scope="session")
