@@ -174,9 +174,10 @@ def test_a_running_job_can_be_stopped(queue, how):
     assert (queue.leaks(), worker.process.is_alive()) == (set(), True)
 
 
-def test_a_large_job_is_swept_in_many_calls():
+@pytest.mark.parametrize(("size", "count"), [(1, 3000), (100_000, 200)])
+def test_a_large_job_is_swept_in_many_calls(size, count):
     with Server("--save", "") as server, Queue(server) as queue:
-        job = queue.client.submit_job(["a"] * 30_000)
+        job = queue.client.submit_job(["a" * size] * count)
         for action in (job.abort, job.retry, job.delete):
             server.redis.config_resetstat()
             action()

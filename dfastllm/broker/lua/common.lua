@@ -139,6 +139,8 @@ end
 
 -- Jobs ------------------------------------------------------------------------------------------
 
+local row_bytes_moved = 0  -- by this script
+
 local function load_row(job, row)
   local value = call('HGET', rows_key(job), row)
   if not value then return nil end
@@ -152,6 +154,7 @@ end
 local function enqueue_row(job, row, digest, priority, payload, meta)
   local fields = {'job', job, 'row', row, 'payload', payload}
   put(fields, 'meta', meta ~= '' and meta)
+  row_bytes_moved = row_bytes_moved + #payload + #meta
   local entry = call('XADD', requests_key(priority), '*', unpack(fields))
   store_row(job, row, 'pending', digest, priority, entry)
   ring_workers()
@@ -194,6 +197,7 @@ end
 local function conclude_row(state, status, event)
   local job, fields = state.job, entry_fields(state) or {}
   local row_status, digest = load_row(job, state.row)
+  row_bytes_moved = row_bytes_moved + #(fields.payload or '') + #(fields.meta or '')
   if row_status == 'pending' then
     put(event, 'meta', fields.meta)
     put(event, 'request', status ~= 'completed' and fields.payload)  -- for a retry

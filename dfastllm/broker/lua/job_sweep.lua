@@ -1,9 +1,10 @@
 #!lua flags=allow-oom
--- Abort, retry or delete a job's rows, or only row `only`, for a few milliseconds, so that no call
+-- Abort, retry or delete a job's rows, or only row `only`, a few at a time, so that no call
 -- blocks Redis. Returns {cursor, rows changed}; the cursor is empty at the start and at the end.
 -- Returns nothing if there is no such job.
 local action, job, cursor, only = take(), take(), take(), take_number()
-local MAX_MS, PAGE = 5, 16
+-- Counted, not timed: newer servers stop the clock during a script.
+local PAGE, MAX_PAGES, MAX_BYTES = 16, 8, 1024 * 1024
 
 local last = tonumber(call('HGET', job_key(job), 'last'))
 if not last then return false end
@@ -53,20 +54,16 @@ function actions.retry(row, status, digest, priority, entry)
   return true
 end
 
-local function elapsed_ms()
-  local time = call('TIME')
-  return time[1] * 1000 + time[2] / 1000 - now
-end
-
 if action == 'retry' then call('DEL', abort_key(job)) else call('SET', abort_key(job), 1) end
-local changed, rows = 0, nil
+local changed, pages, rows = 0, 0, nil
 repeat
+  pages = pages + 1
   rows, cursor = next_page()
   for _, row in ipairs(rows) do
     local status, digest, priority, entry = load_row(job, row)
     if status and actions[action](row, status, digest, priority, entry) then changed = changed + 1 end
   end
-until cursor == '' or elapsed_ms() >= MAX_MS
+until cursor == '' or pages == MAX_PAGES or row_bytes_moved >= MAX_BYTES
 
 if action == 'delete' and cursor == '' then
   call('UNLINK', job_key(job), rows_key(job), results_key(job), abort_key(job))
