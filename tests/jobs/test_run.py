@@ -17,7 +17,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from dfastllm_producer.local.processes import find_server, private_server
-from tests.support.queues import COMMAND, dfastllm
+from tests.support.queues import COMMAND, UNMEASURED, dfastllm
 from tests.support.tiny import FIXTURES, LLADA, chat
 from tests.support.tools import ROOT
 from tests.support.waiting import free_port, until
@@ -46,7 +46,7 @@ def count_lines(path):
 
 def start(*arguments, **options):
     return subprocess.Popen(
-        [*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True, **options
+        [*UNMEASURED, *map(str, arguments)], stderr=subprocess.PIPE, text=True, **options
     )
 
 

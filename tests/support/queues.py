@@ -10,12 +10,14 @@ from tests.support.waiting import until
 from tests.support.workers import WorkerProcess
 
 COMMAND = [sys.executable, "-m", "dfastllm"]
+# No floor counts the producer's commands, and tracing doubles the time that they take to start.
+UNMEASURED = ["env", "-u", "COVERAGE_PROCESS_START", *COMMAND]
 
 
 def dfastllm(*arguments, **options):
     """Run the command to its end. No input may ever give a traceback."""
     options = {"capture_output": True, "text": True, "timeout": 200, **options}
-    done = subprocess.run([*COMMAND, *map(str, arguments)], check=False, **options)
+    done = subprocess.run([*UNMEASURED, *map(str, arguments)], check=False, **options)
     assert "Traceback" not in str(done.stderr), done.stderr
     return done
 
