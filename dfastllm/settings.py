@@ -192,7 +192,7 @@ class GatewaySettings(Settings):
     @field_validator("gateway_queues", "api_key", mode="before")
     @classmethod
     def _split_at_commas(cls, value: Any, info: pydantic.ValidationInfo) -> list[str]:
-        # Only a variable's one text is split: a part of a listed key must never be a key.
+        # Only a lone text is split: a part of a listed key must never be a key.
         given = value.split(",") if isinstance(value, str) else value
         if isinstance(given, list | tuple) and all(isinstance(e, str) and e.strip() for e in given):
             return [each.strip() for each in given]

@@ -4,8 +4,8 @@ import asyncio
 import builtins
 import logging
 import time
-from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable
+from contextlib import AbstractContextManager, suppress
 from typing import TypeVar
 
 from dfastllm.broker import requests
@@ -48,11 +48,9 @@ class Link:
         queue, address = self._connection.settings.queue, self._connection.address
         return f"no worker serves queue {queue} at {address}: start one with `dfastllm worker`"
 
-    @contextmanager
-    def watch(self, channel: str) -> Iterator[asyncio.Event]:
+    def watch(self, channel: str) -> AbstractContextManager[asyncio.Event]:
         """Yield an event that is set when a stream may have grown."""
-        with self._doorbell.listen(channel) as bell:
-            yield bell
+        return self._doorbell.listen(channel)
 
     async def read(self, request_id: str, cursor: str) -> requests.Reply:
         """Read one reply, in the same call as everyone else who is waiting to."""

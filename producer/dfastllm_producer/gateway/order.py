@@ -46,12 +46,8 @@ class Order:
         if len(prompts) > _MOST_PROMPTS:
             message = f"there are {len(prompts)} prompts, and the limit is {_MOST_PROMPTS}"
             raise ValidationError(f"{message}: use a batch", field="prompt")
-        # Each prompt's request stores its own copy of a suffix or a schema.
-        size = len(prompts) * len(pack(params_fields(params)))
-        if len(prompts) > 1 and size > settings.max_body_bytes:
-            message = f"the parameters, repeated for each prompt, take {size} bytes"
-            limit = f"the limit is {settings.max_body_bytes}: send fewer prompts at a time"
-            raise ValidationError(f"{message}, and {limit}", field="prompt")
+        if len(prompts) > 1:
+            _check_copies(params, len(prompts), settings.max_body_bytes)
         return cls(url, [clean_prompt(each) for each in prompts], params, delivery)
 
     @property
@@ -64,3 +60,11 @@ class Order:
         """Return what decides the answer, however the body was spelt."""
         delivery = [self.delivery.model, self.delivery.stream, self.delivery.priority]
         return json.dumps([*delivery, self.prompts, params_fields(self.params)]).encode()
+
+
+def _check_copies(params: SamplingParams, count: int, most_bytes: int) -> None:
+    """Each prompt's request stores its own copy of a suffix or a schema."""
+    if (size := count * len(pack(params_fields(params)))) > most_bytes:
+        message = f"the parameters, repeated for each prompt, take {size} bytes"
+        limit = f"the limit is {most_bytes}: send fewer prompts at a time"
+        raise ValidationError(f"{message}, and {limit}", field="prompt")

@@ -31,9 +31,7 @@ JOB_PRIORITY = 7
 PROMPT_COLUMNS = ("prompt", "messages")
 REQUEST_COLUMNS = frozenset({*PROMPT_COLUMNS, "priority", *SamplingParams.model_fields})
 
-_encode = json.JSONEncoder(
-    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=str
-).encode
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 @dataclass(frozen=True, kw_only=True)
