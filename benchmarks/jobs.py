@@ -19,7 +19,7 @@ from benchmarks.support import print_machine, print_table
 from dfastllm import CompletionOutput, RequestMetrics, RequestOutput, SamplingParams
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.leases import Leases, Room, Write
-from dfastllm.broker.survey import WorkerInfo
+from dfastllm.broker.stats import WorkerInfo
 from dfastllm.settings import QueueSettings
 from dfastllm_producer import Client
 

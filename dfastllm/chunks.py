@@ -11,7 +11,7 @@ OPEN_MARK = "░"
 
 @dataclass(slots=True)
 class StreamChunk:
-    """News of one choice.
+    """What a step changed in one choice.
 
     Attributes:
         id: Pass it as `after` to resume a queued request's stream behind this chunk.

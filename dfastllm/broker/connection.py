@@ -69,7 +69,7 @@ class Connection:
         self._is_checked = False
         self._quiet_until = 0.0
         self._checking = asyncio.Lock()
-        self._call_slots = asyncio.Semaphore(MAX_CONNECTIONS - 1)  # one is for the doorbell
+        self._call_slots = asyncio.Semaphore(MAX_CONNECTIONS - 1)  # one is for the notifier
 
     async def run(self, script: str, arguments: Sequence[Argument]) -> Any:
         """Run one of `lua/`."""

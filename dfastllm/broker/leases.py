@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dfastllm.broker import wire
 from dfastllm.broker.connection import Argument, Connection, milliseconds
-from dfastllm.broker.survey import WorkerInfo
+from dfastllm.broker.stats import WorkerInfo
 from dfastllm.errors import DFastLLMError, ModelNotFoundError
 from dfastllm.outputs import RequestOutput
 from dfastllm.states import RequestState

@@ -1,4 +1,4 @@
-"""What all of a client's waiters share: a few connections, a doorbell and batched reads."""
+"""What all of a client's waiters share: a few connections, a notifier and batched reads."""
 
 import asyncio
 import builtins
@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from dfastllm.broker import requests
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.doorbell import Doorbell
+from dfastllm.broker.notifier import Notifier
 from dfastllm.errors import BrokerError, TimeoutError
 from dfastllm.settings import QueueSettings
 from dfastllm.validation import check_seconds
@@ -29,7 +29,7 @@ class Link:
 
     def __init__(self, settings: QueueSettings) -> None:
         self._connection = Connection(settings)
-        self._doorbell = Doorbell(self._connection, _POLL_SECONDS)
+        self._notifier = Notifier(self._connection, _POLL_SECONDS)
         self._reads: list[tuple[tuple[str, str], asyncio.Future[requests.Reply]]] = []
         self._reader: asyncio.Task[None] | None = None
         self._warn_at: float | None = None
@@ -50,7 +50,7 @@ class Link:
 
     def watch(self, channel: str) -> AbstractContextManager[asyncio.Event]:
         """Yield an event that is set when a stream may have grown."""
-        return self._doorbell.listen(channel)
+        return self._notifier.listen(channel)
 
     async def read(self, request_id: str, cursor: str) -> requests.Reply:
         """Read one reply, in the same call as everyone else who is waiting to."""
@@ -78,7 +78,7 @@ class Link:
             self._reader.cancel()
             await asyncio.wait([self._reader])
         self._fail_reads(BrokerError("the client is closed"))
-        await self._doorbell.close()
+        await self._notifier.close()
         await self._connection.close()
 
     async def _serve_reads(self) -> None:
@@ -127,7 +127,7 @@ class Patience:
             raise self.error("Redis is not answering") from None
 
     async def wait(self, bell: asyncio.Event, live_workers: int) -> None:
-        """Wait for a ring after a look that found nothing; or raise, if the time is up."""
+        """Wait for a notification after a look that found nothing; or raise, if the time is up."""
         self._live_workers = live_workers
         self._link.note_workers(live_workers)
         left = self._seconds_left()

@@ -9,7 +9,7 @@ from dfastllm import GenerationError, QueueFullError
 from dfastllm.broker import requests
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.leases import Leases, Room, Write
-from dfastllm.broker.survey import WorkerInfo
+from dfastllm.broker.stats import WorkerInfo
 from dfastllm.settings import QueueSettings
 
 CAPACITY = 3

@@ -1,1 +1,1 @@
-"""The worker: it claims requests, denoises them and publishes their news."""
+"""The worker: it claims requests, denoises them and publishes their answers."""

@@ -1,4 +1,4 @@
-"""One try at one request: from its claim to the news that has yet to be written."""
+"""One try at one request: from its claim to the updates that have yet to be written."""
 
 import logging
 from dataclasses import dataclass, field
@@ -81,7 +81,7 @@ class Attempt:
         return self.outcome is not None or self.release_cause is not None
 
     def absorb(self, update: Update) -> bool:
-        """Take in a step's news, and return whether a write is due."""
+        """Take in a step's update, and return whether a write is due."""
         if self.is_over:  # handed back in the middle of this step
             return False
         self._records += update.records

@@ -33,5 +33,5 @@ def worker(config: str | None, **flags: Any) -> None:
         raise click.exceptions.Exit(supervise(engine, queue, settings))
     metrics = Metrics(is_served=bool(settings.metrics_port))
     if settings.metrics_port:
-        serve_monitor(settings, metrics.registry.collect, lambda: [metrics.pulse])
+        serve_monitor(settings, metrics.registry.collect, lambda: [metrics.health])
     run_worker(engine, queue, settings, metrics)

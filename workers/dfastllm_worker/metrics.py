@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from dfastllm.broker.survey import Survey, WorkerInfo
+from dfastllm.broker.stats import QueueStats, WorkerInfo
 from dfastllm.outputs import RequestOutput
-from dfastllm_worker.monitor import Pulse
+from dfastllm_worker.monitor import Health
 
 if TYPE_CHECKING:  # these load torch, and the probes must answer while that is imported
     from dfastllm.engine.request import Update
@@ -23,13 +23,13 @@ class Metrics:
 
     Attributes:
         registry: Holds them all.
-        pulse: What the probes judge by.
-        is_served: Whether anyone can read them; if not, the backlog is not surveyed.
+        health: What the probes judge by.
+        is_served: Whether anyone can read them; if not, the backlog is not read.
     """
 
     def __init__(self, *, is_served: bool) -> None:
         self.registry = CollectorRegistry()
-        self.pulse = Pulse()
+        self.health = Health()
         self.is_served = is_served
         self._requests = self._counter("requests", "Requests that ended here.", "outcome")
         self._tokens = self._counter("tokens", "Tokens of requests that ended here.", "kind")
@@ -54,7 +54,7 @@ class Metrics:
             self._tokens.labels(kind)
 
     def note_step(self, updates: Sequence["Update"], seconds: float) -> None:
-        """Count one step's news."""
+        """Count one step's updates."""
         self._preemptions.inc(sum(update.preempted for update in updates))
         if ran := [update for update in updates if update.records]:
             self._step.observe(seconds)
@@ -80,13 +80,13 @@ class Metrics:
     def note_heartbeat(self, info: WorkerInfo) -> None:
         """Note that Redis has answered."""
         self._budget.set(info.tokens_in_use / info.max_tokens_per_batch)
-        self.pulse.state, self.pulse.heartbeat_at = info.state, time.time()
+        self.health.state, self.health.heartbeat_at = info.state, time.time()
 
     def note_alive(self, step_age_seconds: float) -> None:
         """Note when the engine last was between steps."""
-        self.pulse.progress_at = time.time() - step_age_seconds
+        self.health.progress_at = time.time() - step_age_seconds
 
-    def note_queue(self, queue: Survey) -> None:
+    def note_queue(self, queue: QueueStats) -> None:
         """Show the queue's backlog."""
         self._dead.set(queue.dead_letters)
         for priority, backlog in enumerate(queue.backlogs):

@@ -17,7 +17,7 @@ _HEARTBEAT_SILENCE_SECONDS = 5.0
 
 
 @dataclass(slots=True)
-class Pulse:
+class Health:
     """A worker process's signs of life. Times are Unix times, which processes share.
 
     Attributes:
@@ -62,7 +62,7 @@ class _Snapshot:
 def serve_monitor(
     settings: WorkerSettings,
     collect: Callable[[], Iterable[Metric]],
-    pulses: Callable[[], Sequence[Pulse]],
+    read_health: Callable[[], Sequence[Health]],
 ) -> None:
     """Serve on a thread. A probe passes while any of the processes passes it."""
 
@@ -70,9 +70,9 @@ def serve_monitor(
         if path == "/metrics":
             return HTTPStatus.OK, CONTENT_TYPE_LATEST, generate_latest(_Snapshot(collect()))
         if path == "/healthz":
-            faults = [pulse.unhealthy(settings.step_timeout) for pulse in pulses()]
+            faults = [health.unhealthy(settings.step_timeout) for health in read_health()]
         elif path == "/readyz":
-            faults = [pulse.unready() for pulse in pulses()]
+            faults = [health.unready() for health in read_health()]
         else:
             return HTTPStatus.NOT_FOUND, "text/plain", b"try /metrics, /healthz or /readyz\n"
         status = HTTPStatus.SERVICE_UNAVAILABLE if all(faults) else HTTPStatus.OK

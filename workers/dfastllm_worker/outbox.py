@@ -1,4 +1,4 @@
-"""Writes news to Redis beside the model's step."""
+"""Writes updates to Redis beside the model's step."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from dfastllm_worker.attempt import Attempt
 
 
 class Outbox:
-    """Writes at once; while a write is in flight, later news merges into the next.
+    """Writes at once; while a write is in flight, later updates merge into the next.
 
     Args:
         leases: The queue.
@@ -23,7 +23,7 @@ class Outbox:
         self._has_mail = asyncio.Event()
 
     def post(self, attempt: Attempt) -> None:
-        """Have an attempt's news written."""
+        """Have an attempt's updates written."""
         self._due[attempt] = None
         self._has_mail.set()
 
@@ -36,7 +36,7 @@ class Outbox:
             await self._write(list(due))
 
     async def _write(self, due: list[Attempt]) -> None:
-        # Everything is taken before the first await, after which more news can arrive.
+        # Everything is taken before the first await, after which more updates can arrive.
         going_on = {a: a.take_write() for a in due if not a.is_over}
         ending = {a: (a.take_write(), a.outcome) for a in due if a.outcome is not None}
         leaving = {a: (a.take_write(), a.release_cause) for a in due if a.release_cause is not None}

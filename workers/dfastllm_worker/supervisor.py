@@ -20,7 +20,7 @@ from dfastllm.errors import DFastLLMError, ValidationError
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 from dfastllm_worker.logs import configure_logs
 from dfastllm_worker.metrics import Metrics
-from dfastllm_worker.monitor import Pulse, serve_monitor
+from dfastllm_worker.monitor import Health, serve_monitor
 from dfastllm_worker.process import run_worker
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class _Slot:
 
     def __init__(self, label: str, settings: _Settings) -> None:
         self.label = label
-        self.pulse = Pulse()
+        self.health = Health()
         self.metrics: list[Metric] = []
         self.restarts = 0
         self.final_status: int | None = None
@@ -58,7 +58,7 @@ class _Slot:
                 self.restarts += 1
                 self._start()
             return
-        if self.pulse.stalled_seconds() > self._settings[2].step_timeout + _KILL_GRACE_SECONDS:
+        if self.health.stalled_seconds() > self._settings[2].step_timeout + _KILL_GRACE_SECONDS:
             self.process.kill()
         if (status := self.process.exitcode) is not None:
             self._bury(status)
@@ -66,7 +66,7 @@ class _Slot:
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         ours, theirs = context.Pipe(duplex=False)
-        self.pulse, self._started_at = Pulse(), time.monotonic()
+        self.health, self._started_at = Health(), time.monotonic()
         self.process: BaseProcess | None = context.Process(
             target=_work, args=(self.label, self._settings, theirs)
         )
@@ -79,12 +79,12 @@ class _Slot:
         # On a thread, because a process can freeze half way through a report.
         with pipe, suppress(EOFError, OSError):
             while True:
-                self.pulse, self.metrics = pipe.recv()
-                self._has_been_ready |= self.pulse.state == "ready"
+                self.health, self.metrics = pipe.recv()
+                self._has_been_ready |= self.health.state == "ready"
 
     def _bury(self, status: int) -> None:
         self._listener.join(1)
-        self.process, self.pulse, self.metrics = None, Pulse("down"), []
+        self.process, self.health, self.metrics = None, Health("down"), []
         is_hopeless = status == Exit.BAD_USAGE or self.restarts >= _MOST_RESTARTS_BEFORE_READY
         if status == Exit.OK or (is_hopeless and not self._has_been_ready):
             self.final_status = status if status >= 0 else Exit.FAILED
@@ -103,7 +103,7 @@ def supervise(config: DFastLLMConfig, queue: QueueSettings, settings: WorkerSett
     devices = _device_names(settings.devices or "")
     slots: list[_Slot] = []
     if settings.metrics_port:
-        serve_monitor(settings, lambda: _merge(slots), lambda: [slot.pulse for slot in slots])
+        serve_monitor(settings, lambda: _merge(slots), lambda: [slot.health for slot in slots])
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
@@ -161,7 +161,7 @@ def _work(label: str, all_settings: _Settings, pipe: Connection) -> None:
     def report() -> None:
         with suppress(OSError):
             while True:
-                pipe.send((metrics.pulse, list(metrics.registry.collect())))
+                pipe.send((metrics.health, list(metrics.registry.collect())))
                 time.sleep(_REPORT_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)  # the supervisor is gone
 

@@ -6,9 +6,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from dfastllm.broker.doorbell import Doorbell
 from dfastllm.broker.leases import Claim, Leases
-from dfastllm.broker.survey import WorkerInfo, survey
+from dfastllm.broker.notifier import Notifier
+from dfastllm.broker.stats import WorkerInfo, queue_stats
 from dfastllm.engine.core import EngineCore
 from dfastllm.engine.loop import EngineLoop
 from dfastllm.engine.request import Request, Update
@@ -21,7 +21,7 @@ from dfastllm_worker.outbox import Outbox
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1  # finds lapsed leases, and entries added without a ring
+_POLL_SECONDS = 0.1  # finds lapsed leases, and entries added without a notification
 _ABORT_POLL_SECONDS = 0.02
 _DISPLACING_PAUSE_SECONDS = 0.025
 _HAND_BACK_SECONDS = 10.0
@@ -44,7 +44,7 @@ class Worker:
         self._settings = settings
         self._capacity = Capacity(core.scheduler, most_urgent=leases.priorities[0])
         self._outbox = Outbox(leases, self._forget)
-        self._doorbell = Doorbell(leases.connection, _POLL_SECONDS)
+        self._notifier = Notifier(leases.connection, _POLL_SECONDS)
         self._leased: set[Attempt] = set()
         self._in_engine: dict[Request, Attempt] = {}
         self._may_claim = asyncio.Event()
@@ -60,7 +60,7 @@ class Worker:
         self._engine = EngineLoop(
             core,
             config.max_wait_time_ms / 1000,
-            on_updates=lambda news: event_loop.call_soon_threadsafe(self._absorb, news),
+            on_updates=lambda updates: event_loop.call_soon_threadsafe(self._absorb, updates),
             on_crash=lambda error: event_loop.call_soon_threadsafe(self._crash.set_result, error),
         )
 
@@ -79,13 +79,13 @@ class Worker:
             await self._heartbeat()
             logger.info("Ready: worker %s", self._leases.worker_id)
             async with asyncio.TaskGroup() as group:
-                chores = (
+                loops = (
                     self._outbox.run,
                     self._watch_aborts,
                     self._keep_leases,
                     self._watch_engine,
                 )
-                tasks = [group.create_task(chore()) for chore in chores]
+                tasks = [group.create_task(loop()) for loop in loops]
                 tasks.append(claiming := group.create_task(self._claim_until_stopped()))
                 await self._drain_after(claiming)
                 for task in tasks:
@@ -97,10 +97,10 @@ class Worker:
         finally:
             self._engine.stop(timeout=0)
             self._preparer.shutdown(wait=False)
-            await self._doorbell.close()
+            await self._notifier.close()
 
     async def _claim_until_stopped(self) -> None:
-        with self._doorbell.listen(self._leases.connection.keys.work_channel, self._may_claim):
+        with self._notifier.listen(self._leases.connection.keys.work_channel, self._may_claim):
             while not self._is_stopping:
                 self._may_claim.clear()
                 runs_suspect = any(attempt.claim.alone for attempt in self._in_engine.values())
@@ -204,7 +204,7 @@ class Worker:
         self._metrics.note_heartbeat(self._describe())
 
     async def _look_at_queue(self) -> None:
-        queue = await survey(self._leases.connection)
+        queue = await queue_stats(self._leases.connection)
         self._metrics.note_queue(queue)
         limit = self._settings.exit_when_idle
         # Others' running requests count, or nobody would be left to take over after a crash.

@@ -62,26 +62,26 @@ local function adopt(priority, entry, fields)
     local status, _, _, pending_entry = load_row(fields.job, fields.row or '')
     state.id, state.job, state.row = fields.job .. ':' .. (fields.row or ''), fields.job, fields.row
     if status == 'pending' and pending_entry == entry then return state end
-    bury(state, fields, 'its job does not list it', dead_retention)
+    dead_letter(state, fields, 'its job does not list it', dead_retention)
     return nil
   end
   state.id = fields.id or priority .. '-' .. entry
   if not is_name(state.id) then
     state.id = priority .. '-' .. entry
-    bury(state, fields, 'its id is not 1 to 128 letters, digits, "_", "." or "-"', dead_retention)
+    dead_letter(state, fields, 'its id is not 1 to 128 letters, digits, "_", "." or "-"', dead_retention)
     return nil
   end
   local known, digest = load_state(state.id), redis.sha1hex(priority .. (fields.payload or ''))
   if known then
     if known.entry == entry and tonumber(known.priority) == priority then return known end
     if known.digest ~= digest then
-      bury(state, fields, 'its id belongs to another request', dead_retention)
+      dead_letter(state, fields, 'its id belongs to another request', dead_retention)
     end
     return nil
   end
   -- Added by a bare XADD.
   if call('EXISTS', job_key(state.id)) == 1 then
-    bury(state, fields, 'its id belongs to a job', dead_retention)
+    dead_letter(state, fields, 'its id belongs to a job', dead_retention)
     return nil
   end
   local stored = {'digest', digest, 'priority', priority, 'entry', entry, 'retention', retention}

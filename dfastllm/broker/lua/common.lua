@@ -82,13 +82,13 @@ end
 
 -- Only a hint: listeners also poll, so an ACL that forbids channels costs time and nothing else.
 local rung = {}
-local function ring(channel)
+local function notify(channel)
   if not rung[channel] then
     rung[channel] = true
     redis.pcall('PUBLISH', channel, '')
   end
 end
-local function ring_workers() ring(prefix .. 'work') end
+local function notify_workers() notify(prefix .. 'work') end
 
 -- Returns bytes used and the limit, if a share of the limit is reached.
 local function memory_pressure(share)
@@ -157,7 +157,7 @@ local function enqueue_row(job, row, digest, priority, payload, meta)
   row_bytes_moved = row_bytes_moved + #payload + #meta
   local entry = call('XADD', requests_key(priority), '*', unpack(fields))
   store_row(job, row, 'pending', digest, priority, entry)
-  ring_workers()
+  notify_workers()
 end
 
 -- A job expires only while it has no pending row. Its abort lasts while more rows may come.
@@ -180,7 +180,7 @@ end
 
 -- Ending a request ------------------------------------------------------------------------------
 
-local function bury(state, fields, reason, retention)
+local function dead_letter(state, fields, reason, retention)
   local letter = {'id', state.id, 'priority', state.priority, 'reason', reason}
   put(letter, 'payload', fields and fields.payload)
   call('XADD', dead_key, '*', unpack(letter))
@@ -194,7 +194,7 @@ local function forget(state)
   call('XDEL', requests_key(state.priority), state.entry)
 end
 
-local function conclude_row(state, status, event)
+local function finish_row(state, status, event)
   local job, fields = state.job, entry_fields(state) or {}
   local row_status, digest = load_row(job, state.row)
   row_bytes_moved = row_bytes_moved + #(fields.payload or '') + #(fields.meta or '')
@@ -205,18 +205,18 @@ local function conclude_row(state, status, event)
     store_row(job, state.row, status, digest, state.priority, result)
     call('HINCRBY', job_key(job), status, 1)
     if call('HINCRBY', job_key(job), 'pending', -1) == 0 then update_job_expiry(job) end
-    ring(results_key(job))
+    notify(results_key(job))
   end
   call('DEL', state_key(state.id))
 end
 
-local function conclude_request(state, status, event)
+local function finish_request(state, status, event)
   local reply, expiry = state.reply or reply_key(state.id), now + state.retention
   local terminal = redis.pcall('XADD', reply, '*', 'type', status, 'id', state.id, unpack(event))
   if type(terminal) == 'string' then
     call('PEXPIREAT', reply, expiry)
   else
-    bury(state, entry_fields(state), 'its reply key is not a stream', tonumber(state.retention))
+    dead_letter(state, entry_fields(state), 'its reply key is not a stream', tonumber(state.retention))
     terminal = 'unwritable'
   end
   stop_waiting(state)
@@ -224,26 +224,26 @@ local function conclude_request(state, status, event)
   call('HDEL', state_key(state.id), 'token')
   call('PEXPIREAT', state_key(state.id), expiry)
   call('DEL', abort_key(state.id))
-  ring(reply_key(state.id))
+  notify(reply_key(state.id))
 end
 
 -- Write the one terminal event. `event` is a flat list of its fields.
-local function conclude(state, status, event)
+local function finish(state, status, event)
   put(event, 'fingerprint', state.fingerprint)
-  if state.job then conclude_row(state, status, event) else conclude_request(state, status, event) end
+  if state.job then finish_row(state, status, event) else finish_request(state, status, event) end
   forget(state)
 end
 
 local function fail(state, class, message)
-  conclude(state, 'failed', {'error', class, 'message', message})
+  finish(state, 'failed', {'error', class, 'message', message})
 end
 
 -- The reader builds the partial answer from the request and its log.
-local function conclude_aborted(state)
+local function finish_aborted(state)
   local event = {'attempts', state.attempts or 1}
   put(event, 'progress', call('GET', progress_key(state.id)))
   put(event, 'request', not state.job and (entry_fields(state) or {}).payload)
-  conclude(state, 'aborted', event)
+  finish(state, 'aborted', event)
 end
 
 local function is_aborted(state)
@@ -255,7 +255,7 @@ local function settle_unheld(state)
   local lease = call('ZSCORE', leases_key(state.priority), state.id)
   if lease and tonumber(lease) > now then return false end
   if is_aborted(state) then
-    conclude_aborted(state)
+    finish_aborted(state)
   elseif state.deadline and tonumber(state.deadline) <= now and not state.seq then
     local cause = live_workers() == 0 and ': no worker serves this queue' or ''
     fail(state, 'TimeoutError', 'the request expired before a worker started it' .. cause)
@@ -267,7 +267,7 @@ end
 
 local function give_up(state, cause, dead_retention)
   local message = string.format('given up after %d attempts: %s', state.attempts, cause)
-  bury(state, entry_fields(state), message, dead_retention)
+  dead_letter(state, entry_fields(state), message, dead_retention)
   fail(state, 'GenerationError', message)
 end
 
@@ -291,7 +291,7 @@ local function save(state, seq, progress, chunks)
   end
   if #chunks > 0 then
     call('HSETNX', state_key(state.id), 'first_chunk', now)
-    ring(reply_key(state.id))
+    notify(reply_key(state.id))
   end
   if progress ~= '' then call('APPEND', progress_key(state.id), progress) end
   call('HSET', state_key(state.id), 'seq', seq)

@@ -10,7 +10,7 @@ while has_more() do
     local event = {'data', data}
     put(event, 'error', class ~= '' and class)
     put(event, 'message', class ~= '' and message)
-    conclude(state, status, event)
+    finish(state, status, event)
   end
 end
 return held

@@ -52,5 +52,5 @@ call('HINCRBY', job_key(job), 'pending', #fresh - num_rejected)
 call('HINCRBY', job_key(job), 'failed', num_rejected)
 call('HSET', job_key(job), 'last', last)
 update_job_expiry(job)
-ring(results_key(job))
+notify(results_key(job))
 return {'ok'}

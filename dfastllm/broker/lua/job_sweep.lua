@@ -39,7 +39,7 @@ end
 function actions.delete(row, status, _, priority, entry)
   if status ~= 'pending' then return false end
   local state = pending_state(row, priority, entry)
-  conclude(state, 'aborted', {})  -- even if it is running: its worker finds the token gone
+  finish(state, 'aborted', {})  -- even if it is running: its worker finds the token gone
   return true
 end
 
@@ -68,7 +68,7 @@ until cursor == '' or pages == MAX_PAGES or row_bytes_moved >= MAX_BYTES
 if action == 'delete' and cursor == '' then
   call('UNLINK', job_key(job), rows_key(job), results_key(job), abort_key(job))
   call('ZREM', jobs_key, job)
-  ring(results_key(job))
+  notify(results_key(job))
 else
   update_job_expiry(job)
 end

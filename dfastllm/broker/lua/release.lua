@@ -17,7 +17,7 @@ while has_more() do
       if cause ~= '' then call('HINCRBY', state_key(id), 'attempts', 1) end
       call('HDEL', state_key(id), 'token')
       call('ZADD', leases_key(state.priority), 0, id)
-      ring_workers()
+      notify_workers()
     end
   end
 end

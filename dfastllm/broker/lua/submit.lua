@@ -40,5 +40,5 @@ for _, request in ipairs(fresh) do
   call('HSET', state_key(request.id), unpack(state))
 end
 call('HINCRBY', queue_key, counter, #fresh)
-ring_workers()
+notify_workers()
 return {'ok'}

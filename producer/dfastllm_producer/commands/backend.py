@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import click
 
-from dfastllm.broker.survey import WorkerInfo, serving_workers
+from dfastllm.broker.stats import WorkerInfo, serving_workers
 from dfastllm.cli.flags import given
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError

@@ -7,7 +7,7 @@ import click
 
 from dfastllm.broker import jobs, requests
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.survey import DeadLetter, dead_letters, delete_dead_letter
+from dfastllm.broker.stats import DeadLetter, dead_letters, delete_dead_letter
 from dfastllm.cli.root import Exit
 from dfastllm.errors import NotFoundError, ValidationError
 from dfastllm_producer.async_client import AsyncClient

@@ -11,7 +11,7 @@ import click
 
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobHeader, QueuedRow
-from dfastllm.broker.survey import serving_workers
+from dfastllm.broker.stats import serving_workers
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
 from dfastllm_producer.async_client import AsyncClient

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from dfastllm.broker.jobs import JobHeader
-from dfastllm.broker.survey import serving_workers
+from dfastllm.broker.stats import serving_workers
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.states import RequestState

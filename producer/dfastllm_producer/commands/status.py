@@ -11,7 +11,7 @@ import click
 
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobStatus
-from dfastllm.broker.survey import Survey, survey
+from dfastllm.broker.stats import QueueStats, queue_stats
 from dfastllm.errors import NotFoundError
 from dfastllm_producer.async_client import AsyncClient
 from dfastllm_producer.commands import options
@@ -53,7 +53,7 @@ def status(job_id: str | None, as_json: bool, watch: bool, **flags: Any) -> None
 
 async def _describe_queue(link: Link) -> tuple[dict[str, Any], list[str]]:
     connection = link.connection
-    queue, (used, limit) = await survey(connection), await connection.memory()
+    queue, (used, limit) = await queue_stats(connection), await connection.memory()
     states = []
     for job_id in queue.job_ids:
         with suppress(NotFoundError):
@@ -92,7 +92,7 @@ async def _describe_queue(link: Link) -> tuple[dict[str, Any], list[str]]:
     return facts, lines + [f"Stuck: {problem}" for problem in facts["problems"]]
 
 
-def _problems(link: Link, queue: Survey, memory_share: float) -> list[str]:
+def _problems(link: Link, queue: QueueStats, memory_share: float) -> list[str]:
     problems = []
     waiting = [priority for priority, backlog in enumerate(queue.backlogs) if backlog.waiting]
     ready = [worker for worker in queue.workers if worker.state == "ready"]

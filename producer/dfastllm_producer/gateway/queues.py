@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.survey import serving_workers
+from dfastllm.broker.stats import serving_workers
 from dfastllm.errors import BrokerError, ModelNotFoundError
 from dfastllm.settings import QueueSettings
 from dfastllm.validation import check_name, invalid

@@ -71,10 +71,10 @@ async def _serve(gateway: Gateway) -> None:
     with _listen(gateway.settings) as listener:
         try:
             async with asyncio.TaskGroup() as group:
-                chores = [group.create_task(c) for c in (_probe(gateway), gateway.tender.run())]
+                tasks = [group.create_task(c) for c in (_probe(gateway), gateway.tender.run())]
                 await server.serve([listener])
-                for chore in chores:
-                    chore.cancel()
+                for task in tasks:
+                    task.cancel()
         finally:
             await gateway.queues.close()
 

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from dfastllm.broker.jobs import QueuedRow
-from dfastllm.broker.survey import WorkerInfo
+from dfastllm.broker.stats import WorkerInfo
 from dfastllm.errors import ValidationError
 from dfastllm_producer.files.records import Record, column_key
 from dfastllm_producer.files.source import Source
@@ -49,7 +49,7 @@ class JobFile:
         # An unnamed database lives in a temporary file, so ids take no memory.
         with closing(sqlite3.connect("")) as ids:
             ids.execute("CREATE TABLE ids (id, line)")
-            ids.executemany("INSERT INTO ids VALUES (?, ?)", self._survey())
+            ids.executemany("INSERT INTO ids VALUES (?, ?)", self._scan())
             repeats = "SELECT id, min(line), max(line) FROM ids GROUP BY id HAVING count(*) > 1"
             repeat = ids.execute(f"{repeats} LIMIT 1").fetchone()
 
@@ -80,7 +80,7 @@ class JobFile:
                     workers[0].model,
                 )
 
-    def _survey(self) -> Iterable[tuple[str, int]]:
+    def _scan(self) -> Iterable[tuple[str, int]]:
         for self.total, record in self.records():  # noqa: B020
             if (
                 not record.fields.keys() <= self._columns.keys()

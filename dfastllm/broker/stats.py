@@ -45,7 +45,7 @@ class Backlog(NamedTuple):
     oldest_wait_seconds: float
 
 
-class Survey(NamedTuple):
+class QueueStats(NamedTuple):
     """A queue at one moment. `backlogs` is indexed by priority."""
 
     backlogs: list[Backlog]
@@ -64,10 +64,10 @@ class DeadLetter(NamedTuple):
     payload: bytes
 
 
-async def survey(connection: Connection) -> Survey:
+async def queue_stats(connection: Connection) -> QueueStats:
     """Describe the queue."""
-    backlogs, workers, jobs, dead_letters = await connection.run("survey", [])
-    return Survey(
+    backlogs, workers, jobs, dead_letters = await connection.run("stats", [])
+    return QueueStats(
         [
             Backlog(waiting, running, max(0, wait_ms) / 1000)
             for waiting, running, wait_ms in backlogs

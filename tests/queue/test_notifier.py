@@ -4,7 +4,7 @@ import pytest
 from redis.exceptions import ConnectionError
 
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.doorbell import Doorbell
+from dfastllm.broker.notifier import Notifier
 from dfastllm.settings import QueueSettings
 
 
@@ -16,13 +16,13 @@ async def test_it_closes_even_at_the_moment_that_its_connection_breaks(server, m
         broken.set()
         raise ConnectionError
 
-    monkeypatch.setattr(Doorbell, "_receive", receive)
+    monkeypatch.setattr(Notifier, "_receive", receive)
     connection = Connection(QueueSettings(redis_url=server.url))
-    doorbell = Doorbell(connection, 1)
-    with doorbell.listen("channel"):
+    notifier = Notifier(connection, 1)
+    with notifier.listen("channel"):
         await broken.wait()
         for _ in range(turns):
             await asyncio.sleep(0)
-        closed, _ = await asyncio.wait([asyncio.create_task(doorbell.close())], timeout=5)
+        closed, _ = await asyncio.wait([asyncio.create_task(notifier.close())], timeout=5)
     await connection.close()
     assert closed

@@ -13,11 +13,11 @@ _SILENCE_SECONDS = 5.0
 _PING_SECONDS = 2.0
 
 
-class Doorbell:
-    """Rings when a script publishes on a channel, and on a timer.
+class Notifier:
+    """Notifies when a script publishes on a channel, and on a timer.
 
-    A ring only means "look again". So a lost message costs time and nothing else, and the work
-    for each event does not grow with the number of waiters, as that of a blocking XREAD would.
+    A notification only means "look again". So a lost message costs time and nothing else, and
+    the work for each event does not grow with the number of waiters, as a blocking XREAD's would.
     """
 
     def __init__(self, connection: Connection, poll_seconds: float) -> None:
@@ -30,7 +30,7 @@ class Doorbell:
 
     @contextmanager
     def listen(self, channel: str, event: asyncio.Event | None = None) -> Iterator[asyncio.Event]:
-        """Yield an event that is set on every ring. Clear it before each look."""
+        """Yield an event that is set on every notification. Clear it before each look."""
         self._tasks = self._tasks or [asyncio.create_task(c) for c in (self._poll(), self._stay())]
         name, event = channel.encode(), event or asyncio.Event()
         self._listeners.setdefault(name, set()).add(event)
@@ -44,28 +44,28 @@ class Doorbell:
                 self._note_change(name)
 
     async def close(self) -> None:
-        """Stop, after a last ring."""
+        """Stop, after a last notification."""
         # Again and again: a TaskGroup swallows a cancellation that meets a broken connection.
         while running := [task for task in self._tasks if task.cancel()]:
             await asyncio.wait(running, timeout=0.05)
-        self._ring_all()
+        self._notify_all()
 
     def _note_change(self, channel: bytes) -> None:
         self._changed.add(channel)
         self._has_changes.set()
 
-    def _ring(self, channel: bytes) -> None:
+    def _notify(self, channel: bytes) -> None:
         for event in self._listeners.get(channel, ()):
             event.set()
 
-    def _ring_all(self) -> None:
+    def _notify_all(self) -> None:
         for channel in self._listeners:
-            self._ring(channel)
+            self._notify(channel)
 
     async def _poll(self) -> None:
         while True:
             await asyncio.sleep(self._poll_seconds)
-            self._ring_all()
+            self._notify_all()
 
     async def _stay(self) -> None:
         while True:
@@ -98,6 +98,6 @@ class Doorbell:
         while True:
             async with asyncio.timeout(_SILENCE_SECONDS):
                 message = await pubsub.parse_response()
-            # A confirmation rings too: something may have happened just before it.
+            # A confirmation notifies too: something may have happened just before it.
             if isinstance(message, list) and message[0] in (b"message", b"subscribe"):
-                self._ring(message[1])
+                self._notify(message[1])
