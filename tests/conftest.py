@@ -42,7 +42,7 @@ def engines():
 
     @cache
     def load(name):
-        model = str(FIXTURES / name) if name.startswith("tiny-") else name
+        model = str(FIXTURES / name) if name.startswith(("tiny-", "recorded/")) else name
         return DFastLLMEngine(DFastLLMConfig(model=model, dtype="float32", threads=1))
 
     return load

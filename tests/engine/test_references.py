@@ -11,16 +11,17 @@ from dfastllm.engine.core import EngineCore
 from dfastllm.engine.models.family import Attention
 from dfastllm.engine.models.model import kv_shape
 from dfastllm.engine.tuning.lean import LeanBody
-from tests.support.tiny import TASKS, TRAINED, chat, greedy, is_right, reference
+from tests.support.tiny import RECORDED, TASKS, TRAINED, chat, greedy, is_right, reference
 
-CASES = [(name, case) for name in TRAINED for case in reference(name)["cases"]]
+CASES = [(name, case) for name in [*TRAINED, *RECORDED] for case in reference(name)["cases"]]
+WITH_LOGITS = [name for name in RECORDED if reference(name)["forward"]]
 PAD = 97
 
 
 def params_of(case, **more):
     settings = case["settings"]
     return SamplingParams(
-        temperature=0,
+        temperature=settings.get("temperature", 0),
         mode="standard",
         max_tokens=settings["gen_length"],
         block_length=settings["block_length"],
@@ -42,16 +43,17 @@ def test_a_case_alone_matches_in_tokens_and_in_the_order_of_commits(engines, nam
     order = []
     while core.has_work:
         [update] = core.step()
-        order.append([commit.offset for commit in update.records[0].commits])
+        order.append(sorted(commit.offset for commit in update.records[0].commits))
 
-    expected_order = [offsets for offsets in case["unmask_order"] if offsets]
+    order, expected_order = (list(filter(None, each)) for each in (order, case["unmask_order"]))
     assert update.outcome.prompt_token_ids == case["prompt_ids"]
     # bd3lm's sampler stops at its end token, so its record may be the shorter.
     assert update.outcome.outputs[0].token_ids[: len(case["output_ids"])] == case["output_ids"]
-    assert order[: len(expected_order)] == expected_order
+    # The makers finish the last block, where we end once `gen_length` tokens are final.
+    assert order[: len(expected_order)] == expected_order[: len(order)]
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", [*TRAINED, *RECORDED])
 def test_all_cases_match_in_one_mixed_batch(engines, name):
     cases = reference(name)["cases"]
     prompts = [case["prompt_ids"] for case in cases]
@@ -71,7 +73,7 @@ def packed_logits(model, sequences, grids):
     return model.logits(model.hidden_states(ids, segments, pool, range(len(ids)))).split(lengths)
 
 
-@pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe"])
+@pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe", *WITH_LOGITS])
 def test_logits_match_alone_and_packed(engines, name):
     model, entries = engines(name)._core.model, reference(name)["forward"]
     assert isinstance(model.body, LeanBody)

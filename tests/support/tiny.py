@@ -8,6 +8,7 @@ from dfastllm import SamplingParams
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 LLADA = str(FIXTURES / "tiny-llada")
 TRAINED = {"tiny-llada": 16, "tiny-dream": 48, "tiny-bd3lm": 8}  # with the block length to use
+RECORDED = sorted(f"recorded/{path.name}" for path in (FIXTURES / "recorded").iterdir())
 TASKS = [json.loads(line) for line in (FIXTURES / "tasks.jsonl").read_text().splitlines()]
 
 
