@@ -27,7 +27,7 @@ def main(layers: int, vocabulary: int) -> None:
 
     def work() -> None:
         for length in PROMPT_LENGTHS:
-            core.scheduler.add(core.intake.prepare("profile", random_ids(length), params))
+            core.scheduler.add(core.input_processor.prepare("profile", random_ids(length), params))
         while core.has_work:
             core.step()
 

@@ -26,8 +26,8 @@ from benchmarks.support import (
 )
 from benchmarks.textbook import TextbookLoop
 from dfastllm import DFastLLMConfig, DFastLLMEngine, SamplingParams
+from dfastllm.engine.kernels.linear import LAYOUTS, OneDnnLinear
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.tuning.linear import LAYOUTS, OneDnnLinear
 from dfastllm_producer import AsyncClient
 
 Rows = Iterator[tuple[str, str, str]]

@@ -69,7 +69,7 @@ class _Core:
     ) -> None:
         self._step_seconds, self._counts, self._slot = step_seconds, counts, slot
         self.scheduler: Scheduler[Request] = Scheduler(batch_size, batch_size * 4096, 30)
-        self.intake = self
+        self.input_processor = self
         self.model = SimpleNamespace(
             name="stand-in",
             fingerprint="0123456789abcdef",
@@ -96,8 +96,8 @@ class _Core:
         task: Any = SimpleNamespace(
             model=self.model,
             params=params,
-            recipe=SimpleNamespace(block_length=BLOCK_LENGTH),
-            layout=SimpleNamespace(total_length=length, prompt_ids=[_TOKEN_ID] * PROMPT_TOKENS),
+            decoding=SimpleNamespace(block_length=BLOCK_LENGTH),
+            canvas=SimpleNamespace(total_length=length, prompt_ids=[_TOKEN_ID] * PROMPT_TOKENS),
         )
         return Request(
             request_id=request_id, prompt=prompt, task=task, priority=priority, stream=stream

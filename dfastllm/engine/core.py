@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import torch
 
 from dfastllm.engine.decoding import denoiser
-from dfastllm.engine.intake import Intake
+from dfastllm.engine.input_processor import InputProcessor
 from dfastllm.engine.models.hardware import is_out_of_memory, tokens_that_fit
 from dfastllm.engine.models.loader import load_failure, load_model
 from dfastllm.engine.models.model import Model, kv_shape
-from dfastllm.engine.passes.feeds import Turn
-from dfastllm.engine.passes.runner import Answers, Limits, Runner
 from dfastllm.engine.request import Request, Update
+from dfastllm.engine.runner.feeds import Turn
+from dfastllm.engine.runner.runner import Answers, Limits, Runner
+from dfastllm.engine.runner.warm_up import tuned
 from dfastllm.engine.scheduler import Scheduler
-from dfastllm.engine.tuning.warm_up import tuned
 from dfastllm.errors import DFastLLMError, GenerationError, describe
 from dfastllm.params import SamplingParams
 from dfastllm.settings import DFastLLMConfig
@@ -54,12 +54,12 @@ class _Member:
 
 
 class EngineCore:
-    """A model and its batch. Except for `intake` and `stats`, only one thread may use it."""
+    """A model and its batch. Other threads may use only `input_processor` and `stats`."""
 
     def __init__(self, model: Model, config: DFastLLMConfig) -> None:
         self.model = model
         limits = _limits(model, config)
-        self.intake = Intake(model, limits.pool_tokens)
+        self.input_processor = InputProcessor(model, limits.pool_tokens)
         self.scheduler: Scheduler[Request] = Scheduler(
             config.max_batch_size, limits.pool_tokens, config.starvation_seconds
         )
@@ -216,7 +216,9 @@ class EngineCore:
     def _run_trial(self) -> None:
         """Run a small pass that is known to be valid, outside the batch and its counters."""
         params = SamplingParams(max_tokens=2, cache="none")
-        request = Intake(self.model, self.model.context_length).prepare("trial", [0], params)
+        request = InputProcessor(self.model, self.model.context_length).prepare(
+            "trial", [0], params
+        )
         [choice], size = request.open_choices(), request.token_count()
         runner = Runner(self.model, Limits(pool_tokens=size, pass_tokens=size))
         runner.run([Turn(choice, denoiser.ask(choice))])

@@ -263,7 +263,9 @@ class DFastLLMEngine:
         request_id = (
             uuid.uuid4().hex if request_id is None else check_name("request_id", request_id)
         )
-        return core.intake.prepare(request_id, prompt, clean_params(params), priority=priority)
+        return core.input_processor.prepare(
+            request_id, prompt, clean_params(params), priority=priority
+        )
 
     def _submit(self, calls: Sequence[_Call]) -> None:
         with self._lock:

@@ -34,7 +34,7 @@ class Request:
 
     def token_count(self) -> int:
         """Return the room that it takes: prompt plus `max_tokens`, for each choice."""
-        return self.task.layout.total_length * self.task.params.n
+        return self.task.canvas.total_length * self.task.params.n
 
     def open_choices(self) -> list[Choice]:
         """Return the unfinished choices."""
@@ -65,7 +65,7 @@ class Request:
             request_id=self.request_id,
             model=self.task.model.name,
             prompt=self.prompt,
-            prompt_token_ids=list(self.task.layout.prompt_ids),
+            prompt_token_ids=list(self.task.canvas.prompt_ids),
             outputs=[choice.output() for choice in self.choices],
             metrics=metrics,
         )

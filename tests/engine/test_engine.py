@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import dfastllm
 from dfastllm import DFastLLMConfig, DFastLLMEngine, EngineState, GenerationError, ValidationError
-from dfastllm.engine.passes.runner import Runner
+from dfastllm.engine.runner.runner import Runner
 from tests.support.cores import add, core_on
 from tests.support.tiny import LLADA, TRAINED, chat, greedy, is_trial, slow
 from tests.support.waiting import until
@@ -233,7 +233,7 @@ def test_the_budget_recovers_from_one_huge_request_or_passing_pressure(llada, mo
     core, real_run = core_on(llada._core.model, max_tokens_per_batch=200), Runner.run
 
     def run(self, turns):
-        is_huge = any(turn.choice.task.layout.total_length > 50 for turn in turns)
+        is_huge = any(turn.choice.task.canvas.total_length > 50 for turn in turns)
         if is_huge and (lasts or len(turns) > 1):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return real_run(self, turns)

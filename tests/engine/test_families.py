@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ValidationError
-from dfastllm.engine.tuning.lean import LeanBody
+from dfastllm.engine.kernels.fused_layers import FusedBody
 from tests.support.checkpoints import EXPERTS, copy_checkpoint, plain_loop, random_checkpoint
 from tests.support.tiny import chat, greedy
 
@@ -16,7 +16,7 @@ def stored(model_type, architecture, **more):
     return {"model_type": model_type, "architectures": [architecture], **more}
 
 
-# Folder name: family, twin, the twin's fields, the stored fields, and the plain loop's settings.
+# Folder name: family, base architecture, its fields, the stored fields, and the plain loop's settings.
 FAMILIES = {
     "LLaDA-MoE": (
         "llada-moe",
@@ -79,12 +79,12 @@ def load(folder):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_standard_mode_equals_the_plain_loop(tmp_path, name):
-    family, twin, twin_fields, stored_fields, loop = FAMILIES[name]
-    model = random_checkpoint(tmp_path / name, twin, twin_fields, stored_fields)
+    family, base, base_fields, stored_fields, loop = FAMILIES[name]
+    model = random_checkpoint(tmp_path / name, base, base_fields, stored_fields)
     length = 64 if loop["block"] == 32 else 21
     with load(tmp_path / name) as engine:
         assert engine.get_health().family == family
-        assert isinstance(engine._core.model.body, LeanBody) == (twin != "modernbert")
+        assert isinstance(engine._core.model.body, FusedBody) == (base != "modernbert")
         params = greedy(mode="standard", max_tokens=length, ignore_eos=True)
         for prompt, output in zip(PROMPTS, engine.generate_batch(PROMPTS, params), strict=True):
             assert output.outputs[0].token_ids == plain_loop(model, prompt, length, **loop)
@@ -118,11 +118,11 @@ async def test_llada2_equals_the_plain_loop_with_and_without_editing(tmp_path, n
         assert [len(chunk.token_ids) for chunk in chunks if chunk.token_ids] == [8, 8, 5]
 
 
-@pytest.mark.parametrize("twin", ["qwen2", "qwen3"])
-def test_greedy_qwen_equals_generate(tmp_path, twin):
-    fields = stored(twin, f"{twin.title()}ForCausalLM", block_size=64)  # nanoGPT's context length
-    model = random_checkpoint(tmp_path / twin, twin, {}, fields)
-    with load(tmp_path / twin) as engine:
+@pytest.mark.parametrize("base", ["qwen2", "qwen3"])
+def test_greedy_qwen_equals_generate(tmp_path, base):
+    fields = stored(base, f"{base.title()}ForCausalLM", block_size=64)  # nanoGPT's context length
+    model = random_checkpoint(tmp_path / base, base, {}, fields)
+    with load(tmp_path / base) as engine:
         outputs = engine.generate_batch(PROMPTS, greedy(ignore_eos=True))
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         options = {"max_new_tokens": 16, "eos_token_id": None, "suppress_tokens": range(105, 112)}

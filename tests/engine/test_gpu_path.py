@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from dfastllm import DFastLLMConfig
-from dfastllm.engine.attention import varlen
-from dfastllm.engine.attention.looped import LoopedAttention
-from dfastllm.engine.attention.varlen import VarlenAttention
-from dfastllm.engine.models.model import build_twin
-from dfastllm.engine.tuning import warm_up
-from dfastllm.engine.tuning.lean import LeanBody
+from dfastllm.engine.kernels import varlen
+from dfastllm.engine.kernels.fused_layers import FusedBody
+from dfastllm.engine.kernels.plain import PlainAttention
+from dfastllm.engine.kernels.varlen import VarlenAttention
+from dfastllm.engine.models.model import build_module
+from dfastllm.engine.runner import warm_up
 from tests.engine.test_references import params_of
 from tests.support.cores import add, core_on, run, tokens_of
 from tests.support.tiny import TRAINED, greedy, reference
@@ -49,10 +49,10 @@ class Launches(TorchDispatchMode):
 
 def on_meta(model, kernel):
     config = type(model.module.config).from_dict(model.module.config.to_dict())
-    module = build_twin(model.family, config, torch.device("meta"), torch.bfloat16)
+    module = build_module(model.family, config, torch.device("meta"), torch.bfloat16)
     if any(name.endswith(".experts") for name, _ in module.named_modules()):
         module.set_experts_implementation("grouped_mm")
-    return replace(model, module=module, body=LeanBody(module), kernel=kernel)
+    return replace(model, module=module, body=FusedBody(module), kernel=kernel)
 
 
 def launches_of_two_steps(model, copies):
@@ -80,7 +80,7 @@ def test_a_step_has_one_transfer_and_as_many_launches_whatever_the_batch(engines
 
 
 def test_the_count_of_launches_notices_a_loop_over_sequences(llada):
-    model = on_meta(llada._core.model, LoopedAttention)
+    model = on_meta(llada._core.model, PlainAttention)
     few, many = (launches_of_two_steps(model, copies) for copies in (1, 2))
     assert len(many[0]) > len(few[0])
 
@@ -124,8 +124,8 @@ def ignoring_the_band(*args, **options):
     ("kernel", "expected", "reason"),
     [
         (documented_varlen, VarlenAttention, None),
-        (ignoring_the_band, LoopedAttention, "differs from the plain path"),
-        (varlen.varlen_attn, LoopedAttention, "CPU"),
+        (ignoring_the_band, PlainAttention, "differs from the plain path"),
+        (varlen.varlen_attn, PlainAttention, "CPU"),
     ],
 )
 def test_warm_up_takes_the_fused_kernel_only_if_it_is_right(

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm import GenerationError
-from dfastllm.engine.attention.kv_pool import KVPool, KVShape
+from dfastllm.engine.kv.pool import KVPool, KVShape
 from tests.support.checkpoints import copy_checkpoint, random_checkpoint
 from tests.support.cores import add, core_on, run, tokens_of
 from tests.support.tiny import TASKS, TRAINED, chat, greedy, slow
@@ -22,14 +22,14 @@ PLAIN = {"prefix_reuse": False, "max_tokens_per_pass": 10**6}
 def models(engines, tmp_path_factory):
     """A model of each attention pattern. The random ones make any wrong key change a token."""
     folder = tmp_path_factory.mktemp("models")
-    for name, twin, model_type, architecture in [
+    for name, base, model_type, architecture in [
         ("causal", "qwen2", "qwen2", "Qwen2ForCausalLM"),
         ("shifted", "qwen2", "Fast_dLLM_Qwen", "Fast_dLLM_QwenForCausalLM"),
         ("bd3lm", "llama", "a2d-llama", "A2DLlamaLMHeadModel"),
     ]:
         stored = {"model_type": model_type, "architectures": [architecture]}
         stored |= {"bd_size": 8} if name == "shifted" else {}
-        random_checkpoint(folder / name, twin, {"max_position_embeddings": 256}, stored)
+        random_checkpoint(folder / name, base, {"max_position_embeddings": 256}, stored)
     copy_checkpoint("tiny-llada2-moe", folder / "LLaDA2.1")
     return lambda name: engines(name if "tiny" in name else str(folder / name))._core.model
 

@@ -12,9 +12,9 @@ from dfastllm import DFastLLMConfig, DFastLLMEngine, EngineState, ModelLoadError
 from dfastllm.engine.models import hardware
 from dfastllm.engine.models.catalog import FAMILIES
 from dfastllm.engine.models.checkpoint import Checkpoint
-from dfastllm.engine.models.detection import detect_family, twin_config
+from dfastllm.engine.models.detection import base_config, detect_family
 from dfastllm.engine.models.loader import load_model
-from dfastllm.engine.models.model import build_twin
+from dfastllm.engine.models.model import build_module
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.models.weights import Placement
 from tests.support.checkpoints import copy_checkpoint
@@ -30,7 +30,7 @@ def load(folder, **settings):
 def test_a_full_size_model_builds_and_every_weight_finds_its_place(name):
     expected_family, billions, fields, weight_names = FULL_SIZE[name]
     family = detect_family(fields, name, None)
-    module = build_twin(family, twin_config(family, fields), torch.device("meta"), torch.bfloat16)
+    module = build_module(family, base_config(family, fields), torch.device("meta"), torch.bfloat16)
     assert family.name == expected_family
     assert module.num_parameters() / 1e9 == pytest.approx(billions, rel=0.01)
     assert module.config.rope_parameters["rope_theta"] == fields["rope_theta"]
@@ -102,7 +102,7 @@ def test_bad_settings_are_refused(settings, cause):
         load(LLADA, **settings)
 
 
-def test_the_name_decides_between_twins_and_the_flag_overrides(tmp_path, caplog):
+def test_the_name_decides_between_families_and_the_flag_overrides(tmp_path, caplog):
     folder = copy_checkpoint("tiny-bd3lm", tmp_path / "my-mdlm")
     with caplog.at_level(logging.INFO, "dfastllm"):
         assert load(folder).family.name == "a2d-mdlm"

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from dfastllm import SamplingParams
-from dfastllm.engine.attention.kv_pool import KVPool
-from dfastllm.engine.attention.segments import Grid, Segment
 from dfastllm.engine.core import EngineCore
+from dfastllm.engine.kernels.fused_layers import FusedBody
+from dfastllm.engine.kernels.segments import BlockMask, Segment
+from dfastllm.engine.kv.pool import KVPool
 from dfastllm.engine.models.family import Attention
 from dfastllm.engine.models.model import kv_shape
-from dfastllm.engine.tuning.lean import LeanBody
 from tests.support.tiny import RECORDED, TASKS, TRAINED, chat, greedy, is_right, reference
 
 CASES = [(name, case) for name in [*TRAINED, *RECORDED] for case in reference(name)["cases"]]
@@ -38,7 +38,9 @@ def params_of(case, **more):
 def test_a_case_alone_matches_in_tokens_and_in_the_order_of_commits(engines, name, case):
     engine = engines(name)
     core = EngineCore(engine._core.model, engine.config)
-    request = core.intake.prepare("case", case["messages"], params_of(case, ignore_eos=True))
+    request = core.input_processor.prepare(
+        "case", case["messages"], params_of(case, ignore_eos=True)
+    )
     core.scheduler.add(request)
     order = []
     while core.has_work:
@@ -76,13 +78,14 @@ def packed_logits(model, sequences, grids):
 @pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe", *WITH_LOGITS])
 def test_logits_match_alone_and_packed(engines, name):
     model, entries = engines(name)._core.model, reference(name)["forward"]
-    assert isinstance(model.body, LeanBody)
+    assert isinstance(model.body, FusedBody)
     # The makers pad an end-aligned prompt on the left; we shift the grid instead.
     is_padded = model.family.attention is Attention.END_ALIGNED
     pads = [is_padded * next(i for i, t in enumerate(e["input_ids"]) if t != PAD) for e in entries]
     sequences = [entry["input_ids"][pad:] for entry, pad in zip(entries, pads, strict=True)]
     grids = [
-        e["block_length"] and Grid(e["block_length"], p) for e, p in zip(entries, pads, strict=True)
+        e["block_length"] and BlockMask(e["block_length"], p)
+        for e, p in zip(entries, pads, strict=True)
     ]
     together = packed_logits(model, sequences, grids)
     for i, entry in enumerate(entries):

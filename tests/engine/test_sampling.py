@@ -12,10 +12,10 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from dfastllm import SamplingParams
 from dfastllm.engine.core import EngineCore
 from dfastllm.engine.decoding import rules
+from dfastllm.engine.decoding.config import resolve_decoding
 from dfastllm.engine.decoding.query import Penalties, Query
-from dfastllm.engine.decoding.recipe import resolve_recipe
-from dfastllm.engine.decoding.sampler import Sampler
 from dfastllm.engine.models.catalog import FAMILIES
+from dfastllm.engine.runner.sampler import Sampler
 from tests.support.tiny import TRAINED, chat, greedy, reference
 
 LOGITS = torch.tensor([2.0, 1.0, 0.5, 0.0, -1.0, -2.0, 1.5])
@@ -29,8 +29,8 @@ MIXED = [
 ]
 
 
-def recipe_of(family="llada", **fields):
-    return resolve_recipe(SamplingParams(**fields), FAMILIES[family], 32)
+def decoding_of(family="llada", **fields):
+    return resolve_decoding(SamplingParams(**fields), FAMILIES[family], 32)
 
 
 def sample(rows=1, family="llada", penalties=None, tile_logits=2**24, logits=LOGITS, **fields):
@@ -38,8 +38,8 @@ def sample(rows=1, family="llada", penalties=None, tile_logits=2**24, logits=LOG
     model = SimpleNamespace(
         vocab_size=7, banned_ids=(), stop_ids=(), device=torch.device("cpu"), logits=torch.clone
     )
-    recipe = recipe_of(family, **fields)
-    query = Query(list(range(rows)), SamplingParams(**fields), recipe, 5, penalties, None, False)
+    decoding = decoding_of(family, **fields)
+    query = Query(list(range(rows)), SamplingParams(**fields), decoding, 5, penalties, None, False)
     return Sampler(model, tile_logits).sample(logits.expand(rows, -1), [query])[0]
 
 
@@ -101,13 +101,15 @@ def test_confidence_and_scores_are_measured_as_each_family_does():
     ],
 )
 def test_the_commit_rules(fields, confidence, expected):
-    assert rules.choose(recipe_of(**fields), 1, 9, confidence, confidence, [False] * 9) == expected
+    assert (
+        rules.choose(decoding_of(**fields), 1, 9, confidence, confidence, [False] * 9) == expected
+    )
 
 
 def test_a_stop_token_waits_until_all_before_it_is_committed():
-    recipe, stops = recipe_of(), [False, False, True]
-    assert rules.choose(recipe, 1, 9, [0.3, 0.4, 0.99], [0.3, 0.4, 0.99], stops) == [1]
-    assert rules.choose(recipe, 1, 9, [0.95, 0.95, 0.99], [0.95, 0.95, 0.99], stops) == [0, 1, 2]
+    decoding, stops = decoding_of(), [False, False, True]
+    assert rules.choose(decoding, 1, 9, [0.3, 0.4, 0.99], [0.3, 0.4, 0.99], stops) == [1]
+    assert rules.choose(decoding, 1, 9, [0.95, 0.95, 0.99], [0.95, 0.95, 0.99], stops) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -166,7 +168,7 @@ def test_choices_seeds_and_unseeded_requests_differ(llada):
 def test_a_choice_can_be_saved_restored_and_rolled_back_at_any_step(engines, name, fields):
     core = EngineCore(engines(name)._core.model, engines(name).config)
     params = greedy(seed=4, max_tokens=12, block_length=8, cache="none", **fields)
-    request = core.intake.prepare("r", chat("shuffle 1234567"), params)
+    request = core.input_processor.prepare("r", chat("shuffle 1234567"), params)
 
     def run_on():
         core.scheduler.add(request)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dfastllm.engine.decoding.text import TextStream
+from dfastllm.engine.decoding.detokenizer import Detokenizer
 from tests.support.tiny import TRAINED, chat, greedy
 
 ALPHABET = "ab 한😀é"
@@ -22,7 +22,7 @@ def test_pieces_join_to_the_text_before_the_first_stop_and_never_show_half_a_cha
     split, stops
 ):
     text, tokens = split
-    expected, stream, pieces = text, TextStream(stops), []
+    expected, stream, pieces = text, Detokenizer(stops), []
     for count in range(1, len(tokens) + 1):
         so_far = b"".join(tokens[:count]).decode(errors="ignore")
         if found := [so_far.index(stop) for stop in stops if stop in so_far]:
@@ -40,20 +40,20 @@ def test_pieces_join_to_the_text_before_the_first_stop_and_never_show_half_a_cha
 
 
 def test_an_unfinished_character_at_the_end_is_dropped():
-    stream = TextStream([])
+    stream = Detokenizer([])
     stream.add("a한".encode()[:-1])
     stream.flush()
     assert stream.text == "a"
 
 
 def test_only_a_possible_start_of_a_stop_string_is_held_back():
-    stream = TextStream(["END"])
+    stream = Detokenizer(["END"])
     released = [(stream.add(token), stream.take_new_text())[1] for token in (b"xE", b"N", b"y")]
     assert released == ["x", "", "ENy"]
 
 
 def test_a_preview_hides_what_may_be_part_of_a_stop_string():
-    stream = TextStream(["END"])
+    stream = Detokenizer(["END"])
     stream.add(b"xE")
     assert stream.preview([None, b"D ok E", None, b"N", None, b"yENDz"]) == "░ ok ░░y"
 

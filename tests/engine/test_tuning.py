@@ -5,9 +5,9 @@ import torch
 from torch._dynamo.utils import counters
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine
+from dfastllm.engine.kernels import fused_layers, linear
 from dfastllm.engine.models.loader import load_model
-from dfastllm.engine.tuning import lean, linear
-from dfastllm.engine.tuning.compiled import CompiledBody
+from dfastllm.engine.runner.compiled import CompiledBody
 from tests.engine.test_references import packed_logits, params_of
 from tests.support.checkpoints import random_checkpoint
 from tests.support.cores import tokens_of
@@ -52,8 +52,8 @@ def test_a_layout_that_is_missing_or_wrong_cannot_win(monkeypatch, layout):
     assert linear.use_fastest_layout(torch.nn.Sequential(torch.nn.Linear(512, 512))) == "stock"
 
 
-def test_lean_layers_that_give_other_numbers_are_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(lean, "silu", lambda hidden, **_: hidden)
+def test_fused_layers_that_give_other_numbers_are_not_used(monkeypatch, caplog):
+    monkeypatch.setattr(fused_layers, "silu", lambda hidden, **_: hidden)
     with DFastLLMEngine(config()) as engine:
         check_reference_cases(engine)
     assert "the stock layers run" in caplog.text

@@ -241,7 +241,7 @@ def test_a_request_without_a_seed_draws_the_same_numbers_in_every_attempt(queue)
 def run_out_of_memory_above_three():
     import torch
 
-    from dfastllm.engine.passes.runner import Runner
+    from dfastllm.engine.runner.runner import Runner
 
     real_run = Runner.run
 

@@ -39,13 +39,13 @@ def copy_checkpoint(name, folder, **config_changes):
     return folder
 
 
-def random_checkpoint(folder, twin, twin_fields, stored_fields):
+def random_checkpoint(folder, base, base_fields, stored_fields):
     """Save a random stock model under another family's config, and return the stock model."""
-    is_encoder = twin == "modernbert"
-    fields = SIZES | ({} if is_encoder else DECODER) | twin_fields
+    is_encoder = base == "modernbert"
+    fields = SIZES | ({} if is_encoder else DECODER) | base_fields
     torch.manual_seed(0)
     auto_class = AutoModelForMaskedLM if is_encoder else AutoModelForCausalLM
-    model = auto_class.from_config(AutoConfig.for_model(twin, **fields)).eval()
+    model = auto_class.from_config(AutoConfig.for_model(base, **fields)).eval()
     folder.mkdir()
     weights = {}
     for name, tensor in model.state_dict().items():

@@ -9,7 +9,7 @@ def core_on(model, **settings):
 
 
 def add(core, prompt, params, **options):
-    request = core.intake.prepare("test", prompt, params, **options)
+    request = core.input_processor.prepare("test", prompt, params, **options)
     core.scheduler.add(request)
     return request
 

@@ -35,7 +35,7 @@ def slow(tokens=48, **fields):
 
 def is_trial(turns):
     """Whether a pass is the engine's own check of its device."""
-    return list(turns[0].choice.task.layout.prompt_ids) == [0]
+    return list(turns[0].choice.task.canvas.prompt_ids) == [0]
 
 
 def reference(name):

@@ -63,7 +63,7 @@ class WorkerProcess:
 
 def _main(arguments, log, step_seconds, poison, patch):
     from dfastllm.cli.root import main
-    from dfastllm.engine.passes.runner import Runner
+    from dfastllm.engine.runner.runner import Runner
 
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
@@ -74,7 +74,7 @@ def _main(arguments, log, step_seconds, poison, patch):
             time.sleep(step_seconds)
         for choice, *_ in turns if poison else ():
             table = choice.task.model.tokenizer.token_bytes
-            if POISON.encode() in b"".join(table[t] for t in choice.task.layout.prompt_ids):
+            if POISON.encode() in b"".join(table[t] for t in choice.task.canvas.prompt_ids):
                 _suffer(poison)
         return real_run(self, turns)
 

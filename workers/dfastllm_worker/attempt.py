@@ -91,7 +91,7 @@ class Attempt:
             self._deltas[delta.index] = earlier.then(delta) if earlier else delta
         if update.outcome is not None:
             self._end(update)
-        block_length = update.request.task.recipe.block_length
+        block_length = update.request.task.decoding.block_length
         save_at = block_length if block_length > 1 else _UNSAVED_TOKENS_WITHOUT_BLOCKS
         is_worth_saving = self._unsaved_tokens >= min(save_at, _MOST_UNSAVED_TOKENS)
         return self.is_over or bool(self._deltas) or is_worth_saving
@@ -137,7 +137,7 @@ def _build_request(claim: Claim, core: EngineCore) -> Request:
         message = _decode_shared(claim.shared).decode_row(claim.payload, can_chat=can_chat)
     else:
         message = wire.RequestMessage.decode(claim.payload)
-    request = core.intake.prepare(
+    request = core.input_processor.prepare(
         claim.request_id,
         message.prompt,
         message.params,

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from dfastllm.chunks import OPEN_MARK, Delta
+from dfastllm.engine.decoding.canvas import Canvas
+from dfastllm.engine.decoding.config import DecodingConfig
+from dfastllm.engine.decoding.detokenizer import Detokenizer
 from dfastllm.engine.decoding.draws import random_key
-from dfastllm.engine.decoding.layout import Layout
 from dfastllm.engine.decoding.matchers import Matcher
 from dfastllm.engine.decoding.query import Penalties
-from dfastllm.engine.decoding.recipe import Recipe
-from dfastllm.engine.decoding.text import TextStream
 from dfastllm.engine.models.model import Model
 from dfastllm.outputs import CompletionOutput, FinishReason, TokenLogprob, token_logprob
 from dfastllm.params import SamplingParams
@@ -27,8 +27,8 @@ class Task:
     Attributes:
         model: The model that runs it.
         params: As submitted.
-        recipe: The mode, resolved.
-        layout: The sequence and its blocks.
+        decoding: The mode, resolved.
+        canvas: The sequence and its blocks.
         seed: The request's own, or one drawn for it.
         stop_ids: Tokens that end a choice; under a grammar, only where the text is valid.
         stop_strings: Text that ends a choice.
@@ -37,8 +37,8 @@ class Task:
 
     model: Model
     params: SamplingParams
-    recipe: Recipe
-    layout: Layout
+    decoding: DecodingConfig
+    canvas: Canvas
     seed: int
     stop_ids: frozenset[int]
     stop_strings: Sequence[str]
@@ -58,21 +58,21 @@ class Choice:
     """
 
     def __init__(self, task: Task, index: int) -> None:
-        layout = task.layout
+        canvas = task.canvas
         self.task = task
         self.index = index
         self.key = random_key(task.seed, index)
-        masks = [task.model.mask_id or 0] * layout.length
-        self.tokens = np.array([*layout.prompt_ids, *masks, *layout.tail_ids], dtype=np.int64)
+        masks = [task.model.mask_id or 0] * canvas.length
+        self.tokens = np.array([*canvas.prompt_ids, *masks, *canvas.tail_ids], dtype=np.int64)
         self.grammar = task.grammar.fork() if task.grammar else None
         self.finish_reason: FinishReason | None = None
         self.step = self.passes = 0
         # None marks an open position. Ids cannot: a prompt may hold the mask token itself.
-        self._commits: list[Commit | None] = [None] * layout.length
+        self._commits: list[Commit | None] = [None] * canvas.length
         self._num_committed = 0
         self._num_final = 0
         self._counts: Counter[int] = Counter()
-        self._text = TextStream(task.stop_strings)
+        self._text = Detokenizer(task.stop_strings)
         self._open_block(0)
 
     def fork(self) -> "Choice":
@@ -98,14 +98,14 @@ class Choice:
         repeats = params.repetition_penalty != 1
         if not (repeats or params.presence_penalty or params.frequency_penalty):
             return None
-        counts = dict.fromkeys(self.task.layout.prompt_ids if repeats else (), 0)
+        counts = dict.fromkeys(self.task.canvas.prompt_ids if repeats else (), 0)
         # A diffusion model pads with stop tokens; counting those would forbid it to stop.
         counts.update((t, n) for t, n in self._counts.items() if n and t not in self.task.stop_ids)
         return Penalties(np.fromiter(counts, np.int64), np.fromiter(counts.values(), np.int64))
 
     def apply(self, commits: Sequence[Commit]) -> StepRecord:
         """Write one pass's tokens, and release whatever has become final."""
-        recipe, start = self.task.recipe, len(self.task.layout.prompt_ids)
+        decoding, start = self.task.decoding, len(self.task.canvas.prompt_ids)
         was_full = self._num_committed == self.block.stop
         for commit in commits:
             if (edited := self._commits[commit.offset]) is None:
@@ -118,11 +118,11 @@ class Choice:
         self.step += 1
         self.block_step += 1
 
-        if recipe.edit_threshold is None:
+        if decoding.edit_threshold is None:
             closed, settled = self._num_committed == self.block.stop, self.block.stop
         else:
             self._edit_passes += was_full
-            exhausted = self._edit_passes >= recipe.reference.max_edit_passes
+            exhausted = self._edit_passes >= decoding.defaults.max_edit_passes
             closed = was_full and (not commits or exhausted)
             settled = self.block.stop if closed else self.block.start
 
@@ -140,7 +140,7 @@ class Choice:
 
     def delta(self, record: StepRecord) -> Delta:
         """Describe, for a stream, the pass that has just been applied."""
-        total, finished = self.task.layout.max_tokens, self.finish_reason is not None
+        total, finished = self.task.canvas.max_tokens, self.finish_reason is not None
         preview, num_open = "", 0
         if not finished:
             end = min(self.block.stop, total)
@@ -169,8 +169,8 @@ class Choice:
         )
 
     def _open_block(self, offset: int) -> None:
-        self.block = self.task.layout.block_at(offset)
-        self.quotas = self.task.layout.quotas(self.block, self.key)
+        self.block = self.task.canvas.block_at(offset)
+        self.quotas = self.task.canvas.quotas(self.block, self.key)
         self.block_step = 0
         self._edit_passes = 0
 
@@ -182,7 +182,7 @@ class Choice:
             self._num_final += 1
             if self._ends_answer(token):
                 self.finish("stop")
-            elif self._num_final == self.task.layout.max_tokens:
+            elif self._num_final == self.task.canvas.max_tokens:
                 self.finish("length")
 
     def _ends_answer(self, token: int) -> bool:

@@ -12,24 +12,24 @@ from dfastllm.progress import Commit
 
 def ask(choice: Choice) -> Query:
     """Return the query for a choice's next pass. Nothing is changed."""
-    task, recipe = choice.task, choice.task.recipe
-    if recipe.edit_threshold is not None:
+    task, decoding = choice.task, choice.task.decoding
+    if decoding.edit_threshold is not None:
         offsets = list(choice.block)
     else:
         offsets = choice.open_offsets()
         if _opens_alone(choice):
             del offsets[1:]
-        elif recipe.order == "left_to_right":
+        elif decoding.order == "left_to_right":
             del offsets[_bounds(choice, len(offsets))[1] :]
     may_be_empty = choice.grammar is not None or task.params.suffix is not None
     return Query(
         offsets=offsets,
         params=task.params,
-        recipe=recipe,
+        decoding=decoding,
         step_key=random_key(choice.key, choice.step),
         penalties=choice.penalties(),
         allowed=choice.grammar.allowed(task.stop_ids) if choice.grammar else None,
-        guards_start=recipe.defer_stops and offsets[0] == 0 and not may_be_empty,
+        guards_start=decoding.defer_stops and offsets[0] == 0 and not may_be_empty,
     )
 
 
@@ -44,7 +44,7 @@ def decide(choice: Choice, query: Query, candidates: Candidates) -> list[Commit]
     current = [choice.token_at(offset) for offset in query.offsets]
     open_rows = [row for row, token in enumerate(current) if token is None]
     rows = _fill(choice, query, candidates, open_rows) if open_rows else []
-    if (edit_threshold := query.recipe.edit_threshold) is not None:
+    if (edit_threshold := query.decoding.edit_threshold) is not None:
         rows += [
             row
             for row, token in enumerate(current)
@@ -55,18 +55,18 @@ def decide(choice: Choice, query: Query, candidates: Candidates) -> list[Commit]
 
 
 def _fill(choice: Choice, query: Query, candidates: Candidates, rows: list[int]) -> list[int]:
-    task, recipe = choice.task, query.recipe
+    task, decoding = choice.task, query.decoding
     token_ids = [candidates.token_ids[row] for row in rows]
-    if recipe.order in ("random", "origin"):
+    if decoding.order in ("random", "origin"):
         scores = random_scores(query.step_key, len(rows))
     else:
         scores = [candidates.scores[row] for row in rows]
     chosen = rules.choose(
-        recipe,
+        decoding,
         *_bounds(choice, len(choice.open_offsets())),
         confidence=[candidates.confidence[row] for row in rows],
         score=scores,
-        is_deferred=[recipe.defer_stops and token in task.model.stop_ids for token in token_ids],
+        is_deferred=[decoding.defer_stops and token in task.model.stop_ids for token in token_ids],
     )
     if choice.grammar is not None:
         # The first token was drawn under the grammar's mask. The rest of the run is a draft.
@@ -77,22 +77,22 @@ def _fill(choice: Choice, query: Query, candidates: Candidates, rows: list[int])
 
 def _bounds(choice: Choice, num_open: int) -> tuple[int, int]:
     """Return the fewest and the most tokens that this pass commits."""
-    recipe, quotas, step = choice.task.recipe, choice.quotas, choice.block_step
+    decoding, quotas, step = choice.task.decoding, choice.quotas, choice.block_step
     quota, limit = quotas[min(step, len(quotas) - 1)], num_open
-    if recipe.threshold is None and recipe.factor is None:
+    if decoding.threshold is None and decoding.factor is None:
         limit = quota
-    elif recipe.steps is not None and recipe.reference.quota_is_cap:
+    elif decoding.steps is not None and decoding.defaults.quota_is_cap:
         num_filled = len(choice.block) - num_open
         quota, limit = 1, max(1, sum(quotas[: step + 1]) - num_filled)
-    return quota, min(limit, recipe.max_parallel_tokens or limit)
+    return quota, min(limit, decoding.max_parallel_tokens or limit)
 
 
 def _opens_alone(choice: Choice) -> bool:
     """Whether the makers' sampler takes this token from the previous block, before any other."""
-    task, grid = choice.task, choice.task.layout.grid
+    task, grid = choice.task, choice.task.canvas.grid
     if not (grid and task.model.family.shift and task.params.mode == "standard"):
         return False
-    position = len(task.layout.prompt_ids) + choice.block.start
+    position = len(task.canvas.prompt_ids) + choice.block.start
     return choice.block_step == 0 and grid.block_start(position) == position
 
 

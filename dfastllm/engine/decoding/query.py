@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dfastllm.engine.decoding.recipe import Recipe
+from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.params import SamplingParams
 
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot hold
@@ -25,7 +25,7 @@ class Query:
     Attributes:
         offsets: Places in the answer, in order.
         params: Temperature, filters, penalties and logprobs.
-        recipe: How confidence is measured.
+        decoding: How confidence is measured.
         step_key: Seeds this pass's draws.
         penalties: None if the request has none.
         allowed: The tokens that a grammar allows at the first offset, as bool [vocab].
@@ -34,7 +34,7 @@ class Query:
 
     offsets: list[int]
     params: SamplingParams
-    recipe: Recipe
+    decoding: DecodingConfig
     step_key: int
     penalties: Penalties | None
     allowed: np.ndarray | None

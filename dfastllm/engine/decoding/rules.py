@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from dfastllm.engine.decoding.recipe import Recipe
+from dfastllm.engine.decoding.config import DecodingConfig
 
 
 def choose(
-    recipe: Recipe,
+    decoding: DecodingConfig,
     quota: int,
     limit: int,
     confidence: Sequence[float],
@@ -16,7 +16,7 @@ def choose(
     """Return the indices to commit, in order: at least one, and at most `limit`.
 
     Args:
-        recipe: Gives the order, and the threshold or factor.
+        decoding: Gives the order, and the threshold or factor.
         quota: How many of the first in order are committed, however unsure.
         limit: The most to commit.
         confidence: Each candidate's probability.
@@ -24,12 +24,12 @@ def choose(
         is_deferred: Marks stop tokens that must wait until all before them are committed.
     """
     indices = range(len(confidence))
-    if recipe.order == "left_to_right":
-        return list(range(min(limit, max(quota, _sure_run(recipe, confidence)), len(indices))))
+    if decoding.order == "left_to_right":
+        return list(range(min(limit, max(quota, _sure_run(decoding, confidence)), len(indices))))
 
     ranked = sorted(indices, key=lambda i: (is_deferred[i], i if is_deferred[i] else -score[i]))
     by_confidence = sorted(indices, key=lambda i: -confidence[i])
-    sure = set(by_confidence[: _sure_run(recipe, [confidence[i] for i in by_confidence])])
+    sure = set(by_confidence[: _sure_run(decoding, [confidence[i] for i in by_confidence])])
     chosen = [i for rank, i in enumerate(ranked) if rank < quota or i in sure][:limit]
     run = leading_run(sorted(chosen))
     return sorted(i for i in chosen if i < run or not is_deferred[i])
@@ -40,13 +40,13 @@ def leading_run(indices: Sequence[int]) -> int:
     return next((count for count, index in enumerate(indices) if index != count), len(indices))
 
 
-def _sure_run(recipe: Recipe, confidence: Sequence[float]) -> int:
+def _sure_run(decoding: DecodingConfig, confidence: Sequence[float]) -> int:
     """Return how many leading candidates the threshold or the factor rule accepts together."""
     weakest = 1.0
     for count, value in enumerate(confidence):
         weakest = min(weakest, value)
         # The factor rule: n tokens are safe together while (n + 1) * (1 - weakest) <= factor.
-        needed = 1 - recipe.factor / (count + 2) if recipe.factor else recipe.threshold
+        needed = 1 - decoding.factor / (count + 2) if decoding.factor else decoding.threshold
         if needed is None or weakest < needed:
             return count
     return len(confidence)

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from dfastllm.engine.models.family import Attention, Family, Reference
+from dfastllm.engine.models.family import Attention, Family, FamilyDefaults
 
 _OFF = (False, None)
 
 LLADA = Family(
     name="llada",
-    twins={"llada": "llama"},
+    base_types={"llada": "llama"},
     architectures=("LLaDAModelLM",),
     config_requires={
         "block_type": ("llama",),
@@ -57,7 +57,7 @@ LLADA = Family(
 
 LLADA_MOE = Family(
     name="llada-moe",
-    twins={"llada": "qwen3_moe"},
+    base_types={"llada": "qwen3_moe"},
     architectures=("LLaDAMoEModel", "LLaDAMoEModelLM"),
     config_requires={
         "qk_layernorm": (True,),
@@ -77,7 +77,7 @@ LLADA_MOE = Family(
 
 LLADA2 = Family(
     name="llada2",
-    twins={"llada2_moe": "glm4_moe", "llada2_moe_veomni": "glm4_moe"},
+    base_types={"llada2_moe": "glm4_moe", "llada2_moe_veomni": "glm4_moe"},
     architectures=("LLaDA2MoeModelLM",),
     attention=Attention.GRID,
     config_requires={
@@ -107,25 +107,25 @@ LLADA2 = Family(
     ),
     mask_token="<|mask|>",
     stop_tokens=("<|role_end|>",),
-    reference=Reference(threshold=0.95, tempered=True),
+    defaults=FamilyDefaults(threshold=0.95, tempered=True),
 )
 
 LLADA2_1 = replace(
     LLADA2,
     name="llada2.1",
     name_pattern=r"llada-?2[._]1",
-    reference=Reference(threshold=0.7, tempered=True, edit_threshold=0.5),
+    defaults=FamilyDefaults(threshold=0.7, tempered=True, edit_threshold=0.5),
 )
 
 DREAM = Family(
     name="dream",
-    twins={"Dream": "qwen2"},
+    base_types={"Dream": "qwen2"},
     architectures=("DreamModel",),  # DreamForCausalLM is Dream-Reasoner: block-causal, unshifted
     shift=1,
     config_requires={"use_mrope": _OFF},
     mask_token="<|mask|>",
     stop_tokens=("<|im_end|>", "<|dlm_pad|>"),
-    reference=Reference(
+    defaults=FamilyDefaults(
         schedule="dream",
         block_length=None,
         remasking="entropy",
@@ -137,34 +137,34 @@ DREAM = Family(
 
 SDAR = Family(
     name="sdar",
-    twins={"sdar": "qwen3", "sdar_moe": "qwen3_moe"},
+    base_types={"sdar": "qwen3", "sdar_moe": "qwen3_moe"},
     architectures=("SDARForCausalLM", "SDARMoeForCausalLM"),
     attention=Attention.GRID,
     mask_token="<|MASK|>",
     stop_tokens=("<|im_end|>",),
-    reference=Reference(block_length=4, threshold=0.85, tempered=True),
+    defaults=FamilyDefaults(block_length=4, threshold=0.85, tempered=True),
 )
 
 FAST_DLLM_V2 = Family(
     name="fast-dllm-v2",
-    twins={"Fast_dLLM_Qwen": "qwen2"},
+    base_types={"Fast_dLLM_Qwen": "qwen2"},
     architectures=("Fast_dLLM_QwenForCausalLM",),
     attention=Attention.GRID,
     shift=1,
     config_renames={"bd_size": "block_size"},
     mask_id=151665,
     stop_tokens=("<|im_end|>",),
-    reference=Reference(sub_block_length=8, threshold=0.95, tempered=True),
+    defaults=FamilyDefaults(sub_block_length=8, threshold=0.95, tempered=True),
 )
 
 A2D_MDLM = Family(
     name="a2d-mdlm",
-    twins={"a2d-qwen3": "qwen3", "a2d-qwen2": "qwen2", "a2d-llama": "llama"},
+    base_types={"a2d-qwen3": "qwen3", "a2d-qwen2": "qwen2", "a2d-llama": "llama"},
     name_pattern="mdlm",
     mask_token="<|mask|>",
     stop_tokens=("<|im_end|>", "<|eot_id|>", "<|endoftext|>"),
     template_options={"enable_thinking": False},
-    reference=Reference(schedule="linear"),
+    defaults=FamilyDefaults(schedule="linear"),
 )
 
 A2D_BD3LM = replace(
@@ -173,7 +173,7 @@ A2D_BD3LM = replace(
 
 MASKED_LM = Family(
     name="masked-lm",
-    twins={"modernbert": "modernbert", "bert": "bert", "roberta": "roberta"},
+    base_types={"modernbert": "modernbert", "bert": "bert", "roberta": "roberta"},
     config_requires={"position_embedding_type": ("absolute",), "is_decoder": _OFF},
     weight_renames=((r"\.gamma$", ".weight"), (r"\.beta$", ".bias")),
     encoder=True,
@@ -182,7 +182,7 @@ MASKED_LM = Family(
 MODERNBERT_CHAT = replace(
     MASKED_LM,
     name="modernbert-chat",
-    twins={"modernbert": "modernbert"},
+    base_types={"modernbert": "modernbert"},
     name_pattern=r"(\b|_)chat(\b|_)",
     stop_tokens=("[PAD]",),
     stop_strings=("\n[/Answer]", "[/Answer]"),
@@ -194,12 +194,12 @@ MODERNBERT_CHAT = replace(
         "{% endfor %}"
         "{{ '[Answer]\\n' if add_generation_prompt else '' }}"
     ),
-    reference=Reference(schedule="linear"),
+    defaults=FamilyDefaults(schedule="linear"),
 )
 
 AUTOREGRESSIVE = Family(
     name="autoregressive",
-    twins={name: name for name in ("llama", "qwen2", "qwen3", "qwen3_moe", "gpt2")},
+    base_types={name: name for name in ("llama", "qwen2", "qwen3", "qwen3_moe", "gpt2")},
     architectures=(
         "LlamaForCausalLM",
         "Qwen2ForCausalLM",
@@ -211,7 +211,7 @@ AUTOREGRESSIVE = Family(
     shift=1,
     config_overrides={"pad_token_id": None},  # or GPT-2 waits for the device, to look for padding
     weight_renames=((r"^(h|wte|wpe|ln_f)\.", r"transformer.\1."),),
-    reference=Reference(block_length=1),
+    defaults=FamilyDefaults(block_length=1),
 )
 
 FAMILIES = {

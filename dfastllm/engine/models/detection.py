@@ -1,4 +1,4 @@
-"""Tell a checkpoint's family, and translate its config for the family's twin."""
+"""Tell a checkpoint's family, and translate its config for the family's base architecture."""
 
 import logging
 import re
@@ -21,7 +21,7 @@ _ALWAYS_REQUIRED: dict[str, tuple[Any, ...]] = {
 }
 # The other types depend on the longest position in a pass, and so on a request's batch mates.
 _STATIC_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
-_NOT_FOR_THE_TWIN = (
+_NOT_FOR_THE_BASE = (
     "model_type",
     "architectures",
     "auto_map",
@@ -37,7 +37,7 @@ def detect_family(config: Mapping[str, Any], checkpoint_name: str, override: str
     if override is not None:
         if override not in FAMILIES:
             raise ModelLoadError(f"there is no family {override!r}. {_SUPPORTED}")
-        if model_type not in FAMILIES[override].twins:
+        if model_type not in FAMILIES[override].base_types:
             raise ModelLoadError(f"family {override} cannot run model_type {model_type!r}")
         return FAMILIES[override]
 
@@ -45,7 +45,7 @@ def detect_family(config: Mapping[str, Any], checkpoint_name: str, override: str
     candidates = [
         family
         for family in FAMILIES.values()
-        if model_type in family.twins
+        if model_type in family.base_types
         and (not family.architectures or architecture in family.architectures)
     ]
     if not candidates:
@@ -75,8 +75,8 @@ def _choose_by_name(candidates: list[Family], name: str) -> Family:
     return matches[0]
 
 
-def twin_config(family: Family, config: Mapping[str, Any]) -> PreTrainedConfig:
-    """Return the twin's config, refusing any option that the twin would get wrong."""
+def base_config(family: Family, config: Mapping[str, Any]) -> PreTrainedConfig:
+    """Return the base architecture's config, refusing any option that it would get wrong."""
     for name, allowed in {**_ALWAYS_REQUIRED, **family.config_requires}.items():
         value = config.get(name, allowed[0])
         # A list is a setting for each layer.
@@ -93,10 +93,10 @@ def twin_config(family: Family, config: Mapping[str, Any]) -> PreTrainedConfig:
             f"can be batched. {_SUPPORTED}"
         )
 
-    fields = {name: value for name, value in config.items() if name not in _NOT_FOR_THE_TWIN}
+    fields = {name: value for name, value in config.items() if name not in _NOT_FOR_THE_BASE}
     for theirs, ours in family.config_renames.items():
         if (value := fields.pop(theirs, None)) is not None:
             fields[ours] = value
     fields.update(family.config_overrides, use_cache=False)
-    twin: PreTrainedConfig = AutoConfig.for_model(family.twins[config["model_type"]], **fields)
-    return twin
+    base: PreTrainedConfig = AutoConfig.for_model(family.base_types[config["model_type"]], **fields)
+    return base

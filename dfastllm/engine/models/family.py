@@ -18,7 +18,7 @@ class Attention(Enum):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reference:
+class FamilyDefaults:
     """The makers' own sampler, which `standard` mode reproduces.
 
     Attributes:
@@ -48,18 +48,18 @@ class Reference:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """How to run a kind of checkpoint on its stock transformers twin.
+    """How to run a kind of checkpoint on its stock transformers architecture.
 
     Attributes:
         name: What `--family` takes.
-        twins: The twin's `model_type`, by the checkpoint's.
+        base_types: The base architecture's `model_type`, by the checkpoint's.
         architectures: The `architectures` entries that belong here; empty accepts any.
         name_pattern: Tells this family, by the checkpoint's name, from one with the same files.
         attention: The attention pattern.
         shift: 1 if position i is predicted by output row i - 1.
         config_requires: Config fields that, where present, must have one of these values.
-        config_renames: The twin's config fields, by the checkpoint's.
-        config_overrides: Fields set on the twin's config whatever the checkpoint says.
+        config_renames: The base architecture's config fields, by the checkpoint's.
+        config_overrides: Fields set on the base architecture's config whatever the checkpoint says.
         weight_renames: Regular expressions and replacements, applied in order.
         mask_token: The mask's text, for checkpoints whose files do not give its id.
         mask_id: The mask's id, as the last resort.
@@ -68,11 +68,11 @@ class Family:
         encoder: Text is framed by separators, and special tokens are never generated.
         chat_template: Used if the tokenizer has none.
         template_options: Variables for the chat template.
-        reference: The makers' sampler.
+        defaults: The makers' sampler.
     """
 
     name: str
-    twins: Mapping[str, str]
+    base_types: Mapping[str, str]
     architectures: tuple[str, ...] = ()
     name_pattern: str | None = None
     attention: Attention = Attention.FULL
@@ -88,4 +88,4 @@ class Family:
     encoder: bool = False
     chat_template: str | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
-    reference: Reference = Reference()
+    defaults: FamilyDefaults = FamilyDefaults()

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from dfastllm.engine.models.checkpoint import Checkpoint
-from dfastllm.engine.models.detection import detect_family, twin_config
+from dfastllm.engine.models.detection import base_config, detect_family
 from dfastllm.engine.models.family import Attention, Family
 from dfastllm.engine.models.hardware import SMALLEST_BUDGET, check_fit, pick_device, pick_dtype
-from dfastllm.engine.models.model import Model, build_twin, kv_shape, stock_body
+from dfastllm.engine.models.model import Model, build_module, kv_shape, stock_body
 from dfastllm.engine.models.quantization import Quantizer, quantizable
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.models.weights import load_weights
@@ -57,10 +57,10 @@ def _load(
         torch.set_num_threads(config.threads)
     device = pick_device(config.device)
     dtype = pick_dtype(config.dtype, device)
-    twin = twin_config(family, fields)
+    base = base_config(family, fields)
 
     # Everything that can refuse the model comes before the download of its weights.
-    outline = build_twin(family, twin, torch.device("meta"), dtype)
+    outline = build_module(family, base, torch.device("meta"), dtype)
     weight_bytes = sum(weight.nbytes for weight in outline.parameters())
     if config.quantization:
         require_extra("int8")
@@ -68,25 +68,25 @@ def _load(
             getattr(*p).numel() for p in quantizable(outline)
         )
     cache_tokens = config.max_tokens_per_batch or SMALLEST_BUDGET
-    cache_bytes = kv_shape(twin).bytes_per_token(dtype) * cache_tokens
+    cache_bytes = kv_shape(base).bytes_per_token(dtype) * cache_tokens
     check_fit(weight_bytes, cache_bytes, device, dtype, is_quantized=bool(config.quantization))
     tokenizer = Tokenizer(Checkpoint(config.tokenizer) if config.tokenizer else checkpoint, family)
-    mask_id = _mask_id(family, fields, tokenizer, twin.vocab_size)
+    mask_id = _mask_id(family, fields, tokenizer, base.vocab_size)
     stop_ids = _stop_ids(
         family, [fields, checkpoint.read_json("generation_config.json")], tokenizer
     )
-    banned_ids = set(range(tokenizer.size, twin.vocab_size))
+    banned_ids = set(range(tokenizer.size, base.vocab_size))
     banned_ids |= tokenizer.special_ids - stop_ids if family.encoder else set()
     banned_ids |= set() if mask_id is None else {mask_id}
 
     files = checkpoint.weight_files()
     if config.quantization:
         # Built on the host, which commits no memory for a weight until it is read.
-        module = build_twin(family, twin, torch.device("cpu"), dtype)
+        module = build_module(family, base, torch.device("cpu"), dtype)
         digest = load_weights(module, family, files, Quantizer(module, device))
         torch.nn.Module.to(module, device)
     else:
-        module = build_twin(family, twin, device, dtype)
+        module = build_module(family, base, device, dtype)
         digest = load_weights(module, family, files)
     identity = hashlib.sha256(f"{family.name} {digest}".encode())
     identity.update(b"\0".join(tokenizer.token_bytes))
@@ -99,8 +99,8 @@ def _load(
         body=stock_body(module),
         tokenizer=tokenizer,
         mask_id=mask_id,
-        stop_ids=frozenset(i for i in stop_ids if i < twin.vocab_size),
-        banned_ids=frozenset(i for i in banned_ids if i < twin.vocab_size),
+        stop_ids=frozenset(i for i in stop_ids if i < base.vocab_size),
+        banned_ids=frozenset(i for i in banned_ids if i < base.vocab_size),
     )
 
 

@@ -1,4 +1,4 @@
-"""A loaded model: the stock twin, split into its body and its head."""
+"""A loaded model: the stock model, split into its body and its head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,10 +15,10 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
-from dfastllm.engine.attention.kv_pool import KVPool, KVShape
-from dfastllm.engine.attention.looped import LoopedAttention
-from dfastllm.engine.attention.packed import IMPLEMENTATION, PackedBatch, current_batch
-from dfastllm.engine.attention.segments import Kernel, Segment
+from dfastllm.engine.kernels.attention import IMPLEMENTATION, PackedBatch, current_batch
+from dfastllm.engine.kernels.plain import PlainAttention
+from dfastllm.engine.kernels.segments import Kernel, Segment
+from dfastllm.engine.kv.pool import KVPool, KVShape
 from dfastllm.engine.models.family import Attention, Family
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.transfer import upload
@@ -29,7 +29,7 @@ _HEAD_MODULES = {"modernbert": ("head", "decoder"), "bert": ("cls",)}
 Body: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-def build_twin(
+def build_module(
     family: Family, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
 ) -> PreTrainedModel:
     """Build the stock model with our attention and uninitialised weights."""
@@ -75,7 +75,7 @@ class Model:
         name: The hub id or folder that was asked for.
         fingerprint: The same for the same checkpoint, wherever it lies and whatever the dtype.
         family: Its family.
-        module: The stock twin.
+        module: The stock model.
         body: Runs its layers.
         kernel: Computes their attention.
         tokenizer: Its tokenizer.
@@ -89,7 +89,7 @@ class Model:
     family: Family
     module: PreTrainedModel
     body: Body
-    kernel: type[Kernel] = LoopedAttention
+    kernel: type[Kernel] = PlainAttention
     tokenizer: Tokenizer
     mask_id: int | None
     stop_ids: frozenset[int]
@@ -126,7 +126,7 @@ class Model:
         # Elsewhere `block_size` can mean anything, such as the context length.
         has_blocks = self.family.attention in (Attention.GRID, Attention.END_ALIGNED)
         trained = getattr(self.module.config, "block_size", None) if has_blocks else None
-        return trained or self.family.reference.block_length
+        return trained or self.family.defaults.block_length
 
     def hidden_states(
         self,

@@ -1,4 +1,4 @@
-"""Copy a checkpoint's tensors into their places in the twin, a few rows at a time."""
+"""Copy a checkpoint's tensors into their places in the model, a few rows at a time."""
 
 import hashlib
 import re
@@ -24,7 +24,7 @@ _COPY_ELEMENTS = 2**22
 
 
 class Placement:
-    """Maps a checkpoint's weight names to the twin's memory, and notices what is left out."""
+    """Maps a checkpoint's weight names to the model's memory, and notices what is left out."""
 
     def __init__(self, module: PreTrainedModel, family: Family) -> None:
         self._renames = family.weight_renames
@@ -48,7 +48,7 @@ class Placement:
         return [(whole, view.detach()) for whole, view in places]
 
     def check_complete(self) -> None:
-        """Raise if any of the twin's weights has not been claimed in full."""
+        """Raise if any of the model's weights has not been claimed in full."""
         missing = [name for name, t in self._tensors.items() if self._filled[id(t)] < t.numel()]
         if missing:
             raise ModelLoadError(f"it lacks {len(missing)} weights, such as {missing[0]}")

@@ -3,10 +3,10 @@
 import secrets
 from collections.abc import Sequence
 
+from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.choice import Task
+from dfastllm.engine.decoding.config import resolve_decoding
 from dfastllm.engine.decoding.grammar import GrammarCompiler
-from dfastllm.engine.decoding.layout import Layout
-from dfastllm.engine.decoding.recipe import resolve_recipe
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.request import Request
 from dfastllm.errors import DFastLLMError, ValidationError
@@ -17,7 +17,7 @@ from dfastllm.validation import DEFAULT_PRIORITY, check_priority, invalid
 _SAMPLE_CHARACTERS = 2**16
 
 
-class Intake:
+class InputProcessor:
     """Prepares requests. It may be slow, so it runs on the caller's thread."""
 
     def __init__(self, model: Model, max_tokens_per_batch: int) -> None:
@@ -58,7 +58,7 @@ class Intake:
 
     def _task(self, prompt: CleanPrompt, params: SamplingParams, seed: int) -> Task:
         model, family = self._model, self._model.family
-        recipe = resolve_recipe(params, family, model.block_length)
+        decoding = resolve_decoding(params, family, model.block_length)
         self._refuse_huge_text(prompt, params.suffix)
         prompt_ids, closing_ids = model.tokenizer.encode_prompt(prompt)
         if not prompt_ids:
@@ -66,13 +66,13 @@ class Intake:
         suffix_ids = model.tokenizer.encode(params.suffix) if params.suffix else []
         self._check_ids("prompt", prompt_ids + suffix_ids)
         self._check_ids("stop_token_ids", params.stop_token_ids)
-        layout = Layout(
+        canvas = Canvas(
             prompt_ids,
             suffix_ids + closing_ids,
             params.max_tokens,
             model.context_length,
             family.attention,
-            recipe,
+            decoding,
         )
         grammar = self._grammars.compile(params)
         stop_ids = model.stop_ids.union(params.stop_token_ids)
@@ -82,8 +82,8 @@ class Intake:
         return Task(
             model=model,
             params=params,
-            recipe=recipe,
-            layout=layout,
+            decoding=decoding,
+            canvas=canvas,
             seed=seed,
             stop_ids=frozenset() if params.ignore_eos else stop_ids,
             stop_strings=[*params.stop, *(family.stop_strings if plain_ending else ())],

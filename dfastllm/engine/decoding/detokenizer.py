@@ -10,7 +10,7 @@ from dfastllm.chunks import OPEN_MARK
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class TextStream:
+class Detokenizer:
     """Decodes tokens one by one, and releases text and tokens once they are safe to send.
 
     It holds back the bytes of an unfinished character, and text that may begin a stop string.
@@ -31,7 +31,7 @@ class TextStream:
         """All text released so far."""
         return "".join(self._pieces)
 
-    def fork(self) -> "TextStream":
+    def fork(self) -> "Detokenizer":
         """Return an independent copy."""
         other = copy(self)
         other._decoder, other._pieces = copy(self._decoder), self._pieces.copy()

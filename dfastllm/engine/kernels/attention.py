@@ -9,8 +9,8 @@ import torch
 from torch.nn.functional import pad
 from transformers import AttentionInterface
 
-from dfastllm.engine.attention.kv_pool import KVPool
-from dfastllm.engine.attention.segments import Kernel, Segment
+from dfastllm.engine.kernels.segments import Kernel, Segment
+from dfastllm.engine.kv.pool import KVPool
 from dfastllm.engine.transfer import upload
 
 IMPLEMENTATION = "dfastllm_packed"

@@ -13,8 +13,8 @@ import numpy as np
 from dfastllm.engine.decoding import denoiser
 from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.decoding.query import Answer
-from dfastllm.engine.passes.caches import Caches
-from dfastllm.engine.passes.feeds import Feed, Plan, Turn
+from dfastllm.engine.kv.cache import Caches
+from dfastllm.engine.runner.feeds import Feed, Plan, Turn
 
 
 def add_drafts(feeds: list[Feed], caches: Caches, depth: int, room: int) -> None:

@@ -6,11 +6,11 @@ from typing import Protocol
 
 import torch
 
-from dfastllm.engine.attention.kv_pool import Extent
+from dfastllm.engine.kv.pool import Extent
 
 
 @dataclass(frozen=True, slots=True)
-class Grid:
+class BlockMask:
     """Block-causal attention: i sees j unless j is in a later block. Size 1 is causal."""
 
     size: int
@@ -38,7 +38,7 @@ class Segment:
 
     fed: range
     visible: int
-    grid: Grid | None
+    grid: BlockMask | None
     extent: Extent
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-from dfastllm.engine.models.family import Attention, Family, Reference
+from dfastllm.engine.models.family import Attention, Family, FamilyDefaults
 from dfastllm.errors import ValidationError
 from dfastllm.params import Cache, Mode, Remasking, SamplingParams
 
@@ -30,11 +30,11 @@ _PRESETS: dict[Mode, _Preset] = {
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Recipe:
+class DecodingConfig:
     """How one request is decoded.
 
     Attributes:
-        reference: The family's own sampler.
+        defaults: The family's own sampler.
         block_length: Tokens finished at a time.
         steps: Passes for `max_tokens` tokens; None for a quota of one token a pass.
         order: Which positions fill the quota.
@@ -47,7 +47,7 @@ class Recipe:
         edit_threshold: Tokens of the open block give way to others this confident.
     """
 
-    reference: Reference
+    defaults: FamilyDefaults
     block_length: int
     steps: int | None
     order: Order
@@ -60,23 +60,25 @@ class Recipe:
     edit_threshold: float | None
 
 
-def resolve_recipe(params: SamplingParams, family: Family, model_block: int | None) -> Recipe:
+def resolve_decoding(
+    params: SamplingParams, family: Family, model_block: int | None
+) -> DecodingConfig:
     """Combine a request's mode and overrides with the family's defaults."""
     _check_applicable(params, family)
-    preset, reference = _PRESETS[params.mode], family.reference
+    preset, defaults = _PRESETS[params.mode], family.defaults
     standard = params.mode == "standard" or family.attention is Attention.CAUSAL
     fixed_schedule = params.steps is not None and params.confidence_threshold is None
     as_makers = standard or fixed_schedule
 
     threshold, factor = params.confidence_threshold, None
     if threshold is None and not fixed_schedule:
-        threshold = reference.threshold if standard else preset.threshold
+        threshold = defaults.threshold if standard else preset.threshold
         factor = None if standard else preset.factor
     steps = params.steps
     if steps is None and threshold is None and factor is None:
         steps = params.max_tokens
 
-    order: Order = reference.remasking if as_makers else "low_confidence"
+    order: Order = defaults.remasking if as_makers else "low_confidence"
     if params.mode == "streaming" or params.grammar_field:
         order = "left_to_right"
 
@@ -88,8 +90,8 @@ def resolve_recipe(params: SamplingParams, family: Family, model_block: int | No
 
     # A grammar has checked the tokens where they stand, and a fixed schedule has no spare pass.
     may_edit = not (params.grammar_field or fixed_schedule or params.mode == "streaming")
-    return Recipe(
-        reference=reference,
+    return DecodingConfig(
+        defaults=defaults,
         block_length=block_length,
         steps=steps,
         order=params.remasking or order,
@@ -97,9 +99,9 @@ def resolve_recipe(params: SamplingParams, family: Family, model_block: int | No
         factor=factor,
         max_parallel_tokens=params.max_parallel_tokens or preset.max_parallel_tokens,
         cache=params.cache or _default_cache(preset, family),
-        tempered=reference.tempered and as_makers,
+        tempered=defaults.tempered and as_makers,
         defer_stops=not as_makers and params.confidence_threshold is None,
-        edit_threshold=reference.edit_threshold if may_edit else None,
+        edit_threshold=defaults.edit_threshold if may_edit else None,
     )
 
 

@@ -2,14 +2,14 @@
 
 from typing import Protocol
 
-from dfastllm.engine.attention.segments import Grid
+from dfastllm.engine.kernels.segments import BlockMask
 from dfastllm.params import Cache
 
 _VICINITY = 16
 _VICINITY_REFRESH_PASSES = 8
 
 
-class Window(Protocol):
+class CachePolicy(Protocol):
     """One sequence's policy. All ranges are positions."""
 
     @property
@@ -26,7 +26,7 @@ class Window(Protocol):
         """Note that the planned pass has run. A pass that failed can be planned again."""
 
 
-class FullAttentionWindow:
+class FullAttentionPolicy:
     """A block's first pass runs everything; later ones reuse stale keys and values."""
 
     def __init__(self, cache: Cache, total_length: int, shift: int) -> None:
@@ -38,7 +38,7 @@ class FullAttentionWindow:
         self.num_stored = 0 if cache == "none" else total_length
 
     def plan(self, block: range, rows: range) -> tuple[range, int]:
-        """See `Window`."""
+        """See `CachePolicy`."""
         total = len(self._everything)
         if self._needs_refresh(block):
             return self._everything, total
@@ -47,11 +47,11 @@ class FullAttentionWindow:
         return range(max(0, block.start - max(margin, self._shift)), min(end, total)), total
 
     def leading_piece(self, fed: range, room: int, before: int) -> range:
-        """See `Window`."""
+        """See `CachePolicy`."""
         return range(0)
 
     def advance(self, block: range, fed: range) -> None:
-        """See `Window`."""
+        """See `CachePolicy`."""
         if self._needs_refresh(block):
             self._passes_since_refresh = 0
         self._passes_since_refresh += 1
@@ -64,28 +64,30 @@ class FullAttentionWindow:
         return self._cache == "none" or block != self._block or is_due
 
 
-class BlockCausalWindow:
+class BlockCausalPolicy:
     """The exact cache. A finished block is fed once more, with the next block's first pass."""
 
-    def __init__(self, grid: Grid, total_length: int, num_stored: int, *, cached: bool) -> None:
+    def __init__(
+        self, grid: BlockMask, total_length: int, num_stored: int, *, cached: bool
+    ) -> None:
         self._grid = grid
         self._total_length = total_length
         self._cached = cached
         self.num_stored = num_stored
 
     def plan(self, block: range, rows: range) -> tuple[range, int]:
-        """See `Window`."""
+        """See `CachePolicy`."""
         end = min(self._grid.block_end(rows[-1]), self._total_length)
         return range(min(self.num_stored, rows.start), end), end
 
     def leading_piece(self, fed: range, room: int, before: int) -> range:
-        """See `Window`."""
+        """See `CachePolicy`."""
         end = max(fed.start + room, self._grid.block_end(fed.start))
         end = self._grid.block_start(min(end, before))
         return range(fed.start, end) if self._cached and end > self.num_stored else range(0)
 
     def advance(self, block: range, fed: range) -> None:
-        """See `Window`."""
+        """See `CachePolicy`."""
         if self._cached:
             # The open block's keys and values were computed from masks.
             self.num_stored = min(self._grid.block_start(block.start), fed.stop)

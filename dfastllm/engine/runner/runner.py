@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from dfastllm.engine.attention.kv_pool import KVPool
 from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.decoding.query import Answer
-from dfastllm.engine.decoding.sampler import Sampler
+from dfastllm.engine.kv.cache import Caches
+from dfastllm.engine.kv.pool import KVPool
 from dfastllm.engine.models.model import Model, kv_shape
-from dfastllm.engine.passes.caches import Caches
-from dfastllm.engine.passes.feeds import Feed, Plan, Turn, fill_pass
-from dfastllm.engine.passes.speculation import add_drafts, confirmed_drafts
+from dfastllm.engine.runner.feeds import Feed, Plan, Turn, fill_pass
+from dfastllm.engine.runner.sampler import Sampler
+from dfastllm.engine.runner.speculation import add_drafts, confirmed_drafts
 
 Answers = dict[Choice, list[Answer]]
 

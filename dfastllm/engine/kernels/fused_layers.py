@@ -7,20 +7,20 @@ import torch
 from torch.nn.functional import rms_norm, silu
 from transformers import PreTrainedModel
 
-from dfastllm.engine.attention.packed import current_batch
+from dfastllm.engine.kernels.attention import current_batch
 
 # Their layers are all: norm, attention, residual, norm, MLP or experts, residual.
-_TWINS = frozenset({"llama", "qwen2", "qwen3", "qwen3_moe", "glm4_moe"})
+_BASE_TYPES = frozenset({"llama", "qwen2", "qwen3", "qwen3_moe", "glm4_moe"})
 
 Rotation = Callable[[torch.Tensor], torch.Tensor]
 
 
-def has_lean_body(module: PreTrainedModel) -> bool:
-    """Return whether `LeanBody` knows a model's layers."""
-    return module.config.model_type in _TWINS and module.config.hidden_act == "silu"
+def has_fused_body(module: PreTrainedModel) -> bool:
+    """Return whether `FusedBody` knows a model's layers."""
+    return module.config.model_type in _BASE_TYPES and module.config.hidden_act == "silu"
 
 
-class LeanBody:
+class FusedBody:
     """See `Body`. It works in place, and the last layer finishes only the rows that are read."""
 
     def __init__(self, module: PreTrainedModel) -> None:

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
-from dfastllm.engine.attention.kv_pool import Extent, KVPool
-from dfastllm.engine.attention.looped import LoopedAttention
-from dfastllm.engine.attention.segments import Grid, Kernel, Segment
-from dfastllm.engine.attention.varlen import VarlenAttention
+from dfastllm.engine.kernels.fused_layers import FusedBody, has_fused_body
+from dfastllm.engine.kernels.linear import use_fastest_layout
+from dfastllm.engine.kernels.plain import PlainAttention
+from dfastllm.engine.kernels.segments import BlockMask, Kernel, Segment
+from dfastllm.engine.kernels.varlen import VarlenAttention
+from dfastllm.engine.kv.pool import Extent, KVPool
 from dfastllm.engine.models.model import Model, kv_shape
-from dfastllm.engine.tuning.compiled import BUCKETS, CompiledBody
-from dfastllm.engine.tuning.lean import LeanBody, has_lean_body
-from dfastllm.engine.tuning.linear import use_fastest_layout
+from dfastllm.engine.runner.compiled import BUCKETS, CompiledBody
 from dfastllm.errors import describe
 from dfastllm.settings import DFastLLMConfig
 
@@ -27,11 +27,11 @@ _TOLERANCE = 0.05  # of a row's length; rounding in bfloat16 stays well below it
 _GRAPH_WARM_UP_RUNS = 3  # a CUDA graph is run, then recorded, then replayed
 
 # Each pattern that the fused kernel lays out differently: (fed, visible, grid), and a window.
-_SAMPLE_PASSES: list[tuple[list[tuple[range, int, Grid | None]], int | None]] = [
+_SAMPLE_PASSES: list[tuple[list[tuple[range, int, BlockMask | None]], int | None]] = [
     ([(range(150), 150, None), (range(8, 24), 41, None)], None),
-    ([(range(21), 21, Grid(8, 3)), (range(7, 140), 140, Grid(4))], None),
-    ([(range(33), 33, Grid(1)), (range(130, 140), 140, Grid(1))], None),
-    ([(range(17, 18), 18, Grid(1)), (range(149, 150), 150, Grid(1))], None),
+    ([(range(21), 21, BlockMask(8, 3)), (range(7, 140), 140, BlockMask(4))], None),
+    ([(range(33), 33, BlockMask(1)), (range(130, 140), 140, BlockMask(1))], None),
+    ([(range(17, 18), 18, BlockMask(1)), (range(149, 150), 150, BlockMask(1))], None),
     ([(range(150), 150, None), (range(5), 5, None)], 9),
     ([(range(20, 30), 150, None), (range(5), 5, None)], 9),
 ]
@@ -49,11 +49,11 @@ def tuned(model: Model, config: DFastLLMConfig) -> Model:
             return _compiled(model)
     if model.device.type == "cpu" and not config.quantization:
         logger.debug("Weights have the %s layout", use_fastest_layout(model.module))
-    if has_lean_body(model.module):
-        with _falling_back("The lean layer code", "the stock layers run"):
-            lean = replace(model, body=LeanBody(model.module))
-            _check_body(lean, model, 2 * _SAMPLE_LENGTH)
-            return lean
+    if has_fused_body(model.module):
+        with _falling_back("The fused layer code", "the stock layers run"):
+            fused = replace(model, body=FusedBody(model.module))
+            _check_body(fused, model, 2 * _SAMPLE_LENGTH)
+            return fused
     return model
 
 
@@ -77,7 +77,7 @@ def _check_kernel(model: Model, kernel: type[Kernel]) -> None:
         query = _random(model, num_tokens, model.module.config.num_attention_heads, dim)
         fast, plain = (
             each(segments, model.device)(query, keys, values, None, window)
-            for each in (kernel, LoopedAttention)
+            for each in (kernel, PlainAttention)
         )
         _check_close(_row_errors(fast, plain).max())
 

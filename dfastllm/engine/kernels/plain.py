@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from dfastllm.engine.attention.segments import Segment
+from dfastllm.engine.kernels.segments import Segment
 
 
-class LoopedAttention:
+class PlainAttention:
     """See `Kernel`."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:

@@ -42,8 +42,8 @@ def transposed(linear: nn.Linear) -> nn.Module:
     return _linear(linear.weight.t().contiguous().t(), linear.bias)
 
 
-Layout = Callable[[nn.Linear], nn.Module]
-LAYOUTS: dict[str, Layout] = {
+WeightLayout = Callable[[nn.Linear], nn.Module]
+LAYOUTS: dict[str, WeightLayout] = {
     "stock": lambda linear: linear,
     "transposed": transposed,
     "oneDNN": OneDnnLinear,

@@ -96,8 +96,8 @@ class Sampler:
             distribution = _shape(logits[rows], shaped)
             drawn = draw(distribution, shaped.row_keys())
             token_ids[rows] = drawn.where(shaped.column(_is_sampled)[:, 0], token_ids[rows])
-            if shaped.where(lambda query: query.recipe.tempered):
-                tempered = shaped.column(lambda query: query.recipe.tempered)
+            if shaped.where(lambda query: query.decoding.tempered):
+                tempered = shaped.column(lambda query: query.decoding.tempered)
                 belief = belief.index_put((rows,), distribution.where(tempered, belief[rows]))
 
         chosen = token_ids[:, None]
@@ -161,7 +161,7 @@ def _is_filtered(query: Query) -> bool:
 
 def _is_shaped(query: Query) -> bool:
     # Filters cannot change a greedy token, but they do change a tempered confidence.
-    return _is_sampled(query) or (query.recipe.tempered and _is_filtered(query))
+    return _is_sampled(query) or (query.decoding.tempered and _is_filtered(query))
 
 
 def _shape(logits: torch.Tensor, tile: _Tile) -> torch.Tensor:
@@ -172,7 +172,7 @@ def _shape(logits: torch.Tensor, tile: _Tile) -> torch.Tensor:
         ranked, token_ids = logits[rows].sort(dim=1, descending=True, stable=True)
         top_k = filtered.column(lambda q: q.params.top_k if q.params.top_k > 0 else vocab)
         top_p = filtered.column(lambda q: q.params.top_p if q.params.top_p < 1 else math.inf)
-        nucleus_first = filtered.column(lambda q: q.recipe.reference.nucleus_first)
+        nucleus_first = filtered.column(lambda q: q.decoding.defaults.nucleus_first)
         dropped = torch.arange(vocab, device=logits.device) >= top_k
         probs = ranked.masked_fill(dropped & ~nucleus_first, -math.inf).softmax(dim=1)
         dropped[:, 1:] |= probs.cumsum(dim=1)[:, :-1] >= top_p
@@ -196,11 +196,11 @@ def _penalise(logits: torch.Tensor, tile: _Tile) -> None:
 
 def _scores(belief: torch.Tensor, confidence: torch.Tensor, tile: _Tile) -> torch.Tensor:
     scores = confidence.clone()
-    if by_entropy := tile.where(lambda query: query.recipe.order == "entropy"):
+    if by_entropy := tile.where(lambda query: query.decoding.order == "entropy"):
         rows = by_entropy.rows
         probs = belief[rows].exp()
         scores[rows, 0] = (probs * (probs + 1e-10).log()).sum(dim=1)
-    if by_margin := tile.where(lambda query: query.recipe.order == "topk_margin"):
+    if by_margin := tile.where(lambda query: query.decoding.order == "topk_margin"):
         rows = by_margin.rows
         best = belief[rows].topk(2, dim=1).values.exp()
         scores[rows, 0] = best[:, 0] - best[:, 1]

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from dfastllm.engine.attention.segments import Segment
 from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.decoding.query import Query
-from dfastllm.engine.passes.caches import SequenceCache
-from dfastllm.engine.passes.windows import Window
+from dfastllm.engine.kernels.segments import Segment
+from dfastllm.engine.kv.cache import SequenceCache
+from dfastllm.engine.kv.policy import CachePolicy
 
 
 class Turn(NamedTuple):
@@ -28,10 +28,10 @@ class Plan(NamedTuple):
     visible: int
 
     @classmethod
-    def of(cls, turn: Turn, window: Window) -> "Plan":
+    def of(cls, turn: Turn, window: CachePolicy) -> "Plan":
         """Ask a window what a turn needs."""
         task, block = turn.choice.task, turn.choice.block
-        start = len(task.layout.prompt_ids)
+        start = len(task.canvas.prompt_ids)
         block = range(start + block.start, start + block.stop)
         first_row = start - task.model.family.shift
         rows = [first_row + offset for offset in turn.query.offsets]
@@ -63,7 +63,7 @@ class Feed:
 
     def segment(self) -> Segment:
         """Return it as attention sees it."""
-        grid = self.turn.choice.task.layout.grid
+        grid = self.turn.choice.task.canvas.grid
         return Segment(self.plan.fed, self.plan.visible, grid, self.cache.extent)
 
     def cut(self, room: int) -> None:

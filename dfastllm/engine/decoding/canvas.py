@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dfastllm.engine.attention.segments import Grid
 from dfastllm.engine.decoding import schedules
-from dfastllm.engine.decoding.recipe import Recipe
+from dfastllm.engine.decoding.config import DecodingConfig
+from dfastllm.engine.kernels.segments import BlockMask
 from dfastllm.engine.models.family import Attention
 from dfastllm.errors import ValidationError
 
 
-class Layout:
+class Canvas:
     """Prompt, answer, tail. An offset counts from the answer's start, a position from the prompt's.
 
     Attributes:
@@ -29,15 +29,15 @@ class Layout:
         max_tokens: int,
         context_length: int,
         attention: Attention,
-        recipe: Recipe,
+        decoding: DecodingConfig,
     ) -> None:
         self.prompt_ids = prompt_ids
         self.tail_ids = tail_ids
-        self._recipe = recipe
+        self._decoding = decoding
         self._requested_tokens = max_tokens
         self._on_fixed_grid = attention is Attention.GRID
-        start, size = len(prompt_ids), recipe.block_length
-        blocks = Grid(size, 0 if self._on_fixed_grid else -start % size)
+        start, size = len(prompt_ids), decoding.block_length
+        blocks = BlockMask(size, 0 if self._on_fixed_grid else -start % size)
         self._blocks = blocks
         self.grid = None if attention is Attention.FULL else blocks
 
@@ -64,32 +64,32 @@ class Layout:
         """Return the offsets of the block, or sub-block, that starts at `offset`."""
         start = len(self.prompt_ids)
         end = self._blocks.block_end(start + offset)
-        if sub_block := self._recipe.reference.sub_block_length:
-            inside = Grid(sub_block, -self._blocks.block_start(start + offset) % sub_block)
+        if sub_block := self._decoding.defaults.sub_block_length:
+            inside = BlockMask(sub_block, -self._blocks.block_start(start + offset) % sub_block)
             end = min(end, inside.block_end(start + offset))
         return range(offset, min(end - start, self.length))
 
     def quotas(self, block: range, random_key: int) -> tuple[int, ...]:
         """Return how many tokens each pass over a block commits. The last entry repeats."""
-        recipe = self._recipe
-        size, steps, schedule = len(block), recipe.steps, recipe.reference.schedule
+        decoding = self._decoding
+        size, steps, schedule = len(block), decoding.steps, decoding.defaults.schedule
         if steps is None or size == 1:
             return (1,)
-        num_blocks = -(-self.length // recipe.block_length)
+        num_blocks = -(-self.length // decoding.block_length)
         if self._on_fixed_grid:
             # The makers set the steps of a whole block, however much of it the prompt fills.
-            size = min(recipe.block_length, recipe.reference.sub_block_length or 2**31)
+            size = min(decoding.block_length, decoding.defaults.sub_block_length or 2**31)
             steps = max(1, round(steps * size / self._requested_tokens))
         elif schedule == "linear":
             steps = -(-steps // num_blocks)
         else:
-            index = block.start // recipe.block_length
+            index = block.start // decoding.block_length
             steps = schedules.share_of_steps(steps, block, index, num_blocks, self.length)
 
-        if recipe.order == "origin":
+        if decoding.order == "origin":
             return schedules.origin(size, steps, np.random.default_rng([random_key, block.start]))
         if schedule == "linear":
             return schedules.linear(size, steps)
-        if schedule == "dream" and recipe.threshold is None:
+        if schedule == "dream" and decoding.threshold is None:
             return schedules.dream(size, steps)
         return schedules.even(size, steps)

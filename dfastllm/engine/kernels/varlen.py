@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.nn.attention.varlen import varlen_attn
 
-from dfastllm.engine.attention.segments import Segment
+from dfastllm.engine.kernels.segments import Segment
 from dfastllm.engine.transfer import upload
 
 _FULL, _CAUSAL = (-1, -1), (-1, 0)

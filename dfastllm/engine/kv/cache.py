@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dfastllm.engine.attention.kv_pool import Extent, KVPool
-from dfastllm.engine.attention.segments import Grid
 from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.decoding.query import Answer
-from dfastllm.engine.passes.prefixes import PrefixIndex
-from dfastllm.engine.passes.windows import BlockCausalWindow, FullAttentionWindow, Window
+from dfastllm.engine.kernels.segments import BlockMask
+from dfastllm.engine.kv.policy import BlockCausalPolicy, CachePolicy, FullAttentionPolicy
+from dfastllm.engine.kv.pool import Extent, KVPool
+from dfastllm.engine.kv.prefixes import PrefixIndex
 
 _WORTH_WAITING_TOKENS = 64
 
@@ -28,7 +28,7 @@ class SequenceCache:
         passes_missed: Since it last took part in one.
     """
 
-    window: Window
+    window: CachePolicy
     extent: Extent
     prompt: np.ndarray | None = None
     priority: int = 0
@@ -58,18 +58,18 @@ class Caches:
         """Return a choice's cache; None while another is computing much of the same prompt."""
         if cache := self._live.get(choice):
             return cache
-        layout, policy = choice.task.layout, choice.task.recipe.cache
-        length, grid, prompt, contents = layout.total_length, layout.grid, None, range(0)
-        window: Window
+        canvas, policy = choice.task.canvas, choice.task.decoding.cache
+        length, grid, prompt, contents = canvas.total_length, canvas.grid, None, range(0)
+        window: CachePolicy
         if grid is None:
-            window = FullAttentionWindow(policy, length, choice.task.model.family.shift)
+            window = FullAttentionPolicy(policy, length, choice.task.model.family.shift)
         else:
             if self._max_idle and policy != "none":
                 prompt = _prompt_key(choice, grid)
                 if (found := self._find_prefix(prompt, grid, priority)) is None:
                     return None
                 contents = found
-            window = BlockCausalWindow(grid, length, len(contents), cached=policy != "none")
+            window = BlockCausalPolicy(grid, length, len(contents), cached=policy != "none")
         extent = self._allocate(length, contents)
         cache = self._live[choice] = SequenceCache(window, extent, prompt, priority)
         self.tokens_reused += len(contents)
@@ -88,7 +88,7 @@ class Caches:
         reclaimable = sum(cache.extent.length for cache in self._idle)
         return self.pool.slots_in_use - reclaimable + length <= self.pool.capacity
 
-    def clone(self, cache: SequenceCache, window: Window) -> SequenceCache:
+    def clone(self, cache: SequenceCache, window: CachePolicy) -> SequenceCache:
         """Return a copy that belongs to no choice yet. `adopt` or `drop` it."""
         contents = self.pool.locate(cache.extent, window.num_stored)
         return SequenceCache(copy(window), self._allocate(cache.extent.length, contents))
@@ -119,7 +119,7 @@ class Caches:
         if len(self._idle) > self._max_idle:
             self.drop(next(iter(self._idle)))
 
-    def _find_prefix(self, prompt: np.ndarray, grid: Grid, priority: int) -> range | None:
+    def _find_prefix(self, prompt: np.ndarray, grid: BlockMask, priority: int) -> range | None:
         """Return the slots that hold the prompt's start, or None if waiting would give more."""
         donor, matched = self._stored.best_match(prompt)
         leader, coming = self._filling.best_match(prompt)
@@ -137,7 +137,7 @@ class Caches:
         return self.pool.allocate(length, contents)
 
 
-def _prompt_key(choice: Choice, grid: Grid) -> np.ndarray:
+def _prompt_key(choice: Choice, grid: BlockMask) -> np.ndarray:
     """Return the prompt's whole blocks, behind one number for the grid, which must match too."""
-    end = grid.block_start(len(choice.task.layout.prompt_ids))
+    end = grid.block_start(len(choice.task.canvas.prompt_ids))
     return np.concatenate([[grid.size << 32 | grid.offset], choice.tokens[:end]])

@@ -1,0 +1,1 @@
+"""Attention, and faster forms of the stock layers."""

@@ -1,0 +1,1 @@
+"""The KV cache: which slots each sequence holds, and what it shares."""

@@ -1,1 +1,0 @@
-"""From the running choices to one forward pass: caches, reuse, and what fits."""
