@@ -1,9 +1,9 @@
 """Clients of a dfastllm queue. Importing them loads no torch."""
 
 from dfastllm.broker.jobs import JobStatus
-from dfastllm_producer.async_client import AsyncClient
-from dfastllm_producer.client import Client, Job, RequestHandle
-from dfastllm_producer.handle import AsyncRequestHandle
+from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.handle import AsyncRequestHandle
+from dfastllm_producer.client.sync_client import Client, Job, RequestHandle
 from dfastllm_producer.jobs.job import AsyncJob
 
 __all__ = [

@@ -115,9 +115,10 @@ async def test_rows_that_redis_loses_during_an_upload_are_reported_and_can_be_se
 async def test_a_drained_job_is_deleted_without_counting_up_to_its_row_numbers(queue):
     async with AsyncClient(queue.url, queue.name) as client:
         rows = [QueuedRow(10**12 + number, 7, b"x") for number in range(2000)]
-        await jobs.add_rows(client._link.connection, JobHeader("j", b"", b""), rows)
+        await jobs.add_rows(client._session.connection, JobHeader("j", b"", b""), rows)
         assert (
-            await asyncio.wait_for(jobs.sweep(client._link.connection, "j", "delete"), 20) == 2000
+            await asyncio.wait_for(jobs.sweep(client._session.connection, "j", "delete"), 20)
+            == 2000
         )
     assert (queue.keys(), queue.leaks()) == ({"requests:7"}, set())
 
@@ -244,10 +245,10 @@ async def test_a_resumed_run_keeps_what_finished_anywhere_in_its_window(queue, c
     rows = [rules.prepare(n, rules.as_record(n, "a")) for n in range(1, 1201)]
     sent = [row._replace(meta=b"") for row in reversed(rows)]
     async with AsyncClient(queue.url, queue.name) as client:
-        await jobs.add_rows(client._link.connection, header, sent)
+        await jobs.add_rows(client._session.connection, header, sent)
         worker = queue.worker("--max-batch-size", 256)
         until(lambda: not queue.redis.xlen(f"{queue.prefix}requests:7"))
         worker.kill()
         async with asyncio.timeout(30):
-            batches = [each async for each in Feeder(client._link, header, rows, 2000).results()]
+            batches = [each async for each in Feeder(client._session, header, rows, 2000).results()]
     assert (sum(map(len, batches)), "lost" in caplog.text) == (1200, False)

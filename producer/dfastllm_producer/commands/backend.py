@@ -18,10 +18,10 @@ from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.extras import require_extra
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
-from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.options import Flags, read_queue
-from dfastllm_producer.link import Link
 from dfastllm_producer.local.processes import local_worker, private_server
 
 logger = logging.getLogger(__name__)
@@ -76,23 +76,23 @@ class Backend:
                 queue = QueueSettings.model_construct(redis_url=url, reconnect_seconds=2)
             return asyncio.run(self._run(queue, work, stack))
 
-    async def wait_for_worker(self, link: Link) -> WorkerInfo:
+    async def wait_for_worker(self, session: Session) -> WorkerInfo:
         """Return the command's own worker, or if it has none any worker, once it is live."""
         own_name = self.worker.get("worker_name", "")
         while True:
-            workers, _ = await serving_workers(link.connection)
+            workers, _ = await serving_workers(session.connection)
             for worker in workers:
                 if worker.id.startswith(own_name):
                     return worker
             if not self.engine:
-                link.note_workers(0)
+                session.note_workers(0)
             await asyncio.sleep(_POLL_SECONDS if self.engine else 10 * _POLL_SECONDS)
 
     async def _run(
         self, queue: QueueSettings, work: Callable[[AsyncClient], Awaitable[T]], stack: ExitStack
     ) -> T:
         async with AsyncClient._from_settings(queue) as client:
-            await client._link.connection.check()
+            await client._session.connection.check()
             worker = None
             if self.engine:
                 say(f"Loading {self.engine.model}…")

@@ -12,7 +12,8 @@ import click
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.params import Mode
 from dfastllm.states import RequestState
-from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, say
@@ -21,7 +22,6 @@ from dfastllm_producer.jobs.feeder import DEFAULT_WINDOW, Feeder, discard_job
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.upload import job_header
-from dfastllm_producer.link import Link
 
 _WARM_UP_ROWS = 4
 
@@ -42,13 +42,13 @@ def compare(sample: int, as_json: bool, **flags: Any) -> None:
         records = [record for number, record in file.records() if number in chosen]
 
     async def measure(client: AsyncClient) -> list[dict[str, Any]]:
-        file.warn_of_plain_text([await backend.wait_for_worker(client._link)])
+        file.warn_of_plain_text([await backend.wait_for_worker(client._session)])
         # Or the first mode would pay for what a worker does once, such as compiling a grammar.
-        await _run_mode(client._link, file, records[:_WARM_UP_ROWS], "fast")
+        await _run_mode(client._session, file, records[:_WARM_UP_ROWS], "fast")
         table: list[dict[str, Any]] = []
         for mode in get_args(Mode):
             say(f"Running {len(records)} rows in {mode} mode")
-            results, seconds = await _run_mode(client._link, file, records, mode)
+            results, seconds = await _run_mode(client._session, file, records, mode)
             if mode == "standard":
                 standard = {r.number: r.texts for r in results if r.state == RequestState.COMPLETED}
                 if not standard:
@@ -78,17 +78,17 @@ def compare(sample: int, as_json: bool, **flags: Any) -> None:
 
 
 async def _run_mode(
-    link: Link, file: JobFile, records: list[Record], mode: Mode
+    session: Session, file: JobFile, records: list[Record], mode: Mode
 ) -> tuple[list[RowResult], float]:
     # One seed for all modes, or sampling alone would make them disagree.
     params = file.rules.params.replace(mode=mode, seed=file.rules.params.seed or 0)
     rules = replace(file.rules, params=params, forced={"mode": mode})
     header = job_header(None, rules, file.info)
     rows = [rules.prepare(*numbered) for numbered in enumerate(records, start=1)]
-    feeder, started = Feeder(link, header, rows, DEFAULT_WINDOW), time.monotonic()
+    feeder, started = Feeder(session, header, rows, DEFAULT_WINDOW), time.monotonic()
     try:
         async with aclosing(feeder.results()) as batches:
             results = [result async for batch in batches for result in batch]
         return results, time.monotonic() - started
     finally:
-        await discard_job(link, header.job_id)
+        await discard_job(session, header.job_id)

@@ -10,7 +10,7 @@ from dfastllm.broker.connection import Connection
 from dfastllm.broker.stats import DeadLetter, dead_letters, delete_dead_letter
 from dfastllm.cli.root import Exit
 from dfastllm.errors import NotFoundError, ValidationError
-from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import printable, say
@@ -30,7 +30,7 @@ def dead(action: str, ids: tuple[str, ...], as_json: bool, **flags: Any) -> Exit
         raise ValidationError("--json applies only to the list")
 
     async def visit(client: AsyncClient) -> Exit:
-        connection, seen, status = client._link.connection, set(), Exit.OK
+        connection, seen, status = client._session.connection, set(), Exit.OK
         async for letter in dead_letters(connection):
             # A row that is retried here and dies again at once must not be retried for ever.
             if (ids and letter.request_id not in ids) or (

@@ -17,7 +17,7 @@ from dfastllm.errors import GenerationError
 from dfastllm.outputs import RequestOutput
 from dfastllm.prompts import clean_prompt
 from dfastllm.validation import DEFAULT_PRIORITY
-from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, printable, say
@@ -35,7 +35,7 @@ def generate(text: str, raw: bool, **flags: Any) -> Exit:
     plain, system = clean_prompt(options.file_flag(text)), options.text_flag(flags["system"])
 
     async def answer(client: AsyncClient) -> RequestOutput:
-        worker = await backend.wait_for_worker(client._link)
+        worker = await backend.wait_for_worker(client._session)
         as_chat = worker.can_chat and not raw and params.suffix is None
         prompt = frame_prompt(plain, system, can_chat=as_chat)
         handle = await client.submit(prompt, params, priority=flags["priority"])

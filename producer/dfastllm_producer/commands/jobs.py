@@ -14,8 +14,9 @@ from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.stats import serving_workers
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
-from dfastllm_producer.async_client import AsyncClient
-from dfastllm_producer.client import Client
+from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.session import Session
+from dfastllm_producer.client.sync_client import Client
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import progress_bar, report, say
@@ -24,7 +25,6 @@ from dfastllm_producer.files.writers import open_writer, output_format
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo, Summary
 from dfastllm_producer.jobs.upload import Upload, job_header
-from dfastllm_producer.link import Link
 
 # For the estimate of a job's size in Redis, rounded up from what benchmarks/jobs.py measures.
 _BYTES_PER_ROW = 170
@@ -45,9 +45,9 @@ def submit(job_id: str | None, **flags: Any) -> None:
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     with options.read_job_file(flags) as file, Client(**queue.model_dump()) as client:
         header = job_header(job_id, file.rules, file.info)
-        portal, inner = client._backend()
-        link = inner._link
-        portal.call(_check_room(link, header, file))
+        loop, inner = client._process_state()
+        session = inner._session
+        loop.call(_check_room(session, header, file))
         try:
             with progress_bar(file.total, 0) as advance:
                 client._upload(Upload(header, _counted(file.rows(), advance)))
@@ -57,10 +57,10 @@ def submit(job_id: str | None, **flags: Any) -> None:
                 f"{str(error) or 'interrupted'}; {advice}", Exit.UNFINISHED
             ) from None
         click.echo(header.job_id)
-        workers, _ = portal.call(serving_workers(link.connection))
+        workers, _ = loop.call(serving_workers(session.connection))
         file.warn_of_plain_text(workers)
         if not workers:
-            say(f"The rows will wait, because {link.no_worker_advice}")
+            say(f"The rows will wait, because {session.no_worker_advice}")
 
 
 def _counted(rows: Iterable[QueuedRow], advance: Callable[[int, int], None]) -> Iterator[QueuedRow]:
@@ -70,11 +70,11 @@ def _counted(rows: Iterable[QueuedRow], advance: Callable[[int, int], None]) -> 
         yield row
 
 
-async def _check_room(link: Link, header: JobHeader, file: JobFile) -> None:
-    used, limit = await link.connection.memory()
+async def _check_room(session: Session, header: JobHeader, file: JobFile) -> None:
+    used, limit = await session.connection.memory()
     num_left = file.total
     with suppress(NotFoundError):
-        num_left -= (await jobs.read_rows(link.connection, header.job_id)).status.submitted
+        num_left -= (await jobs.read_rows(session.connection, header.job_id)).status.submitted
     sample = list(islice(file.rows(), _SIZE_SAMPLE_ROWS))
     params = file.rules.params
     result = _BYTES_PER_RESULT + _BYTES_PER_TOKEN * params.max_tokens * params.n
@@ -106,13 +106,13 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
 
     async def fetch(client: AsyncClient) -> Exit:
         job = await client.get_job(job_id)
-        status, stored_info, _ = await jobs.read_rows(client._link.connection, job_id)
+        status, stored_info, _ = await jobs.read_rows(client._session.connection, job_id)
         info, summary = JobInfo.decode(stored_info), Summary()
         format = output_format(output, is_openai=info.is_openai)
         if output != "-" and has_digest(Path(output), info.input_digest):
             raise ValidationError(f"{output} is the job's input: choose another output")
         if not (status.finished or wait or partial):
-            cause = "" if status.workers else f", and {client._link.no_worker_advice}"
+            cause = "" if status.workers else f", and {client._session.no_worker_advice}"
             state = (
                 f"{status.pending:,} rows are pending" if status.total else "it is still uploading"
             )

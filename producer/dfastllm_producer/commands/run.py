@@ -14,6 +14,7 @@ from dfastllm.broker.stats import serving_workers
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.states import RequestState
+from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, progress_bar, report, say
@@ -22,7 +23,6 @@ from dfastllm_producer.jobs.feeder import DEFAULT_WINDOW, Feeder, discard_job
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.journal import SUFFIX, Journal, open_journal
 from dfastllm_producer.jobs.upload import job_header
-from dfastllm_producer.link import Link
 
 _RESUME_ADVICE = "run the same command again to go on"
 
@@ -61,7 +61,7 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
                 file, journal, output, format, window, retry_failed, None if resumes else identity
             )
             try:
-                backend.run(lambda client: job.answer(client._link, backend))
+                backend.run(lambda client: job.answer(client._session, backend))
             except KeyboardInterrupt:
                 if not job.has_begun:  # the journal still describes an earlier run
                     raise
@@ -97,10 +97,10 @@ class _Run:
     has_begun: bool = False
     num_written: int = 0
 
-    async def answer(self, link: Link, backend: Backend) -> None:
+    async def answer(self, session: Session, backend: Backend) -> None:
         file, journal = self.file, self.journal
         # Nothing is changed until the model has loaded, which it may never do.
-        own_model = (await backend.wait_for_worker(link)).fingerprint if backend.engine else None
+        own_model = (await backend.wait_for_worker(session)).fingerprint if backend.engine else None
         if own_model and not self.new_settings and journal.fingerprint not in (None, own_model):
             raise journal.refusal("a different model")
         journal.begin(file.info.columns, file.total, self.new_settings)
@@ -109,34 +109,34 @@ class _Run:
             journal.forget_failed()
         with open_writer(self.output, self.format, file.info.columns) as writer:
             self._catch_up(writer)
-            header = await self._choose_job(link)
+            header = await self._choose_job(session)
             try:
-                await self._feed(link, header, writer, own_model or journal.fingerprint)
+                await self._feed(session, header, writer, own_model or journal.fingerprint)
             except BrokerError as error:
                 raise CommandError(f"{error.message}; {_RESUME_ADVICE}", Exit.UNFINISHED) from None
             finally:
-                await discard_job(link, header.job_id)
+                await discard_job(session, header.job_id)
 
-    async def _choose_job(self, link: Link) -> JobHeader:
+    async def _choose_job(self, session: Session) -> JobHeader:
         """Go on with the last run's job, unless it was aborted or its rows would now differ."""
-        connection, journal, rules = link.connection, self.journal, self.file.rules
+        connection, journal, rules = session.connection, self.journal, self.file.rules
         header = job_header(journal.job_id, rules, self.file.info)
         terms = hashlib.sha256(header.shared + header.info + bytes([rules.priority])).hexdigest()
         if journal.job_id:
             [is_aborted] = await connection.exist([connection.keys.abort(journal.job_id)])
             if journal.job_terms == terms and not is_aborted:
                 return header
-            await discard_job(link, journal.job_id)
+            await discard_job(session, journal.job_id)
         return header._replace(job_id=journal.name_job(terms))
 
     async def _feed(
-        self, link: Link, header: JobHeader, writer: Writer, fingerprint: str | None
+        self, session: Session, header: JobHeader, writer: Writer, fingerprint: str | None
     ) -> None:
         file, journal = self.file, self.journal
         if num_done := journal.summary(file.total).rows:
             say(f"Resuming: {num_done:,} of {file.total:,} rows are done")
         rows = (file.rules.prepare(*numbered) for numbered in journal.unfinished(file.records()))
-        feeder = Feeder(link, header, rows, self.window)
+        feeder = Feeder(session, header, rows, self.window)
         feeder.fingerprint = fingerprint
         started, tokens = time.monotonic(), 0
         with progress_bar(file.total, num_done) as advance:
@@ -151,7 +151,7 @@ class _Run:
                         say(f"The job was aborted: {_RESUME_ADVICE}")
                         return
                     if file.may_warn:
-                        workers, _ = await serving_workers(link.connection)
+                        workers, _ = await serving_workers(session.connection)
                         file.warn_of_plain_text(workers)
         if tokens:
             seconds = time.monotonic() - started

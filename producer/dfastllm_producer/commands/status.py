@@ -13,11 +13,11 @@ from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobStatus
 from dfastllm.broker.stats import QueueStats, queue_stats
 from dfastllm.errors import NotFoundError
-from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, printable
-from dfastllm_producer.link import Link
 
 _WATCH_SECONDS = 1.0
 _SLOW_STEP_SECONDS = 30
@@ -38,9 +38,9 @@ def status(job_id: str | None, as_json: bool, watch: bool, **flags: Any) -> None
                 state = await job.status()
                 facts, lines = _job_facts(state), [_job_line(state)]
                 if state.pending and not state.workers:
-                    lines.append(f"Stuck: {client._link.no_worker_advice}")
+                    lines.append(f"Stuck: {client._session.no_worker_advice}")
             else:
-                facts, lines = await _describe_queue(client._link)
+                facts, lines = await _describe_queue(client._session)
             if watch and not as_json and sys.stdout.isatty():
                 click.clear()
             click.echo(json.dumps(facts) if as_json else printable("\n".join(lines)))
@@ -51,8 +51,8 @@ def status(job_id: str | None, as_json: bool, watch: bool, **flags: Any) -> None
     Backend(options.read_queue(flags)).run(show)
 
 
-async def _describe_queue(link: Link) -> tuple[dict[str, Any], list[str]]:
-    connection = link.connection
+async def _describe_queue(session: Session) -> tuple[dict[str, Any], list[str]]:
+    connection = session.connection
     queue, (used, limit) = await queue_stats(connection), await connection.memory()
     states = []
     for job_id in queue.job_ids:
@@ -69,7 +69,7 @@ async def _describe_queue(link: Link) -> tuple[dict[str, Any], list[str]]:
         "jobs": [_job_facts(state) for state in states],
         "dead_letters": queue.dead_letters,
         "redis": {"used_bytes": used, "limit_bytes": limit},
-        "problems": _problems(link, queue, used / limit if limit else 0),
+        "problems": _problems(session, queue, used / limit if limit else 0),
     }
 
     lines = [f"Queue {facts['queue']}: {facts['waiting']:,} waiting, {facts['running']:,} running"]
@@ -92,13 +92,13 @@ async def _describe_queue(link: Link) -> tuple[dict[str, Any], list[str]]:
     return facts, lines + [f"Stuck: {problem}" for problem in facts["problems"]]
 
 
-def _problems(link: Link, queue: QueueStats, memory_share: float) -> list[str]:
+def _problems(session: Session, queue: QueueStats, memory_share: float) -> list[str]:
     problems = []
     waiting = [priority for priority, backlog in enumerate(queue.backlogs) if backlog.waiting]
     ready = [worker for worker in queue.workers if worker.state == "ready"]
     unserved = [p for p in waiting if not any(p in worker.priorities for worker in ready)]
     if waiting and not queue.workers:
-        problems.append(link.no_worker_advice)
+        problems.append(session.no_worker_advice)
     elif waiting and not ready:
         problems.append("every worker is draining: start another")
     elif unserved:

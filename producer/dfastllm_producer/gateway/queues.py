@@ -11,7 +11,7 @@ from dfastllm.broker.stats import serving_workers
 from dfastllm.errors import BrokerError, ModelNotFoundError
 from dfastllm.settings import QueueSettings
 from dfastllm.validation import check_name, invalid
-from dfastllm_producer.async_client import AsyncClient
+from dfastllm_producer.client.async_client import AsyncClient
 
 _FRESH_SECONDS = 1.0
 
@@ -76,7 +76,7 @@ class Queues:
 
     def connection(self, queue: str) -> Connection:
         """Return the connection under a queue's client."""
-        return self.client(queue)._link.connection
+        return self.client(queue)._session.connection
 
     async def routes(self) -> list[Route]:
         """Look at every queue."""

@@ -11,10 +11,10 @@ from dfastllm.broker.gateway.callers import Ending, Once, join_run, leave_run
 from dfastllm.chunks import StreamChunk
 from dfastllm.errors import BrokerError, QueueFullError, ValidationError
 from dfastllm.outputs import RequestOutput
+from dfastllm_producer.client.handle import AsyncRequestHandle
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.gateway.order import Order
 from dfastllm_producer.gateway.queues import Queues
-from dfastllm_producer.handle import AsyncRequestHandle
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from dfastllm.broker import jobs, wire
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS, in_calls
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError, ValidationError
+from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
-from dfastllm_producer.link import Link
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Feeder:
     """Keeps up to `window` rows in flight. Each that ends makes room, so a slow one stalls nothing.
 
     Args:
-        link: The queue.
+        session: The queue.
         header: The job.
         rows: What to run.
         window: The most rows in flight.
@@ -34,9 +34,9 @@ class Feeder:
     """
 
     def __init__(
-        self, link: Link, header: JobHeader, rows: Iterable[QueuedRow], window: int
+        self, session: Session, header: JobHeader, rows: Iterable[QueuedRow], window: int
     ) -> None:
-        self._link = link
+        self._session = session
         self._header = header
         self._info = JobInfo.decode(header.info)
         self._rows = iter(rows)
@@ -52,15 +52,15 @@ class Feeder:
     async def results(self) -> AsyncGenerator[list[RowResult]]:
         """Yield results as they come, and now and then none. Store them before asking for more."""
         stored: list[int] = []
-        connection, job_id = self._link.connection, self._header.job_id
-        with self._link.watch(connection.keys.results(job_id)) as bell:
+        connection, job_id = self._session.connection, self._header.job_id
+        with self._session.watch(connection.keys.results(job_id)) as notified:
             # Fill the window first, to know every row that an earlier run left finished there.
             while self._has_room():
                 rejected = self._read_on()
                 await self._send()
                 yield rejected
             while self._has_more or self._in_flight:
-                bell.clear()
+                notified.clear()
                 rejected = self._read_on()
                 await self._send()
                 pending, workers, events = await jobs.drain(connection, job_id, stored)
@@ -71,8 +71,8 @@ class Feeder:
                     logger.warning("Redis has lost some rows; submitting them again")
                     self._unsent = list(self._in_flight.values())
                 elif len(events) < MAX_CALL_ITEMS // 4 and self._is_waiting():
-                    self._link.note_workers(workers)
-                    await bell.wait()
+                    self._session.note_workers(workers)
+                    await notified.wait()
                     await asyncio.sleep(_GATHER_SECONDS)  # each batch costs the caller an fsync
 
     def _is_waiting(self) -> bool:
@@ -105,7 +105,7 @@ class Feeder:
         while self._unsent:
             call = next(in_calls(row._replace(meta=b"") for row in self._unsent[: self._call_rows]))
             try:
-                await jobs.add_rows(self._link.connection, self._header, call)
+                await jobs.add_rows(self._session.connection, self._header, call)
             except QueueFullError as error:
                 if not self._is_refused and len(self._unsent) == len(self._in_flight):
                     logger.warning("waiting for room: %s", error.message)
@@ -136,11 +136,11 @@ class Feeder:
         return build_result(self._header.job_id, self._info, row.number, row.meta, outcome)
 
 
-async def discard_job(link: Link, job_id: str) -> None:
+async def discard_job(session: Session, job_id: str) -> None:
     """Delete a job, unless that takes long. What is left of it is aborted, and then expires."""
     with suppress(DFastLLMError, TimeoutError):
         async with asyncio.timeout(_DISCARD_SECONDS):
-            await jobs.sweep(link.connection, job_id, "delete")
+            await jobs.sweep(session.connection, job_id, "delete")
 
 
 def _size(row: QueuedRow) -> int:

@@ -8,15 +8,16 @@ from dfastllm.broker import jobs, wire
 from dfastllm.broker.jobs import JobStatus
 from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.errors import BrokerError
+from dfastllm_producer.client.deadline import Deadline
+from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
-from dfastllm_producer.link import Link, Patience
 
 
 class AsyncJob:
     """A submitted job. Every call raises `NotFoundError` once it has expired or been deleted."""
 
-    def __init__(self, link: Link, job_id: str) -> None:
-        self._link = link
+    def __init__(self, session: Session, job_id: str) -> None:
+        self._session = session
         self.job_id = job_id
 
     def __repr__(self) -> str:
@@ -24,7 +25,7 @@ class AsyncJob:
 
     async def status(self) -> JobStatus:
         """Count its rows by state."""
-        return (await jobs.read_rows(self._link.connection, self.job_id)).status
+        return (await jobs.read_rows(self._session.connection, self.job_id)).status
 
     async def results(
         self, *, partial: bool = False, timeout: float | None = None
@@ -42,26 +43,26 @@ class AsyncJob:
 
     async def abort(self) -> None:
         """End all its unfinished rows: the waiting ones at once, the running ones within a step."""
-        await jobs.sweep(self._link.connection, self.job_id, "abort")
+        await jobs.sweep(self._session.connection, self.job_id, "abort")
 
     async def retry(self) -> int:
         """Queue its failed and aborted rows again, and return how many."""
-        return await jobs.sweep(self._link.connection, self.job_id, "retry")
+        return await jobs.sweep(self._session.connection, self.job_id, "retry")
 
     async def delete(self) -> None:
         """Stop it, and remove it with its results."""
-        await jobs.sweep(self._link.connection, self.job_id, "delete")
+        await jobs.sweep(self._session.connection, self.job_id, "delete")
 
     async def _pages(
         self, *, partial: bool, timeout: float | None
     ) -> AsyncGenerator[list[RowResult]]:
-        patience = Patience(self._link, timeout)
+        deadline = Deadline(self._session, timeout)
         number, count = 1, MAX_CALL_ITEMS
-        with self._link.watch(self._link.connection.keys.results(self.job_id)) as bell:
+        with self._session.watch(self._session.connection.keys.results(self.job_id)) as notified:
             while True:
-                bell.clear()
-                status, info, events = await patience.bound(
-                    jobs.read_rows(self._link.connection, self.job_id, number, count)
+                notified.clear()
+                status, info, events = await deadline.bound(
+                    jobs.read_rows(self._session.connection, self.job_id, number, count)
                 )
                 end = status.last_row if partial else status.total
                 if end is not None and number > end:
@@ -73,13 +74,13 @@ class AsyncJob:
                 if events:
                     yield self._results(JobInfo.decode(info), number, events)
                     number += len(events)
-                    patience.restart()
+                    deadline.restart()
                 elif status.submitted < status.last_row:
                     raise jobs.rows_lost(self.job_id, status.last_row - status.submitted)
                 elif status.finished:
                     raise BrokerError(f"Redis no longer holds row {number} of job {self.job_id}")
                 else:
-                    await patience.wait(bell, status.workers)
+                    await deadline.wait(notified, status.workers)
 
     def _results(self, info: JobInfo, first: int, events: list[wire.Event]) -> list[RowResult]:
         return [

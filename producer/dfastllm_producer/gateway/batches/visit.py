@@ -55,7 +55,7 @@ class Visit:
     @property
     def _job(self) -> AsyncJob:
         assert self.batch.queue is not None
-        return AsyncJob(self._queues.client(self.batch.queue)._link, self.batch.id)
+        return AsyncJob(self._queues.client(self.batch.queue)._session, self.batch.id)
 
     async def _advance(self) -> None:
         if not self.batch.in_progress_at:
@@ -80,7 +80,7 @@ class Visit:
                 route = await self._queues.route(model)
                 name, is_alias = route.shown_name(model), bool(route.aliases)
                 await self._save(queue=route.queue, model=name, is_alias=is_alias, total=total)
-            await upload_job(self._job._link.connection, self.batch, text)
+            await upload_job(self._job._session.connection, self.batch, text)
         await self._save(in_progress_at=_now())
 
     async def _finish(self, *, was_cut_short: bool) -> None:
@@ -94,7 +94,9 @@ class Visit:
             ending = "cancelled"
         elif was_cut_short:  # by the window, or else by an operator's `dfastllm abort`
             ending = "expired" if batch.finalizing_at >= batch.expires_at else "cancelled"
-        self.batch = await write_results(self._records, self._job._link.connection, batch, ending)
+        self.batch = await write_results(
+            self._records, self._job._session.connection, batch, ending
+        )
         await self._save(ending=ending, ended_at=_now())
 
     async def _save(self, **changes: Any) -> None:

@@ -9,7 +9,8 @@ from dfastllm.chunks import ChunkAssembler, StreamChunk
 from dfastllm.errors import BrokerError, DFastLLMError, NotFoundError
 from dfastllm.outputs import RequestOutput
 from dfastllm.validation import invalid
-from dfastllm_producer.link import Link, Patience
+from dfastllm_producer.client.deadline import Deadline
+from dfastllm_producer.client.session import Session
 
 DEFAULT_TIMEOUT = 60.0
 
@@ -17,8 +18,8 @@ DEFAULT_TIMEOUT = 60.0
 class AsyncRequestHandle:
     """A submitted request. Any number of handles, in any process, can follow the same one."""
 
-    def __init__(self, link: Link, request_id: str) -> None:
-        self._link = link
+    def __init__(self, session: Session, request_id: str) -> None:
+        self._session = session
         self.request_id = request_id
 
     def __repr__(self) -> str:
@@ -31,7 +32,7 @@ class AsyncRequestHandle:
             TimeoutError: After `timeout` seconds. The request goes on.
             NotFoundError: If its reply has expired, or Redis has lost it.
         """
-        return await self._result(Patience(self._link, timeout, self.request_id))
+        return await self._result(Deadline(self._session, timeout, self.request_id))
 
     async def stream(
         self, after: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
@@ -42,10 +43,10 @@ class AsyncRequestHandle:
             after: The id of the last chunk seen, to resume behind it.
             timeout: The longest wait for any one chunk.
         """
-        resume_at = () if after is None else _order(after)
-        assembler, patience = ChunkAssembler(), Patience(self._link, timeout, self.request_id)
+        resume_at = () if after is None else _sort_key(after)
+        assembler, deadline = ChunkAssembler(), Deadline(self._session, timeout, self.request_id)
         # Always from the start: a chunk's `text` is the sum of those before it.
-        async with aclosing(self._events(requests.FROM_START, patience)) as events:
+        async with aclosing(self._events(requests.FROM_START, deadline)) as events:
             async for entry_id, event in events:
                 is_chunk = event[b"type"] == b"chunk"
                 if is_chunk:
@@ -54,44 +55,44 @@ class AsyncRequestHandle:
                     output = wire.decode_output(event, self.request_id)
                     chunks = list(assembler.close(entry_id, output))
                 for chunk in chunks:
-                    if not resume_at or _order(chunk.id) > resume_at:
+                    if not resume_at or _sort_key(chunk.id) > resume_at:
                         yield chunk
                 if not is_chunk:
                     return
 
     async def abort(self) -> None:
         """Stop the request within a step, or at once if it is not running. It may have ended."""
-        if not all(await requests.abort(self._link.connection, [self.request_id])):
+        if not all(await requests.abort(self._session.connection, [self.request_id])):
             raise self._fault("unknown")
 
     async def _check_exists(self) -> None:
-        if (await self._link.read(self.request_id, requests.TERMINAL_ONLY)).status == "unknown":
+        if (await self._session.read(self.request_id, requests.TERMINAL_ONLY)).status == "unknown":
             raise self._fault("unknown")
 
-    async def _result(self, patience: Patience) -> RequestOutput:
-        async with aclosing(self._events(requests.TERMINAL_ONLY, patience)) as events:
+    async def _result(self, deadline: Deadline) -> RequestOutput:
+        async with aclosing(self._events(requests.TERMINAL_ONLY, deadline)) as events:
             _, terminal = await anext(events)
         return wire.decode_output(terminal, self.request_id)
 
     async def _events(
-        self, cursor: str, patience: Patience
+        self, cursor: str, deadline: Deadline
     ) -> AsyncGenerator[tuple[str, wire.Event]]:
         own_id = self.request_id.encode()
-        with self._link.watch(self._link.connection.keys.reply(self.request_id)) as bell:
+        with self._session.watch(self._session.connection.keys.reply(self.request_id)) as notified:
             while True:
-                bell.clear()
-                reply = await patience.bound(self._link.read(self.request_id, cursor))
+                notified.clear()
+                reply = await deadline.bound(self._session.read(self.request_id, cursor))
                 if reply.status != "open":
                     raise self._fault(reply.status)
                 for cursor, event in reply.entries:
                     if event.get(b"id") == own_id:  # a bare XADD may name a shared reply stream
                         yield cursor, event
-                        patience.restart()
+                        deadline.restart()
                 if len(reply.entries) < requests.READ_PAGE - 1:
-                    await patience.wait(bell, reply.live_workers)
+                    await deadline.wait(notified, reply.live_workers)
 
     def _fault(self, status: str) -> DFastLLMError:
-        request_id, queue = self.request_id, self._link.connection.settings.queue
+        request_id, queue = self.request_id, self._session.connection.settings.queue
         if status == "unknown":
             return NotFoundError(
                 f"there is no request {request_id} on queue {queue}: the id is wrong, its reply "
@@ -105,7 +106,7 @@ class AsyncRequestHandle:
         return BrokerError(message, request_id=request_id)
 
 
-def _order(chunk_id: str) -> tuple[int, ...]:
+def _sort_key(chunk_id: str) -> tuple[int, ...]:
     if not isinstance(chunk_id, str) or not re.fullmatch(
         r"[0-9]{1,20}(-[0-9]{1,20}){1,2}", chunk_id
     ):

@@ -12,16 +12,16 @@ from dfastllm.outputs import RequestOutput
 from dfastllm.params import SamplingParams
 from dfastllm.prompts import Prompt
 from dfastllm.validation import DEFAULT_PRIORITY
-from dfastllm_producer.async_client import AsyncClient
-from dfastllm_producer.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
+from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
+from dfastllm_producer.client.loop_thread import LoopThread
 from dfastllm_producer.jobs.job import AsyncJob
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row
 from dfastllm_producer.jobs.upload import Upload
-from dfastllm_producer.portal import Portal
 
 
-class _Backend(NamedTuple):
-    portal: Portal
+class _ProcessState(NamedTuple):
+    loop: LoopThread
     client: AsyncClient
 
 
@@ -39,7 +39,7 @@ class Client:
     ) -> None:
         self._make_client = partial(AsyncClient, redis_url, queue, **settings)
         self._make_client()  # so that a bad setting raises here
-        self._backends: dict[int, _Backend] = {}
+        self._by_process: dict[int, _ProcessState] = {}
         self._lock = threading.Lock()
 
     def generate(
@@ -51,8 +51,8 @@ class Client:
         timeout: float | None = DEFAULT_TIMEOUT,
     ) -> RequestOutput:
         """Submit a request and wait for its output. A timeout or Ctrl-C aborts it."""
-        portal, client = self._backend()
-        return portal.call(client.generate(prompt, params, priority=priority, timeout=timeout))
+        loop, client = self._process_state()
+        return loop.call(client.generate(prompt, params, priority=priority, timeout=timeout))
 
     def submit(
         self,
@@ -65,9 +65,9 @@ class Client:
         expires_in: float | None = None,
     ) -> "RequestHandle":
         """Put a request on the queue."""
-        portal, client = self._backend()
+        loop, client = self._process_state()
         options: dict[str, Any] = {"priority": priority, "stream": stream, "expires_in": expires_in}
-        handle = portal.call(client.submit(prompt, params, request_id=request_id, **options))
+        handle = loop.call(client.submit(prompt, params, request_id=request_id, **options))
         return RequestHandle(self, handle.request_id)
 
     def submit_batch(
@@ -80,15 +80,15 @@ class Client:
         expires_in: float | None = None,
     ) -> list["RequestHandle"]:
         """Submit many, with one `SamplingParams` or one each. An error aborts those sent."""
-        portal, client = self._backend()
+        loop, client = self._process_state()
         options: dict[str, Any] = {"priority": priority, "stream": stream, "expires_in": expires_in}
-        handles = portal.call(client.submit_batch(prompts, params, **options))
+        handles = loop.call(client.submit_batch(prompts, params, **options))
         return [RequestHandle(self, handle.request_id) for handle in handles]
 
     def get(self, request_id: str) -> "RequestHandle":
         """Return a handle to a request that any process submitted."""
-        portal, client = self._backend()
-        return RequestHandle(self, portal.call(client.get(request_id)).request_id)
+        loop, client = self._process_state()
+        return RequestHandle(self, loop.call(client.get(request_id)).request_id)
 
     def submit_job(
         self,
@@ -107,13 +107,13 @@ class Client:
 
     def get_job(self, job_id: str) -> "Job":
         """Return a job that any process submitted."""
-        portal, client = self._backend()
-        return Job(self, portal.call(client.get_job(job_id)).job_id)
+        loop, client = self._process_state()
+        return Job(self, loop.call(client.get_job(job_id)).job_id)
 
     def close(self) -> None:
         """Close the connections. Submitted requests go on."""
-        portal, client = self._backend()
-        portal.close(client.close())
+        loop, client = self._process_state()
+        loop.close(client.close())
 
     def __enter__(self) -> Self:
         return self
@@ -124,25 +124,25 @@ class Client:
     def _upload(self, upload: Upload) -> "Job":
         # Rows are read on the caller's thread, which their source may insist on, while the
         # previous call is in flight.
-        portal, client = self._backend()
+        loop, client = self._process_state()
         in_flight = None
         try:
             for call in upload.calls():
                 if in_flight:
                     in_flight.result()
-                in_flight = portal.start(upload.send(client._link.connection, call))
+                in_flight = loop.start(upload.send(client._session.connection, call))
         finally:
             if in_flight:
                 in_flight.result()
         return Job(self, upload.header.job_id)
 
-    def _backend(self) -> _Backend:
+    def _process_state(self) -> _ProcessState:
         # By process, because a fork copies neither the thread nor the right to the sockets.
-        if (process := os.getpid()) not in self._backends:
+        if (process := os.getpid()) not in self._by_process:
             with self._lock:
-                if process not in self._backends:
-                    self._backends[process] = _Backend(Portal(), self._make_client())
-        return self._backends[process]
+                if process not in self._by_process:
+                    self._by_process[process] = _ProcessState(LoopThread(), self._make_client())
+        return self._by_process[process]
 
 
 class RequestHandle:
@@ -157,24 +157,24 @@ class RequestHandle:
 
     def result(self, timeout: float | None = DEFAULT_TIMEOUT) -> RequestOutput:
         """Wait for the output. A timeout aborts nothing."""
-        portal, handle = self._bind()
-        return portal.call(handle.result(timeout))
+        loop, handle = self._bind()
+        return loop.call(handle.result(timeout))
 
     def stream(
         self, after: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> Iterator[StreamChunk]:
         """Yield the chunks, from the start or `after` a chunk's id. Leaving aborts nothing."""
-        portal, handle = self._bind()
-        return portal.iterate(handle.stream(after, timeout))
+        loop, handle = self._bind()
+        return loop.iterate(handle.stream(after, timeout))
 
     def abort(self) -> None:
         """Stop the request within a step, or at once if it is not running."""
-        portal, handle = self._bind()
-        portal.call(handle.abort())
+        loop, handle = self._bind()
+        loop.call(handle.abort())
 
-    def _bind(self) -> tuple[Portal, AsyncRequestHandle]:
-        portal, client = self._client._backend()
-        return portal, AsyncRequestHandle(client._link, self.request_id)
+    def _bind(self) -> tuple[LoopThread, AsyncRequestHandle]:
+        loop, client = self._client._process_state()
+        return loop, AsyncRequestHandle(client._session, self.request_id)
 
 
 class Job:
@@ -189,32 +189,32 @@ class Job:
 
     def status(self) -> JobStatus:
         """Count its rows by state."""
-        portal, job = self._bind()
-        return portal.call(job.status())
+        loop, job = self._bind()
+        return loop.call(job.status())
 
     def results(
         self, *, partial: bool = False, timeout: float | None = None
     ) -> Iterator[dict[str, Any]]:
         """Yield the output rows in input order, waiting for each unless `partial`."""
-        portal, job = self._bind()
-        for page in portal.iterate(job._pages(partial=partial, timeout=timeout)):
+        loop, job = self._bind()
+        for page in loop.iterate(job._pages(partial=partial, timeout=timeout)):
             yield from (result.row for result in page)
 
     def abort(self) -> None:
         """End all its unfinished rows."""
-        portal, job = self._bind()
-        portal.call(job.abort())
+        loop, job = self._bind()
+        loop.call(job.abort())
 
     def retry(self) -> int:
         """Queue its failed and aborted rows again, and return how many."""
-        portal, job = self._bind()
-        return portal.call(job.retry())
+        loop, job = self._bind()
+        return loop.call(job.retry())
 
     def delete(self) -> None:
         """Stop it, and remove it with its results."""
-        portal, job = self._bind()
-        portal.call(job.delete())
+        loop, job = self._bind()
+        loop.call(job.delete())
 
-    def _bind(self) -> tuple[Portal, AsyncJob]:
-        portal, client = self._client._backend()
-        return portal, AsyncJob(client._link, self.job_id)
+    def _bind(self) -> tuple[LoopThread, AsyncJob]:
+        loop, client = self._client._process_state()
+        return loop, AsyncJob(client._session, self.job_id)

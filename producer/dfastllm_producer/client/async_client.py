@@ -14,11 +14,12 @@ from dfastllm.params import SamplingParams, clean_params, params_for_each
 from dfastllm.prompts import Prompt, clean_prompt
 from dfastllm.settings import QueueSettings
 from dfastllm.validation import DEFAULT_PRIORITY, check_name, check_priority, check_seconds
-from dfastllm_producer.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
+from dfastllm_producer.client.deadline import Deadline
+from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
+from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.job import AsyncJob
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row
 from dfastllm_producer.jobs.upload import Upload
-from dfastllm_producer.link import Link, Patience
 
 _CLEANUP_SECONDS = 2.0
 
@@ -35,13 +36,15 @@ class AsyncClient:
     def __init__(
         self, redis_url: str | None = None, queue: str | None = None, **settings: Any
     ) -> None:
-        self._link = Link(QueueSettings.load(None, redis_url=redis_url, queue=queue, **settings))
+        self._session = Session(
+            QueueSettings.load(None, redis_url=redis_url, queue=queue, **settings)
+        )
 
     @classmethod
     def _from_settings(cls, settings: QueueSettings) -> Self:
         """Use just these settings, with nothing added from the environment."""
         client = cls.__new__(cls)
-        client._link = Link(settings)
+        client._session = Session(settings)
         return client
 
     async def generate(
@@ -54,12 +57,12 @@ class AsyncClient:
     ) -> RequestOutput:
         """Submit a request and wait for its output. A timeout or a cancellation aborts it."""
         request_id = uuid.uuid4().hex
-        patience = Patience(self._link, timeout, request_id)
+        deadline = Deadline(self._session, timeout, request_id)
         try:
-            handle = await patience.bound(
+            handle = await deadline.bound(
                 self.submit(prompt, params, priority=priority, request_id=request_id, stream=False)
             )
-            return await handle._result(patience)
+            return await handle._result(deadline)
         except (TimeoutError, asyncio.CancelledError):
             await self._abandon([request_id])
             raise
@@ -95,9 +98,9 @@ class AsyncClient:
         payload = RequestMessage(clean_prompt(prompt), clean_params(params), bool(stream)).encode()
         priority, expires_in = check_priority(priority), check_seconds("expires_in", expires_in)
         await requests.submit(
-            self._link.connection, [(request_id, payload)], priority, expires_in, 1
+            self._session.connection, [(request_id, payload)], priority, expires_in, 1
         )
-        return AsyncRequestHandle(self._link, request_id)
+        return AsyncRequestHandle(self._session, request_id)
 
     async def submit_batch(
         self,
@@ -121,12 +124,12 @@ class AsyncClient:
                 room_needed = len(batch) - len(sent)
                 sent += [request_id for request_id, _ in call]
                 await requests.submit(
-                    self._link.connection, call, priority, expires_in, room_needed
+                    self._session.connection, call, priority, expires_in, room_needed
                 )
         except (DFastLLMError, asyncio.CancelledError):
             await self._abandon(sent)
             raise
-        return [AsyncRequestHandle(self._link, request_id) for request_id in sent]
+        return [AsyncRequestHandle(self._session, request_id) for request_id in sent]
 
     async def get(self, request_id: str) -> AsyncRequestHandle:
         """Return a handle to a request that any process submitted.
@@ -134,7 +137,7 @@ class AsyncClient:
         Raises:
             NotFoundError: If the id is unknown, or its reply has expired.
         """
-        handle = AsyncRequestHandle(self._link, check_name("request_id", request_id))
+        handle = AsyncRequestHandle(self._session, check_name("request_id", request_id))
         await handle._check_exists()
         return handle
 
@@ -162,8 +165,8 @@ class AsyncClient:
         upload = Upload.of_rows(rows, params, job_id, priority, template, system)
         with upload.naming_its_job():
             for call in upload.calls():
-                await upload.send(self._link.connection, call)
-        return AsyncJob(self._link, upload.header.job_id)
+                await upload.send(self._session.connection, call)
+        return AsyncJob(self._session, upload.header.job_id)
 
     async def get_job(self, job_id: str) -> AsyncJob:
         """Return a job that any process submitted.
@@ -171,13 +174,13 @@ class AsyncClient:
         Raises:
             NotFoundError: If the id is unknown, or the job has expired.
         """
-        job = AsyncJob(self._link, check_name("job_id", job_id))
+        job = AsyncJob(self._session, check_name("job_id", job_id))
         await job.status()
         return job
 
     async def close(self) -> None:
         """Close the connections. Submitted requests go on."""
-        await self._link.close()
+        await self._session.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -190,4 +193,4 @@ class AsyncClient:
         with suppress(BrokerError, asyncio.TimeoutError):
             for call in requests.in_calls((request_id,) for request_id in request_ids):
                 async with asyncio.timeout(_CLEANUP_SECONDS):
-                    await requests.abort(self._link.connection, [each for (each,) in call])
+                    await requests.abort(self._session.connection, [each for (each,) in call])

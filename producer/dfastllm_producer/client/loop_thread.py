@@ -12,7 +12,7 @@ from dfastllm.errors import BrokerError
 T = TypeVar("T")
 
 
-class Portal:
+class LoopThread:
     """An event loop on a daemon thread. Any number of threads can call through it."""
 
     def __init__(self) -> None:

@@ -1,31 +1,25 @@
 """What all of a client's waiters share: a few connections, a notifier and batched reads."""
 
 import asyncio
-import builtins
 import logging
 import time
-from collections.abc import Awaitable
-from contextlib import AbstractContextManager, suppress
-from typing import TypeVar
+from contextlib import AbstractContextManager
 
 from dfastllm.broker import requests
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.notifier import Notifier
-from dfastllm.errors import BrokerError, TimeoutError
+from dfastllm.errors import BrokerError
 from dfastllm.settings import QueueSettings
-from dfastllm.validation import check_seconds
 
 logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 _POLL_SECONDS = 1.0
 _READS_PER_CALL = 200
 _FIRST_WARNING_SECONDS, _WARNING_INTERVAL_SECONDS = 1.5, 60.0
 
 
-class Link:
-    """One client's way to its queue. It belongs to one event loop."""
+class Session:
+    """One client's connections to its queue. It belongs to one event loop."""
 
     def __init__(self, settings: QueueSettings) -> None:
         self._connection = Connection(settings)
@@ -97,54 +91,3 @@ class Link:
         for _, future in reads:
             if not future.done():
                 future.set_exception(error)
-
-
-class Patience:
-    """One caller's time limit, and what to say when it runs out."""
-
-    _LAST_LOOK_SECONDS = 1.0
-
-    def __init__(self, link: Link, timeout: float | None, request_id: str | None = None) -> None:
-        self._link = link
-        self._timeout = check_seconds("timeout", timeout)
-        self._request_id = request_id
-        self._live_workers: int | None = None
-        self.restart()
-
-    def restart(self) -> None:
-        """Give the full time again."""
-        self._deadline = None if self._timeout is None else time.monotonic() + self._timeout
-
-    async def bound(self, call: Awaitable[T]) -> T:
-        """Await a call to Redis, with enough time that even `timeout=0` gets one look."""
-        left = self._seconds_left()
-        try:
-            async with asyncio.timeout(
-                None if left is None else max(left, self._LAST_LOOK_SECONDS)
-            ):
-                return await call
-        except builtins.TimeoutError:
-            raise self.error("Redis is not answering") from None
-
-    async def wait(self, bell: asyncio.Event, live_workers: int) -> None:
-        """Wait for a notification after a look that found nothing; or raise, if the time is up."""
-        self._live_workers = live_workers
-        self._link.note_workers(live_workers)
-        left = self._seconds_left()
-        if left is not None and left <= 0:
-            raise self.error()
-        with suppress(asyncio.TimeoutError):
-            async with asyncio.timeout(left):
-                await bell.wait()
-
-    def error(self, cause: str | None = None) -> TimeoutError:
-        """Return the error for a wait that has run out."""
-        cause = cause or (self._link.no_worker_advice if self._live_workers == 0 else None)
-        return TimeoutError(
-            f"no answer within {self._timeout:g} s" + (f", because {cause}" if cause else ""),
-            timeout_seconds=self._timeout,
-            request_id=self._request_id,
-        )
-
-    def _seconds_left(self) -> float | None:
-        return None if self._deadline is None else self._deadline - time.monotonic()
