@@ -23,12 +23,12 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 
 class GatewayProcess:
-    """`constants` shortens waits that have no flag, as in {"answer._KEEP_ALIVE_SECONDS": 0.1}."""
+    """`constants` sets what has no flag, by its dotted path below `dfastllm_producer`."""
 
     def __init__(self, *flags, environment=None, constants=None):
         script = ["from dfastllm.cli.root import main"]
         for name, value in (constants or {}).items():
-            name = f"dfastllm_producer.gateway.{name}"
+            name = f"dfastllm_producer.{name}"
             module = name.rpartition(".")[0]
             script += [f"import {module}", name, f"{name} = {value}"]  # the bare name must exist
         command = [sys.executable, "-c", "\n".join([*script, "main()"])] if constants else COMMAND

@@ -224,7 +224,9 @@ def test_a_repeated_create_with_a_key_makes_one_batch_even_if_its_input_has_gone
 
 def test_another_gateway_completes_a_batch_whose_own_died_in_mid_upload(queue):
     total = 10_000
-    with GatewayProcess(*queue.flags, constants={"batches.tender._LEASE_SECONDS": 1}) as doomed:
+    with GatewayProcess(
+        *queue.flags, constants={"gateway.batches.tender._LEASE_SECONDS": 1}
+    ) as doomed:
         batch = start_batch(doomed.client, [line(str(n)) for n in range(total)])
         doomed.client.files.delete(batch.input_file_id)
         job_rows = f"{queue.prefix}job:{batch.id}:rows"

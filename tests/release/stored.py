@@ -64,7 +64,7 @@ def record(folder, queue):
     run.send_signal(signal.SIGINT)
     run.wait()
 
-    constants = {"schemas.KEEP_SECONDS": DECADES}
+    constants = {"openai.schemas.KEEP_SECONDS": DECADES}
     with GatewayProcess(*queue.flags, "--api-key", KEY, constants=constants) as gateway:
         lines = [line("a", question("sort 312", model=MODEL))]
         ended(gateway.client, start_batch(gateway.client, lines))

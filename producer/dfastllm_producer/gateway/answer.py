@@ -11,11 +11,17 @@ from dfastllm.outputs import RequestOutput
 from dfastllm_producer.gateway.bodies import Json, event
 from dfastllm_producer.gateway.context import Call
 from dfastllm_producer.gateway.deadlines import while_caller_waits
-from dfastllm_producer.gateway.order import Order
 from dfastllm_producer.gateway.queues import Route
 from dfastllm_producer.gateway.run import Run
-from dfastllm_producer.gateway.shapes import chunk_body, chunk_choice, opening_choice
-from dfastllm_producer.openai_format import CHAT_URL, response_body, usage_body
+from dfastllm_producer.openai.completion_request import Order
+from dfastllm_producer.openai.replies import (
+    chunk_body,
+    chunk_choice,
+    opening_choice,
+    response_body,
+    usage_body,
+)
+from dfastllm_producer.openai.requests import CHAT_URL
 
 _KEEP_ALIVE_SECONDS = 15.0
 _STREAM_HEADERS = [

@@ -7,11 +7,11 @@ from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from dfastllm_producer.gateway.bodies import fault_at
 from dfastllm_producer.gateway.context import Gateway
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.gateway.middleware import Envelope
 from dfastllm_producer.gateway.routes import batches, completions, files, models, probes
+from dfastllm_producer.openai.schemas import fault_at
 
 # Also keeps FastAPI from documenting a 422, which is never sent.
 _ERRORS: dict[int | str, dict[str, Any]] = {

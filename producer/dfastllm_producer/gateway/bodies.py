@@ -2,21 +2,17 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any
 
-import pydantic
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings
-from dfastllm.validation import from_pydantic
 from dfastllm_producer.gateway.errors import ApiError
-from dfastllm_producer.gateway.shapes import list_body
-
-M = TypeVar("M", bound=pydantic.BaseModel)
+from dfastllm_producer.openai.replies import list_body
 
 # ASCII, because some readers of events split lines at U+2028, and an error may quote a surrogate.
 _encode = json.JSONEncoder(separators=(",", ":")).encode
@@ -85,20 +81,3 @@ async def read_object(request: Request, settings: GatewaySettings) -> dict[str, 
     if not isinstance(fields, dict):
         raise ValidationError("the body must be a JSON object")
     return fields
-
-
-def checked(model: type[M], fields: Mapping[str, Any]) -> M:
-    """Return fields as a model, in which null means not given; or raise their first fault."""
-    try:
-        return model.model_validate({n: value for n, value in fields.items() if value is not None})
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        if len(fault["loc"]) > 1:
-            raise fault_at(fault["loc"], fault["msg"]) from None
-        raise from_pydantic(error, model.model_fields) from None
-
-
-def fault_at(path: Sequence[str | int], complaint: str) -> ValidationError:
-    """Return the error for pydantic's complaint about a nested field."""
-    field = ".".join(map(str, path))[:200]
-    return ValidationError(f"{field}: {complaint[:1].lower()}{complaint[1:]}", field=field)

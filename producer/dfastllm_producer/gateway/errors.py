@@ -1,24 +1,11 @@
-"""Errors as callers see them: in OpenAI's shape, and with nothing of the inside."""
+"""Errors as HTTP callers see them: a status, headers, and nothing of the inside."""
 
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from dfastllm import errors
-from dfastllm_producer.openai_format import error_body
-
-INTERNAL_MESSAGE = "the server failed to answer; its log has the cause"
-_CODES = {
-    400: "validation_error",
-    401: "unauthorized",
-    404: "not_found",
-    405: "method_not_allowed",
-    413: "request_too_large",
-    429: "rate_limit_exceeded",
-    500: "internal_error",
-    503: "service_unavailable",
-    504: "timeout",
-}
+from dfastllm_producer.openai.errors import CODE_BY_STATUS, INTERNAL_MESSAGE, error_body
 
 
 class ApiError(Exception):
@@ -36,7 +23,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.headers = headers
-        self.body: dict[str, Any] = error_body(message, code or _CODES[status], param)
+        self.body: dict[str, Any] = error_body(message, code or CODE_BY_STATUS[status], param)
 
 
 def retry_after(seconds: float) -> dict[str, str]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from dfastllm.broker.gateway.callers import Once
 from dfastllm.broker.gateway.records import Records
-from dfastllm_producer.gateway.shapes import FileObject
 from dfastllm_producer.gateway.stored import Stored
+from dfastllm_producer.openai.batches import FileObject
 
 _CHUNK_BYTES = 2**19
 # A file that is being written is dropped this long after its last chunk.

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from dfastllm.params import SamplingParams
-from dfastllm_producer.gateway.schemas import Delivery, NewBatch, NewFile
+from dfastllm_producer.openai.schemas import Delivery, NewBatch, NewFile
 
 
 def _documented(

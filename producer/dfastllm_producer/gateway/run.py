@@ -13,8 +13,8 @@ from dfastllm.errors import BrokerError, QueueFullError, ValidationError
 from dfastllm.outputs import RequestOutput
 from dfastllm_producer.client.handle import AsyncRequestHandle
 from dfastllm_producer.gateway.errors import ApiError
-from dfastllm_producer.gateway.order import Order
 from dfastllm_producer.gateway.queues import Queues
+from dfastllm_producer.openai.completion_request import Order
 
 logger = logging.getLogger(__name__)
 

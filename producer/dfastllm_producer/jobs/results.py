@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from dfastllm.broker import wire
 from dfastllm.errors import DFastLLMError
 from dfastllm.states import RequestState
-from dfastllm_producer import openai_format
+from dfastllm_producer.openai.batches import batch_line
+from dfastllm_producer.openai.replies import response_body
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 # Some readers of JSONL split at these, as they do at a line break.
@@ -109,7 +110,7 @@ def build_result(
         cause, outcome.message = outcome.message, f"{info.place} {line}: {outcome.message}"
         error = {"type": type(outcome).__name__, "message": outcome.message}
         if info.is_openai:
-            row = openai_format.batch_line(row_id, line_id, outcome)
+            row = batch_line(row_id, line_id, outcome)
         else:
             row = _output_row(row_id, kept, wire.Answer(), error)
         return RowResult(number, row, RequestState.FAILED, error=cause)
@@ -119,11 +120,11 @@ def build_result(
     if not info.is_openai:
         row = _output_row(row_id, kept, outcome, None)
     elif is_aborted:
-        row = openai_format.batch_line(row_id, line_id, None)
+        row = batch_line(row_id, line_id, None)
     else:
         model, prompt_tokens = outcome.model, outcome.prompt_tokens
-        body = openai_format.response_body(url[0], line_id, model, prompt_tokens, choices)
-        row = openai_format.batch_line(row_id, line_id, body)
+        body = response_body(url[0], line_id, model, prompt_tokens, choices)
+        row = batch_line(row_id, line_id, body)
     return RowResult(
         number,
         row,

@@ -14,7 +14,6 @@ from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.prompts import Prompt, clean_prompt
 from dfastllm.validation import check_priority, check_text
-from dfastllm_producer import openai_format
 from dfastllm_producer.files.records import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
@@ -24,6 +23,7 @@ from dfastllm_producer.files.records import (
 )
 from dfastllm_producer.jobs.cells import read_cell
 from dfastllm_producer.jobs.template import Template, find_column
+from dfastllm_producer.openai.requests import parse_body
 
 Row: TypeAlias = Prompt | Mapping[str, Any]
 
@@ -132,7 +132,7 @@ class RowRules:
         if self.is_openai:
             if not isinstance(fields.get("custom_id"), str):
                 raise ValidationError("custom_id is required, as text", field="custom_id")
-            prompt, settings = openai_format.parse_body(fields.get("url"), fields.get("body"))
+            prompt, settings = parse_body(fields.get("url"), fields.get("body"))
         else:
             settings = self._settings(fields)
             prompts = [settings.pop(name) for name in PROMPT_COLUMNS if name in settings]

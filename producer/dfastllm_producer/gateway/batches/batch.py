@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from dfastllm.broker.gateway.records import Record
-from dfastllm_producer.gateway.shapes import BatchObject
 from dfastllm_producer.gateway.stored import Stored
+from dfastllm_producer.openai.batches import BatchObject
 
 
 class BatchFailedError(Exception):

@@ -19,10 +19,10 @@ from dfastllm_producer.files.json_files import read_json_lines
 from dfastllm_producer.files.records import Record
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
 from dfastllm_producer.gateway.files import read_content
-from dfastllm_producer.gateway.shapes import batch_fault
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.upload import Upload, job_header
+from dfastllm_producer.openai.errors import batch_fault
 
 JOB_INFO = JobInfo(is_openai=True, place="line")
 

@@ -11,10 +11,10 @@ from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, Valid
 from dfastllm.states import RequestState
 from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.batches.intake import JOB_INFO
-from dfastllm_producer.gateway.errors import INTERNAL_MESSAGE
 from dfastllm_producer.gateway.files import FileWriter
-from dfastllm_producer.gateway.shapes import BATCH_EXPIRED, BatchEnding
 from dfastllm_producer.jobs.results import build_result
+from dfastllm_producer.openai.batches import BatchEnding
+from dfastllm_producer.openai.errors import BATCH_EXPIRED, INTERNAL_MESSAGE
 
 
 async def write_results(

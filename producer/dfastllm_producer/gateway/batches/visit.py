@@ -16,11 +16,11 @@ from dfastllm.errors import BrokerError, ModelNotFoundError, NotFoundError, Queu
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
 from dfastllm_producer.gateway.batches.intake import check_input, open_input, upload_job
 from dfastllm_producer.gateway.batches.results import write_results
-from dfastllm_producer.gateway.errors import INTERNAL_MESSAGE
 from dfastllm_producer.gateway.queues import Queues
-from dfastllm_producer.gateway.shapes import BatchEnding, batch_fault
 from dfastllm_producer.gateway.stored import new_id
 from dfastllm_producer.jobs.job import AsyncJob
+from dfastllm_producer.openai.batches import BatchEnding
+from dfastllm_producer.openai.errors import INTERNAL_MESSAGE, batch_fault
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from fastapi import APIRouter, Query, Response
 from dfastllm.broker.gateway.records import Record
 from dfastllm.errors import ValidationError
 from dfastllm_producer.gateway.batches.batch import Batch
-from dfastllm_producer.gateway.bodies import Json, checked, page, read_object
+from dfastllm_producer.gateway.bodies import Json, page, read_object
 from dfastllm_producer.gateway.context import Admitted
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.gateway.files import File
 from dfastllm_producer.gateway.openapi import BATCH_BODY
-from dfastllm_producer.gateway.order import default_fields
-from dfastllm_producer.gateway.schemas import KEEP_SECONDS, NewBatch
 from dfastllm_producer.gateway.stored import new_id
+from dfastllm_producer.openai.completion_request import default_fields
+from dfastllm_producer.openai.schemas import KEEP_SECONDS, NewBatch, checked
 
 router = APIRouter(tags=["batches"])
 

@@ -6,8 +6,8 @@ from dfastllm_producer.gateway.answer import Answer
 from dfastllm_producer.gateway.bodies import read_object
 from dfastllm_producer.gateway.context import Admitted, Call
 from dfastllm_producer.gateway.openapi import CHAT_BODY, TEXT_BODY
-from dfastllm_producer.gateway.order import Order
-from dfastllm_producer.openai_format import CHAT_URL, TEXT_URL
+from dfastllm_producer.openai.completion_request import Order
+from dfastllm_producer.openai.requests import CHAT_URL, TEXT_URL
 
 router = APIRouter(tags=["completions"])
 

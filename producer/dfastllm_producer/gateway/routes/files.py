@@ -10,14 +10,14 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
 from dfastllm.errors import BrokerError, ValidationError
-from dfastllm_producer.gateway.bodies import Json, checked, page, pieces, too_large
+from dfastllm_producer.gateway.bodies import Json, page, pieces, too_large
 from dfastllm_producer.gateway.context import Admitted, Call
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.gateway.files import File, FileWriter, read_content
 from dfastllm_producer.gateway.form import MAX_OVERHEAD_BYTES, Form
 from dfastllm_producer.gateway.openapi import FILE_BODY
-from dfastllm_producer.gateway.schemas import NewFile
 from dfastllm_producer.gateway.stored import new_id
+from dfastllm_producer.openai.schemas import NewFile, checked
 
 router = APIRouter(tags=["files"])
 

@@ -1,65 +1,12 @@
-"""The shapes of OpenAI's API that only the gateway sends: chunks, lists, files and batches."""
+"""The Batch API's objects: a file, a batch, and a line of its output."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
-from dfastllm.outputs import CompletionOutput
-from dfastllm_producer.openai_format import CHAT_URL, finish_reason, logprobs_body, response_head
-
-BATCH_EXPIRED = {"code": "batch_expired", "message": "the completion window ended first"}
+from dfastllm.errors import DFastLLMError, ValidationError
+from dfastllm_producer.openai.errors import BATCH_CANCELLED, error_body
 
 BatchEnding: TypeAlias = Literal["completed", "failed", "expired", "cancelled"]
-
-
-def chunk_body(
-    url: str,
-    response_id: str,
-    model: str,
-    created: int,
-    choices: Sequence[dict[str, Any]],
-    **usage: dict[str, int] | None,
-) -> dict[str, Any]:
-    """Return one chunk of a stream. It has a `usage` field only if that is given."""
-    head = response_head(url, response_id, model, created, is_chunk=True)
-    return {**head, "choices": choices, **usage}
-
-
-def opening_choice(index: int) -> dict[str, Any]:
-    """Return the part of a chunk that opens a chat's choice."""
-    return chunk_choice(CHAT_URL, index, "") | {"delta": {"role": "assistant", "content": ""}}
-
-
-def chunk_choice(
-    url: str, index: int, text: str, ended: CompletionOutput | None = None
-) -> dict[str, Any]:
-    """Return a choice's part of a chunk. Its last part is given the choice as it `ended`."""
-    return {
-        "index": index,
-        **({"delta": {"content": text}} if url == CHAT_URL else {"text": text}),
-        "logprobs": logprobs_body(url, ended.logprobs) if ended else None,
-        "finish_reason": finish_reason(ended) if ended else None,
-    }
-
-
-def batch_fault(
-    code: str, message: str, line: int | None = None, param: str | None = None
-) -> dict[str, Any]:
-    """Return an entry of a batch's `errors`."""
-    return {"code": code, "message": message, "param": param, "line": line}
-
-
-def model_body(name: str, created: int, workers: int) -> dict[str, Any]:
-    """Return a model. `workers` is our addition."""
-    body = {"id": name, "object": "model", "created": created, "owned_by": "dfastllm"}
-    return body | {"workers": workers}
-
-
-def list_body(items: Sequence[dict[str, Any]], *, has_more: bool = False) -> dict[str, Any]:
-    """Return a page of models, files or batches."""
-    first_id, last_id = (items[0]["id"], items[-1]["id"]) if items else (None, None)
-    ends = {"first_id": first_id, "last_id": last_id, "has_more": has_more}
-    return {"object": "list", "data": items, **ends}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,3 +91,21 @@ class BatchObject:
             "errors": {"object": "list", "data": self.faults} if self.faults else None,
             "usage": None if self.ending in (None, "failed") else usage,
         }
+
+
+def batch_line(
+    custom_id: Any, line_id: str, outcome: dict[str, Any] | DFastLLMError | None
+) -> dict[str, Any]:
+    """Return a line of a batch's output, for a response body, an error, or None if cancelled."""
+    line = {"id": f"batch_req_{line_id}", "custom_id": custom_id, "response": None, "error": None}
+    if outcome is None:
+        return line | {"error": BATCH_CANCELLED}
+    if isinstance(outcome, ValidationError):
+        status, body = 400, error_body(outcome.message, "invalid_request_error", outcome.field)
+    elif isinstance(outcome, DFastLLMError):
+        status, body = 500, error_body(outcome.message, "internal_error")
+    else:
+        status, body = 200, outcome
+    return line | {
+        "response": {"status_code": status, "request_id": f"req_{line_id}", "body": body}
+    }

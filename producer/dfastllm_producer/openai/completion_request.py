@@ -10,16 +10,15 @@ from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.prompts import CleanPrompt, clean_prompt
 from dfastllm.settings import GatewaySettings
-from dfastllm_producer import openai_format
-from dfastllm_producer.gateway.bodies import checked
-from dfastllm_producer.gateway.schemas import Delivery
+from dfastllm_producer.openai.requests import CHAT_URL, parse_body
+from dfastllm_producer.openai.schemas import Delivery, checked
 
 _MOST_PROMPTS = 1024
 
 
 def default_fields(url: str, chat_max_tokens: int) -> dict[str, Any]:
     """Return what a body may leave out. A diffusion model needs a length, and a chat has none."""
-    return {"max_tokens": chat_max_tokens} if url == openai_format.CHAT_URL else {}
+    return {"max_tokens": chat_max_tokens} if url == CHAT_URL else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +37,7 @@ class Order:
         if delivery.stream_options and not delivery.stream:
             raise ValidationError("stream_options needs stream to be true", field="stream_options")
         rest = {name: value for name, value in body.items() if name not in Delivery.model_fields}
-        prompt, fields = openai_format.parse_body(url, rest)
+        prompt, fields = parse_body(url, rest)
         params = SamplingParams(**default_fields(url, settings.chat_max_tokens) | fields)
 
         is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)

@@ -1,10 +1,15 @@
-"""The fields of request bodies that the gateway itself checks."""
+"""The fields of request bodies that are not a prompt or sampling parameters."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
+import pydantic
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from dfastllm.validation import DEFAULT_PRIORITY
+from dfastllm.errors import ValidationError
+from dfastllm.validation import DEFAULT_PRIORITY, from_pydantic
+
+M = TypeVar("M", bound=BaseModel)
 
 DAY_SECONDS = 86400
 KEEP_SECONDS = 30 * DAY_SECONDS
@@ -76,6 +81,23 @@ class NewBatch(_Body):
         if not 0 < _seconds(window) <= KEEP_SECONDS:
             raise ValueError("must be a time from 1s to 30d, such as 24h")
         return window
+
+
+def checked(model: type[M], fields: Mapping[str, Any]) -> M:
+    """Return fields as a model, in which null means not given; or raise their first fault."""
+    try:
+        return model.model_validate({n: value for n, value in fields.items() if value is not None})
+    except pydantic.ValidationError as error:
+        fault = error.errors()[0]
+        if len(fault["loc"]) > 1:
+            raise fault_at(fault["loc"], fault["msg"]) from None
+        raise from_pydantic(error, model.model_fields) from None
+
+
+def fault_at(path: Sequence[str | int], complaint: str) -> ValidationError:
+    """Return the error for pydantic's complaint about a nested field."""
+    field = ".".join(map(str, path))[:200]
+    return ValidationError(f"{field}: {complaint[:1].lower()}{complaint[1:]}", field=field)
 
 
 def _seconds(window: str) -> int:
