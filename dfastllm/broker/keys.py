@@ -29,7 +29,7 @@ class Keys:
         """A file or a batch. The owner is in the name, so no lookup can reach another's."""
         return f"{self.index(kind, owner)}:{record_id}"
 
-    def once(self, owner: str, key_hash: str) -> str:
+    def idempotency(self, owner: str, key_hash: str) -> str:
         """What an Idempotency-Key was first used for."""
         return f"{self.prefix}once:{owner}:{key_hash}"
 

@@ -24,7 +24,7 @@ def fleet(queues):
     flags = [*quick.flags, "--queue", f"slow={slow.name}", "--queue", f"asleep={empty.name}"]
     keys = ["--api-key", KEY, "--api-key", OTHER_KEY]
     variables = {"DFASTLLM_API_KEY": f"{OTHER_KEY},{KEY}"}
-    constants = {"gateway.answer._KEEP_ALIVE_SECONDS": 0.1}
+    constants = {"gateway.completion_response._KEEP_ALIVE_SECONDS": 0.1}
     with (
         GatewayProcess(*flags, *keys) as first,
         GatewayProcess(*flags, environment=variables, constants=constants) as second,

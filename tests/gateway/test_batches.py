@@ -9,7 +9,13 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.gateway.records import BatchLease, LeaseLostError, Record, Records, claim_batch
+from dfastllm.broker.gateway.records import (
+    BatchLease,
+    LeaseLostError,
+    RecordStore,
+    StoredRecord,
+    claim_batch,
+)
 from dfastllm.settings import QueueSettings
 from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.files import File
@@ -225,7 +231,7 @@ def test_a_repeated_create_with_a_key_makes_one_batch_even_if_its_input_has_gone
 def test_another_gateway_completes_a_batch_whose_own_died_in_mid_upload(queue):
     total = 10_000
     with GatewayProcess(
-        *queue.flags, constants={"gateway.batches.tender._LEASE_SECONDS": 1}
+        *queue.flags, constants={"gateway.batches.reconciler._LEASE_SECONDS": 1}
     ) as doomed:
         batch = start_batch(doomed.client, [line(str(n)) for n in range(total)])
         doomed.client.files.delete(batch.input_file_id)
@@ -247,7 +253,7 @@ def test_another_gateway_completes_a_batch_whose_own_died_in_mid_upload(queue):
 
 async def test_a_gateway_that_wakes_after_its_lease_writes_nothing(queue):
     connection = Connection(QueueSettings(redis_url=queue.url, queue=queue.name))
-    records = Records(connection, "owner")
+    records = RecordStore(connection, "owner")
     await records.write_chunk("f", 0, b"data", 60, needs_room=True)
     await records.add_file("f", b"file", 60, 1, None)
     await records.add_batch("b", b"created", 60, "f", None)
@@ -270,4 +276,4 @@ def test_what_the_first_release_stored_still_opens():
     batch = {"id": "b", "owner": "o", "endpoint": CHAT, "input_file_id": "f", "input_chunks": 1}
     batch |= {"completion_window": "1s", "metadata": None, "default_fields": {}}
     batch |= {"output_seconds": 3600, "ending": "expired", "ended_at": 2}
-    assert Batch.of(Record(msgpack.packb(batch | times), None)).body()["expired_at"] == 2
+    assert Batch.of(StoredRecord(msgpack.packb(batch | times), None)).body()["expired_at"] == 2

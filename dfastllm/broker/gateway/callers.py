@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple, TypeAlias
 
 from dfastllm.broker.connection import Argument, Connection, milliseconds
+from dfastllm.broker.keys import Keys
 from dfastllm.errors import ValidationError
 
 Ending: TypeAlias = Literal["answered", "failed", "abandoned"]
@@ -15,12 +16,16 @@ class Allowance(NamedTuple):
     wait_seconds: float
 
 
-class Once(NamedTuple):
+class IdempotencyKey(NamedTuple):
     """A use of an Idempotency-Key: whose it is, its hash, and the hash of what it came with."""
 
     owner: str
     key_hash: str
     digest: str
+
+    def redis_key(self, keys: Keys) -> str:
+        """Return where its first use is stored."""
+        return keys.idempotency(self.owner, self.key_hash)
 
 
 def reused_key() -> ValidationError:
@@ -37,23 +42,28 @@ async def spend_call(connection: Connection, owner: str, per_minute: int) -> All
     return Allowance(left, wait_ms / 1000)
 
 
-async def join_run(
-    connection: Connection, once: Once, caller: str, run_seconds: float
+async def join_group(
+    connection: Connection, idempotency_key: IdempotencyKey, caller: str, wait_seconds: float
 ) -> tuple[str, int]:
-    """Return the id and Unix time of the key's run. If it had none, `caller` is that id."""
-    key = connection.keys.once(once.owner, once.key_hash)
-    ttl = milliseconds(run_seconds + connection.settings.retention_seconds)
-    arguments: list[Argument] = [key, once.digest, caller, milliseconds(run_seconds), ttl]
-    reply = await connection.run("gateway/run_join", arguments)
+    """Return the id and Unix time of the key's request group. A new one's id is `caller`."""
+    key = idempotency_key.redis_key(connection.keys)
+    ttl = milliseconds(wait_seconds + connection.settings.retention_seconds)
+    wait_ms = milliseconds(wait_seconds)
+    arguments: list[Argument] = [key, idempotency_key.digest, caller, wait_ms, ttl]
+    reply = await connection.run("gateway/group_join", arguments)
     if reply is None:
         raise reused_key()
     return reply[0].decode(), int(reply[1]) // 1000
 
 
-async def leave_run(
-    connection: Connection, once: Once, run_id: str, caller: str, ending: Ending
+async def leave_group(
+    connection: Connection,
+    idempotency_key: IdempotencyKey,
+    group_id: str,
+    caller: str,
+    ending: Ending,
 ) -> bool:
-    """Stop waiting for a run, and return whether it is now of no use to anybody."""
-    key = connection.keys.once(once.owner, once.key_hash)
+    """Stop waiting for a request group, and return whether it is now of no use to anybody."""
+    key = idempotency_key.redis_key(connection.keys)
     ttl = milliseconds(connection.settings.retention_seconds)
-    return bool(await connection.run("gateway/run_leave", [key, run_id, caller, ending, ttl]))
+    return bool(await connection.run("gateway/group_leave", [key, group_id, caller, ending, ttl]))

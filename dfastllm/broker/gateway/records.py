@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dfastllm.broker.connection import Argument, Connection, milliseconds
-from dfastllm.broker.gateway.callers import Once, reused_key
+from dfastllm.broker.gateway.callers import IdempotencyKey, reused_key
 from dfastllm.broker.jobs import MEMORY_SHARE
 from dfastllm.broker.requests import memory_full
 from dfastllm.errors import BrokerError, NotFoundError
@@ -16,7 +16,7 @@ Kind: TypeAlias = Literal["file", "batch"]
 _LIST_PAGE = 100
 
 
-class Record(NamedTuple):
+class StoredRecord(NamedTuple):
     """A description, and for a batch the Unix time at which it was asked to cancel."""
 
     info: bytes
@@ -28,20 +28,20 @@ class LeaseLostError(BrokerError):
 
 
 @dataclass(frozen=True, slots=True)
-class Records:
+class RecordStore:
     """One owner's files and batches. Nothing here can reach another's."""
 
     connection: Connection
     owner: str
 
-    async def get(self, kind: Kind, record_id: str) -> Record | None:
+    async def get(self, kind: Kind, record_id: str) -> StoredRecord | None:
         """Return a record, unless it is unknown, deleted or expired."""
         reply = await self.connection.run("gateway/record_read", [self._key(kind, record_id)])
         return _record(reply) if reply else None
 
     async def scan(
         self, kind: Kind, after: str = "", *, newest_first: bool = True
-    ) -> AsyncGenerator[Record]:
+    ) -> AsyncGenerator[StoredRecord]:
         """Yield the records behind an id, which need not exist any more."""
         index = self.connection.keys.index(kind, self.owner)
         cursor: Argument | None = after
@@ -74,11 +74,16 @@ class Records:
         return data
 
     async def add_file(
-        self, file_id: str, info: bytes, seconds: float, num_chunks: int, once: Once | None
-    ) -> Record:
+        self,
+        file_id: str,
+        info: bytes,
+        seconds: float,
+        num_chunks: int,
+        idempotency_key: IdempotencyKey | None,
+    ) -> StoredRecord:
         """Publish a file whose chunks are stored. For a retry, return the first one instead."""
         if record := await self._add(
-            "file", file_id, info, seconds, once, last_chunk=num_chunks - 1
+            "file", file_id, info, seconds, idempotency_key, last_chunk=num_chunks - 1
         ):
             return record
         raise BrokerError(f"Redis has lost part of {file_id}")
@@ -91,13 +96,20 @@ class Records:
         )
 
     async def add_batch(
-        self, batch_id: str, info: bytes, seconds: float, file_id: str, once: Once | None
-    ) -> Record | None:
+        self,
+        batch_id: str,
+        info: bytes,
+        seconds: float,
+        file_id: str,
+        idempotency_key: IdempotencyKey | None,
+    ) -> StoredRecord | None:
         """Open a batch on a file; None if that is gone. For a retry, return the first batch."""
         input_key = self._key("file", file_id)
-        return await self._add("batch", batch_id, info, seconds, once, input_key=input_key)
+        return await self._add(
+            "batch", batch_id, info, seconds, idempotency_key, input_key=input_key
+        )
 
-    async def cancel_batch(self, batch_id: str) -> Record | None:
+    async def cancel_batch(self, batch_id: str) -> StoredRecord | None:
         """Ask for a batch to be cancelled. If it is too late, `cancelling_at` stays None."""
         arguments = [self._key("batch", batch_id), self.connection.keys.open_batches]
         reply = await self.connection.run("gateway/batch_cancel", arguments)
@@ -112,15 +124,18 @@ class Records:
         record_id: str,
         info: bytes,
         seconds: float,
-        once: Once | None,
+        idempotency_key: IdempotencyKey | None,
         *,
         last_chunk: Argument = "",
         input_key: str = "",
-    ) -> Record | None:
+    ) -> StoredRecord | None:
         keys = self.connection.keys
         arguments: list[Argument] = [self._key(kind, record_id), keys.index(kind, self.owner)]
         arguments += [record_id, info, milliseconds(seconds)]
-        arguments += [keys.once(once.owner, once.key_hash), once.digest] if once else ["", ""]
+        if idempotency_key:
+            arguments += [idempotency_key.redis_key(keys), idempotency_key.digest]
+        else:
+            arguments += ["", ""]
         arguments.append(milliseconds(self.connection.settings.retention_seconds))
         arguments += [last_chunk, input_key, keys.open_batches, str(MEMORY_SHARE)]
         status, *details = await self.connection.run("gateway/record_add", arguments)
@@ -138,9 +153,9 @@ class BatchLease:
     connection: Connection
     key: bytes
     token: str
-    record: Record
+    record: StoredRecord
 
-    async def save(self, info: bytes, *, needs_input: bool, is_closed: bool) -> Record:
+    async def save(self, info: bytes, *, needs_input: bool, is_closed: bool) -> StoredRecord:
         """Store the batch's description. A closed batch can no longer be cancelled."""
         arguments: list[Argument] = [self.key, self.token, info, int(needs_input), int(is_closed)]
         if reply := await self.connection.run("gateway/batch_save", arguments):
@@ -168,6 +183,6 @@ async def claim_batch(connection: Connection, lease_seconds: float) -> BatchLeas
     return float("inf" if wait_ms < 0 else wait_ms / 1000)
 
 
-def _record(reply: list[Any]) -> Record:
+def _record(reply: list[Any]) -> StoredRecord:
     info, cancelled_ms = reply
-    return Record(info, None if cancelled_ms is None else int(cancelled_ms) // 1000)
+    return StoredRecord(info, None if cancelled_ms is None else int(cancelled_ms) // 1000)

@@ -1,12 +1,13 @@
 """OpenAI's HTTP API in front of one or more queues. All its state is in Redis.
 
 `command` and `server` start the process. Every call passes `middleware`, which turns any error
-into OpenAI's, and `context`, which checks its key and rate limit, and then reaches `routes/`.
+into OpenAI's, and `context`, which checks its key and rate limit, and then reaches `routes/`. The
+format of the bodies is in `dfastllm_producer.openai`.
 
-A completion: `order` checks the body, `queues` picks the model's queue, `run` submits the
-requests and reads their replies, and `answer` sends them, within the limits of `deadlines`.
+A completion: `queues` picks the model's queue, `request_group` submits the requests and reads their
+replies, and `completion_response` sends them, unless `cancellation` cuts it short.
 
-A batch: `form` and `files` store its input. The route only writes the batch down. Then `tender`,
-in whichever gateway is free, makes a `visit` that turns the input into a job (`intake`), and
-later the job's results into files (`results`).
+A batch: `multipart` and `files` store its input. The route only records the batch. Then the
+`reconciler` of whichever gateway is free runs a `reconciliation`, which turns the input into a job
+(`inputs`), and later the job's results into files (`results`).
 """

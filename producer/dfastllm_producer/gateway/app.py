@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 
 from dfastllm_producer.gateway.context import Gateway
 from dfastllm_producer.gateway.errors import ApiError
-from dfastllm_producer.gateway.middleware import Envelope
+from dfastllm_producer.gateway.middleware import RequestMiddleware
 from dfastllm_producer.gateway.routes import batches, completions, files, models, probes
 from dfastllm_producer.openai.schemas import fault_at
 
@@ -31,7 +31,9 @@ def create_app(gateway: Gateway) -> FastAPI:
         exception_handlers={HTTPException: _no_route, RequestValidationError: _bad_query},
     )
     app.state.gateway = gateway
-    app.add_middleware(Envelope, metrics=gateway.metrics, open_calls=gateway.open_calls)
+    app.add_middleware(
+        RequestMiddleware, metrics=gateway.metrics, open_requests=gateway.open_requests
+    )
     for resource in (completions, models, files, batches, probes):
         app.include_router(resource.router)
     return app

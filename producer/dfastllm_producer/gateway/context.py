@@ -1,4 +1,4 @@
-"""What the routes share, and the gate that every call under /v1 passes."""
+"""What the routes share, and the checks that every call under /v1 passes."""
 
 import hashlib
 import time
@@ -8,12 +8,12 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from dfastllm.broker.gateway.callers import Once
-from dfastllm.broker.gateway.records import Records
+from dfastllm.broker.gateway.callers import IdempotencyKey
+from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.settings import GatewaySettings, QueueSettings
 from dfastllm_producer.gateway.access import Keyring, count_call
-from dfastllm_producer.gateway.batches.tender import Tender
-from dfastllm_producer.gateway.deadlines import OpenCalls
+from dfastllm_producer.gateway.batches.reconciler import BatchReconciler
+from dfastllm_producer.gateway.cancellation import OpenRequests
 from dfastllm_producer.gateway.metrics import Metrics
 from dfastllm_producer.gateway.queues import Queues
 
@@ -26,47 +26,49 @@ class Gateway:
         self.started_at = int(time.time())
         self.queues = Queues(queue, settings.gateway_queues)
         self.keyring = Keyring(settings.api_key)
-        self.open_calls = OpenCalls()
+        self.open_requests = OpenRequests()
         self.metrics = Metrics()
-        self.tender = Tender(self.queues, self.metrics)
+        self.reconciler = BatchReconciler(self.queues, self.metrics)
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
-    """An HTTP request that has been let in."""
+class RequestContext:
+    """An HTTP request whose API key and rate limit have been checked."""
 
     gateway: Gateway
     request: Request
     owner: str
 
     @property
-    def records(self) -> Records:
+    def records(self) -> RecordStore:
         """The caller's files and batches."""
-        return Records(self.gateway.queues.home, self.owner)
+        return RecordStore(self.gateway.queues.home, self.owner)
 
     @property
-    def idempotency_key(self) -> str | None:
+    def idempotency_header(self) -> str | None:
         """The header, if it was sent."""
         return self.request.headers.get("idempotency-key") or None
 
-    def once(self, content: bytes) -> Once | None:
+    def idempotency_key(self, content: bytes) -> IdempotencyKey | None:
         """Return the use of the Idempotency-Key, if there is one, for what the call asks."""
-        if self.idempotency_key is None:
+        if self.idempotency_header is None:
             return None
-        name = f"{self.request.scope['path']} {self.idempotency_key}".encode()
-        return Once(self.owner, *(hashlib.sha256(each).hexdigest() for each in (name, content)))
+        name = f"{self.request.scope['path']} {self.idempotency_header}".encode()
+        return IdempotencyKey(
+            self.owner, *(hashlib.sha256(each).hexdigest() for each in (name, content))
+        )
 
 
-async def _admit(
+async def _authorize(
     request: Request,
     bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))],
-) -> Call:
+) -> RequestContext:
     gateway: Gateway = request.app.state.gateway
     owner = gateway.keyring.owner(bearer.credentials if bearer else None)
     if per_minute := gateway.settings.rate_limit:
         request.state.headers |= await count_call(gateway.queues.home, owner, per_minute)
-    return Call(gateway, request, owner)
+    return RequestContext(gateway, request, owner)
 
 
-# Routes read their own bodies: FastAPI would do so before this gate, and without a limit.
-Admitted = Annotated[Call, Depends(_admit)]
+# Routes read their own bodies: FastAPI would do so before these checks, and without a limit.
+Authorized = Annotated[RequestContext, Depends(_authorize)]

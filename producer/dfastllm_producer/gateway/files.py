@@ -6,8 +6,8 @@ import zlib
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
-from dfastllm.broker.gateway.callers import Once
-from dfastllm.broker.gateway.records import Records
+from dfastllm.broker.gateway.callers import IdempotencyKey
+from dfastllm.broker.gateway.records import RecordStore
 from dfastllm_producer.gateway.stored import Stored
 from dfastllm_producer.openai.batches import FileObject
 
@@ -35,7 +35,7 @@ class FileWriter:
         size: Bytes so far.
     """
 
-    def __init__(self, records: Records, file_id: str, *, needs_room: bool) -> None:
+    def __init__(self, records: RecordStore, file_id: str, *, needs_room: bool) -> None:
         self._records, self._id, self._needs_room = records, file_id, needs_room
         self._buffer = bytearray()
         self._num_chunks = 0
@@ -49,7 +49,11 @@ class FileWriter:
             await self._store_chunk()
 
     async def publish(
-        self, filename: str, purpose: str, seconds: int, once: Once | None = None
+        self,
+        filename: str,
+        purpose: str,
+        seconds: int,
+        idempotency_key: IdempotencyKey | None = None,
     ) -> File:
         """End a file that is not empty, and return it; for a retry, the first upload's."""
         if self._buffer:
@@ -65,7 +69,7 @@ class FileWriter:
             expires_at=now + seconds,
         )
         record = await self._records.add_file(
-            self._id, file.encode(), seconds, self._num_chunks, once
+            self._id, file.encode(), seconds, self._num_chunks, idempotency_key
         )
         return File.decode(record.info)
 
@@ -78,7 +82,9 @@ class FileWriter:
         self._num_chunks += 1
 
 
-async def read_content(records: Records, file_id: str, num_chunks: int) -> AsyncGenerator[bytes]:
+async def read_content(
+    records: RecordStore, file_id: str, num_chunks: int
+) -> AsyncGenerator[bytes]:
     """Yield a file's bytes, a chunk at a time."""
     for number in range(num_chunks):
         yield await asyncio.to_thread(zlib.decompress, await records.read_chunk(file_id, number))

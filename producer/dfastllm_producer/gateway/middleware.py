@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dfastllm.errors import BrokerError, DFastLLMError
 from dfastllm_producer.gateway.bodies import Json, event
-from dfastllm_producer.gateway.deadlines import OpenCalls
+from dfastllm_producer.gateway.cancellation import OpenRequests
 from dfastllm_producer.gateway.errors import to_api_error
 from dfastllm_producer.gateway.metrics import Metrics
 
@@ -21,7 +21,7 @@ _CALLER_LEFT = 499  # nginx's status; it is only counted, never sent
 
 
 @dataclass(slots=True)
-class _Exchange:
+class _ResponseSender:
     """Adds `headers` to an answer, and notes how it began."""
 
     send: Send
@@ -38,38 +38,40 @@ class _Exchange:
         await self.send(message)
 
 
-class Envelope:
+class RequestMiddleware:
     """ASGI middleware. It leaves `request_id`, and `headers` to add to, in the request's state."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics, open_calls: OpenCalls) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics, open_requests: OpenRequests) -> None:
         self._app = app
         self._metrics = metrics
-        self._open_calls = open_calls
+        self._open_requests = open_requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Serve one call."""
         started, request_id = time.perf_counter(), uuid.uuid4().hex
-        exchange = _Exchange(send, {"x-request-id": request_id})
-        scope["state"] = {"request_id": request_id, "headers": exchange.headers}
+        sender = _ResponseSender(send, {"x-request-id": request_id})
+        scope["state"] = {"request_id": request_id, "headers": sender.headers}
         with self._metrics.open_requests.track_inprogress():
             try:
-                async with self._open_calls.track():
-                    await self._app(scope, receive, exchange)
+                async with self._open_requests.track():
+                    await self._app(scope, receive, sender)
             except ClientDisconnect:
-                exchange.status = _CALLER_LEFT
+                sender.status = _CALLER_LEFT
             except Exception as error:
-                await _report(error, scope, receive, exchange)
+                await _report(error, scope, receive, sender)
 
         # The route's pattern, never the path, which is the caller's text.
         route = f"{scope['method']} {scope['route'].path}" if "route" in scope else "other"
         seconds = time.perf_counter() - started
-        self._metrics.requests.labels(route, exchange.status).inc()
+        self._metrics.requests.labels(route, sender.status).inc()
         self._metrics.duration.labels(route).observe(seconds)
         level = logging.INFO if scope["path"].startswith("/v1/") else logging.DEBUG
-        logger.log(level, "%s %s: %d in %.3f s", request_id, route, exchange.status, seconds)
+        logger.log(level, "%s %s: %d in %.3f s", request_id, route, sender.status, seconds)
 
 
-async def _report(error: Exception, scope: Scope, receive: Receive, exchange: _Exchange) -> None:
+async def _report(
+    error: Exception, scope: Scope, receive: Receive, sender: _ResponseSender
+) -> None:
     public, request_id = to_api_error(error), scope["state"]["request_id"]
     if isinstance(error, BrokerError):
         logger.warning("%s %s", request_id, error.message)
@@ -77,9 +79,9 @@ async def _report(error: Exception, scope: Scope, receive: Receive, exchange: _E
         trace = None if isinstance(error, DFastLLMError) else error
         logger.error("%s failed: %s", request_id, error, exc_info=trace)
 
-    if not exchange.status:
-        await Json(public.body, public.status, public.headers)(scope, receive, exchange)
-    elif exchange.is_event_stream:
-        await exchange({"type": "http.response.body", "body": event(public.body)})
+    if not sender.status:
+        await Json(public.body, public.status, public.headers)(scope, receive, sender)
+    elif sender.is_event_stream:
+        await sender({"type": "http.response.body", "body": event(public.body)})
     # Any other answer is left unfinished, so the server cuts the connection and the caller knows.
-    exchange.status = public.status
+    sender.status = public.status

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from dfastllm.params import SamplingParams
-from dfastllm_producer.openai.schemas import Delivery, NewBatch, NewFile
+from dfastllm_producer.openai.schemas import CompletionOptions, NewBatch, NewFile
 
 
 def _documented(
@@ -22,9 +22,9 @@ def _documented(
         "required": [name for each in schemas for name in each.get("required", ())]
         + ([required] if required else []),
     }
-    once = {"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}
+    header = {"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}
     return {
-        "parameters": [once | {"description": "A retry with the same key gets the same answer."}],
+        "parameters": [header | {"description": "A retry with the same key gets the same answer."}],
         "requestBody": {"required": True, "content": {media_type: {"schema": body}}},
     }
 
@@ -45,14 +45,14 @@ _SHARED_FIELDS: dict[str, Any] = {
     "response_format": {"type": "object", "description": "text, json_object or json_schema."},
 }
 TEXT_BODY = _documented(
-    Delivery,
+    CompletionOptions,
     SamplingParams,
     required="prompt",
     prompt={"type": ["string", "array"], "description": "Text, token ids, or a list of either."},
     **_SHARED_FIELDS,
 )
 CHAT_BODY = _documented(
-    Delivery,
+    CompletionOptions,
     SamplingParams,
     required="messages",
     messages={"type": "array", "items": {"type": "object"}, "description": "Text only."},

@@ -17,7 +17,7 @@ _FRESH_SECONDS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class ModelRoute:
     """A queue, as it was last seen.
 
     Attributes:
@@ -64,7 +64,7 @@ class Queues:
             aliases = self._aliases.setdefault(check_name("queue", queue), [])
             aliases += [model] if has_model else []
         self._clients: dict[str, AsyncClient] = {}
-        self._routes: list[Route] = []
+        self._routes: list[ModelRoute] = []
         self._stale_at = 0.0
         self.home = self.connection(next(iter(self._aliases)))
 
@@ -78,14 +78,14 @@ class Queues:
         """Return the connection under a queue's client."""
         return self.client(queue)._session.connection
 
-    async def routes(self) -> list[Route]:
+    async def routes(self) -> list[ModelRoute]:
         """Look at every queue."""
         # Meanwhile others go by the last look, or a burst of requests would each take one.
         self._stale_at = time.monotonic() + _FRESH_SECONDS
         self._routes = list(await asyncio.gather(*map(self._look, self._aliases)))
         return self._routes
 
-    async def route(self, model: str) -> Route:
+    async def route(self, model: str) -> ModelRoute:
         """Return the queue that serves a model.
 
         Raises:
@@ -114,13 +114,13 @@ class Queues:
         """Close every client."""
         await asyncio.gather(*(client.close() for client in self._clients.values()))
 
-    async def _look(self, queue: str) -> Route:
+    async def _look(self, queue: str) -> ModelRoute:
         live, last = await serving_workers(self.connection(queue))
         served = sorted({worker.model for worker in live or ([last] if last else [])})
-        return Route(queue, self._aliases[queue], served, len(live))
+        return ModelRoute(queue, self._aliases[queue], served, len(live))
 
 
-def _match(routes: Sequence[Route], model: str) -> Route | None:
+def _match(routes: Sequence[ModelRoute], model: str) -> ModelRoute | None:
     # Of two queues with one model, the one with workers: the other is being retired.
     named = [route for route in routes if model in route.aliases] or sorted(
         (route for route in routes if model in route.served), key=lambda route: not route.workers

@@ -45,7 +45,7 @@ class _Server(uvicorn.Server):
         """Take nothing new. Requests that outlast the drain are aborted, and their callers told."""
         seconds = self._gateway.settings.drain_seconds
         logger.info("Stopping; open requests get %g s", seconds)
-        asyncio.get_running_loop().call_later(seconds, self._gateway.open_calls.cut_all)
+        asyncio.get_running_loop().call_later(seconds, self._gateway.open_requests.cancel_all)
         await super().shutdown(sockets)
 
 
@@ -71,7 +71,7 @@ async def _serve(gateway: Gateway) -> None:
     with _listen(gateway.settings) as listener:
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(c) for c in (_probe(gateway), gateway.tender.run())]
+                tasks = [group.create_task(c) for c in (_probe(gateway), gateway.reconciler.run())]
                 await server.serve([listener])
                 for task in tasks:
                     task.cancel()

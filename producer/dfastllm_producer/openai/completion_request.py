@@ -11,7 +11,7 @@ from dfastllm.params import SamplingParams
 from dfastllm.prompts import CleanPrompt, clean_prompt
 from dfastllm.settings import GatewaySettings
 from dfastllm_producer.openai.requests import CHAT_URL, parse_body
-from dfastllm_producer.openai.schemas import Delivery, checked
+from dfastllm_producer.openai.schemas import CompletionOptions, checked
 
 _MOST_PROMPTS = 1024
 
@@ -22,21 +22,25 @@ def default_fields(url: str, chat_max_tokens: int) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class CompletionRequest:
     """What a caller asks for. Each prompt becomes one request on the queue."""
 
     url: str
     prompts: list[CleanPrompt]
     params: SamplingParams
-    delivery: Delivery
+    options: CompletionOptions
 
     @classmethod
     def parse(cls, url: str, body: Mapping[str, Any], settings: GatewaySettings) -> Self:
         """Check a body as far as is possible without the model."""
-        delivery = checked(Delivery, body)
-        if delivery.stream_options and not delivery.stream:
+        options = checked(CompletionOptions, body)
+        if options.stream_options and not options.stream:
             raise ValidationError("stream_options needs stream to be true", field="stream_options")
-        rest = {name: value for name, value in body.items() if name not in Delivery.model_fields}
+        rest = {
+            name: value
+            for name, value in body.items()
+            if name not in CompletionOptions.model_fields
+        }
         prompt, fields = parse_body(url, rest)
         params = SamplingParams(**default_fields(url, settings.chat_max_tokens) | fields)
 
@@ -47,18 +51,18 @@ class Order:
             raise ValidationError(f"{message}: use a batch", field="prompt")
         if len(prompts) > 1:
             _check_copies(params, len(prompts), settings.max_body_bytes)
-        return cls(url, [clean_prompt(each) for each in prompts], params, delivery)
+        return cls(url, [clean_prompt(each) for each in prompts], params, options)
 
     @property
     def wants_usage(self) -> bool:
         """Whether its stream ends with the token counts."""
-        options = self.delivery.stream_options
-        return bool(options and options.include_usage)
+        stream_options = self.options.stream_options
+        return bool(stream_options and stream_options.include_usage)
 
     def content(self) -> bytes:
         """Return what decides the answer, however the body was spelt."""
-        delivery = [self.delivery.model, self.delivery.stream, self.delivery.priority]
-        return json.dumps([*delivery, self.prompts, params_fields(self.params)]).encode()
+        options = [self.options.model, self.options.stream, self.options.priority]
+        return json.dumps([*options, self.prompts, params_fields(self.params)]).encode()
 
 
 def _check_copies(params: SamplingParams, count: int, most_bytes: int) -> None:

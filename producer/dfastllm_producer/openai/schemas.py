@@ -31,7 +31,7 @@ class StreamOptions(_Body):
     """Chunks are never padded."""
 
 
-class Delivery(_Body):
+class CompletionOptions(_Body):
     """The fields of a completion that the gateway itself acts on."""
 
     model_config = ConfigDict(extra="ignore", strict=True)

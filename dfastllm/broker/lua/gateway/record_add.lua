@@ -1,18 +1,18 @@
 #!lua flags=allow-oom
 -- Publish a file whose chunks are stored, or a batch, which keeps its `input` file until it has
--- been read. `once` is the key of an Idempotency-Key, or empty.
+-- been read. `idempotency` is the Redis key of an Idempotency-Key, or empty.
 -- Returns {'ok', info, cancelled}, of the earlier record if this is a retry; {'conflict'};
 -- {'lost'} if a chunk or the input is gone; or {'memory', used, limit}.
 local key, index, id, info, ttl_ms = take(), take(), take(), take(), take_number()
-local once, digest, once_ttl_ms = take(), take(), take()
+local idempotency, digest, idempotency_ttl_ms = take(), take(), take()
 local last_chunk, input, open_batches, memory_share = take(), take(), take(), take_number()
 
 local function is_there(record) return tonumber(call('HGET', record, 'expires') or 0) > now end
 local function found(record) return {'ok', unpack(call('HMGET', record, 'info', 'cancelled'))} end
 
 if is_there(key) then return found(key) end
-if once ~= '' then
-  local first_digest, first = unpack(call('HMGET', once, 'digest', 'record'))
+if idempotency ~= '' then
+  local first_digest, first = unpack(call('HMGET', idempotency, 'digest', 'record'))
   if first_digest and first_digest ~= digest then return {'conflict'} end
   if first and is_there(first) then return found(first) end
 end
@@ -29,9 +29,9 @@ if input ~= '' then
 end
 call('HSET', key, 'info', info, 'expires', now + ttl_ms)
 call('PEXPIRE', key, ttl_ms)
-if once ~= '' then
-  call('HSET', once, 'digest', digest, 'record', key)
-  call('PEXPIRE', once, once_ttl_ms)
+if idempotency ~= '' then
+  call('HSET', idempotency, 'digest', digest, 'record', key)
+  call('PEXPIRE', idempotency, idempotency_ttl_ms)
 end
 
 -- Each addition looks for a few expired ids, so an index that nobody lists stays small.

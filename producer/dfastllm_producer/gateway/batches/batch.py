@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from dfastllm.broker.gateway.records import Record
+from dfastllm.broker.gateway.records import StoredRecord
 from dfastllm_producer.gateway.stored import Stored
 from dfastllm_producer.openai.batches import BatchObject
 
@@ -40,6 +40,6 @@ class Batch(BatchObject, Stored):
     result_file_ids: list[str] | None = None
 
     @classmethod
-    def of(cls, record: Record) -> Self:
+    def of(cls, record: StoredRecord) -> Self:
         """Read a record. The wish to cancel is stored apart, since any gateway may write it."""
         return replace(cls.decode(record.info), cancelling_at=record.cancelling_at)

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 from dfastllm.broker import jobs, wire
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.gateway.records import Records
+from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, ValidationError
 from dfastllm.states import RequestState
 from dfastllm_producer.gateway.batches.batch import Batch
-from dfastllm_producer.gateway.batches.intake import JOB_INFO
+from dfastllm_producer.gateway.batches.inputs import JOB_INFO
 from dfastllm_producer.gateway.files import FileWriter
 from dfastllm_producer.jobs.results import build_result
 from dfastllm_producer.openai.batches import BatchEnding
@@ -18,13 +18,13 @@ from dfastllm_producer.openai.errors import BATCH_EXPIRED, INTERNAL_MESSAGE
 
 
 async def write_results(
-    records: Records, connection: Connection, batch: Batch, ending: BatchEnding
+    records: RecordStore, connection: Connection, batch: Batch, ending: BatchEnding
 ) -> Batch:
     """Publish the files that are not empty, and return the batch with them and its usage."""
     assert batch.result_file_ids is not None
     # They need no room of their own: compressed, they take the place of the job.
     writers = [FileWriter(records, each, needs_room=False) for each in batch.result_file_ids]
-    lines, number = _Lines(batch, is_expired=ending == "expired"), 1
+    lines, number = _LineRenderer(batch, is_expired=ending == "expired"), 1
     while number <= batch.total:
         count = min(MAX_CALL_ITEMS, batch.total - number + 1)
         events = (await jobs.read_rows(connection, batch.id, number, count)).events
@@ -52,7 +52,7 @@ async def _publish(writer: FileWriter, filename: str, seconds: int) -> str | Non
 
 
 @dataclass
-class _Lines:
+class _LineRenderer:
     batch: Batch
     is_expired: bool
     input_tokens: int = 0

@@ -1,15 +1,15 @@
-"""/v1/batches. These routes only write down what is wanted; a tender does it."""
+"""/v1/batches. These routes only record what is wanted; the `BatchReconciler` does it."""
 
 import time
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from dfastllm.broker.gateway.records import Record
+from dfastllm.broker.gateway.records import StoredRecord
 from dfastllm.errors import ValidationError
 from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.bodies import Json, page, read_object
-from dfastllm_producer.gateway.context import Admitted
+from dfastllm_producer.gateway.context import Authorized
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.gateway.files import File
 from dfastllm_producer.gateway.openapi import BATCH_BODY
@@ -21,20 +21,20 @@ router = APIRouter(tags=["batches"])
 
 
 @router.post("/v1/batches", openapi_extra=BATCH_BODY)
-async def create_batch(call: Admitted) -> Response:
+async def create_batch(context: Authorized) -> Response:
     """Run the requests in an uploaded file."""
-    settings, now = call.gateway.settings, int(time.time())
-    wanted = checked(NewBatch, await read_object(call.request, settings))
+    settings, now = context.gateway.settings, int(time.time())
+    wanted = checked(NewBatch, await read_object(context.request, settings))
     file_id = wanted.input_file_id
     # A missing file is not refused yet: a retry must find its batch even if the file has gone.
-    stored = await call.records.get("file", file_id)
+    stored = await context.records.get("file", file_id)
     file = File.decode(stored.info) if stored else None
     if file and file.purpose != "batch":
         message = f"{file_id} has the purpose {file.purpose}, and a batch needs batch"
         raise ValidationError(message, field="input_file_id")
     batch = Batch(
         id=new_id("batch_"),
-        owner=call.owner,
+        owner=context.owner,
         endpoint=wanted.endpoint,
         input_file_id=file_id,
         input_chunks=file.num_chunks if file else 0,
@@ -46,40 +46,42 @@ async def create_batch(call: Admitted) -> Response:
         expires_at=now + wanted.window_seconds,
     )
     seconds = wanted.window_seconds + KEEP_SECONDS
-    once = call.once(wanted.model_dump_json().encode())
-    record = await call.records.add_batch(batch.id, batch.encode(), seconds, file_id, once)
+    idempotency_key = context.idempotency_key(wanted.model_dump_json().encode())
+    record = await context.records.add_batch(
+        batch.id, batch.encode(), seconds, file_id, idempotency_key
+    )
     if record is None:
         raise ApiError(404, f"there is no file {file_id!r}", param="input_file_id")
-    call.gateway.tender.wake()
+    context.gateway.reconciler.wake()
     return Json(Batch.of(record).body())
 
 
 @router.get("/v1/batches")
 async def list_batches(
-    call: Admitted, after: str = "", limit: Annotated[int, Query(ge=1, le=100)] = 20
+    context: Authorized, after: str = "", limit: Annotated[int, Query(ge=1, le=100)] = 20
 ) -> Response:
     """List the caller's batches, newest first."""
-    records = call.records.scan("batch", after)
+    records = context.records.scan("batch", after)
     return await page((Batch.of(record).body() async for record in records), limit)
 
 
 @router.get("/v1/batches/{batch_id}")
-async def retrieve_batch(call: Admitted, batch_id: str) -> Response:
+async def retrieve_batch(context: Authorized, batch_id: str) -> Response:
     """Describe a batch."""
-    return Json(_found(await call.records.get("batch", batch_id), batch_id).body())
+    return Json(_found(await context.records.get("batch", batch_id), batch_id).body())
 
 
 @router.post("/v1/batches/{batch_id}/cancel")
-async def cancel_batch(call: Admitted, batch_id: str) -> Response:
+async def cancel_batch(context: Authorized, batch_id: str) -> Response:
     """Stop a batch. It keeps the results that it has."""
-    batch = _found(await call.records.cancel_batch(batch_id), batch_id)
+    batch = _found(await context.records.cancel_batch(batch_id), batch_id)
     if batch.cancelling_at is None:
         raise ValidationError(f"the batch can no longer be cancelled: it is {batch.status}")
-    call.gateway.tender.wake()
+    context.gateway.reconciler.wake()
     return Json(batch.body())
 
 
-def _found(record: Record | None, batch_id: str) -> Batch:
+def _found(record: StoredRecord | None, batch_id: str) -> Batch:
     if record is None:
         raise ApiError(404, f"there is no batch {batch_id[:200]!r}", param="batch_id")
     return Batch.of(record)

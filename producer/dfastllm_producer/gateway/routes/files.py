@@ -11,10 +11,10 @@ from fastapi.responses import StreamingResponse
 
 from dfastllm.errors import BrokerError, ValidationError
 from dfastllm_producer.gateway.bodies import Json, page, pieces, too_large
-from dfastllm_producer.gateway.context import Admitted, Call
+from dfastllm_producer.gateway.context import Authorized, RequestContext
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.gateway.files import File, FileWriter, read_content
-from dfastllm_producer.gateway.form import MAX_OVERHEAD_BYTES, Form
+from dfastllm_producer.gateway.multipart import MAX_OVERHEAD_BYTES, MultipartForm
 from dfastllm_producer.gateway.openapi import FILE_BODY
 from dfastllm_producer.gateway.stored import new_id
 from dfastllm_producer.openai.schemas import NewFile, checked
@@ -25,29 +25,29 @@ _CLEANUP_SECONDS = 2.0
 
 
 @router.post("/v1/files", openapi_extra=FILE_BODY)
-async def create_file(call: Admitted) -> Response:
+async def create_file(context: Authorized) -> Response:
     """Upload the input of a batch."""
     file_id, file = new_id("file-"), None
     try:
-        file = await _receive(call, FileWriter(call.records, file_id, needs_room=True))
+        file = await _receive(context, FileWriter(context.records, file_id, needs_room=True))
     finally:
         if file is None or file.id != file_id:
             with suppress(BrokerError, TimeoutError):  # its chunks expire anyway
                 async with asyncio.timeout(_CLEANUP_SECONDS):
-                    await call.records.delete_file(file_id)
+                    await context.records.delete_file(file_id)
     return Json(file.body())
 
 
 @router.get("/v1/files")
 async def list_files(
-    call: Admitted,
+    context: Authorized,
     after: str = "",
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
     order: Literal["asc", "desc"] = "desc",
     purpose: str | None = None,
 ) -> Response:
     """List the caller's files."""
-    records = call.records.scan("file", after, newest_first=order == "desc")
+    records = context.records.scan("file", after, newest_first=order == "desc")
     files = (File.decode(record.info) async for record in records)
     return await page(
         (file.body() async for file in files if purpose in (None, file.purpose)), limit
@@ -55,44 +55,47 @@ async def list_files(
 
 
 @router.get("/v1/files/{file_id}")
-async def retrieve_file(call: Admitted, file_id: str) -> Response:
+async def retrieve_file(context: Authorized, file_id: str) -> Response:
     """Describe a file."""
-    return Json((await _find(call, file_id)).body())
+    return Json((await _find(context, file_id)).body())
 
 
 @router.get("/v1/files/{file_id}/content")
-async def retrieve_file_content(call: Admitted, file_id: str) -> Response:
+async def retrieve_file_content(context: Authorized, file_id: str) -> Response:
     """Download a file."""
-    file = await _find(call, file_id)
+    file = await _find(context, file_id)
     headers = {
         "Content-Length": str(file.size),
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.filename, safe='')}",
         "X-Content-Type-Options": "nosniff",
     }
-    content = read_content(call.records, file.id, file.num_chunks)
+    content = read_content(context.records, file.id, file.num_chunks)
     return StreamingResponse(content, headers=headers, media_type="application/octet-stream")
 
 
 @router.delete("/v1/files/{file_id}")
-async def delete_file(call: Admitted, file_id: str) -> Response:
+async def delete_file(context: Authorized, file_id: str) -> Response:
     """Delete a file. Batches that were created from it go on."""
-    file = await _find(call, file_id)
-    await call.records.delete_file(file.id)
+    file = await _find(context, file_id)
+    await context.records.delete_file(file.id)
     return Json(file.deleted_body())
 
 
-async def _find(call: Call, file_id: str) -> File:
+async def _find(context: RequestContext, file_id: str) -> File:
     """Return one of the caller's files. Another's is as unknown as one that never was."""
-    if record := await call.records.get("file", file_id):
+    if record := await context.records.get("file", file_id):
         return File.decode(record.info)
     raise ApiError(404, f"there is no file {file_id[:200]!r}", param="file_id")
 
 
-async def _receive(call: Call, writer: FileWriter) -> File:
-    settings, form = call.gateway.settings, Form(call.request.headers.get("content-type"))
+async def _receive(context: RequestContext, writer: FileWriter) -> File:
+    settings, form = (
+        context.gateway.settings,
+        MultipartForm(context.request.headers.get("content-type")),
+    )
     limit, digest = settings.max_upload_bytes, hashlib.sha256()
     refusal = too_large("file", limit)
-    body = pieces(call.request, limit + MAX_OVERHEAD_BYTES, refusal, settings.request_timeout)
+    body = pieces(context.request, limit + MAX_OVERHEAD_BYTES, refusal, settings.request_timeout)
     async with aclosing(body):
         async for piece in body:
             data = form.feed(piece)
@@ -106,5 +109,7 @@ async def _receive(call: Call, writer: FileWriter) -> File:
         fault = "file is required" if form.filename is None else "the file is empty"
         raise ValidationError(fault, field="file")
     seconds = fields.expires_after.seconds
-    once = call.once(f"{digest.hexdigest()} {seconds} {form.filename}".encode())
-    return await writer.publish(form.filename, fields.purpose, seconds, once)
+    idempotency_key = context.idempotency_key(
+        f"{digest.hexdigest()} {seconds} {form.filename}".encode()
+    )
+    return await writer.publish(form.filename, fields.purpose, seconds, idempotency_key)

@@ -1,6 +1,7 @@
 #!lua
--- Join the run that an Idempotency-Key stands for; with none, the caller's own becomes it.
--- Returns {run, when it was created}, or nothing if the key was used for other content.
+-- Join the request group that an Idempotency-Key stands for; with none, the caller's own becomes
+-- it. The field 'run' holds its id.
+-- Returns {id, when it was created}, or nothing if the key was used for other content.
 local key, digest, caller, wait_ms, ttl_ms = take(), take(), take(), take_number(), take()
 
 local first_digest, answered = unpack(call('HMGET', key, 'digest', 'answered'))

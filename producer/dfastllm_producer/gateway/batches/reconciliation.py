@@ -1,6 +1,6 @@
-"""One visit to a leased batch, which moves it as far as it can go.
+"""One pass over a leased batch, which moves it as far as it can go.
 
-Each step is saved, and safe to repeat. So a gateway may die anywhere, and the next visit, by any
+Each step is saved, and safe to repeat. So a gateway may die anywhere, and the next pass, by any
 gateway, goes on from the last step.
 """
 
@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from dfastllm.broker.gateway.records import BatchLease, Records
+from dfastllm.broker.gateway.records import BatchLease, RecordStore
 from dfastllm.errors import BrokerError, ModelNotFoundError, NotFoundError, QueueFullError
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
-from dfastllm_producer.gateway.batches.intake import check_input, open_input, upload_job
+from dfastllm_producer.gateway.batches.inputs import check_input, open_input, upload_job
 from dfastllm_producer.gateway.batches.results import write_results
 from dfastllm_producer.gateway.queues import Queues
 from dfastllm_producer.gateway.stored import new_id
@@ -27,15 +27,15 @@ logger = logging.getLogger(__name__)
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 
 
-class Visit:
+class Reconciliation:
     """Holds `batch` as it was last saved."""
 
     def __init__(self, queues: Queues, lease: BatchLease) -> None:
         self._queues, self._lease = queues, lease
         self.batch = Batch.of(lease.record)
-        self._records = Records(queues.home, self.batch.owner)
+        self._records = RecordStore(queues.home, self.batch.owner)
 
-    async def make(self) -> None:
+    async def run(self) -> None:
         """Move the batch on, and give up the lease. After a `BrokerError` it just runs out."""
         try:
             if not self.batch.ending:
@@ -109,7 +109,7 @@ class Visit:
         self.batch = Batch.of(record)
 
     def _pause_seconds(self) -> float:
-        """A young batch is visited often, and an old one at least when its window ends."""
+        """A young batch is checked often, and an old one at least when its window ends."""
         now = time.time()
         pause = min((now - self.batch.created_at) / 20, self.batch.expires_at - now)
         return min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)

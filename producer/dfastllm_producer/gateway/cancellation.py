@@ -13,7 +13,7 @@ from dfastllm_producer.gateway.errors import ApiError, retry_after
 _Interrupt: TypeAlias = Callable[[Exception], None]
 
 
-class OpenCalls:
+class OpenRequests:
     """The calls under way, so that a shutdown can end each with a proper error."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class OpenCalls:
             finally:
                 self._interrupts.remove(interrupt)
 
-    def cut_all(self) -> None:
+    def cancel_all(self) -> None:
         """End them all, because the gateway stops."""
         message = "the gateway is shutting down: try again"
         for interrupt in self._interrupts:

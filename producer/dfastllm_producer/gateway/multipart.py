@@ -11,7 +11,7 @@ from dfastllm.errors import ValidationError
 MAX_OVERHEAD_BYTES = 2**16
 
 
-class Form:
+class MultipartForm:
     """Splits a body into its small fields, which it keeps, and its file, which it hands on.
 
     Attributes:

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from typing import IO, Any, NamedTuple
 
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.gateway.records import Records
+from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.validation import check_text, invalid
@@ -30,7 +30,7 @@ _MOST_REQUESTS = 50_000
 _MOST_FAULTS = 20
 
 
-class Contents(NamedTuple):
+class InputSummary(NamedTuple):
     """What a sound input holds."""
 
     model: str
@@ -38,7 +38,7 @@ class Contents(NamedTuple):
 
 
 @asynccontextmanager
-async def open_input(records: Records, batch: Batch) -> AsyncIterator[IO[str]]:
+async def open_input(records: RecordStore, batch: Batch) -> AsyncIterator[IO[str]]:
     """Yield the input as text. The copy has no name, so not even SIGKILL leaves it behind."""
     with tempfile.TemporaryFile() as copy:
         async for data in read_content(records, batch.input_file_id, batch.input_chunks):
@@ -49,7 +49,7 @@ async def open_input(records: Records, batch: Batch) -> AsyncIterator[IO[str]]:
             yield text
 
 
-def check_input(text: IO[str], endpoint: str) -> Contents:
+def check_input(text: IO[str], endpoint: str) -> InputSummary:
     """Find what spoils the file as a whole. A fault inside a `body` fails only its request.
 
     Raises:
@@ -68,7 +68,7 @@ def check_input(text: IO[str], endpoint: str) -> Contents:
         raise BatchFailedError(*faults)
     if checker.model is None:
         raise BatchFailedError(batch_fault("empty_file", "the file has no requests"))
-    return Contents(checker.model, total)
+    return InputSummary(checker.model, total)
 
 
 async def upload_job(connection: Connection, batch: Batch, text: IO[str]) -> None:

@@ -1,4 +1,4 @@
-"""The loop, in every gateway, that visits whichever open batch is due."""
+"""The loop, in every gateway, that reconciles whichever open batch is due."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from dfastllm.broker.gateway.records import BatchLease, claim_batch
 from dfastllm.errors import DFastLLMError
-from dfastllm_producer.gateway.batches.visit import Visit
+from dfastllm_producer.gateway.batches.reconciliation import Reconciliation
 from dfastllm_producer.gateway.metrics import Metrics
 from dfastllm_producer.gateway.queues import Queues
 
@@ -14,31 +14,31 @@ logger = logging.getLogger(__name__)
 
 _LEASE_SECONDS = 5.0
 _POLL_SECONDS = 1.0
-_MOST_VISITS = 4
+_MOST_AT_ONCE = 4
 
 
-class Tender:
-    """Batches belong to no gateway: each visit takes a lease, which lapses if its gateway dies."""
+class BatchReconciler:
+    """Batches belong to no gateway: each pass takes a lease, which lapses if its gateway dies."""
 
     def __init__(self, queues: Queues, metrics: Metrics) -> None:
         self._queues, self._metrics = queues, metrics
-        self._bell = asyncio.Event()
-        self._places = asyncio.Semaphore(_MOST_VISITS)
+        self._woken = asyncio.Event()
+        self._slots = asyncio.Semaphore(_MOST_AT_ONCE)
 
     def wake(self) -> None:
         """Look for work now, rather than at the next poll."""
-        self._bell.set()
+        self._woken.set()
 
     async def run(self) -> None:
-        """Tend batches until cancelled."""
-        async with asyncio.TaskGroup() as visits:
+        """Reconcile batches until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
             while True:
-                await self._places.acquire()
-                visits.create_task(self._visit(await self._next_lease()))
+                await self._slots.acquire()
+                tasks.create_task(self._hold_lease(await self._next_lease()))
 
     async def _next_lease(self) -> BatchLease:
         while True:
-            self._bell.clear()
+            self._woken.clear()
             try:
                 claim = await claim_batch(self._queues.home, _LEASE_SECONDS)
             except DFastLLMError:  # the connection reports an outage itself
@@ -47,10 +47,10 @@ class Tender:
                 return claim
             with suppress(TimeoutError):
                 async with asyncio.timeout(min(claim, _POLL_SECONDS)):
-                    await self._bell.wait()
+                    await self._woken.wait()
 
-    async def _visit(self, lease: BatchLease) -> None:
-        work = asyncio.create_task(self._work(lease))
+    async def _hold_lease(self, lease: BatchLease) -> None:
+        work = asyncio.create_task(self._reconcile(lease))
         try:
             while True:
                 await asyncio.wait([work], timeout=_LEASE_SECONDS / 5)
@@ -64,12 +64,12 @@ class Tender:
             logger.exception("A batch is left for a later visit")
         finally:
             work.cancel()
-            self._places.release()
+            self._slots.release()
             self.wake()
 
-    async def _work(self, lease: BatchLease) -> None:
-        visit = Visit(self._queues, lease)
-        await visit.make()
-        if ending := visit.batch.ending:
+    async def _reconcile(self, lease: BatchLease) -> None:
+        reconciliation = Reconciliation(self._queues, lease)
+        await reconciliation.run()
+        if ending := reconciliation.batch.ending:
             self._metrics.batches.labels(ending).inc()
-            logger.info("%s is %s", visit.batch.id, ending)
+            logger.info("%s is %s", reconciliation.batch.id, ending)

@@ -1,4 +1,4 @@
-"""A completion's answer: one JSON object, or a stream of events."""
+"""A completion's HTTP response: one JSON object, or a stream of events."""
 
 import asyncio
 from typing import Any
@@ -9,11 +9,11 @@ from starlette.types import Receive, Scope, Send
 from dfastllm.chunks import StreamChunk
 from dfastllm.outputs import RequestOutput
 from dfastllm_producer.gateway.bodies import Json, event
-from dfastllm_producer.gateway.context import Call
-from dfastllm_producer.gateway.deadlines import while_caller_waits
-from dfastllm_producer.gateway.queues import Route
-from dfastllm_producer.gateway.run import Run
-from dfastllm_producer.openai.completion_request import Order
+from dfastllm_producer.gateway.cancellation import while_caller_waits
+from dfastllm_producer.gateway.context import RequestContext
+from dfastllm_producer.gateway.queues import ModelRoute
+from dfastllm_producer.gateway.request_group import RequestGroup
+from dfastllm_producer.openai.completion_request import CompletionRequest
 from dfastllm_producer.openai.replies import (
     chunk_body,
     chunk_choice,
@@ -31,40 +31,46 @@ _STREAM_HEADERS = [
 ]
 
 
-class Answer(Response):
-    """Runs an order while it is being sent, so that one time limit and one abort cover it all."""
+class CompletionResponse(Response):
+    """Generates while it is being sent, so that one time limit and one abort cover it all."""
 
-    def __init__(self, call: Call, order: Order, route: Route) -> None:
+    def __init__(
+        self, context: RequestContext, completion: CompletionRequest, route: ModelRoute
+    ) -> None:
         super().__init__()
-        self._gateway, self._order, self._queue = call.gateway, order, route.queue
-        self._model = route.shown_name(order.delivery.model)
+        self._gateway, self._completion, self._queue = context.gateway, completion, route.queue
+        self._model = route.shown_name(completion.options.model)
         self._is_alias = bool(route.aliases)
-        once = call.once(order.content()) if call.idempotency_key else None
-        caller = call.request.state.request_id
-        self._run = Run(call.gateway.queues, route.queue, order, caller, once)
+        idempotency_key = (
+            context.idempotency_key(completion.content()) if context.idempotency_header else None
+        )
+        caller = context.request.state.request_id
+        self._group = RequestGroup(
+            context.gateway.queues, route.queue, completion, caller, idempotency_key
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Send the answer. An error is left to the middleware, which knows how far it got."""
-        run, is_stream = self._run, self._order.delivery.stream
+        group, is_stream = self._group, self._completion.options.stream
         seconds = self._gateway.settings.request_timeout
-        async with while_caller_waits(receive, seconds, self._why_late), run.under_way(seconds):
+        async with while_caller_waits(receive, seconds, self._why_late), group.submitted(seconds):
             if is_stream:
                 await self._stream(send)
-            while not run.is_answered:
-                await run.next_news()
+            while not group.is_answered:
+                await group.next_update()
 
-        outputs = [output for _, output in sorted(run.outputs.items())]
+        outputs = [output for _, output in sorted(group.outputs.items())]
         prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
         choices = [choice for output in outputs for choice in output.outputs]
         if is_stream:
             usage = usage_body(prompt_tokens, choices)
-            last = self._chunk([], usage) if self._order.wants_usage else b""
+            last = self._chunk([], usage) if self._completion.wants_usage else b""
             await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
         else:
             # The queue may have changed its model while the request waited.
             model = self._model if self._is_alias else outputs[0].model
             body = response_body(
-                self._order.url, run.id, model, prompt_tokens, choices, run.created
+                self._completion.url, group.id, model, prompt_tokens, choices, group.created
             )
             await Json(body)(scope, receive, send)
 
@@ -77,18 +83,18 @@ class Answer(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while True:
             await send({"type": "http.response.body", "body": events, "more_body": True})
-            if self._run.is_answered:
+            if self._group.is_answered:
                 return
             events = await self._later_events()
 
     async def _opening_events(self) -> bytes:
         """Wait until a worker has accepted every prompt: only it can tell that one is invalid."""
-        order, events = self._order, []
-        if order.url == CHAT_URL:
-            events = [self._chunk([opening_choice(i)]) for i in range(order.params.n)]
-        unproven = set(range(len(order.prompts)))
+        completion, events = self._completion, []
+        if completion.url == CHAT_URL:
+            events = [self._chunk([opening_choice(i)]) for i in range(completion.params.n)]
+        unproven = set(range(len(completion.prompts)))
         while unproven:
-            number, item = await self._run.next_news()
+            number, item = await self._group.next_update()
             events.append(self._events(number, item))
             # A request that is aborted while it waits also has a last chunk.
             if isinstance(item, RequestOutput) or not item.finished:
@@ -101,15 +107,15 @@ class Answer(Response):
         try:
             async with limit:
                 while not events:
-                    events = self._events(*await self._run.next_news())
+                    events = self._events(*await self._group.next_update())
         except TimeoutError:
             if not limit.expired():
                 raise
         return events or b": keep-alive\n\n"
 
     def _events(self, number: int, item: StreamChunk | RequestOutput) -> bytes:
-        """Return what a prompt's news adds to the stream. A step may have no new text."""
-        url, first = self._order.url, number * self._order.params.n
+        """Return what a prompt's update adds to the stream. A step may have no new text."""
+        url, first = self._completion.url, number * self._completion.params.n
         if isinstance(item, RequestOutput):
             parts = [chunk_choice(url, first + each.index, "", each) for each in item.outputs]
         else:
@@ -117,6 +123,8 @@ class Answer(Response):
         return b"".join(self._chunk([part]) for part in parts)
 
     def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, int] | None = None) -> bytes:
-        order, run = self._order, self._run
-        extra = {"usage": usage} if order.wants_usage else {}
-        return event(chunk_body(order.url, run.id, self._model, run.created, choices, **extra))
+        completion, group = self._completion, self._group
+        extra = {"usage": usage} if completion.wants_usage else {}
+        return event(
+            chunk_body(completion.url, group.id, self._model, group.created, choices, **extra)
+        )

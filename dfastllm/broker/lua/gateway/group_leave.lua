@@ -1,10 +1,10 @@
 #!lua flags=allow-oom
--- Leave a run that was 'answered', that 'failed', or that its caller has 'abandoned'. Returns 1 if
--- the caller should abort it. The key forgets a run before that abort, so a retry either joins in
--- time to keep the run alive or starts another, and never reads a truncated one.
-local key, run, caller, ending, ttl_ms = take(), take(), take(), take(), take()
+-- Leave a request group that was 'answered', that 'failed', or that its caller has 'abandoned'.
+-- Returns 1 if the caller should abort it. The key forgets a group before that abort, so a retry
+-- either joins in time to keep it alive or starts another, and never reads a truncated one.
+local key, group, caller, ending, ttl_ms = take(), take(), take(), take(), take()
 
-if call('HGET', key, 'run') ~= run then return ending ~= 'answered' and 1 or 0 end
+if call('HGET', key, 'run') ~= group then return ending ~= 'answered' and 1 or 0 end
 call('HDEL', key, 'caller:' .. caller)
 if ending == 'answered' then
   if call('HSETNX', key, 'answered', 1) == 1 then call('PEXPIRE', key, ttl_ms) end
