@@ -152,7 +152,7 @@ class Leases:
                 items += [RequestState.FAILED, type(outcome).__name__, outcome.message]
                 items.append(wire.encode_error(outcome))
             else:
-                encode = wire.encode_answer if write.claim.job_id else wire.encode_output
+                encode = wire.encode_row_output if write.claim.job_id else wire.encode_output
                 status = RequestState.ABORTED if outcome.aborted else RequestState.COMPLETED
                 items += [status, "", "", encode(outcome)]
         return await self._write("finish", [], items)

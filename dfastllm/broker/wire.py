@@ -147,7 +147,7 @@ def decode_progress(data: bytes) -> list[StepRecord]:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class RowOutput:
     """A row's result. Unlike a request's, it does not repeat the prompt."""
 
     model: str = ""
@@ -169,7 +169,7 @@ def encode_output(output: RequestOutput) -> bytes:
     )
 
 
-def encode_answer(output: RequestOutput) -> bytes:
+def encode_row_output(output: RequestOutput) -> bytes:
     """Encode a row's result."""
     return pack(
         {
@@ -216,16 +216,16 @@ def decode_output(event: Event, request_id: str) -> RequestOutput:
     )
 
 
-def decode_answer(event: Event, job_choices: int = 1) -> Answer | DFastLLMError:
+def decode_row_output(event: Event, job_choices: int = 1) -> RowOutput | DFastLLMError:
     """Return what a row's terminal event holds. `job_choices` is `n` for a row that sets none."""
     if event[b"type"] == b"failed":
         return decode_error(event, None)
     if b"data" not in event:
         own = unpack(event[b"request"]).get("params", {}) if b"request" in event else {}
-        return Answer(outputs=_aborted_choices(event, own.get("n", job_choices)))
+        return RowOutput(outputs=_aborted_choices(event, own.get("n", job_choices)))
     fields = unpack(event[b"data"])
     outputs = [_choice(i, choice) for i, choice in enumerate(fields["outputs"])]
-    return Answer(fields["model"], fields["prompt_tokens"], fields["forward_passes"], outputs)
+    return RowOutput(fields["model"], fields["prompt_tokens"], fields["forward_passes"], outputs)
 
 
 def _aborted_choices(event: Event, count: int) -> list[CompletionOutput]:

@@ -119,7 +119,7 @@ def test_an_error_travels_whatever_value_it_refused(value):
 def test_part_of_a_character_keeps_its_bytes_as_far_as_openais_logprobs():
     entry = token_logprob(7, "🙂".encode()[:2], -1.0, [])
     choice = CompletionOutput(0, "", [7], -1.0, [entry], "length")
-    data = wire.encode_answer(RequestOutput("r", "m", "", [], [choice], RequestMetrics()))
-    [back] = wire.decode_answer({b"type": b"completed", b"data": data}).outputs
+    data = wire.encode_row_output(RequestOutput("r", "m", "", [], [choice], RequestMetrics()))
+    [back] = wire.decode_row_output({b"type": b"completed", b"data": data}).outputs
     [shown] = logprobs_body(CHAT_URL, back.logprobs)["content"]
     assert (shown["token"], shown["bytes"]) == (r"\xf0\x9f", [240, 159])

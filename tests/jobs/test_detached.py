@@ -11,10 +11,10 @@ from dfastllm import BrokerError, NotFoundError, ValidationError
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm_producer import AsyncClient
-from dfastllm_producer.jobs.feeder import Feeder
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.upload import job_header
+from dfastllm_producer.jobs.windowed_job import WindowedJob
 from tests.jobs.test_run import SHORT, copies, read_rows, start, write_rows
 from tests.support.queues import Queue
 from tests.support.server import Server
@@ -250,5 +250,7 @@ async def test_a_resumed_run_keeps_what_finished_anywhere_in_its_window(queue, c
         until(lambda: not queue.redis.xlen(f"{queue.prefix}requests:7"))
         worker.kill()
         async with asyncio.timeout(30):
-            batches = [each async for each in Feeder(client._session, header, rows, 2000).results()]
+            batches = [
+                each async for each in WindowedJob(client._session, header, rows, 2000).results()
+            ]
     assert (sum(map(len, batches)), "lost" in caplog.text) == (1200, False)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from dfastllm import SamplingParams, ValidationError
 from dfastllm_producer.commands.options import text_flag
 from dfastllm_producer.files import json_files
-from dfastllm_producer.files.records import MAX_ROW_CHARACTERS, Record
+from dfastllm_producer.files.records import MAX_ROW_CHARACTERS, InputRecord
 from dfastllm_producer.files.source import Source
 from dfastllm_producer.files.writers import is_start_of, open_writer
 from dfastllm_producer.jobs.job_file import JobFile
@@ -341,7 +341,7 @@ def test_a_row_that_ends_before_a_column_of_the_template_fails(read):
 
 def prepare(fields, **rules):
     rules = RowRules(params=SamplingParams(), **rules)
-    row = rules.prepare(1, Record(1, {"prompt": "a", **fields}))
+    row = rules.prepare(1, InputRecord(1, {"prompt": "a", **fields}))
     return row.priority, rules.shared.decode_row(row.payload, can_chat=False).params.stop
 
 

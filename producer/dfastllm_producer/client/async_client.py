@@ -164,8 +164,8 @@ class AsyncClient:
         """
         upload = Upload.of_rows(rows, params, job_id, priority, template, system)
         with upload.naming_its_job():
-            for call in upload.calls():
-                await upload.send(self._session.connection, call)
+            for part in upload.parts():
+                await upload.send(self._session.connection, part)
         return AsyncJob(self._session, upload.header.job_id)
 
     async def get_job(self, job_id: str) -> AsyncJob:

@@ -123,14 +123,14 @@ class Client:
 
     def _upload(self, upload: Upload) -> "Job":
         # Rows are read on the caller's thread, which their source may insist on, while the
-        # previous call is in flight.
+        # previous part is in flight.
         loop, client = self._process_state()
         in_flight = None
         try:
-            for call in upload.calls():
+            for part in upload.parts():
                 if in_flight:
                     in_flight.result()
-                in_flight = loop.start(upload.send(client._session.connection, call))
+                in_flight = loop.start(upload.send(client._session.connection, part))
         finally:
             if in_flight:
                 in_flight.result()

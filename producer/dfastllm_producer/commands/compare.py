@@ -15,13 +15,13 @@ from dfastllm.states import RequestState
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, say
-from dfastllm_producer.files.records import Record
-from dfastllm_producer.jobs.feeder import DEFAULT_WINDOW, Feeder, discard_job
+from dfastllm_producer.commands.deployment import Deployment
+from dfastllm_producer.files.records import InputRecord
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.upload import job_header
+from dfastllm_producer.jobs.windowed_job import DEFAULT_WINDOW, WindowedJob, discard_job
 
 _WARM_UP_ROWS = 4
 
@@ -36,13 +36,13 @@ _WARM_UP_ROWS = 4
 @options.queue_flags()
 def compare(sample: int, as_json: bool, **flags: Any) -> None:
     """Try a sample of a file's rows in each mode: agreement with standard, and speed."""
-    backend = Backend.choose(flags)
+    deployment = Deployment.choose(flags)
     with options.read_job_file(flags) as file:
         chosen = set(random.Random(0).sample(range(1, file.total + 1), min(sample, file.total)))
         records = [record for number, record in file.records() if number in chosen]
 
     async def measure(client: AsyncClient) -> list[dict[str, Any]]:
-        file.warn_of_plain_text([await backend.wait_for_worker(client._session)])
+        file.warn_of_plain_text([await deployment.wait_for_worker(client._session)])
         # Or the first mode would pay for what a worker does once, such as compiling a grammar.
         await _run_mode(client._session, file, records[:_WARM_UP_ROWS], "fast")
         table: list[dict[str, Any]] = []
@@ -65,7 +65,7 @@ def compare(sample: int, as_json: bool, **flags: Any) -> None:
             )
         return table
 
-    table = backend.run(measure)
+    table = deployment.run(measure)
     if as_json:
         click.echo(json.dumps({"rows": file.total, "sample": len(records), "modes": table}))
         return
@@ -78,16 +78,16 @@ def compare(sample: int, as_json: bool, **flags: Any) -> None:
 
 
 async def _run_mode(
-    session: Session, file: JobFile, records: list[Record], mode: Mode
+    session: Session, file: JobFile, records: list[InputRecord], mode: Mode
 ) -> tuple[list[RowResult], float]:
     # One seed for all modes, or sampling alone would make them disagree.
     params = file.rules.params.replace(mode=mode, seed=file.rules.params.seed or 0)
     rules = replace(file.rules, params=params, forced={"mode": mode})
     header = job_header(None, rules, file.info)
     rows = [rules.prepare(*numbered) for numbered in enumerate(records, start=1)]
-    feeder, started = Feeder(session, header, rows, DEFAULT_WINDOW), time.monotonic()
+    windowed_job, started = WindowedJob(session, header, rows, DEFAULT_WINDOW), time.monotonic()
     try:
-        async with aclosing(feeder.results()) as batches:
+        async with aclosing(windowed_job.results()) as batches:
             results = [result async for batch in batches for result in batch]
         return results, time.monotonic() - started
     finally:

@@ -12,8 +12,8 @@ from dfastllm.cli.root import Exit
 from dfastllm.errors import NotFoundError, ValidationError
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import printable, say
+from dfastllm_producer.commands.deployment import Deployment
 
 
 @click.command()
@@ -29,7 +29,7 @@ def dead(action: str, ids: tuple[str, ...], as_json: bool, **flags: Any) -> Exit
     if as_json and action != "list":
         raise ValidationError("--json applies only to the list")
 
-    async def visit(client: AsyncClient) -> Exit:
+    async def apply(client: AsyncClient) -> Exit:
         connection, seen, status = client._session.connection, set(), Exit.OK
         async for letter in dead_letters(connection):
             # A row that is retried here and dies again at once must not be retried for ever.
@@ -50,7 +50,7 @@ def dead(action: str, ids: tuple[str, ...], as_json: bool, **flags: Any) -> Exit
         say(f"{len(seen)} dead letters" + (" purged" if action == "purge" else ""))
         return status
 
-    return Backend(options.read_queue(flags)).run(visit)
+    return Deployment(options.read_queue(flags)).run(apply)
 
 
 def _show(letter: DeadLetter, *, as_json: bool) -> None:

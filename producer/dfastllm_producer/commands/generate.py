@@ -19,8 +19,8 @@ from dfastllm.prompts import clean_prompt
 from dfastllm.validation import DEFAULT_PRIORITY
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, printable, say
+from dfastllm_producer.commands.deployment import Deployment
 
 
 @click.command()
@@ -31,11 +31,11 @@ from dfastllm_producer.commands.console import duration, printable, say
 @options.queue_flags()
 def generate(text: str, raw: bool, **flags: Any) -> Exit:
     """Answer one prompt, and show it as it is denoised. TEXT may be @FILE."""
-    backend, params = Backend.choose(flags), options.read_params(flags)
+    deployment, params = Deployment.choose(flags), options.read_params(flags)
     plain, system = clean_prompt(options.file_flag(text)), options.text_flag(flags["system"])
 
     async def answer(client: AsyncClient) -> RequestOutput:
-        worker = await backend.wait_for_worker(client._session)
+        worker = await deployment.wait_for_worker(client._session)
         as_chat = worker.can_chat and not raw and params.suffix is None
         prompt = frame_prompt(plain, system, can_chat=as_chat)
         handle = await client.submit(prompt, params, priority=flags["priority"])
@@ -47,7 +47,7 @@ def generate(text: str, raw: bool, **flags: Any) -> Exit:
         return await handle.result()
 
     try:
-        output = backend.run(answer)
+        output = deployment.run(answer)
     except GenerationError as error:
         raise CommandError(error.message, Exit.FAILED) from None
     for choice in output.outputs:

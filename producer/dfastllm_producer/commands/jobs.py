@@ -18,8 +18,8 @@ from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.client.sync_client import Client
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import progress_bar, report, say
+from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.files.source import has_digest
 from dfastllm_producer.files.writers import open_writer, output_format
 from dfastllm_producer.jobs.job_file import JobFile
@@ -129,7 +129,7 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
                     advance(len(page), 0)
         return report(summary, (await job.status()).total, output)
 
-    return Backend(options.read_queue(flags)).run(fetch)
+    return Deployment(options.read_queue(flags)).run(fetch)
 
 
 @click.command()

@@ -16,13 +16,13 @@ from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.states import RequestState
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, progress_bar, report, say
+from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.files.writers import OutputFormat, Writer, open_writer, output_format
-from dfastllm_producer.jobs.feeder import DEFAULT_WINDOW, Feeder, discard_job
 from dfastllm_producer.jobs.job_file import JobFile
-from dfastllm_producer.jobs.journal import SUFFIX, Journal, open_journal
+from dfastllm_producer.jobs.resume_file import SUFFIX, ResumeFile, open_resume_file
 from dfastllm_producer.jobs.upload import job_header
+from dfastllm_producer.jobs.windowed_job import DEFAULT_WINDOW, WindowedJob, discard_job
 
 _RESUME_ADVICE = "run the same command again to go on"
 
@@ -47,33 +47,39 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
     With --model it starts a private server and a worker. With only --redis-url it uses the workers
     that are there.
     """
-    backend = Backend.choose(flags)
+    deployment = Deployment.choose(flags)
     if output == "-":
         raise ValidationError("run needs a file to resume from: give -o a name", field="output")
     for name in (output, output + SUFFIX):
         options.check_output(name, flags["input_file"])
     with options.read_job_file(flags) as file:
         format = output_format(output, is_openai=file.info.is_openai)
-        with open_journal(Path(output), overwrite=overwrite) as journal:
-            identity = _identity(file, backend)
-            resumes = not overwrite and journal.can_resume(identity, format, file.total)
-            job = _Run(
-                file, journal, output, format, window, retry_failed, None if resumes else identity
+        with open_resume_file(Path(output), overwrite=overwrite) as resume_file:
+            identity = _identity(file, deployment)
+            resumes = not overwrite and resume_file.can_resume(identity, format, file.total)
+            job = _ResumableJob(
+                file,
+                resume_file,
+                output,
+                format,
+                window,
+                retry_failed,
+                None if resumes else identity,
             )
             try:
-                backend.run(lambda client: job.answer(client._session, backend))
+                deployment.run(lambda client: job.run(client._session, deployment))
             except KeyboardInterrupt:
-                if not job.has_begun:  # the journal still describes an earlier run
+                if not job.has_begun:  # the resume file still describes an earlier run
                     raise
                 say(f"Interrupted: {_RESUME_ADVICE}")
-            return report(journal.summary(file.total), file.total, output)
+            return report(resume_file.summary(file.total), file.total, output)
 
 
-def _identity(file: JobFile, backend: Backend) -> dict[str, Any]:
+def _identity(file: JobFile, deployment: Deployment) -> dict[str, Any]:
     """Return everything that can change an output row."""
     rules = file.rules
     model_fields = {"model", "revision", "tokenizer", "family", "dtype", "quantization"}
-    model = backend.engine.model_dump(include=model_fields) if backend.engine else {}
+    model = deployment.engine.model_dump(include=model_fields) if deployment.engine else {}
     return {
         "input": [file.info.input_digest, file.source.format, file.source.encoding],
         "template": rules.template and [rules.template.pieces, rules.template.columns],
@@ -86,9 +92,9 @@ def _identity(file: JobFile, backend: Backend) -> dict[str, Any]:
 
 
 @dataclass
-class _Run:
+class _ResumableJob:
     file: JobFile
-    journal: Journal
+    resume_file: ResumeFile
     output: str
     format: OutputFormat
     window: int
@@ -97,21 +103,23 @@ class _Run:
     has_begun: bool = False
     num_written: int = 0
 
-    async def answer(self, session: Session, backend: Backend) -> None:
-        file, journal = self.file, self.journal
+    async def run(self, session: Session, deployment: Deployment) -> None:
+        file, resume_file = self.file, self.resume_file
         # Nothing is changed until the model has loaded, which it may never do.
-        own_model = (await backend.wait_for_worker(session)).fingerprint if backend.engine else None
-        if own_model and not self.new_settings and journal.fingerprint not in (None, own_model):
-            raise journal.refusal("a different model")
-        journal.begin(file.info.columns, file.total, self.new_settings)
+        own_model = (
+            (await deployment.wait_for_worker(session)).fingerprint if deployment.engine else None
+        )
+        if own_model and not self.new_settings and resume_file.fingerprint not in (None, own_model):
+            raise resume_file.refusal("a different model")
+        resume_file.begin(file.info.columns, file.total, self.new_settings)
         self.has_begun = True
         if self.retry_failed:
-            journal.forget_failed()
+            resume_file.forget_failed()
         with open_writer(self.output, self.format, file.info.columns) as writer:
-            self._catch_up(writer)
+            self._write_ready_rows(writer)
             header = await self._choose_job(session)
             try:
-                await self._feed(session, header, writer, own_model or journal.fingerprint)
+                await self._run_rows(session, header, writer, own_model or resume_file.fingerprint)
             except BrokerError as error:
                 raise CommandError(f"{error.message}; {_RESUME_ADVICE}", Exit.UNFINISHED) from None
             finally:
@@ -119,32 +127,34 @@ class _Run:
 
     async def _choose_job(self, session: Session) -> JobHeader:
         """Go on with the last run's job, unless it was aborted or its rows would now differ."""
-        connection, journal, rules = session.connection, self.journal, self.file.rules
-        header = job_header(journal.job_id, rules, self.file.info)
+        connection, resume_file, rules = session.connection, self.resume_file, self.file.rules
+        header = job_header(resume_file.job_id, rules, self.file.info)
         terms = hashlib.sha256(header.shared + header.info + bytes([rules.priority])).hexdigest()
-        if journal.job_id:
-            [is_aborted] = await connection.exist([connection.keys.abort(journal.job_id)])
-            if journal.job_terms == terms and not is_aborted:
+        if resume_file.job_id:
+            [is_aborted] = await connection.exist([connection.keys.abort(resume_file.job_id)])
+            if resume_file.job_terms == terms and not is_aborted:
                 return header
-            await discard_job(session, journal.job_id)
-        return header._replace(job_id=journal.name_job(terms))
+            await discard_job(session, resume_file.job_id)
+        return header._replace(job_id=resume_file.name_job(terms))
 
-    async def _feed(
+    async def _run_rows(
         self, session: Session, header: JobHeader, writer: Writer, fingerprint: str | None
     ) -> None:
-        file, journal = self.file, self.journal
-        if num_done := journal.summary(file.total).rows:
+        file, resume_file = self.file, self.resume_file
+        if num_done := resume_file.summary(file.total).rows:
             say(f"Resuming: {num_done:,} of {file.total:,} rows are done")
-        rows = (file.rules.prepare(*numbered) for numbered in journal.unfinished(file.records()))
-        feeder = Feeder(session, header, rows, self.window)
-        feeder.fingerprint = fingerprint
+        rows = (
+            file.rules.prepare(*numbered) for numbered in resume_file.unfinished(file.records())
+        )
+        windowed_job = WindowedJob(session, header, rows, self.window)
+        windowed_job.fingerprint = fingerprint
         started, tokens = time.monotonic(), 0
         with progress_bar(file.total, num_done) as advance:
-            async with aclosing(feeder.results()) as batches:
+            async with aclosing(windowed_job.results()) as batches:
                 async for batch in batches:
                     ended = [result for result in batch if result.state != RequestState.ABORTED]
-                    journal.store(ended, feeder.fingerprint)
-                    self._catch_up(writer)
+                    resume_file.store(ended, windowed_job.fingerprint)
+                    self._write_ready_rows(writer)
                     tokens += (new_tokens := sum(result.tokens for result in ended))
                     advance(len(ended), new_tokens)
                     if len(ended) < len(batch):
@@ -157,7 +167,7 @@ class _Run:
             seconds = time.monotonic() - started
             say(f"{tokens:,} tokens in {duration(seconds)}, {tokens / seconds:,.0f} tokens/s")
 
-    def _catch_up(self, writer: Writer) -> None:
-        for lines in self.journal.pages(self.num_written + 1, self.file.total):
+    def _write_ready_rows(self, writer: Writer) -> None:
+        for lines in self.resume_file.pages(self.num_written + 1, self.file.total):
             writer.write(lines)
             self.num_written += len(lines)

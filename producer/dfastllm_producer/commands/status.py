@@ -16,8 +16,8 @@ from dfastllm.errors import NotFoundError
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.backend import Backend
 from dfastllm_producer.commands.console import duration, printable
+from dfastllm_producer.commands.deployment import Deployment
 
 _WATCH_SECONDS = 1.0
 _SLOW_STEP_SECONDS = 30
@@ -48,7 +48,7 @@ def status(job_id: str | None, as_json: bool, watch: bool, **flags: Any) -> None
                 return
             await asyncio.sleep(_WATCH_SECONDS)
 
-    Backend(options.read_queue(flags)).run(show)
+    Deployment(options.read_queue(flags)).run(show)
 
 
 async def _describe_queue(session: Session) -> tuple[dict[str, Any], list[str]]:

@@ -11,7 +11,7 @@ from dfastllm_producer.files.records import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
     UNDECODED,
-    Record,
+    InputRecord,
     unreadable,
     without_json_number,
 )
@@ -23,13 +23,13 @@ _FIRST_KEY = re.compile(r'\s*\{\s*("[^"\n]*")\s*:')
 _decode = json.JSONDecoder(parse_constant=lambda name: without_json_number(float(name))).decode
 
 
-def read_json_lines(stream: IO[str]) -> Iterator[Record]:
+def read_json_lines(stream: IO[str]) -> Iterator[InputRecord]:
     """Yield a record for each line that is not blank."""
     for number, line in whole_lines(stream):
         yield _parse(number, line)
 
 
-def read_json_values(stream: IO[str]) -> Iterator[Record]:
+def read_json_values(stream: IO[str]) -> Iterator[InputRecord]:
     """Yield the elements of an array, or objects that follow one another over several lines."""
     splitter = _Splitter()
     while chunk := stream.read(_CHUNK_CHARACTERS):
@@ -49,7 +49,7 @@ class _Splitter:
         self._pieces: list[str] = []
         self._length = 0
 
-    def feed(self, chunk: str) -> Iterator[Record]:
+    def feed(self, chunk: str) -> Iterator[InputRecord]:
         start = 0
         for match in _STRUCTURE.finditer(chunk):
             mark = match[0]
@@ -79,7 +79,7 @@ class _Splitter:
                 start = match.end()
         self._keep(chunk[start:])
 
-    def end(self) -> Iterator[Record]:
+    def end(self) -> Iterator[InputRecord]:
         yield from self.feed("\n")
         if self._depth or self._in_array:
             raise unreadable(
@@ -92,7 +92,7 @@ class _Splitter:
         if self._length <= MAX_ROW_CHARACTERS:
             self._pieces.append(text)
 
-    def _flush(self, last_piece: str) -> Iterator[Record]:
+    def _flush(self, last_piece: str) -> Iterator[InputRecord]:
         self._keep(last_piece)
         text = "".join(self._pieces) if self._length <= MAX_ROW_CHARACTERS else None
         if text is None or text.strip().strip("\ufeff\x1a"):
@@ -101,7 +101,7 @@ class _Splitter:
         self._pieces, self._length, self._row_line = [], 0, self._line
 
 
-def _unmerged(line: int, text: str) -> Iterator[Record]:
+def _unmerged(line: int, text: str) -> Iterator[InputRecord]:
     """Part the rows that stray quotes have joined, where another begins as the first one does."""
     key = _FIRST_KEY.match(text)
     seams = re.finditer(rf"\}}(\s*,?\s*)\{{\s*{re.escape(key[1])}\s*:", text) if key else ()
@@ -112,30 +112,30 @@ def _unmerged(line: int, text: str) -> Iterator[Record]:
     yield _parse(line, text[start:])
 
 
-def _parse(line: int, text: str | None) -> Record:
+def _parse(line: int, text: str | None) -> InputRecord:
     if text is None:
-        return Record(line, {}, TOO_LONG)
+        return InputRecord(line, {}, TOO_LONG)
     if has_undecoded_bytes(text):
-        return Record(line, {}, UNDECODED)
+        return InputRecord(line, {}, UNDECODED)
     try:
         value = _decode(text)
     except RecursionError:
-        return Record(line, {}, _TOO_DEEP)
+        return InputRecord(line, {}, _TOO_DEEP)
     except json.JSONDecodeError as error:
-        return Record(line, {}, f"it is not JSON ({error.msg}: column {error.colno})")
+        return InputRecord(line, {}, f"it is not JSON ({error.msg}: column {error.colno})")
     except ValueError:
-        return Record(line, {}, "it holds a number with thousands of digits")
+        return InputRecord(line, {}, "it holds a number with thousands of digits")
     if (
         isinstance(value, dict)
         and text.count("{") + text.count("[") > MAX_NESTING
         and _is_too_deep(value)
     ):
-        return Record(line, {}, _TOO_DEEP)
+        return InputRecord(line, {}, _TOO_DEEP)
     if isinstance(value, str):
-        return Record(line, {"prompt": value})
+        return InputRecord(line, {"prompt": value})
     if not isinstance(value, dict):
-        return Record(line, {}, 'a row must be an object, such as {"prompt": "..."}')
-    return Record(line, value)
+        return InputRecord(line, {}, 'a row must be an object, such as {"prompt": "..."}')
+    return InputRecord(line, value)
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -8,7 +8,7 @@ from dfastllm.extras import require_extra
 from dfastllm_producer.files.records import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
-    Record,
+    InputRecord,
     check_distinct,
     plain_value,
     unreadable,
@@ -17,7 +17,7 @@ from dfastllm_producer.files.records import (
 _BATCH_ROWS = 512
 
 
-def read_parquet(stream: IO[bytes]) -> Iterator[Record]:
+def read_parquet(stream: IO[bytes]) -> Iterator[InputRecord]:
     """Yield a record for each row, with values that JSON can hold."""
     require_extra("parquet")
     import pyarrow
@@ -32,7 +32,7 @@ def read_parquet(stream: IO[bytes]) -> Iterator[Record]:
         batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
         rows = (row for batch in batches for row in _rows(batch.cast(schema, safe=False)))
         for number, row in enumerate(rows, start=1):
-            yield Record(number, {}, row) if isinstance(row, str) else Record(number, row)
+            yield InputRecord(number, {}, row) if isinstance(row, str) else InputRecord(number, row)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise unreadable(f"it is not readable Parquet ({describe(error)})") from error
 

@@ -15,7 +15,7 @@ TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
 UNDECODED = "it holds bytes that are not in the file's encoding"
 
 
-class Record(NamedTuple):
+class InputRecord(NamedTuple):
     """A row as it was read.
 
     Attributes:

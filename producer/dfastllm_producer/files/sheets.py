@@ -13,7 +13,7 @@ from dfastllm_producer.files.records import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
     UNDECODED,
-    Record,
+    InputRecord,
     check_distinct,
     column_key,
     unreadable,
@@ -88,7 +88,7 @@ def has_even_rows(stream: IO[str], header: Header) -> bool:
 
 def read_sheet(
     stream: IO[str], header: Header, on_stray_quote: Callable[[int], object]
-) -> Iterator[Record]:
+) -> Iterator[InputRecord]:
     """Yield a record for each row below the header that is not empty.
 
     `on_stray_quote` gets each line in which an opening quote is taken for text.
@@ -98,20 +98,22 @@ def read_sheet(
     names = [name or f"column_{i}" for i, name in enumerate(header.names, start=1)]
     for line, cells in _rows(stream, header, on_stray_quote):
         if isinstance(cells, str):
-            yield Record(line, {}, cells)
+            yield InputRecord(line, {}, cells)
         elif not any(cell.strip().strip("\x1a") for cell in cells) or _repeats(cells, header):
             continue
         elif any(map(has_undecoded_bytes, cells)):
-            yield Record(line, {}, UNDECODED)
+            yield InputRecord(line, {}, UNDECODED)
         elif any(cell.strip() for cell in cells[len(names) :]):
             problem = f"it has {len(cells)} cells and the header {len(names)}"
-            yield Record(line, {}, f"{problem}: quote cells that hold {header.delimiter!r}")
+            yield InputRecord(line, {}, f"{problem}: quote cells that hold {header.delimiter!r}")
         else:
             is_short = len(cells) < header.cells_needed
             lack = f"it ends before column {names[header.cells_needed - 1]!r}" if is_short else None
             cells += [""] * (len(names) - len(cells))
             columns = zip(names, keys, cells, strict=False)
-            yield Record(line, {name: cell for name, key, cell in columns if key or cell}, lack)
+            yield InputRecord(
+                line, {name: cell for name, key, cell in columns if key or cell}, lack
+            )
 
 
 def _repeats(cells: list[str], header: Header) -> bool:

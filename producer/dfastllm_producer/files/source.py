@@ -20,7 +20,7 @@ from dfastllm.validation import invalid
 from dfastllm_producer.files import encoding as text_files
 from dfastllm_producer.files.json_files import read_json_lines, read_json_values
 from dfastllm_producer.files.parquet import read_parquet
-from dfastllm_producer.files.records import TOO_LONG, UNDECODED, Record, unreadable
+from dfastllm_producer.files.records import TOO_LONG, UNDECODED, InputRecord, unreadable
 from dfastllm_producer.files.sheets import Header, find_header, has_even_rows, read_sheet
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ class Source:
         self._file.seek(0)
         return _digest(self._file)
 
-    def records(self) -> Generator[Record]:
+    def records(self) -> Generator[InputRecord]:
         """Read from the start. Only one reading can go on at a time."""
         with self._naming_the_file():
             if self.format == "parquet":
@@ -107,7 +107,7 @@ class Source:
         with self._text() as text:
             start = text.read(_PEEK_CHARACTERS).lstrip("\ufeff \t\n")
         if not chosen and (named in ("json", "jsonl") or (not named and _JSON_START.match(start))):
-            return _json_layout(start, named)
+            return _json_format(start, named)
         if chosen not in (None, "csv"):
             return chosen
         with self._text() as text:
@@ -192,7 +192,7 @@ def _open_seekable(name: str, stack: ExitStack) -> IO[bytes]:
     return copy
 
 
-def _json_layout(start: str, named: InputFormat | None) -> InputFormat:
+def _json_format(start: str, named: InputFormat | None) -> InputFormat:
     """Tell a row on each line from an array or indented objects, whatever the extension."""
     first, _, rest = start.partition("\n")
     if first.startswith("{"):
@@ -207,9 +207,9 @@ def _json_layout(start: str, named: InputFormat | None) -> InputFormat:
     return "jsonl" if rest.strip() else "json"
 
 
-def _prompts(stream: IO[str]) -> Iterator[Record]:
+def _prompts(stream: IO[str]) -> Iterator[InputRecord]:
     for number, line in text_files.whole_lines(stream):
         if line is None or text_files.has_undecoded_bytes(line):
-            yield Record(number, {}, TOO_LONG if line is None else UNDECODED)
+            yield InputRecord(number, {}, TOO_LONG if line is None else UNDECODED)
         else:
-            yield Record(number, {"prompt": line})
+            yield InputRecord(number, {"prompt": line})

@@ -89,7 +89,7 @@ class AsyncJob:
                 info,
                 number,
                 event[b"meta"],
-                wire.decode_answer(event, info.num_choices),
+                wire.decode_row_output(event, info.num_choices),
             )
             for number, event in enumerate(events, start=first)
             if event

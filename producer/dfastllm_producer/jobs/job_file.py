@@ -13,7 +13,7 @@ from typing import Any
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm.errors import ValidationError
-from dfastllm_producer.files.records import Record, column_key
+from dfastllm_producer.files.records import InputRecord, column_key
 from dfastllm_producer.files.source import Source
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, REQUEST_COLUMNS, RowRules
@@ -61,7 +61,7 @@ class JobFile:
         kept = [name for name in self.rules.kept(self._columns) if _is_text(name)]
         self.info = JobInfo(is_openai, kept if is_known else None, place, source.digest())
 
-    def records(self) -> Iterator[tuple[int, Record]]:
+    def records(self) -> Iterator[tuple[int, InputRecord]]:
         """Yield the records, numbered from 1."""
         return enumerate(islice(self.source.records(), self._limit), start=1)
 

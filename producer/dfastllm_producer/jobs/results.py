@@ -101,7 +101,7 @@ class Summary:
 
 
 def build_result(
-    job_id: str, info: JobInfo, number: int, meta: bytes, outcome: wire.Answer | DFastLLMError
+    job_id: str, info: JobInfo, number: int, meta: bytes, outcome: wire.RowOutput | DFastLLMError
 ) -> RowResult:
     """Return a row's result."""
     row_id, line, kept, *url = json.loads(meta)
@@ -112,7 +112,7 @@ def build_result(
         if info.is_openai:
             row = batch_line(row_id, line_id, outcome)
         else:
-            row = _output_row(row_id, kept, wire.Answer(), error)
+            row = _output_row(row_id, kept, wire.RowOutput(), error)
         return RowResult(number, row, RequestState.FAILED, error=cause)
 
     choices = outcome.outputs
@@ -137,17 +137,17 @@ def build_result(
 
 
 def _output_row(
-    row_id: Any, kept: dict[str, Any], answer: wire.Answer, error: dict[str, str] | None
+    row_id: Any, kept: dict[str, Any], output: wire.RowOutput, error: dict[str, str] | None
 ) -> dict[str, Any]:
-    choices = answer.outputs
+    choices = output.outputs
     row = {
         "id": row_id,
         "text": choices[0].text if choices else None,
         "finish_reason": choices[0].finish_reason if choices else None,
         "usage": {
-            "prompt_tokens": answer.prompt_tokens,
+            "prompt_tokens": output.prompt_tokens,
             "completion_tokens": sum(len(choice.token_ids) for choice in choices),
-            "forward_passes": answer.forward_passes,
+            "forward_passes": output.forward_passes,
         },
         "error": error,
         "input": kept,

@@ -17,7 +17,7 @@ from dfastllm.validation import check_priority, check_text
 from dfastllm_producer.files.records import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
-    Record,
+    InputRecord,
     column_key,
     plain_value,
 )
@@ -97,20 +97,20 @@ class RowRules:
         given = {self.request_field(column): value for column, value in fields.items() if value}
         return isinstance(given.get("prompt"), str) and "suffix" not in given
 
-    def as_record(self, number: int, row: Row) -> Record:
+    def as_record(self, number: int, row: Row) -> InputRecord:
         """Return a row that a program gave, as a file would have it."""
         if not isinstance(row, Mapping):
-            return Record(number, {"prompt": row})
+            return InputRecord(number, {"prompt": row})
         fields = {str(name): value for name, value in row.items()}
         try:
             for name, value in fields.items():
                 if isinstance(value, float) or not self.request_field(name):
                     fields[name] = plain_value(value)
         except RecursionError:
-            return Record(number, {}, "the row is nested too deeply, or holds itself")
-        return Record(number, fields)
+            return InputRecord(number, {}, "the row is nested too deeply, or holds itself")
+        return InputRecord(number, fields)
 
-    def prepare(self, number: int, record: Record) -> QueuedRow:
+    def prepare(self, number: int, record: InputRecord) -> QueuedRow:
         """Return a row, with a rejection if it is bad. Its `meta` is what its output row needs."""
         fields = record.fields
         row_id = self.row_id(fields)

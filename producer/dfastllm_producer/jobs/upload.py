@@ -1,4 +1,4 @@
-"""Sending a whole job to Redis, in calls of bounded size."""
+"""Sending a whole job to Redis, in parts of bounded size."""
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,8 +18,8 @@ from dfastllm_producer.jobs.rows import Row, RowRules
 from dfastllm_producer.jobs.template import Template
 
 
-class Call(NamedTuple):
-    """Some rows. The last call has none, and gives the total."""
+class UploadPart(NamedTuple):
+    """Some rows. The last part has none, and gives the total."""
 
     rows: list[QueuedRow]
     total: int | None = None
@@ -61,13 +61,13 @@ class Upload:
         prepared = (rules.prepare(n, rules.as_record(n, row)) for n, row in enumerate(rows, 1))
         return cls(job_header(job_id, rules, JobInfo()), prepared)
 
-    def calls(self) -> Iterator[Call]:
+    def parts(self) -> Iterator[UploadPart]:
         """Read the rows, and yield what to send."""
         total = 0
         for rows in in_calls(self.rows):
             total += len(rows)
-            yield Call(rows)
-        yield Call([], total)
+            yield UploadPart(rows)
+        yield UploadPart([], total)
 
     @contextmanager
     def naming_its_job(self) -> Iterator[None]:
@@ -81,6 +81,6 @@ class Upload:
             error.add_note(f"Submit again with job_id={job_id!r} to go on, or delete that job.")
             raise
 
-    async def send(self, connection: Connection, call: Call) -> None:
-        """Send one call."""
-        await jobs.add_rows(connection, self.header, *call)
+    async def send(self, connection: Connection, part: UploadPart) -> None:
+        """Send one part."""
+        await jobs.add_rows(connection, self.header, *part)

@@ -16,7 +16,7 @@ from dfastllm.params import SamplingParams
 from dfastllm.validation import check_text, invalid
 from dfastllm_producer.files import encoding
 from dfastllm_producer.files.json_files import read_json_lines
-from dfastllm_producer.files.records import Record
+from dfastllm_producer.files.records import InputRecord
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
 from dfastllm_producer.gateway.files import read_content
 from dfastllm_producer.jobs.results import JobInfo
@@ -76,12 +76,12 @@ async def upload_job(connection: Connection, batch: Batch, text: IO[str]) -> Non
     rules = RowRules(params=SamplingParams(**batch.default_fields), is_openai=True)
     rows = (rules.prepare(number, record) for number, record in enumerate(_records(text), start=1))
     upload = Upload(job_header(batch.id, rules, JOB_INFO), rows)
-    calls = upload.calls()
-    while call := await asyncio.to_thread(next, calls, None):
-        await upload.send(connection, call)
+    parts = upload.parts()
+    while part := await asyncio.to_thread(next, parts, None):
+        await upload.send(connection, part)
 
 
-def _records(text: IO[str]) -> Iterator[Record]:
+def _records(text: IO[str]) -> Iterator[InputRecord]:
     text.seek(0)
     return read_json_lines(text)
 
@@ -92,7 +92,7 @@ class _LineChecker:
         self._endpoint = endpoint
         self._lines_by_id: dict[bytes, int] = {}  # by digest, since an id may be huge
 
-    def check(self, record: Record) -> dict[str, Any] | None:
+    def check(self, record: InputRecord) -> dict[str, Any] | None:
         if record.problem:
             advice = "the file must be UTF-8, with one JSON object on each line"
             cause = record.problem.partition(", such as")[0]  # its example is a job's row

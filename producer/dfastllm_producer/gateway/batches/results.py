@@ -64,7 +64,7 @@ class _LineRenderer:
         for number, event in enumerate(events, start=first):
             outcome = self._public_outcome(event)
             result = build_result(self.batch.id, JOB_INFO, number, event[b"meta"], outcome)
-            if isinstance(outcome, wire.Answer) and result.state is RequestState.COMPLETED:
+            if isinstance(outcome, wire.RowOutput) and result.state is RequestState.COMPLETED:
                 self.input_tokens += outcome.prompt_tokens
                 self.output_tokens += result.tokens
                 output.append(result.line() + "\n")
@@ -74,9 +74,9 @@ class _LineRenderer:
             errors.append(result.line() + "\n")
         return "".join(output).encode(), "".join(errors).encode(errors="backslashreplace")
 
-    def _public_outcome(self, event: wire.Event) -> wire.Answer | DFastLLMError:
-        outcome = wire.decode_answer(event)
-        if isinstance(outcome, wire.Answer):
+    def _public_outcome(self, event: wire.Event) -> wire.RowOutput | DFastLLMError:
+        outcome = wire.decode_row_output(event)
+        if isinstance(outcome, wire.RowOutput):
             alias = self.batch.is_alias and self.batch.model
             return replace(outcome, model=alias or outcome.model)
         # A worker's own verdict with no fault behind it, such as that JSON ran out of room.

@@ -20,7 +20,7 @@ _GATHER_SECONDS = 0.02
 _DISCARD_SECONDS = 3
 
 
-class Feeder:
+class WindowedJob:
     """Keeps up to `window` rows in flight. Each that ends makes room, so a slow one stalls nothing.
 
     Args:
@@ -56,12 +56,12 @@ class Feeder:
         with self._session.watch(connection.keys.results(job_id)) as notified:
             # Fill the window first, to know every row that an earlier run left finished there.
             while self._has_room():
-                rejected = self._read_on()
+                rejected = self._read_rows()
                 await self._send()
                 yield rejected
             while self._has_more or self._in_flight:
                 notified.clear()
-                rejected = self._read_on()
+                rejected = self._read_rows()
                 await self._send()
                 pending, workers, events = await jobs.drain(connection, job_id, stored)
                 stored = [int(event[b"row"]) for event in events]
@@ -82,7 +82,7 @@ class Feeder:
         is_open = len(self._in_flight) < self._window and self._bytes < _WINDOW_BYTES
         return self._has_more and is_open and not self._unsent
 
-    def _read_on(self) -> list[RowResult]:
+    def _read_rows(self) -> list[RowResult]:
         """Take a call's worth of rows into the window, and return those that were rejected."""
         rejected: list[RowResult] = []
         if not self._has_room():
@@ -130,9 +130,9 @@ class Feeder:
                     f"the queue's model has changed from {self.fingerprint} to {served}, and "
                     "answers are never mixed: bring the first back, or start anew with --overwrite"
                 )
-        return self._result(row, wire.decode_answer(event, self._info.num_choices))
+        return self._result(row, wire.decode_row_output(event, self._info.num_choices))
 
-    def _result(self, row: QueuedRow, outcome: wire.Answer | DFastLLMError) -> RowResult:
+    def _result(self, row: QueuedRow, outcome: wire.RowOutput | DFastLLMError) -> RowResult:
         return build_result(self._header.job_id, self._info, row.number, row.meta, outcome)
 
 

@@ -32,7 +32,7 @@ CREATE TABLE IF NOT EXISTS rows (
 """
 
 
-class Journal:
+class ResumeFile:
     """One output's finished rows. Only one process can have it open."""
 
     def __init__(self, database: sqlite3.Connection, output: Path) -> None:
@@ -165,8 +165,8 @@ class Journal:
 
 
 @contextmanager
-def open_journal(output: Path, *, overwrite: bool) -> Iterator[Journal]:
-    """Open an output's journal. If no row is ever stored, nothing is left behind."""
+def open_resume_file(output: Path, *, overwrite: bool) -> Iterator[ResumeFile]:
+    """Open an output's resume file. If no row is ever stored, nothing is left behind."""
     path = output.with_name(output.name + SUFFIX)
     had_output = output.exists()
     if had_output and output.stat().st_size and not path.exists() and not overwrite:
@@ -183,7 +183,7 @@ def open_journal(output: Path, *, overwrite: bool) -> Iterator[Journal]:
             path.unlink()
             database = _connect(path)
         try:
-            yield Journal(database, output)
+            yield ResumeFile(database, output)
         finally:
             is_unused = not database.execute("SELECT 1 FROM rows LIMIT 1").fetchone()
             has_begun = database.execute("SELECT 1 FROM facts LIMIT 1").fetchone()

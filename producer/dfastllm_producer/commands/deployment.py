@@ -34,8 +34,8 @@ _FLEET_ONLY = ("exit_when_idle", "priorities")  # either would leave the command
 
 
 @dataclass(frozen=True)
-class Backend:
-    """A command's choice.
+class Deployment:
+    """The server and the workers that a command uses.
 
     Attributes:
         queue: The queue's settings.
@@ -50,7 +50,7 @@ class Backend:
     is_private: bool = False
 
     @classmethod
-    def choose(cls, flags: Flags) -> "Backend":
+    def choose(cls, flags: Flags) -> "Deployment":
         """With a Redis URL and no `--model`, use its workers. Otherwise start what is missing."""
         queue, engine_flags = read_queue(flags), given(DFastLLMConfig, flags)
         has_redis = "redis_url" in queue.model_fields_set
