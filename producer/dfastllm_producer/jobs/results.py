@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from dfastllm.broker import wire
 from dfastllm.errors import DFastLLMError
 from dfastllm.states import RequestState
-from dfastllm_producer import openai_format
+from dfastllm_producer.openai.batches import batch_line
+from dfastllm_producer.openai.replies import response_body
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 # Some readers of JSONL split at these, as they do at a line break.
@@ -100,7 +101,7 @@ class Summary:
 
 
 def build_result(
-    job_id: str, info: JobInfo, number: int, meta: bytes, outcome: wire.Answer | DFastLLMError
+    job_id: str, info: JobInfo, number: int, meta: bytes, outcome: wire.RowOutput | DFastLLMError
 ) -> RowResult:
     """Return a row's result."""
     row_id, line, kept, *url = json.loads(meta)
@@ -109,9 +110,9 @@ def build_result(
         cause, outcome.message = outcome.message, f"{info.place} {line}: {outcome.message}"
         error = {"type": type(outcome).__name__, "message": outcome.message}
         if info.is_openai:
-            row = openai_format.batch_line(row_id, line_id, outcome)
+            row = batch_line(row_id, line_id, outcome)
         else:
-            row = _output_row(row_id, kept, wire.Answer(), error)
+            row = _output_row(row_id, kept, wire.RowOutput(), error)
         return RowResult(number, row, RequestState.FAILED, error=cause)
 
     choices = outcome.outputs
@@ -119,11 +120,11 @@ def build_result(
     if not info.is_openai:
         row = _output_row(row_id, kept, outcome, None)
     elif is_aborted:
-        row = openai_format.batch_line(row_id, line_id, None)
+        row = batch_line(row_id, line_id, None)
     else:
         model, prompt_tokens = outcome.model, outcome.prompt_tokens
-        body = openai_format.response_body(url[0], line_id, model, prompt_tokens, choices)
-        row = openai_format.batch_line(row_id, line_id, body)
+        body = response_body(url[0], line_id, model, prompt_tokens, choices)
+        row = batch_line(row_id, line_id, body)
     return RowResult(
         number,
         row,
@@ -136,17 +137,17 @@ def build_result(
 
 
 def _output_row(
-    row_id: Any, kept: dict[str, Any], answer: wire.Answer, error: dict[str, str] | None
+    row_id: Any, kept: dict[str, Any], output: wire.RowOutput, error: dict[str, str] | None
 ) -> dict[str, Any]:
-    choices = answer.outputs
+    choices = output.outputs
     row = {
         "id": row_id,
         "text": choices[0].text if choices else None,
         "finish_reason": choices[0].finish_reason if choices else None,
         "usage": {
-            "prompt_tokens": answer.prompt_tokens,
+            "prompt_tokens": output.prompt_tokens,
             "completion_tokens": sum(len(choice.token_ids) for choice in choices),
-            "forward_passes": answer.forward_passes,
+            "forward_passes": output.forward_passes,
         },
         "error": error,
         "input": kept,

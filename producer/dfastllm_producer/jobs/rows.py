@@ -14,16 +14,16 @@ from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.prompts import Prompt, clean_prompt
 from dfastllm.validation import check_priority, check_text
-from dfastllm_producer import openai_format
 from dfastllm_producer.files.records import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
-    Record,
+    InputRecord,
     column_key,
     plain_value,
 )
 from dfastllm_producer.jobs.cells import read_cell
 from dfastllm_producer.jobs.template import Template, find_column
+from dfastllm_producer.openai.requests import parse_body
 
 Row: TypeAlias = Prompt | Mapping[str, Any]
 
@@ -97,20 +97,20 @@ class RowRules:
         given = {self.request_field(column): value for column, value in fields.items() if value}
         return isinstance(given.get("prompt"), str) and "suffix" not in given
 
-    def as_record(self, number: int, row: Row) -> Record:
+    def as_record(self, number: int, row: Row) -> InputRecord:
         """Return a row that a program gave, as a file would have it."""
         if not isinstance(row, Mapping):
-            return Record(number, {"prompt": row})
+            return InputRecord(number, {"prompt": row})
         fields = {str(name): value for name, value in row.items()}
         try:
             for name, value in fields.items():
                 if isinstance(value, float) or not self.request_field(name):
                     fields[name] = plain_value(value)
         except RecursionError:
-            return Record(number, {}, "the row is nested too deeply, or holds itself")
-        return Record(number, fields)
+            return InputRecord(number, {}, "the row is nested too deeply, or holds itself")
+        return InputRecord(number, fields)
 
-    def prepare(self, number: int, record: Record) -> QueuedRow:
+    def prepare(self, number: int, record: InputRecord) -> QueuedRow:
         """Return a row, with a rejection if it is bad. Its `meta` is what its output row needs."""
         fields = record.fields
         row_id = self.row_id(fields)
@@ -132,7 +132,7 @@ class RowRules:
         if self.is_openai:
             if not isinstance(fields.get("custom_id"), str):
                 raise ValidationError("custom_id is required, as text", field="custom_id")
-            prompt, settings = openai_format.parse_body(fields.get("url"), fields.get("body"))
+            prompt, settings = parse_body(fields.get("url"), fields.get("body"))
         else:
             settings = self._settings(fields)
             prompts = [settings.pop(name) for name in PROMPT_COLUMNS if name in settings]

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from dfastllm.broker.gateway.records import Record
-from dfastllm_producer.gateway.shapes import BatchObject
+from dfastllm.broker.gateway.records import StoredRecord
 from dfastllm_producer.gateway.stored import Stored
+from dfastllm_producer.openai.batches import BatchObject
 
 
 class BatchFailedError(Exception):
@@ -40,6 +40,6 @@ class Batch(BatchObject, Stored):
     result_file_ids: list[str] | None = None
 
     @classmethod
-    def of(cls, record: Record) -> Self:
+    def of(cls, record: StoredRecord) -> Self:
         """Read a record. The wish to cancel is stored apart, since any gateway may write it."""
         return replace(cls.decode(record.info), cancelling_at=record.cancelling_at)

@@ -10,19 +10,19 @@ from contextlib import asynccontextmanager
 from typing import IO, Any, NamedTuple
 
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.gateway.records import Records
+from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.validation import check_text, invalid
 from dfastllm_producer.files import encoding
 from dfastllm_producer.files.json_files import read_json_lines
-from dfastllm_producer.files.records import Record
+from dfastllm_producer.files.records import InputRecord
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
 from dfastllm_producer.gateway.files import read_content
-from dfastllm_producer.gateway.shapes import batch_fault
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.upload import Upload, job_header
+from dfastllm_producer.openai.errors import batch_fault
 
 JOB_INFO = JobInfo(is_openai=True, place="line")
 
@@ -30,7 +30,7 @@ _MOST_REQUESTS = 50_000
 _MOST_FAULTS = 20
 
 
-class Contents(NamedTuple):
+class InputSummary(NamedTuple):
     """What a sound input holds."""
 
     model: str
@@ -38,7 +38,7 @@ class Contents(NamedTuple):
 
 
 @asynccontextmanager
-async def open_input(records: Records, batch: Batch) -> AsyncIterator[IO[str]]:
+async def open_input(records: RecordStore, batch: Batch) -> AsyncIterator[IO[str]]:
     """Yield the input as text. The copy has no name, so not even SIGKILL leaves it behind."""
     with tempfile.TemporaryFile() as copy:
         async for data in read_content(records, batch.input_file_id, batch.input_chunks):
@@ -49,7 +49,7 @@ async def open_input(records: Records, batch: Batch) -> AsyncIterator[IO[str]]:
             yield text
 
 
-def check_input(text: IO[str], endpoint: str) -> Contents:
+def check_input(text: IO[str], endpoint: str) -> InputSummary:
     """Find what spoils the file as a whole. A fault inside a `body` fails only its request.
 
     Raises:
@@ -68,7 +68,7 @@ def check_input(text: IO[str], endpoint: str) -> Contents:
         raise BatchFailedError(*faults)
     if checker.model is None:
         raise BatchFailedError(batch_fault("empty_file", "the file has no requests"))
-    return Contents(checker.model, total)
+    return InputSummary(checker.model, total)
 
 
 async def upload_job(connection: Connection, batch: Batch, text: IO[str]) -> None:
@@ -76,12 +76,12 @@ async def upload_job(connection: Connection, batch: Batch, text: IO[str]) -> Non
     rules = RowRules(params=SamplingParams(**batch.default_fields), is_openai=True)
     rows = (rules.prepare(number, record) for number, record in enumerate(_records(text), start=1))
     upload = Upload(job_header(batch.id, rules, JOB_INFO), rows)
-    calls = upload.calls()
-    while call := await asyncio.to_thread(next, calls, None):
-        await upload.send(connection, call)
+    parts = upload.parts()
+    while part := await asyncio.to_thread(next, parts, None):
+        await upload.send(connection, part)
 
 
-def _records(text: IO[str]) -> Iterator[Record]:
+def _records(text: IO[str]) -> Iterator[InputRecord]:
     text.seek(0)
     return read_json_lines(text)
 
@@ -92,7 +92,7 @@ class _LineChecker:
         self._endpoint = endpoint
         self._lines_by_id: dict[bytes, int] = {}  # by digest, since an id may be huge
 
-    def check(self, record: Record) -> dict[str, Any] | None:
+    def check(self, record: InputRecord) -> dict[str, Any] | None:
         if record.problem:
             advice = "the file must be UTF-8, with one JSON object on each line"
             cause = record.problem.partition(", such as")[0]  # its example is a job's row
