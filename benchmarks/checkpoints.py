@@ -1,4 +1,4 @@
-"""Checkpoints of SmolLM2-135M's shape in diffusion formats. For timing: they talk nonsense."""
+"""Checkpoints for timing, mostly of SmolLM2-135M's shape. They talk nonsense."""
 
 import json
 import re
@@ -67,6 +67,17 @@ def as_block_causal(folder: Path) -> str:
     }
     names = {"model_type": "a2d-llama", "architectures": ["A2DLlamaLMHeadModel"]}
     return _write(folder / "bd3lm", source, source.read_json("config.json") | names, weights)
+
+
+def one_layer_sdar(folder: Path) -> str:
+    """Write the tests' random SDAR, cut to its first layer."""
+    shutil.copytree(FIXTURES / "recorded/sdar", folder)
+    weights = load_file(folder / "model.safetensors")
+    kept = {name: tensor.clone() for name, tensor in weights.items() if ".layers.1." not in name}
+    save_file(kept, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 1}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
 
 
 def _write(

@@ -7,8 +7,8 @@ import click
 from torch.profiler import profile
 
 from benchmarks import checkpoints
-from benchmarks.speed import PROMPT_LENGTHS, SCHEDULE, greedy, random_ids
-from benchmarks.support import print_machine, print_table, seconds
+from benchmarks.speed import PROMPT_LENGTHS, SCHEDULE
+from benchmarks.support import greedy, print_machine, print_table, random_ids, seconds
 from dfastllm import DFastLLMConfig
 from dfastllm.engine.core import EngineCore
 
@@ -27,7 +27,7 @@ def main(layers: int, vocabulary: int) -> None:
 
     def work() -> None:
         for length in PROMPT_LENGTHS:
-            core.scheduler.add(core.input_processor.prepare("profile", random_ids(length), params))
+            core.add(core.input_processor.prepare("profile", random_ids(length), params))
         while core.has_work:
             core.step()
 

@@ -3,8 +3,7 @@
 import asyncio
 import statistics
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,52 +13,30 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks import checkpoints
+from benchmarks import checkpoints, step
+from benchmarks.releases import engine_of, release_tree
 from benchmarks.support import (
     TINY_LLADA,
+    Bench,
+    Rows,
+    greedy,
     paired,
     print_machine,
     print_table,
+    random_ids,
     seconds,
     served,
     tiny_tasks,
 )
 from benchmarks.textbook import TextbookLoop
-from dfastllm import DFastLLMConfig, DFastLLMEngine, SamplingParams
+from dfastllm import DFastLLMEngine, SamplingParams
 from dfastllm.engine.kernels.linear import LAYOUTS, OneDnnLinear
 from dfastllm.engine.models.model import Model
 from dfastllm_producer import AsyncClient
 
-Rows = Iterator[tuple[str, str, str]]
-
 PROMPT_LENGTHS = (41, 103, 170, 246)
 SCHEDULE = {"max_tokens": 64, "steps": 16, "block_length": 32}
 _random = np.random.default_rng(0)
-
-
-@dataclass(frozen=True)
-class Bench:
-    """One run's choices."""
-
-    folder: Path
-    model: str | None
-    rounds: int
-    settings: dict[str, Any]
-
-    def config(self, model: str, **more: Any) -> DFastLLMConfig:
-        """Return the engine's settings for a model."""
-        return DFastLLMConfig(model=model, **self.settings, **more)
-
-
-def random_ids(count: int) -> list[int]:
-    """Return tokens that every benchmark model has."""
-    ids: list[int] = _random.integers(200, 3000, count).tolist()
-    return ids
-
-
-def greedy(**fields: Any) -> SamplingParams:
-    """Return parameters that always do the same amount of work."""
-    return SamplingParams(temperature=0, ignore_eos=True, **fields)
 
 
 def full_size(bench: Bench) -> Rows:
@@ -79,19 +56,27 @@ def _against_textbook(bench: Bench, name: str, model: str) -> Rows:
     params = greedy(mode="standard", remasking="low_confidence", cache="dual", **SCHEDULE)
     textbook = TextbookLoop(bench.config(model))
     textbook.generate(prompts[0], 32, 2, 32)
-    with DFastLLMEngine(bench.config(model, max_tokens_per_batch=4096)) as engine:
+    config = bench.config(model, max_tokens_per_batch=4096)
+    with (
+        DFastLLMEngine(config) as engine,
+        engine_of(release_tree(bench.folder), config.model_dump()) as release,
+    ):
         assert engine._core is not None
         ours = partial(engine.generate_batch, prompts, params)
         flops = _count_flops(engine._core.model, ours)
         products = _Products(engine._core.model)
-        slow, fast, _ = paired(
+        old_batch = partial(release, prompts, [params] * len(prompts))
+        old_batch()
+        slow, fast, old, _ = paired(
             bench.rounds,
             lambda: [textbook.generate(prompt, *SCHEDULE.values()) for prompt in prompts],
             ours,
+            old_batch,
             products.measure,
         )
     rate, best = flops / fast, statistics.median(products.best_rates)
     yield f"{name}: the textbook loop", f"{slow / fast:.2f}x", f"{slow:.2f} s, {fast:.2f} s"
+    yield f"{name}: 0.1", f"{old / fast:.2f}x", f"{old:.2f} s, {fast:.2f} s"
     details = f"{rate / 1e9:.0f} of {best / 1e9:.0f} GFLOP/s"
     yield f"{name}: the best matrix product", f"{rate / best:.0%}", details
 
@@ -217,7 +202,18 @@ def large_batch(bench: Bench) -> Rows:
 
 CASES = {
     case.__name__: case
-    for case in (full_size, six_layers, shared_preamble, autoregressive, through_redis, large_batch)
+    for case in (
+        full_size,
+        six_layers,
+        shared_preamble,
+        autoregressive,
+        through_redis,
+        large_batch,
+        step.host_time,
+        step.busy_device,
+        step.shared_batch,
+        step.long_contexts,
+    )
 }
 
 

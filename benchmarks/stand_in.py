@@ -1,12 +1,12 @@
 """A worker whose step is a sleep. Its loop, scheduler, leases and writes are the real ones.
 
-Importing this module replaces the three engine modules through which a worker would load torch.
+Importing this module replaces the engine's modules through which a worker would load torch.
 """
 
 import sys
 import time
 import zlib
-from collections.abc import MutableSequence
+from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NoReturn, cast
@@ -25,8 +25,8 @@ _TOKEN_ID, _TOKEN_TEXT = 5000, "word"
 
 
 class _Choice:
-    def __init__(self, task: Any, index: int) -> None:
-        self._total, self._index = task.params.max_tokens, index
+    def __init__(self, spec: Any, index: int) -> None:
+        self._total, self._index = spec.params.max_tokens, index
         self._count = self.passes = 0
         self.finish_reason: FinishReason | None = None
 
@@ -57,10 +57,31 @@ def _replace(module: str, **names: object) -> None:
     sys.modules[f"dfastllm.engine.{module}"] = cast(Any, SimpleNamespace(**names))
 
 
-_replace("decoding.choice", Choice=_Choice, Task=SimpleNamespace)
-_replace("decoding.draws", random_key=lambda *parts: zlib.crc32(repr(parts).encode()))
+_replace("decoding.choice", Choice=_Choice)
+_replace("decoding.spec", RequestSpec=None)
+_replace("decoding.masked", MaskedDenoiser=None)
+_replace("decoding.table", SequenceTable=None)
+_replace("runner.draws", random_key=lambda *parts: zlib.crc32(repr(parts).encode()))
 
 from dfastllm.engine.request import Request, Update  # noqa: E402
+
+
+class _Memory:
+    """A KV cache that is never short of room."""
+
+    tokens_promised = 0
+
+    def tokens_promised_to(self, requests: Iterable[Request]) -> int:
+        return 0
+
+    def tokens_needed(self, request: Request) -> int:
+        return 0
+
+    def allocate(self, request: Request) -> None:
+        pass
+
+    def free(self, request: Request) -> list[Request]:
+        return []
 
 
 class _Core:
@@ -68,8 +89,8 @@ class _Core:
         self, batch_size: int, step_seconds: float, counts: MutableSequence[int], slot: int
     ) -> None:
         self._step_seconds, self._counts, self._slot = step_seconds, counts, slot
-        self.scheduler: Scheduler[Request] = Scheduler(batch_size, batch_size * 4096, 30)
-        self.input_processor = self
+        self.scheduler: Scheduler[Request] = Scheduler(_Memory(), batch_size, batch_size * 4096, 30)
+        self.input_processor, self.add = self, self.scheduler.add
         self.model = SimpleNamespace(
             name="stand-in",
             fingerprint="0123456789abcdef",
@@ -93,24 +114,31 @@ class _Core:
         **_: Any,
     ) -> Request:
         length = PROMPT_TOKENS + params.max_tokens
-        task: Any = SimpleNamespace(
+        spec: Any = SimpleNamespace(
             model=self.model,
             params=params,
             decoding=SimpleNamespace(block_length=BLOCK_LENGTH),
-            canvas=SimpleNamespace(total_length=length, prompt_ids=[_TOKEN_ID] * PROMPT_TOKENS),
+            most_tokens=length,
+            canvas=SimpleNamespace(prompt_ids=[_TOKEN_ID] * PROMPT_TOKENS),
         )
         return Request(
-            request_id=request_id, prompt=prompt, task=task, priority=priority, stream=stream
+            request_id=request_id, prompt=prompt, spec=spec, priority=priority, stream=stream
         )
 
-    def step(self) -> list[Update]:
+    def step(self, _: object) -> list[Update]:
         self.scheduler.admit()
         time.sleep(self._step_seconds)
         self._counts[self._slot] += len(self.scheduler.running)
         return [self._advance(request) for request in list(self.scheduler.running)]
 
-    def abort(self, request: Request) -> Update | None:
-        return Update(request, outcome=request.output()) if self.scheduler.remove(request) else None
+    def abort(self, requests: list[Request]) -> list[Update]:
+        return [Update(r, outcome=r.output()) for r in requests if self.scheduler.remove(r)]
+
+    def evict(self, requests: list[Request]) -> list[Update]:
+        return [Update(r, evicted=True) for r in requests if self.scheduler.remove(r)]
+
+    def stats(self) -> Any:
+        return SimpleNamespace(tokens_in_use=0)
 
     def _advance(self, request: Request) -> Update:
         [choice] = cast(list[_Choice], request.open_choices())

@@ -7,14 +7,45 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from dfastllm import DFastLLMConfig, SamplingParams
 from dfastllm_producer.local.processes import local_worker, private_server
 
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
 TINY_LLADA = str(FIXTURES / "tiny-llada")
+Rows = Iterator[tuple[str, str, str]]
+_random = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One run's choices."""
+
+    folder: Path
+    model: str | None
+    rounds: int
+    settings: dict[str, Any]
+
+    def config(self, model: str, **more: Any) -> DFastLLMConfig:
+        """Return the engine's settings for a model."""
+        return DFastLLMConfig(model=model, **self.settings, **more)
+
+
+def random_ids(count: int, low: int = 200, high: int = 3000) -> list[int]:
+    """Return tokens that, by default, every model of SmolLM2's shape has."""
+    ids: list[int] = _random.integers(low, high, count).tolist()
+    return ids
+
+
+def greedy(**fields: Any) -> SamplingParams:
+    """Return parameters that always do the same amount of work."""
+    return SamplingParams(temperature=0, ignore_eos=True, **fields)
 
 
 def tiny_tasks() -> list[dict[str, Any]]:

@@ -132,10 +132,10 @@ class Leases:
 
     async def aborted(self, claims: Sequence[Claim]) -> list[bool]:
         """Return whether each request has been aborted. It is cheap enough for every step."""
-        keys = [self.connection.keys.abort(c.job_id or c.request_id) for c in claims]
-        distinct = list(set(keys))
-        exists = dict(zip(distinct, await self.connection.exist(distinct), strict=True))
-        return [exists[key] for key in keys]
+        names = [claim.job_id or claim.request_id for claim in claims]
+        keys = {name: self.connection.keys.abort(name) for name in set(names)}
+        exists = dict(zip(keys, await self.connection.exist(list(keys.values())), strict=True))
+        return [exists[name] for name in names]
 
     async def publish(self, writes: Sequence[Write]) -> list[bool]:
         """Add chunks and save progress."""

@@ -1,32 +1,36 @@
-"""The step: admit, run one forward pass, commit, retire."""
+"""The step: admit, plan a pass, launch it, and commit its tokens."""
 
 import logging
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import count
+from typing import TypeVar
 
+import numpy as np
 import torch
 
-from dfastllm.engine.decoding import denoiser
+from dfastllm.engine.decoding.state import RUNNING
 from dfastllm.engine.input_processor import InputProcessor
-from dfastllm.engine.models.hardware import is_out_of_memory, tokens_that_fit
+from dfastllm.engine.limits import Limits, resolve_limits
+from dfastllm.engine.models.hardware import is_out_of_memory
 from dfastllm.engine.models.loader import load_failure, load_model
-from dfastllm.engine.models.model import Model, kv_shape
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.output_processor import OutputProcessor
 from dfastllm.engine.request import Request, Update
-from dfastllm.engine.runner.feeds import Turn
-from dfastllm.engine.runner.runner import Answers, Limits, Runner
+from dfastllm.engine.runner.inputs import PassPlan
+from dfastllm.engine.runner.runner import Runner
 from dfastllm.engine.runner.warm_up import tuned
 from dfastllm.engine.scheduler import Scheduler
-from dfastllm.errors import DFastLLMError, GenerationError, describe
+from dfastllm.errors import GenerationError, describe
 from dfastllm.params import SamplingParams
 from dfastllm.settings import DFastLLMConfig
 
 logger = logging.getLogger(__name__)
 
-_CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 2048, 8192
 _STEPS_TO_REGROW = 64
-_FULL_BATCH_AT_LEAST = 8192  # so that one request can have many choices
+
+T = TypeVar("T")
+Deliver = Callable[[list[Update]], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,12 +49,12 @@ class EngineStats:
     forward_passes: int = 0
 
 
-@dataclass(slots=True)
-class _Member:
-    """A request in a step."""
+@dataclass(frozen=True, slots=True)
+class _Failure:
+    """Why a pass failed. It is not the error, whose traceback would keep the pass's tensors."""
 
-    update: Update
-    turns: list[Turn]
+    cause: str
+    is_out_of_memory: bool
 
 
 class EngineCore:
@@ -58,14 +62,17 @@ class EngineCore:
 
     def __init__(self, model: Model, config: DFastLLMConfig) -> None:
         self.model = model
-        limits = _limits(model, config)
-        self.input_processor = InputProcessor(model, limits.pool_tokens)
-        self.scheduler: Scheduler[Request] = Scheduler(
-            config.max_batch_size, limits.pool_tokens, config.starvation_seconds
-        )
+        limits = resolve_limits(model, config)
         self._runner = Runner(model, limits)
-        self._completed = self._aborted = self._failed = self._tokens_generated = 0
-        self._clean_steps = 0
+        self._cache = self._runner.cache
+        self.input_processor = InputProcessor(model, limits.cache_tokens)
+        self.scheduler: Scheduler[Request] = Scheduler(
+            self._cache, limits.batch_size, limits.cache_tokens, config.starvation_seconds
+        )
+        self._outputs = OutputProcessor(model.tokenizer.size)
+        self._ended: dict[Request, Update] = {}  # and not yet reported
+        self._is_budget_explained = False
+        self._completed = self._aborted = self._failed = self._clean_steps = 0
 
     @classmethod
     def load(cls, config: DFastLLMConfig) -> "EngineCore":
@@ -85,28 +92,52 @@ class EngineCore:
 
     @property
     def has_work(self) -> bool:
-        """Whether any request is waiting or running."""
-        return bool(self.scheduler.running or self.scheduler.num_waiting)
+        """Whether any request is waiting or running, or has yet to be reported as ended."""
+        return bool(self.scheduler.running or self.scheduler.num_waiting or self._ended)
 
-    def step(self) -> list[Update]:
-        """Run one pass, and return the news of each request that it advanced.
+    def add(self, request: Request) -> None:
+        """Put a request in line."""
+        if request.choices and not request.open_choices():  # its saved tokens were all of them
+            self._end(request)
+        else:
+            self.scheduler.add(request)
 
-        A request that cannot go on fails alone. This raises only if the model itself is broken.
+    def step(self, deliver: Deliver | None = None) -> list[Update]:
+        """Run one pass. A request that cannot go on fails alone; a broken model raises.
+
+        Where the device works by itself, a pass's commits become updates while the next one runs.
+
+        Args:
+            deliver: Takes the updates that are ready before the pass ends.
+
+        Returns:
+            The other updates.
         """
-        preempted = [self._set_aside(request) for request in self.scheduler.admit()]
-        members = [self._ask(request) for request in self.scheduler.running]
-        budget = self.scheduler.max_tokens
-        self._run([member for member in members if member.turns])
-        self._review_budget(budget, members)
-        updates = [self._retire_if_done(member.update) for member in members]
-        return preempted + [update for update in updates if update.records or update.outcome]
+        updates: list[Update] = []
+        scheduler, passes = self.scheduler, self._runner.forward_passes
+        scheduler.admit()
+        budget = scheduler.max_tokens
+        self._run(list(scheduler.running), deliver or updates.extend)
+        self._review_budget(budget)
+        will_overlap = self._runner.executor.is_async and self._runner.forward_passes > passes
+        if not (will_overlap and self.has_work) or self._ended or scheduler.has_evicted:
+            updates += self._take_updates()
+        return updates
 
-    def abort(self, request: Request) -> Update | None:
-        """End a request with what it has so far. Returns None if it had already ended."""
-        if not self._remove(request):
-            return None
-        self._aborted += 1
-        return Update(request, outcome=request.output())
+    def abort(self, requests: Iterable[Request]) -> list[Update]:
+        """End requests with what they have so far, unless they have left the engine."""
+        updates = self._take_updates()
+        for request in requests:
+            if self.scheduler.remove(request):
+                self._aborted += 1
+                self._ended[request] = Update(request, outcome=request.output())
+        return updates + self._take_updates()
+
+    def evict(self, requests: Iterable[Request]) -> list[Update]:
+        """Give requests back unfinished, unless they have left the engine."""
+        for request in requests:
+            self.scheduler.evict(request)
+        return self._take_updates()
 
     def stats(self) -> EngineStats:
         """Return the counters."""
@@ -116,102 +147,127 @@ class EngineCore:
             requests_failed=self._failed,
             requests_waiting=self.scheduler.num_waiting,
             requests_running=len(self.scheduler.running),
-            tokens_generated=self._tokens_generated,
+            tokens_generated=self._outputs.tokens_generated,
             tokens_fed=self._runner.tokens_fed,
-            tokens_reused=self._runner.caches.tokens_reused,
-            tokens_in_use=self.scheduler.tokens_in_use,
+            tokens_reused=self._cache.tokens_reused,
+            tokens_in_use=self._cache.tokens_in_use,
             forward_passes=self._runner.forward_passes,
         )
 
-    def _set_aside(self, request: Request) -> Update:
-        self._release_cache(request)
-        return Update(request, preempted=True)
-
-    def _ask(self, request: Request) -> _Member:
-        request.started_at = request.started_at or time.monotonic()
-        member = _Member(Update(request), [])
-        with _failing_alone(member.update):
-            choices = request.open_choices()
-            member.turns = [Turn(each, denoiser.ask(each), request.priority) for each in choices]
-        return member
-
-    def _run(self, members: Sequence[_Member]) -> None:
+    def _run(self, requests: list[Request], deliver: Deliver) -> None:
         """Run the requests in one pass; in halves if that fails or, after an OOM, is too large."""
-        if not members:
+        scheduler = self.scheduler
+        if not requests:
             return
-        tokens = sum(member.update.request.token_count() for member in members)
-        is_too_large = len(members) > 1 and tokens > self.scheduler.max_tokens
-        failure = "too large" if is_too_large else self._try_pass(members, tokens)
-        if failure is None:
-            return
-        if len(members) > 1:
-            self._run(members[: len(members) // 2])
-            self._run(members[len(members) // 2 :])
-        else:
-            self._run_trial()  # a broken device must stop the engine, not fail every request
-            update = members[0].update
-            update.outcome = GenerationError(f"the model failed: {failure}", cause=failure)
-            update.broke_step = True
+        tokens = self._cache.tokens_promised * len(requests) // len(scheduler.running)
+        is_cut = scheduler.max_tokens < self._cache.allocator.capacity
+        if len(requests) == 1 or not (is_cut and tokens > scheduler.max_tokens):
+            if (failure := self._try_pass(requests, deliver)) is None:
+                return
+            logger.warning("A pass over %d requests failed: %s", len(requests), failure.cause)
+            if len(requests) == 1:
+                self._run_trial()  # a broken device must stop the engine, not fail every request
+                error = GenerationError(f"the model failed: {failure.cause}", cause=failure.cause)
+                if requests[0] in scheduler.running:
+                    self._end(requests[0], error).broke_step = True
+                self._is_budget_explained = True
+                return
+            if failure.is_out_of_memory:
+                scheduler.max_tokens = min(scheduler.max_tokens, tokens * 3 // 4)
+        for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
+            self._run([request for request in half if request in scheduler.running], deliver)
 
-    def _try_pass(self, members: Sequence[_Member], tokens: int) -> str | None:
-        """Return what went wrong, as text: a traceback would keep the pass's tensors alive."""
-        try:
-            answers = self._runner.run([turn for member in members for turn in member.turns])
-        except Exception as error:
-            logger.warning("A pass over %d requests failed: %s", len(members), describe(error))
-            if len(members) > 1 and is_out_of_memory(error):
-                self.scheduler.max_tokens = tokens * 3 // 4
-            return describe(error)
-        for member in members:
-            with _failing_alone(member.update):
-                self._commit(member, answers)
+    def _try_pass(self, requests: list[Request], deliver: Deliver) -> _Failure | None:
+        runner, plan = self._runner, self._plan(requests)
+        if not len(plan.fed.rows):  # they all wait for another's prefill
+            return None
+        if not runner.executor.is_async and (updates := self._take_updates()):
+            deliver(updates)
+        wait = self._attempt(lambda: runner.launch(plan))
+        if isinstance(wait, _Failure):
+            return wait
+        if runner.executor.is_async and (updates := self._take_updates()):
+            deliver(updates)
+        if isinstance(sampled := self._attempt(wait), _Failure):
+            return sampled
+        for number, step in enumerate(runner.commit(plan, sampled)):
+            self._outputs.add(
+                step, runner.table.choices, self._cache.requests, is_new_pass=number == 0
+            )
+        self._retire()
         return None
 
-    def _review_budget(self, before: int, members: Sequence[_Member]) -> None:
+    def _plan(self, requests: list[Request]) -> PassPlan:
+        """Plan a pass and reserve its slots, evicting requests until there are enough."""
+        table, is_whole = self._runner.table, len(requests) == len(self.scheduler.running)
+        for attempt in count():
+            plan = self._runner.plan(table.rows() if is_whole else self._cache.rows_of(requests))
+            if self._cache.reserve(plan.fed):
+                break
+            if attempt == 0:
+                self._cache.note_shortage()
+            self.scheduler.make_room()
+        return plan
+
+    def _attempt(self, work: Callable[[], T]) -> T | _Failure:
+        try:
+            return work()
+        except Exception as error:
+            self._runner.give_up()
+            return _Failure(describe(error), is_out_of_memory(error))
+
+    def _retire(self) -> None:
+        """Free the room of the sequences that need no more passes. Their text follows later."""
+        table = self._runner.table
+        for row in np.flatnonzero(table.is_live & (table.state["ending"] != RUNNING)).tolist():
+            if not table.is_live[row]:  # it went with a choice that failed
+                continue
+            request = self._cache.requests[row]
+            if error := table.choices[row].error:
+                self._end(request, error)
+                continue
+            self._cache.finish(row)
+            if all(choice.row is None for choice in request.choices):
+                self.scheduler.remove(request)
+
+    def _take_updates(self) -> list[Update]:
+        """Turn the commits so far into updates, and add the requests that have left."""
+        updates, ended = self._outputs.process()
+        for choice, request in ended.items():
+            if choice.row is not None and not choice.error:  # at a stop string
+                self._cache.finish(choice.row)
+            if request not in self._ended and (choice.error or not request.open_choices()):
+                self._end(request, choice.error)
+        for request in self.scheduler.take_evicted():
+            updates.setdefault(request, Update(request)).evicted = True
+        for request, last in self._ended.items():
+            update = updates.setdefault(request, last)
+            update.outcome, update.broke_step = last.outcome, last.broke_step
+        self._ended = {}
+        self.scheduler.note_room()
+        return list(updates.values())
+
+    def _end(self, request: Request, error: GenerationError | None = None) -> Update:
+        self.scheduler.remove(request)
+        if error:
+            error.request_id, error.prompt = request.request_id, request.prompt
+        self._failed += error is not None
+        self._completed += error is None
+        update = self._ended[request] = Update(request, outcome=error or request.output())
+        return update
+
+    def _review_budget(self, before: int) -> None:
         """Undo a cut that one request alone explains, and let any other cut heal slowly."""
         scheduler = self.scheduler
-        if any(member.update.broke_step for member in members):
-            scheduler.max_tokens = before
+        if self._is_budget_explained:
+            scheduler.max_tokens, self._is_budget_explained = before, False
         if scheduler.max_tokens < before:
             logger.warning("The token budget is now %d", scheduler.max_tokens)
             self._clean_steps = 0
         self._clean_steps += 1
         if self._clean_steps % _STEPS_TO_REGROW == 0:
-            full = self._runner.caches.pool.capacity
+            full = self._cache.allocator.capacity
             scheduler.max_tokens = min(full, scheduler.max_tokens * 5 // 4 + 1)
-
-    def _commit(self, member: _Member, answers: Answers) -> None:
-        update, request = member.update, member.update.request
-        for choice in (turn.choice for turn in member.turns if turn.choice in answers):
-            request.first_commit_at = request.first_commit_at or time.monotonic()
-            choice.passes += 1
-            for answer in answers[choice]:
-                record = choice.apply(denoiser.decide(choice, *answer))
-                update.records.append(record)
-                self._tokens_generated += len(record.token_ids)
-                if request.stream:
-                    update.deltas.append(choice.delta(record))
-
-    def _retire_if_done(self, update: Update) -> Update:
-        request = update.request
-        if isinstance(update.outcome, GenerationError):
-            update.outcome.request_id, update.outcome.prompt = request.request_id, request.prompt
-            self._failed += 1
-        elif request.open_choices():
-            return update
-        else:
-            update.outcome = request.output()
-            self._completed += 1
-        self._remove(request)
-        return update
-
-    def _remove(self, request: Request) -> bool:
-        self._release_cache(request)
-        return self.scheduler.remove(request)
-
-    def _release_cache(self, request: Request) -> None:
-        for choice in request.choices:
-            self._runner.caches.release(choice)
 
     def _run_trial(self) -> None:
         """Run a small pass that is known to be valid, outside the batch and its counters."""
@@ -219,37 +275,7 @@ class EngineCore:
         request = InputProcessor(self.model, self.model.context_length).prepare(
             "trial", [0], params
         )
-        [choice], size = request.open_choices(), request.token_count()
-        runner = Runner(self.model, Limits(pool_tokens=size, pass_tokens=size))
-        runner.run([Turn(choice, denoiser.ask(choice))])
-
-
-def _limits(model: Model, config: DFastLLMConfig) -> Limits:
-    is_cpu = model.device.type == "cpu"
-    pass_tokens = config.max_tokens_per_pass or (
-        _CPU_PASS_TOKENS if is_cpu else _ACCELERATOR_PASS_TOKENS
-    )
-    budget = config.max_tokens_per_batch
-    if budget is None:
-        bytes_per_token = kv_shape(model.module.config).bytes_per_token(model.dtype)
-        full_batch = max(config.max_batch_size * model.context_length, _FULL_BATCH_AT_LEAST)
-        budget = min(full_batch, tokens_that_fit(bytes_per_token, model.device))
-        logger.info("A batch holds %d tokens", budget)
-    return Limits(
-        pool_tokens=budget,
-        pass_tokens=pass_tokens,
-        idle_prompts=config.max_batch_size if config.prefix_reuse else 0,
-        drafts=config.speculative_depth,
-    )
-
-
-@contextmanager
-def _failing_alone(update: Update) -> Iterator[None]:
-    try:
-        yield
-    except GenerationError as error:
-        update.outcome = error
-    except Exception as error:
-        logger.exception("decoding failed", extra={"request_id": update.request.request_id})
-        cause = error.message if isinstance(error, DFastLLMError) else describe(error)
-        update.outcome = GenerationError(f"decoding failed: {cause}", cause=cause)
+        size = request.token_count()
+        runner = Runner(self.model, Limits(batch_size=1, cache_tokens=size, pass_tokens=size))
+        runner.cache.allocate(request)
+        runner.launch(runner.plan(runner.cache.rows_of([request])))()

@@ -50,7 +50,7 @@ class EngineHealth:
 
 
 @dataclass(slots=True)
-class _Call:
+class _PendingCall:
     request: Request
     listener: Callable[[Update], None] | None = None
     outcome: Future[RequestOutput | DFastLLMError] = field(default_factory=Future)
@@ -72,7 +72,7 @@ class DFastLLMEngine:
         self._lock = threading.Lock()
         self._state = EngineState.UNINITIALIZED
         self._error: str | None = None
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, _PendingCall] = {}
         self._core: EngineCore | None = None
         self._loop: EngineLoop | None = None
         self._final_stats = EngineStats()
@@ -111,7 +111,7 @@ class DFastLLMEngine:
             GenerationError: If it failed while running.
             TimeoutError: After `timeout` seconds. The request is aborted.
         """
-        call = _Call(self._prepare(prompt, params, request_id, priority))
+        call = _PendingCall(self._prepare(prompt, params, request_id, priority))
         self._run([call], check_seconds("timeout", timeout))
         return _unwrap(call.outcome.result())
 
@@ -148,17 +148,19 @@ class DFastLLMEngine:
         An invalid request raises before any work is done. With `return_exceptions`, a request's
         error takes its place in the list instead, and the others are answered.
         """
-        slots: list[_Call | DFastLLMError] = []
+        slots: list[_PendingCall | DFastLLMError] = []
         each_params = params_for_each(prompts, params)
         for prompt, own_params in zip(prompts, each_params, strict=True):
             try:
-                slots.append(_Call(self._prepare(prompt, own_params, None, priority)))
+                slots.append(_PendingCall(self._prepare(prompt, own_params, None, priority)))
             except ValidationError as error:
                 if not return_exceptions:
                     raise
                 slots.append(error)
-        self._run([slot for slot in slots if isinstance(slot, _Call)], timeout=None)
-        outcomes = [slot.outcome.result() if isinstance(slot, _Call) else slot for slot in slots]
+        self._run([slot for slot in slots if isinstance(slot, _PendingCall)], timeout=None)
+        outcomes = [
+            slot.outcome.result() if isinstance(slot, _PendingCall) else slot for slot in slots
+        ]
         return outcomes if return_exceptions else [_unwrap(outcome) for outcome in outcomes]
 
     async def generate_async(
@@ -170,7 +172,9 @@ class DFastLLMEngine:
         priority: int = DEFAULT_PRIORITY,
     ) -> RequestOutput:
         """Like `generate`, awaited. Cancelling it aborts the request."""
-        call = _Call(await asyncio.to_thread(self._prepare, prompt, params, request_id, priority))
+        call = _PendingCall(
+            await asyncio.to_thread(self._prepare, prompt, params, request_id, priority)
+        )
         self._submit([call])
         try:
             return _unwrap(await asyncio.shield(asyncio.wrap_future(call.outcome)))
@@ -267,7 +271,7 @@ class DFastLLMEngine:
             request_id, prompt, clean_params(params), priority=priority
         )
 
-    def _submit(self, calls: Sequence[_Call]) -> None:
+    def _submit(self, calls: Sequence[_PendingCall]) -> None:
         with self._lock:
             self._require(EngineState.READY)
             for call in calls:
@@ -282,7 +286,7 @@ class DFastLLMEngine:
             assert self._loop is not None
             self._loop.submit(call.request for call in calls)
 
-    def _run(self, calls: Sequence[_Call], timeout: float | None) -> None:
+    def _run(self, calls: Sequence[_PendingCall], timeout: float | None) -> None:
         self._submit(calls)
         try:
             if wait([call.outcome for call in calls], timeout).not_done:
@@ -302,7 +306,7 @@ class DFastLLMEngine:
             with suppress(RuntimeError):  # the caller's event loop has closed
                 event_loop.call_soon_threadsafe(inbox.put_nowait, update)
 
-        call = _Call(request, listen)
+        call = _PendingCall(request, listen)
         self._submit([call])
         try:
             while True:
@@ -310,7 +314,7 @@ class DFastLLMEngine:
         finally:
             self._abandon([call])
 
-    def _abandon(self, calls: Sequence[_Call]) -> None:
+    def _abandon(self, calls: Sequence[_PendingCall]) -> None:
         for call in calls:
             if (loop := self._loop) and not call.outcome.done():
                 loop.abort(call.request)
@@ -322,6 +326,8 @@ class DFastLLMEngine:
                 with self._lock:
                     del self._calls[update.request.request_id]
                 call.outcome.set_result(update.outcome)
+            elif update.evicted and (loop := self._loop):
+                loop.submit([update.request])
             if call.listener:
                 call.listener(update)
 

@@ -1,12 +1,12 @@
-"""The engine's door: check, tokenize and compile, before a request can touch the batch."""
+"""Check, tokenize and compile, before a request can touch the batch."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dfastllm.engine.decoding.canvas import Canvas
-from dfastllm.engine.decoding.choice import Task
 from dfastllm.engine.decoding.config import resolve_decoding
 from dfastllm.engine.decoding.grammar import GrammarCompiler
+from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.request import Request
 from dfastllm.errors import DFastLLMError, ValidationError
@@ -34,8 +34,9 @@ class InputProcessor:
         priority: int = DEFAULT_PRIORITY,
         stream: bool = False,
         default_seed: int | None = None,
+        pinned: Mapping[int, int] | None = None,
     ) -> Request:
-        """Return a request that is ready to run.
+        """Return a request that is ready to run. `pinned` gives tokens of its answer, by offset.
 
         Raises:
             ValidationError: If this model cannot run it.
@@ -43,10 +44,11 @@ class InputProcessor:
         try:
             cleaned = clean_prompt(prompt)
             seed = next((s for s in (params.seed, default_seed) if s is not None), None)
+            seed = secrets.randbits(63) if seed is None else seed
             request = Request(
                 request_id=request_id,
                 prompt=cleaned,
-                task=self._task(cleaned, params, secrets.randbits(63) if seed is None else seed),
+                spec=self._spec(cleaned, params, seed, pinned or {}),
                 priority=check_priority(priority),
                 stream=stream,
             )
@@ -56,7 +58,9 @@ class InputProcessor:
             raise
         return request
 
-    def _task(self, prompt: CleanPrompt, params: SamplingParams, seed: int) -> Task:
+    def _spec(
+        self, prompt: CleanPrompt, params: SamplingParams, seed: int, pinned: Mapping[int, int]
+    ) -> RequestSpec:
         model, family = self._model, self._model.family
         decoding = resolve_decoding(params, family, model.block_length)
         self._refuse_huge_text(prompt, params.suffix)
@@ -73,13 +77,14 @@ class InputProcessor:
             model.context_length,
             family.attention,
             decoding,
+            pinned,
         )
         grammar = self._grammars.compile(params)
         stop_ids = model.stop_ids.union(params.stop_token_ids)
         if grammar and (separator := model.tokenizer.named("sep")) is not None:
             stop_ids |= {separator}  # or an encoder could never end a pattern such as [0-9]+
         plain_ending = grammar is None and not params.ignore_eos
-        return Task(
+        return RequestSpec(
             model=model,
             params=params,
             decoding=decoding,
@@ -112,9 +117,9 @@ class InputProcessor:
     def _check_budget(self, request: Request) -> None:
         if request.token_count() > self._budget:
             raise ValidationError(
-                f"the request needs {request.token_count()} tokens (prompt plus max_tokens, for "
+                f"the request needs {request.token_count()} tokens (its prompt, and max_tokens for "
                 f"each choice) and a batch holds {self._budget}: shorten it, or raise "
                 "--max-tokens-per-batch",
                 field="max_tokens",
-                value=request.task.params.max_tokens,
+                value=request.spec.params.max_tokens,
             )

@@ -20,7 +20,7 @@ class EngineLoop:
     Args:
         core: The engine, which from now on belongs to this thread.
         max_wait_seconds: How long to wait, when idle, for a batch to fill.
-        on_updates: Called on the loop's thread with each step's news. It must not block.
+        on_updates: Called on the loop's thread with each step's updates. It must not block.
         on_crash: Called once if the loop cannot go on.
     """
 
@@ -38,6 +38,7 @@ class EngineLoop:
         self._mail = threading.Condition()
         self._arrivals: list[Request] = []
         self._aborts: list[Request] = []
+        self._evictions: list[Request] = []
         self._stopping = False
         self._step_started_at: float | None = None
         self.last_step_seconds = 0.0
@@ -64,6 +65,12 @@ class EngineLoop:
             self._aborts.append(request)
             self._mail.notify()
 
+    def evict(self, request: Request) -> None:
+        """Give a request back before the next step, unless it has ended."""
+        with self._mail:
+            self._evictions.append(request)
+            self._mail.notify()
+
     def stop(self, timeout: float | None = None) -> None:
         """Stop after the current step. Aborts are still answered; other requests are dropped."""
         with self._mail:
@@ -80,9 +87,10 @@ class EngineLoop:
         try:
             while self._wait_for_work():
                 self._step_started_at = time.monotonic()
-                updates = self._core.step()
+                updates = self._core.step(self._on_updates)
                 self.last_step_seconds, self._step_started_at = self.step_age_seconds, None
-                self._on_updates(updates)
+                if updates:
+                    self._on_updates(updates)
         except Exception as error:
             logger.debug("The engine stopped", exc_info=True)
             self._on_crash(error)
@@ -104,15 +112,18 @@ class EngineLoop:
                 was_idle, fill_deadline = True, None
             with self._mail:
                 self._mail.wait_for(
-                    lambda: self._arrivals or self._aborts or self._stopping, timeout
+                    lambda: self._arrivals or self._aborts or self._evictions or self._stopping,
+                    timeout,
                 )
 
     def _open_mail(self) -> bool:
         with self._mail:
-            arrivals, aborts, stopping = self._arrivals, self._aborts, self._stopping
-            self._arrivals, self._aborts = [], []
+            arrivals, aborts, evictions = self._arrivals, self._aborts, self._evictions
+            self._arrivals, self._aborts, self._evictions, stopping = [], [], [], self._stopping
         for request in arrivals:
-            self._core.scheduler.add(request)
-        if aborted := [update for request in aborts if (update := self._core.abort(request))]:
-            self._on_updates(aborted)
+            self._core.add(request)
+        updates = self._core.abort(aborts) if aborts else []
+        updates += self._core.evict(evictions) if evictions else []
+        if updates:
+            self._on_updates(updates)
         return stopping

@@ -1,11 +1,14 @@
-"""A request inside the engine, and the news that the engine gives of it."""
+"""A request inside the engine, and the updates that the engine gives of it."""
 
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from dfastllm.chunks import Delta
-from dfastllm.engine.decoding.choice import Choice, Task
+from dfastllm.engine.decoding.choice import Choice
+from dfastllm.engine.decoding.masked import MaskedDenoiser
+from dfastllm.engine.decoding.spec import RequestSpec
+from dfastllm.engine.decoding.table import SequenceTable
 from dfastllm.errors import DFastLLMError
 from dfastllm.outputs import RequestMetrics, RequestOutput
 from dfastllm.progress import StepRecord
@@ -17,13 +20,13 @@ class Request:
     """A checked and tokenized request. Once submitted, only the engine's thread changes it.
 
     Attributes:
-        starved: Its priority has waited too long, so it goes next and is never preempted.
-        choices: Empty until it starts, so that a waiting request takes little memory.
+        starved: Its priority has waited too long, so it goes next and gives way last.
+        choices: Empty until it is about to start, so that a waiting request takes little memory.
     """
 
     request_id: str
     prompt: CleanPrompt
-    task: Task
+    spec: RequestSpec
     priority: int
     stream: bool
     starved: bool = False
@@ -31,24 +34,30 @@ class Request:
     created_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None
     first_commit_at: float | None = None
+    _size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._size = self.spec.most_tokens
 
     def token_count(self) -> int:
-        """Return the room that it takes: prompt plus `max_tokens`, for each choice."""
-        return self.task.canvas.total_length * self.task.params.n
+        """Return the most room that it can take."""
+        return self._size
 
     def open_choices(self) -> list[Choice]:
         """Return the unfinished choices."""
         if not self.choices:
-            self.choices = [Choice(self.task, index) for index in range(self.task.params.n)]
+            self.choices = [Choice(self.spec, index) for index in range(self.spec.params.n)]
         return [choice for choice in self.choices if choice.finish_reason is None]
 
     def restore(self, records: Iterable[StepRecord]) -> None:
         """Go to the state that a log describes. A shorter log rolls the request back."""
         self.choices = []
-        self.open_choices()
+        logs: dict[Choice, list[StepRecord]] = {choice: [] for choice in self.open_choices()}
         for record in records:
-            self.choices[record.choice].apply(record.commits)
-            self.choices[record.choice].passes += 1
+            logs[self.choices[record.choice]].append(record)
+        for choice, log in logs.items():
+            if log:
+                _replay(choice, log)
 
     def output(self) -> RequestOutput:
         """Return the result; any choice that is still open counts as aborted."""
@@ -63,12 +72,25 @@ class Request:
         )
         return RequestOutput(
             request_id=self.request_id,
-            model=self.task.model.name,
+            model=self.spec.model.name,
             prompt=self.prompt,
-            prompt_token_ids=list(self.task.canvas.prompt_ids),
+            prompt_token_ids=list(self.spec.canvas.prompt_ids),
             outputs=[choice.output() for choice in self.choices],
             metrics=metrics,
         )
+
+
+def _replay(choice: Choice, log: list[StepRecord]) -> None:
+    """Run a new choice's log through a table of its own, which any thread may do."""
+    assert choice.saved is not None
+    table = SequenceTable()
+    row = table.add(choice, choice.saved)
+    MaskedDenoiser(choice.spec.model, table).replay(row, log)
+    if choice.error:
+        raise choice.error
+    choice.saved, choice.passes, state = table.save(row), len(log), table.state[row]
+    commits = tuple(commit for record in log for commit in record.commits)
+    choice.apply(commits, int(state["final_end"] - state["answer_start"]), int(state["ending"]))
 
 
 @dataclass(slots=True)
@@ -80,7 +102,8 @@ class Update:
         records: Additions to its log.
         deltas: Its chunks, if it is streamed.
         outcome: Set once, when it has ended.
-        preempted: It gave its place to an urgent request, and waits with its tokens kept.
+        evicted: It has left the engine unfinished, with its tokens kept. Its owner may submit it
+            again, or let another engine go on from its log.
         broke_step: It failed because the forward pass raised even with no other request in it.
     """
 
@@ -88,5 +111,10 @@ class Update:
     records: list[StepRecord] = field(default_factory=list)
     deltas: list[Delta] = field(default_factory=list)
     outcome: RequestOutput | DFastLLMError | None = None
-    preempted: bool = False
+    evicted: bool = False
     broke_step: bool = False
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the engine no longer has the request."""
+        return self.evicted or self.outcome is not None

@@ -1,15 +1,19 @@
-"""Decides which waiting requests join the batch. It counts; it does no tensor work."""
+"""Decides what runs: who is admitted, who gives way, and what fits a pass. It has no tensors."""
 
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from dfastllm.validation import PRIORITIES
 
 # How far down a line, in batches, a small request may come from. It bounds a step's sorting.
 _LOOKAHEAD_BATCHES = 4
+# Finding what a request needs is a lookup in the prefix cache, so only a few are tried at once.
+_CANDIDATES = 8
 
 
 class Sized(Protocol):
@@ -20,14 +24,35 @@ class Sized(Protocol):
 
 
 class Schedulable(Sized, Protocol):
-    """What the scheduler needs to know of a request."""
+    """What the scheduler needs to know of a request. Its `token_count` is the most it can take."""
 
     priority: int
     starved: bool
+    started_at: float | None
 
 
 S = TypeVar("S", bound=Sized)
 R = TypeVar("R", bound=Schedulable)
+
+
+class Memory(Protocol[R]):
+    """What the scheduler needs of the KV cache."""
+
+    @property
+    def tokens_promised(self) -> int:
+        """The room that running requests hold, or will probably grow into."""
+
+    def tokens_promised_to(self, requests: Iterable[R]) -> int:
+        """Return what that would be if only these were running."""
+
+    def tokens_needed(self, request: R) -> int:
+        """Return what admitting a request would add to it."""
+
+    def allocate(self, request: R) -> None:
+        """Give a request its room."""
+
+    def free(self, request: R) -> list[R]:
+        """Take a request's room back, and return the requests that cannot run without it."""
 
 
 def form_batch(
@@ -49,19 +74,59 @@ def form_batch(
     return [pending[index] for index in taken], [pending[index] for index in left_out]
 
 
-class Scheduler(Generic[R]):
-    """Strict priority, with `form_batch` inside each class, and two guards against starving.
+def fill_pass(
+    sizes: np.ndarray,
+    priorities: np.ndarray,
+    passes_missed: np.ndarray,
+    max_tokens: int,
+    cut: Callable[[int, int], int],
+) -> np.ndarray:
+    """Return how many tokens each sequence feeds to a pass, of the `sizes` that they want to.
 
-    A request that a whole batch of later ones has overtaken is overdue: its class admits nothing
-    else until it fits. A class that has waited `starvation_seconds` gets the next place, and keeps
-    it. Otherwise an urgent request that finds no room takes the place of less urgent ones.
+    Small feeds come first, so a live stream keeps its pace while long prompts and cache rebuilds
+    take turns in the room that is left. `cut(i, room)` gives the size of a chunk of sequence i
+    that could run alone, or 0. One that cannot be cut may exceed the limit, in a pass that is at
+    most half full.
+    """
+    if sizes.sum() <= max_tokens:
+        return sizes
+    granted, room = np.zeros_like(sizes), max_tokens
+    order = ((sizes << priorities) / (1 + passes_missed)).argsort(kind="stable")
+    for number, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        if size > room > 0:
+            size = cut(number, room) or size
+        if size <= room or 2 * room >= max_tokens:
+            granted[number] = size
+            room -= size
+    return granted
+
+
+class _Candidate(NamedTuple, Generic[R]):
+    request: R
+    tokens: int
+
+    def token_count(self) -> int:
+        return self.tokens
+
+
+class Scheduler(Generic[R]):
+    """Priority first, with `form_batch` inside each priority, and two guards against starving.
+
+    An urgent request that finds no room evicts less urgent ones. A request that a whole batch of
+    later ones has overtaken is overdue: its priority admits nothing else until it fits. A priority
+    that has waited `starvation_seconds` gets the next place, and no newcomer can take that.
 
     Attributes:
         max_tokens: The token budget. It may be lowered; a lone request can then exceed it.
+        max_waiting: If tokens are short, the waiting requests beyond so many are evicted.
+        blocked_priority: The priority that is waiting for tokens, if one is.
+        tokens_promised: The memory's, as of the last admission, for other threads to read.
+        mean_tokens: What recent requests needed when they were admitted.
     """
 
     def __init__(
         self,
+        memory: Memory[R],
         max_batch_size: int,
         max_tokens: int,
         starvation_seconds: float,
@@ -69,69 +134,111 @@ class Scheduler(Generic[R]):
     ) -> None:
         self.max_batch_size = max_batch_size
         self.max_tokens = max_tokens
+        self.max_waiting: int | None = None
+        self.running: dict[R, None] = {}
+        self.blocked_priority: int | None = None
+        self.tokens_promised = 0
+        self.mean_tokens = max_tokens / max_batch_size
+        self._memory = memory
         self._starvation_seconds = starvation_seconds
         self._clock = clock
         # Each line maps a request to the number of later ones that have overtaken it.
         self._lines: list[OrderedDict[R, int]] = [OrderedDict() for _ in PRIORITIES]
         self._unserved_since = [0.0 for _ in PRIORITIES]
         self._waiting_tokens = 0
-        self.running: dict[R, None] = {}
-        self.tokens_in_use = 0
+        self._num_running: Counter[int] = Counter()  # by priority
+        self._evicted: dict[R, None] = {}
 
     @property
     def num_waiting(self) -> int:
-        """Requests that have not started."""
+        """Requests that have not been admitted."""
         return sum(map(len, self._lines))
 
     @property
     def has_full_batch(self) -> bool:
-        """Whether the waiting requests would use up a budget."""
+        """Whether the waiting requests could use up a budget."""
         return self.num_waiting >= self.max_batch_size or self._waiting_tokens >= self.max_tokens
 
+    @property
+    def has_evicted(self) -> bool:
+        """Whether `take_evicted` would return anything."""
+        return bool(self._evicted)
+
     def add(self, request: R) -> None:
-        """Put a request, which must fit an empty batch, in line."""
+        """Put a request, which must fit an empty batch, in line; first, if it has run before."""
         line = self._lines[request.priority]
         if request.starved:
             self._unserved_since[request.priority] = self._clock() - self._starvation_seconds
         elif not line:
             self._unserved_since[request.priority] = self._clock()
         line[request] = 0
+        line.move_to_end(request, last=request.started_at is None)
         self._waiting_tokens += request.token_count()
 
     def remove(self, request: R) -> bool:
-        """Forget a waiting or running request, and return whether it was here."""
+        """Forget a request, and return whether it was running, waiting or just evicted."""
         if request in self.running:
             del self.running[request]
-            self.tokens_in_use -= request.token_count()
+            self._num_running[request.priority] -= 1
+            for orphan in self._memory.free(request):
+                self.evict(orphan)
         elif self._lines[request.priority].pop(request, None) is not None:
             self._waiting_tokens -= request.token_count()
+        elif request in self._evicted:
+            del self._evicted[request]
         else:
             return False
         return True
 
-    def admit(self) -> list[R]:
-        """Start whatever may start now, and return the requests that had to give way."""
-        preempted: list[R] = []
-        may_fill = self._serve_starved()  # if not, free room is being saved for a starved class
+    def evict(self, request: R) -> None:
+        """Take a request out with its tokens kept, to be given back to its owner."""
+        if self.remove(request):
+            self._evicted[request] = None
+
+    def take_evicted(self) -> list[R]:
+        """Return the requests that were evicted since the last call."""
+        evicted, self._evicted = list(self._evicted), {}
+        return evicted
+
+    def make_room(self) -> None:
+        """Evict the least urgent, newest request, because the running ones need its room."""
+        self.evict(max(reversed(self.running), key=lambda each: (not each.starved, each.priority)))
+
+    def admit(self) -> None:
+        """Start whatever may start now, and evict what must give way."""
+        may_fill = self._serve_starved()  # if not, free room is being saved for a starved priority
         for line in self._lines:
             while line:
                 if may_fill:
                     self._fill_from(line)
-                victims = self._preempt_for(next(iter(line))) if line else []
-                if not victims:
+                if not (line and self._preempt_for(next(iter(line)))):
                     break
-                preempted += victims
                 self._start_oldest(line)
-            if line:
-                break  # the room that frees up next is this class's, not a less urgent one's
-        return [request for request in preempted if request not in self.running]
+            # The room that is free, or frees up next, is not for a less urgent request.
+            if line or self._evicted:
+                break
+        self._review_waiting()
+
+    def note_room(self) -> None:
+        """Bring `tokens_promised` up to date."""
+        self.tokens_promised = self._memory.tokens_promised
+
+    def _review_waiting(self) -> None:
+        waiting = [priority for priority in PRIORITIES if self._lines[priority]]
+        is_blocked = waiting and len(self.running) < self.max_batch_size
+        self.blocked_priority = waiting[0] if is_blocked else None
+        if is_blocked and self.max_waiting is not None:
+            in_order = (request for line in self._lines for request in line if not request.starved)
+            for request in list(islice(in_order, self.max_waiting, None)):
+                self.evict(request)
+        self.note_room()
 
     def _serve_starved(self) -> bool:
-        """Give each starved class a place, and return whether all of them got one."""
+        """Give each starved priority a place, and return whether all of them got one."""
         now = self._clock()
         due = now - self._starvation_seconds
-        for request in self.running:
-            self._unserved_since[request.priority] = now
+        for priority in +self._num_running:
+            self._unserved_since[priority] = now
         waiting = [priority for priority in PRIORITIES if self._lines[priority]]
         for priority in sorted(waiting, key=self._unserved_since.__getitem__):
             oldest = next(iter(self._lines[priority]))
@@ -141,56 +248,74 @@ class Scheduler(Generic[R]):
                 oldest.starved = True
         return True
 
-    def _preempt_for(self, urgent: R) -> list[R]:
-        """Put back in line the least urgent, newest requests, if that makes enough room."""
+    def _preempt_for(self, urgent: R) -> bool:
+        """Evict the least urgent, newest requests, if that makes enough room."""
+        if max(+self._num_running, default=0) <= urgent.priority:
+            return False
         weaker = [r for r in self.running if r.priority > urgent.priority and not r.starved]
+        if not weaker or self._fits(urgent):
+            return False
+        if staying := self.running.keys() - weaker:
+            tokens = self._memory.tokens_promised_to(staying) + self._memory.tokens_needed(urgent)
+            if tokens > self.max_tokens:
+                return False
         weaker.sort(key=lambda request: request.priority)
-        victims: list[R] = []
-        while not self._fits(urgent, without=victims):
-            if not weaker:
-                return []
-            victims.append(weaker.pop())
-        for victim in victims:
-            self.remove(victim)
-            self.add(victim)
-            self._lines[victim.priority].move_to_end(victim, last=False)
-        return victims
+        while weaker and not self._fits(urgent):
+            self.evict(weaker.pop())
+        return True
 
-    def _fits(self, request: R, without: Sequence[R] = ()) -> bool:
-        others = len(self.running) - len(without)
-        tokens = self.tokens_in_use + request.token_count() - sum(r.token_count() for r in without)
-        return not others or (others < self.max_batch_size and tokens <= self.max_tokens)
+    def _fits(self, request: R) -> bool:
+        if len(self.running) >= self.max_batch_size:
+            return False
+        return not self.running or self._memory.tokens_needed(request) <= self._free_tokens()
+
+    def _free_tokens(self) -> int:
+        return self.max_tokens - self._memory.tokens_promised
 
     def _fill_from(self, line: OrderedDict[R, int]) -> None:
-        while line and (places := self.max_batch_size - len(self.running)):
-            if next(iter(line.values())) >= self.max_batch_size:
-                if not self._start_oldest(line):
-                    return
-                continue
-            front = list(islice(line, _LOOKAHEAD_BATCHES * self.max_batch_size))
-            batch, _ = form_batch(front, places, self.max_tokens - self.tokens_in_use)
-            if not batch:
-                if self._start_oldest(line):  # alone, and over a budget that has been lowered
-                    continue
+        while line and len(self.running) < self.max_batch_size:
+            is_overdue = next(iter(line.values())) >= self.max_batch_size
+            # The oldest also starts alone, over a budget that has been lowered.
+            if (is_overdue or not self._start_smallest(line)) and not self._start_oldest(line):
                 return
-            for request in batch:
-                self._start(request)
-            overtakers = 0
-            for request in reversed(front):
-                if request in line:
-                    line[request] += overtakers
-                else:
-                    overtakers += 1
+
+    def _start_smallest(self, line: OrderedDict[R, int]) -> bool:
+        """Admit in rounds, since a request needs less once one with its prefix is in."""
+        front = list(islice(line, _LOOKAHEAD_BATCHES * self.max_batch_size))
+        pending, num_running = sorted(front, key=lambda each: each.token_count()), len(self.running)
+        while places := self.max_batch_size - len(self.running):
+            tried = pending[: min(places, _CANDIDATES)]
+            candidates = [_Candidate(each, self._memory.tokens_needed(each)) for each in tried]
+            batch, _ = form_batch(candidates, places, self._free_tokens())
+            for request, _ in batch:
+                # An admission may have dropped a cached prompt that this one was counting on.
+                if request.token_count() <= self._free_tokens() or self._fits(request):
+                    self._start(request)
+            if (left := [each for each in tried if each in line]) == tried:
+                break
+            pending[: len(tried)] = left
+        if len(self.running) == num_running:
+            return False
+        overtakers = 0
+        for request in reversed(front):
+            if request in line:
+                line[request] += overtakers
+            else:
+                overtakers += 1
+        return True
 
     def _start_oldest(self, line: OrderedDict[R, int]) -> bool:
         oldest = next(iter(line))
-        if not self._fits(oldest):
-            return False
-        self._start(oldest)
-        return True
+        if fits := self._fits(oldest):
+            self._start(oldest)
+        return fits
 
     def _start(self, request: R) -> None:
         self.remove(request)
+        before = self._memory.tokens_promised
+        self._memory.allocate(request)
+        self.mean_tokens += (self._memory.tokens_promised - before - self.mean_tokens) / 4
         self.running[request] = None
-        self.tokens_in_use += request.token_count()
+        self._num_running[request.priority] += 1
         self._unserved_since[request.priority] = self._clock()
+        request.started_at = request.started_at or time.monotonic()

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import dfastllm
 from dfastllm import DFastLLMConfig, DFastLLMEngine, EngineState, GenerationError, ValidationError
-from dfastllm.engine.runner.runner import Runner
+from dfastllm.engine.runner.executor import Executor
 from tests.support.cores import add, core_on
-from tests.support.tiny import LLADA, TRAINED, chat, greedy, is_trial, slow
+from tests.support.tiny import LLADA, TRAINED, chat, greedy, is_trial, num_sequences, slow
 from tests.support.waiting import until
 
 MASK = 100
@@ -26,16 +26,16 @@ def fresh(**settings):
 @pytest.fixture
 def gate(monkeypatch):
     """Each pass waits for a release; `sizes` has the number of choices in every pass begun."""
-    semaphore, real_run = threading.Semaphore(0), Runner.run
+    semaphore, real_run = threading.Semaphore(0), Executor.launch
     semaphore.sizes = []
 
-    def run(self, turns):
-        if not is_trial(turns):
-            semaphore.sizes.append(len(turns))
+    def run(self, batch):
+        if not is_trial(batch):
+            semaphore.sizes.append(num_sequences(batch))
             assert semaphore.acquire(timeout=60)
-        return real_run(self, turns)
+        return real_run(self, batch)
 
-    monkeypatch.setattr(Runner, "run", run)
+    monkeypatch.setattr(Executor, "launch", run)
     return semaphore
 
 
@@ -62,7 +62,7 @@ def test_a_request_ends_as_soon_as_its_stop_token_is_final(llada):
     cache=st.sampled_from([None, "none", "prefix", "dual", "vicinity"]),
     remasking=st.sampled_from([None, "random", "origin", "entropy", "topk_margin"]),
 )
-def test_any_lengths_work_together_and_no_mask_returns(engines, name, **fields):
+def test_any_lengths_work_together_and_no_mask_rebatch(engines, name, **fields):
     params = greedy(ignore_eos=True, temperature=1.5, seed=0, **fields)
     output = engines(name).generate(chat("copy <|mask|>12"), params)
     assert len(output.outputs[0].token_ids) == params.max_tokens
@@ -135,7 +135,7 @@ def test_abort_stops_within_a_step_and_a_waiting_request_never_runs(gate):
         assert [(c.text, c.finish_reason) for c in waiting.result().outputs] == [("", "abort")] * 2
         assert not engine.abort("running")
         assert engine.get_stats().requests_aborted == 2
-        assert engine._core._runner.caches.pool.slots_in_use == 0
+        assert engine._core._cache.allocator.num_in_use == 0
 
 
 def test_a_preempted_request_goes_on_to_the_same_answer(llada, monkeypatch, request):
@@ -211,15 +211,15 @@ def test_nan_logits_fail_only_their_own_request():
 
 
 def test_running_out_of_memory_splits_the_batch_and_lowers_the_budget(monkeypatch):
-    real_run, failures = Runner.run, []
+    real_run, failures = Executor.launch, []
 
-    def run(self, turns):
-        if len(turns) > 3:
-            failures.append(len(turns))
+    def run(self, batch):
+        if num_sequences(batch) > 3:
+            failures.append(num_sequences(batch))
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return real_run(self, turns)
+        return real_run(self, batch)
 
-    monkeypatch.setattr(Runner, "run", run)
+    monkeypatch.setattr(Executor, "launch", run)
     with fresh() as engine:
         params = slow(16, ignore_eos=False)
         outputs = engine.generate_batch([chat(f"copy {n}") for n in range(1000, 1060)], params)
@@ -230,15 +230,15 @@ def test_running_out_of_memory_splits_the_batch_and_lowers_the_budget(monkeypatc
 
 @pytest.mark.parametrize("lasts", [True, False])
 def test_the_budget_recovers_from_one_huge_request_or_passing_pressure(llada, monkeypatch, lasts):
-    core, real_run = core_on(llada._core.model, max_tokens_per_batch=200), Runner.run
+    core, real_run = core_on(llada._core.model, max_tokens_per_batch=200), Executor.launch
 
-    def run(self, turns):
-        is_huge = any(turn.choice.task.canvas.total_length > 50 for turn in turns)
-        if is_huge and (lasts or len(turns) > 1):
+    def run(self, batch):
+        is_huge = batch.attention.key_lengths.max() > 50
+        if is_huge and (lasts or num_sequences(batch) > 1):
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return real_run(self, turns)
+        return real_run(self, batch)
 
-    monkeypatch.setattr(Runner, "run", run)
+    monkeypatch.setattr(Executor, "launch", run)
     for length in (60, 5, 5, 5):
         add(core, [5] * length, slow(1))
     assert sum(isinstance(update.outcome, GenerationError) for update in core.step()) == lasts
@@ -250,7 +250,7 @@ def test_the_budget_recovers_from_one_huge_request_or_passing_pressure(llada, mo
 
 def test_a_broken_model_puts_the_engine_in_its_error_state(monkeypatch):
     with fresh() as engine:
-        monkeypatch.setattr(Runner, "run", lambda *_: 1 / 0)
+        monkeypatch.setattr(Executor, "launch", lambda *_: 1 / 0)
         with pytest.raises(GenerationError, match="engine stopped"):
             engine.generate("a")
         assert engine.get_health().state is EngineState.ERROR

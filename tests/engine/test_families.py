@@ -16,7 +16,7 @@ def stored(model_type, architecture, **more):
     return {"model_type": model_type, "architectures": [architecture], **more}
 
 
-# Folder name: family, base architecture, its fields, the stored fields, and the plain loop's settings.
+# By folder: family, base architecture, its fields, the stored fields, and the loop's settings.
 FAMILIES = {
     "LLaDA-MoE": (
         "llada-moe",

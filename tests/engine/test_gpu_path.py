@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from dfastllm import DFastLLMConfig
 from dfastllm.engine.kernels import varlen
+from dfastllm.engine.kernels.batched import BatchedAttention
 from dfastllm.engine.kernels.fused_layers import FusedBody
 from dfastllm.engine.kernels.plain import PlainAttention
 from dfastllm.engine.kernels.varlen import VarlenAttention
@@ -18,6 +19,7 @@ from dfastllm.engine.runner import warm_up
 from tests.engine.test_references import params_of
 from tests.support.cores import add, core_on, run, tokens_of
 from tests.support.tiny import TRAINED, greedy, reference
+from tests.support.varlen import documented_varlen
 
 EVERY_OPTION = [
     greedy(),
@@ -52,11 +54,12 @@ def on_meta(model, kernel):
     module = build_module(model.family, config, torch.device("meta"), torch.bfloat16)
     if any(name.endswith(".experts") for name, _ in module.named_modules()):
         module.set_experts_implementation("grouped_mm")
-    return replace(model, module=module, body=FusedBody(module), kernel=kernel)
+    return replace(model, module=module, body=FusedBody(module), attention=kernel)
 
 
 def launches_of_two_steps(model, copies):
     core = core_on(model, max_batch_size=256, max_tokens_per_batch=20_000, prefix_reuse=False)
+    core._runner.executor.is_async = False
     for row, params in enumerate(EVERY_OPTION * copies):
         add(core, [5] * (9 + row % 7), params.replace(block_length=8, max_parallel_tokens=1))
     steps = []
@@ -85,30 +88,12 @@ def test_the_count_of_launches_notices_a_loop_over_sequences(llada):
     assert len(many[0]) > len(few[0])
 
 
-def documented_varlen(query, keys, values, cu_seq_q, cu_seq_k, max_q, max_k, **options):
-    """What torch documents of `varlen_attn`, written out. A band is aligned at the last key."""
-    cu_q, cu_k = cu_seq_q, cu_seq_k
-    (left, right), outputs = options["window_size"], []
-    assert cu_q.dtype == cu_k.dtype == options["seqused_k"].dtype == torch.int32
-    for i, num_keys in enumerate(options["seqused_k"].tolist()):
-        own, seen = query[cu_q[i] : cu_q[i + 1]], slice(cu_k[i], cu_k[i] + num_keys)
-        assert 0 < len(own) <= max_q and 0 < num_keys <= max_k
-        ahead = torch.arange(num_keys) - torch.arange(num_keys - len(own), num_keys)[:, None]
-        mask = ((left < 0) | (ahead >= -left)) & ((right < 0) | (ahead <= right))
-        heads_first = (each.transpose(0, 1) for each in (own, keys[seen], values[seen]))
-        output = torch.nn.functional.scaled_dot_product_attention(
-            *heads_first, mask, scale=options["scale"], enable_gqa=options["enable_gqa"]
-        )
-        outputs.append(output.transpose(0, 1))
-    return torch.cat(outputs)
-
-
 @pytest.mark.parametrize("name", TRAINED)
 def test_the_fused_kernels_layout_gives_the_reference_tokens(engines, monkeypatch, name):
     monkeypatch.setattr(varlen, "varlen_attn", documented_varlen)
     model, cases = engines(name)._core.model, reference(name)["cases"]
     outputs = run(
-        core_on(replace(model, kernel=VarlenAttention)),
+        core_on(replace(model, attention=VarlenAttention)),
         [case["prompt_ids"] for case in cases],
         [params_of(case, ignore_eos=True) for case in cases],
     )
@@ -124,15 +109,15 @@ def ignoring_the_band(*args, **options):
     ("kernel", "expected", "reason"),
     [
         (documented_varlen, VarlenAttention, None),
-        (ignoring_the_band, PlainAttention, "differs from the plain path"),
-        (varlen.varlen_attn, PlainAttention, "CPU"),
+        (ignoring_the_band, BatchedAttention, "differs from the plain path"),
+        (varlen.varlen_attn, BatchedAttention, "CPU"),
     ],
 )
 def test_warm_up_takes_the_fused_kernel_only_if_it_is_right(
     llada, monkeypatch, caplog, kernel, expected, reason
 ):
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
-    assert warm_up.with_fused_attention(llada._core.model).kernel is expected
+    assert warm_up.with_fast_attention(llada._core.model, is_cuda=True).attention is expected
     assert reason in caplog.text if reason else not caplog.text
 
 

@@ -1,7 +1,6 @@
 """Prefix reuse, shared first passes, capped passes and speculation never change an answer."""
 
 import gc
-import random
 
 import pytest
 import torch
@@ -9,34 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm import GenerationError
-from dfastllm.engine.kv.pool import KVPool, KVShape
-from tests.support.checkpoints import copy_checkpoint, random_checkpoint
-from tests.support.cores import add, core_on, run, tokens_of
+from tests.support.cores import (
+    PLAIN,
+    PREAMBLE,
+    add,
+    check_nothing_is_held,
+    core_on,
+    params_for,
+    run,
+    tokens_of,
+)
 from tests.support.tiny import TASKS, TRAINED, chat, greedy, slow
-
-PREAMBLE = random.Random(0).choices(range(90), k=96)
-PLAIN = {"prefix_reuse": False, "max_tokens_per_pass": 10**6}
-
-
-@pytest.fixture(scope="module")
-def models(engines, tmp_path_factory):
-    """A model of each attention pattern. The random ones make any wrong key change a token."""
-    folder = tmp_path_factory.mktemp("models")
-    for name, base, model_type, architecture in [
-        ("causal", "qwen2", "qwen2", "Qwen2ForCausalLM"),
-        ("shifted", "qwen2", "Fast_dLLM_Qwen", "Fast_dLLM_QwenForCausalLM"),
-        ("bd3lm", "llama", "a2d-llama", "A2DLlamaLMHeadModel"),
-    ]:
-        stored = {"model_type": model_type, "architectures": [architecture]}
-        stored |= {"bd_size": 8} if name == "shifted" else {}
-        random_checkpoint(folder / name, base, {"max_position_embeddings": 256}, stored)
-    copy_checkpoint("tiny-llada2-moe", folder / "LLaDA2.1")
-    return lambda name: engines(name if "tiny" in name else str(folder / name))._core.model
-
-
-def params_for(name, **fields):
-    blocks = {} if name == "causal" else {"block_length": 8}
-    return greedy(ignore_eos=True, **blocks | fields)
 
 
 @pytest.mark.parametrize("name", ["causal", "shifted", "bd3lm", "LLaDA2.1"])
@@ -59,7 +41,7 @@ def test_an_urgent_request_does_not_wait_for_a_background_prompt(models):
     urgent = add(core, PREAMBLE[:70], greedy(), priority=0)
     for _ in range(4):
         core.step()
-    assert urgent.choices[0].step > background.choices[0].step == 0
+    assert urgent.choices[0].passes > background.choices[0].passes == 0
 
 
 def test_full_attention_reuses_no_prefix(models):
@@ -116,8 +98,7 @@ def test_no_shortcut_changes_a_token(models, name, requests, pool, cap, depth):
     thrifty = core_on(models(name), max_batch_size=3, speculative_depth=depth, **limits)
     expected = run(core_on(models(name), **PLAIN), prompts, params)
     assert tokens_of(run(thrifty, prompts, params)) == tokens_of(expected)
-    caches = thrifty._runner.caches
-    assert caches.pool.slots_in_use == sum(cache.extent.length for cache in caches._idle)
+    check_nothing_is_held(thrifty)
 
 
 @pytest.mark.parametrize(("name", "most_fed"), [("causal", 64), ("tiny-llada", 16 + 96 + 4)])
@@ -129,9 +110,9 @@ def test_a_live_stream_keeps_its_pace_beside_long_prompts(models, name, most_fed
     for step in range(2, 13):
         before = core.stats().tokens_fed
         core.step()
-        assert live.choices[0].step == step
+        assert live.choices[0].passes == step
         assert core.stats().tokens_fed - before <= most_fed
-    assert all(request.choices[0].step for request in long)
+    assert all(request.choices[0].passes for request in long)
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -155,27 +136,6 @@ def test_drafts_take_only_spare_room(models):
     core = core_on(models("tiny-llada"), speculative_depth=8, max_tokens_per_pass=100)
     [output] = run(core, [chat("copy 1234")], slow(48))
     assert output.metrics.forward_passes == 48
-
-
-@given(st.lists(st.tuples(st.integers(1, 20), st.booleans(), st.integers(0, 99)), max_size=40))
-def test_the_pool_keeps_every_extents_contents_however_it_moves_them(operations):
-    pool, marks = KVPool(KVShape(1, 1, 1), 50, torch.float32, torch.device("cpu")), {}
-    [(keys, _)] = pool.layers
-    for number, (length, runs_pass, pick) in enumerate(operations):
-        donor = list(marks)[pick % len(marks)] if marks else None
-        copied = marks[donor][:length] if donor else []
-        contents = pool.locate(donor, len(copied)) if donor else range(0)
-        while pool.slots_in_use + length > pool.capacity:
-            pool.free(freed := list(marks)[pick % len(marks)])
-            del marks[freed]
-        marks[pool.allocate(length, contents)] = copied
-        if runs_pass:
-            pool.settle()
-            for extent, known in marks.items():
-                slots = keys.view(-1)[extent.start : extent.start + extent.length]
-                assert slots[: len(known)].tolist() == known
-                slots[len(known) :] = number
-                marks[extent] = slots.tolist()
 
 
 def test_finished_requests_leave_no_objects_behind(models):

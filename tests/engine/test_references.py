@@ -6,11 +6,10 @@ import torch
 
 from dfastllm import SamplingParams
 from dfastllm.engine.core import EngineCore
+from dfastllm.engine.decoding.canvas import BlockMask
 from dfastllm.engine.kernels.fused_layers import FusedBody
-from dfastllm.engine.kernels.segments import BlockMask, Segment
-from dfastllm.engine.kv.pool import KVPool
 from dfastllm.engine.models.family import Attention
-from dfastllm.engine.models.model import kv_shape
+from dfastllm.engine.runner.warm_up import sample_metadata
 from tests.support.tiny import RECORDED, TASKS, TRAINED, chat, greedy, is_right, reference
 
 CASES = [(name, case) for name in [*TRAINED, *RECORDED] for case in reference(name)["cases"]]
@@ -41,7 +40,7 @@ def test_a_case_alone_matches_in_tokens_and_in_the_order_of_commits(engines, nam
     request = core.input_processor.prepare(
         "case", case["messages"], params_of(case, ignore_eos=True)
     )
-    core.scheduler.add(request)
+    core.add(request)
     order = []
     while core.has_work:
         [update] = core.step()
@@ -67,12 +66,13 @@ def test_all_cases_match_in_one_mixed_batch(engines, name):
         assert cut.metrics.forward_passes <= case["forward_passes"]
 
 
-def packed_logits(model, sequences, grids):
+def packed_logits(model, sequences, masks):
     ids, lengths = np.concatenate(sequences), [len(sequence) for sequence in sequences]
-    pool = KVPool(kv_shape(model.module.config), len(ids), torch.float32, model.device)
-    pairs = zip(lengths, grids, strict=True)
-    segments = [Segment(range(n), n, grid, pool.allocate(n)) for n, grid in pairs]
-    return model.logits(model.hidden_states(ids, segments, pool, range(len(ids)))).split(lengths)
+    rows, pool = np.arange(len(ids)), model.new_pool(len(ids))
+    metadata = sample_metadata(
+        [(range(n), n, m) for n, m in zip(lengths, masks, strict=True)], rows
+    )
+    return model.logits(model.hidden_states(ids, rows, metadata, rows, pool)).split(lengths)
 
 
 @pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe", *WITH_LOGITS])

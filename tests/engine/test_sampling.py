@@ -7,15 +7,26 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from dfastllm import SamplingParams
 from dfastllm.engine.core import EngineCore
 from dfastllm.engine.decoding import rules
 from dfastllm.engine.decoding.config import resolve_decoding
-from dfastllm.engine.decoding.query import Penalties, Query
+from dfastllm.engine.decoding.state import STATE
 from dfastllm.engine.models.catalog import FAMILIES
-from dfastllm.engine.runner.sampler import Sampler
+from dfastllm.engine.ragged import Ragged
+from dfastllm.engine.runner.forward_batch import (
+    SAMPLING_SETTINGS,
+    Penalties,
+    Sampled,
+    SamplingBatch,
+    sampling_settings,
+)
+from dfastllm.engine.runner.sampler import Sampler, fetch
+from tests.support.cores import add, core_on
 from tests.support.tiny import TRAINED, chat, greedy, reference
 
 LOGITS = torch.tensor([2.0, 1.0, 0.5, 0.0, -1.0, -2.0, 1.5])
@@ -38,9 +49,30 @@ def sample(rows=1, family="llada", penalties=None, tile_logits=2**24, logits=LOG
     model = SimpleNamespace(
         vocab_size=7, banned_ids=(), stop_ids=(), device=torch.device("cpu"), logits=torch.clone
     )
-    decoding = decoding_of(family, **fields)
-    query = Query(list(range(rows)), SamplingParams(**fields), decoding, 5, penalties, None, False)
-    return Sampler(model, tile_logits).sample(logits.expand(rows, -1), [query])[0]
+    settings = sampling_settings(SamplingParams(**fields), decoding_of(family, **fields))
+    batch = SamplingBatch(
+        settings=np.array([settings] * rows, SAMPLING_SETTINGS),
+        keys=np.arange(rows) ^ 5,
+        bans_stops=np.zeros(rows, bool),
+        constrained=np.zeros(0, int),
+        allowed=np.zeros((0, 7), bool),
+        penalties=penalties,
+    )
+    sampled = fetch(Sampler(model, tile_logits).sample(logits.expand(rows, -1), batch))
+    return Sampled(*(column.tolist() for column in sampled))
+
+
+def choose(decodings, confidence, is_deferred=None, bounds=None):
+    """Run the rules on several sequences at once, and return the indices that each commits."""
+    state, lists = np.zeros(len(decodings), STATE), Ragged(np.array(list(map(len, confidence))))
+    state["threshold"] = [math.inf if d.threshold is None else d.threshold for d in decodings]
+    state["factor"] = [d.factor or 0 for d in decodings]
+    state["left_to_right"] = [d.order == "left_to_right" for d in decodings]
+    flat = np.concatenate(confidence)
+    deferred = np.concatenate(is_deferred) if is_deferred else np.zeros(len(flat), bool)
+    bounds = tuple(np.array(bounds or [(1, 9)] * len(decodings)).T)
+    chosen = rules.choose(state, lists, bounds, flat, flat, deferred)
+    return [np.flatnonzero(chosen[lists.span(i)]).tolist() for i in range(len(decodings))]
 
 
 @pytest.mark.parametrize(
@@ -61,17 +93,24 @@ def test_draws_follow_the_filtered_distribution(temperature, top_k, top_p):
 
 
 def test_tiles_do_not_change_the_draws():
-    penalties = Penalties(np.array([0]), np.array([1]))
+    penalties = Penalties(
+        np.zeros(50, int), np.ones(50, int), np.array([0]), np.ones(1), np.ones(1)
+    )
     whole, tiled = (
         sample(50, penalties=penalties, presence_penalty=1, tile_logits=n) for n in (999, 21)
     )
     assert whole.token_ids == tiled.token_ids
 
 
-def test_penalties_are_applied_to_the_logits_but_not_to_logprobs():
-    penalties = Penalties(np.array([0, 4, 6]), np.array([2, 1, 0]))  # token 6 is only in the prompt
+def test_penalties_are_applied_to_the_logits_but_not_to_logprobs(llada, monkeypatch):
     fields = {"presence_penalty": 0.25, "frequency_penalty": 0.5, "repetition_penalty": 2}
-    result = sample(penalties=penalties, temperature=0, **fields)
+    core, batches = core_on(llada._core.model), []
+    launch = core._runner.executor.launch
+    monkeypatch.setattr(core._runner.executor, "launch", lambda b: batches.append(b) or launch(b))
+    # Token 6 is only in the prompt, and 97 is a stop token.
+    add(core, [6, 0, 6], greedy(max_tokens=5, **fields), pinned={0: 0, 1: 4, 2: 0, 4: 97})
+    core.step()
+    result = sample(penalties=batches[0].sampling.penalties, temperature=0, **fields)
     expected = torch.tensor([1.0 - 1.25, 1.0, 0.5, 0.0, -2.0 - 0.75, -2.0, 0.75]).softmax(0)
     assert (result.token_ids, result.confidence) == ([1], [pytest.approx(expected[1].item())])
     assert result.logprobs == [pytest.approx(LOGITS.log_softmax(0)[1].item())]
@@ -101,15 +140,57 @@ def test_confidence_and_scores_are_measured_as_each_family_does():
     ],
 )
 def test_the_commit_rules(fields, confidence, expected):
-    assert (
-        rules.choose(decoding_of(**fields), 1, 9, confidence, confidence, [False] * 9) == expected
-    )
+    assert choose([decoding_of(**fields)], [confidence]) == [expected]
 
 
 def test_a_stop_token_waits_until_all_before_it_is_committed():
-    decoding, stops = decoding_of(), [False, False, True]
-    assert rules.choose(decoding, 1, 9, [0.3, 0.4, 0.99], [0.3, 0.4, 0.99], stops) == [1]
-    assert rules.choose(decoding, 1, 9, [0.95, 0.95, 0.99], [0.95, 0.95, 0.99], stops) == [0, 1, 2]
+    confidence, stops = [[0.3, 0.4, 0.99], [0.95, 0.95, 0.99]], [[False, False, True]] * 2
+    assert choose([decoding_of()] * 2, confidence, stops) == [[1], [0, 1, 2]]
+
+
+def choose_for_one(decoding, candidates, quota, limit):
+    """The rules, written out for one sequence."""
+    confidence, is_deferred = zip(*candidates, strict=True)
+    indices, in_order = range(len(candidates)), decoding.order == "left_to_right"
+    tried, sure = sorted(indices, key=lambda i: 0 if in_order else -confidence[i]), []
+    for index in tried:
+        needed = 1 - decoding.factor / (len(sure) + 2) if decoding.factor else decoding.threshold
+        if needed is None or min(confidence[i] for i in [*sure, index]) < needed:
+            break
+        sure.append(index)
+    if in_order:
+        return list(indices[: min(limit, max(quota, len(sure)))])
+    ranked = sorted(
+        indices, key=lambda i: (is_deferred[i], 0 if is_deferred[i] else -confidence[i])
+    )
+    chosen = [i for rank, i in enumerate(ranked) if rank < quota or i in sure][:limit]
+    return sorted(i for i in chosen if not is_deferred[i] or set(range(i)) <= set(chosen))
+
+
+RULES = [{"mode": mode} for mode in ("standard", "fast", "turbo", "streaming")]
+CANDIDATE = st.tuples(st.integers(0, 64).map(lambda n: 1 - (n / 64) ** 2), st.booleans())
+
+
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([*RULES, {"mode": "turbo", "regex": "a"}]).map(
+                lambda f: decoding_of(**f)
+            ),
+            st.lists(CANDIDATE, min_size=1, max_size=8),
+            st.integers(1, 4),
+            st.integers(1, 9),
+        ),
+        min_size=1,
+        max_size=6,
+    )
+)
+def test_the_rules_give_each_sequence_of_a_batch_what_it_would_get_alone(batch):
+    decodings, candidates, quotas, limits = zip(*batch, strict=True)
+    confidence, stops = ([[pair[i] for pair in own] for own in candidates] for i in (0, 1))
+    chosen = choose(decodings, confidence, stops, list(zip(quotas, limits, strict=True)))
+    assert chosen == [choose_for_one(*each) for each in batch]
+    assert all(chosen)
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -163,7 +244,7 @@ def test_choices_seeds_and_unseeded_requests_differ(llada):
     assert unseeded[0] != unseeded[1]
 
 
-@pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.parametrize("name", [*TRAINED, "recorded/llada2.1", "recorded/fast-dllm-v2"])
 @pytest.mark.parametrize("fields", MIXED, ids=str)
 def test_a_choice_can_be_saved_restored_and_rolled_back_at_any_step(engines, name, fields):
     core = EngineCore(engines(name)._core.model, engines(name).config)
@@ -171,7 +252,7 @@ def test_a_choice_can_be_saved_restored_and_rolled_back_at_any_step(engines, nam
     request = core.input_processor.prepare("r", chat("shuffle 1234567"), params)
 
     def run_on():
-        core.scheduler.add(request)
+        core.add(request)
         steps = []
         while core.has_work:
             steps += core.step()
@@ -181,6 +262,7 @@ def test_a_choice_can_be_saved_restored_and_rolled_back_at_any_step(engines, nam
     for cut in range(0, len(log) + 1, params.n):
         request.restore(log[:cut])
         rest, output = run_on()
+        assert sorted(record.choice for record in log[:cut] + rest) == sorted(r.choice for r in log)
         assert [c.token_ids for c in output.outputs] == [c.token_ids for c in whole.outputs]
         for choice in whole.outputs:
             assert (

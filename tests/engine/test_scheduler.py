@@ -12,6 +12,7 @@ class Item:
     size: int
     priority: int = 5
     starved: bool = False
+    started_at: float | None = None
 
     def token_count(self):
         return self.size
@@ -24,11 +25,34 @@ class Clock:
         return self.now
 
 
+class Memory(set):
+    """Nothing is shared, and nothing grows."""
+
+    allocate, tokens_needed = set.add, staticmethod(Item.token_count)
+    tokens_promised = property(lambda self: self.tokens_promised_to(self))
+
+    def tokens_promised_to(self, items):
+        return sum(item.size for item in items)
+
+    def free(self, item):
+        self.remove(item)
+        return []
+
+
+def admit(scheduler):
+    """Return the requests that gave way, which go back in line."""
+    scheduler.admit()
+    evicted = scheduler.take_evicted()
+    for item in evicted:
+        scheduler.add(item)
+    return evicted
+
+
 def scheduler_with(items, places=4, tokens=100, clock=None):
-    scheduler = Scheduler(places, tokens, 30, clock or Clock())
+    scheduler = Scheduler(Memory(), places, tokens, 30, clock or Clock())
     for item in items:
         scheduler.add(item)
-    scheduler.admit()
+    admit(scheduler)
     return scheduler
 
 
@@ -58,10 +82,10 @@ def test_the_scheduler_keeps_budgets_and_finishes_everything_once(arrivals, rand
             items.append(Item(size, priority))
             scheduler.add(items[-1])
             clock.now += delay
-        scheduler.admit()
+        admit(scheduler)
         running = list(scheduler.running)
         assert len(running) <= 4
-        assert scheduler.tokens_in_use == sum(item.size for item in running) <= 100
+        assert scheduler.tokens_promised == sum(item.size for item in running) <= 100
         assert len(running) + scheduler.num_waiting + len(finished) == len(items)
         assert running or not scheduler.num_waiting
         if running and (not arrivals or random.random() < 0.3):
@@ -79,7 +103,7 @@ def test_a_large_request_is_not_starved_by_small_ones():
     for _ in range(12):
         scheduler.add(Item(10))
         scheduler.remove(next(iter(scheduler.running)))
-        scheduler.admit()
+        admit(scheduler)
         if large in scheduler.running:
             return
     raise AssertionError("it never started")
@@ -89,7 +113,7 @@ def test_a_less_urgent_request_does_not_take_the_room_that_an_urgent_one_waits_f
     scheduler = scheduler_with([Item(60, 0)])
     for item in (Item(50, 0), Item(5, 9)):
         scheduler.add(item)
-    scheduler.admit()
+    admit(scheduler)
     assert scheduler.num_waiting == 2
 
 
@@ -97,7 +121,7 @@ def test_an_urgent_request_preempts_only_as_much_as_it_needs():
     middling, older, newer, urgent = Item(30, 5), Item(30, 7), Item(30, 7), Item(35, 0)
     scheduler = scheduler_with([middling, older, newer])
     scheduler.add(urgent)
-    assert scheduler.admit() == [newer]
+    assert admit(scheduler) == [newer]
     assert set(scheduler.running) == {middling, older, urgent}
 
 
@@ -105,18 +129,18 @@ def test_a_starved_class_gets_one_place_without_preempting_and_keeps_it():
     clock, first, low, lower = Clock(), Item(1, 0), Item(1, 9), Item(1, 9)
     scheduler = scheduler_with([first, Item(1, 0), low, lower], places=1, clock=clock)
     clock.now = 31
-    assert scheduler.admit() == []
+    assert admit(scheduler) == []
     scheduler.remove(first)
     for _ in range(3):
-        scheduler.admit()
+        admit(scheduler)
     if low not in scheduler.running:  # priority 0 had waited just as long
         scheduler.remove(next(iter(scheduler.running)))
         scheduler.add(Item(1, 0))
-        scheduler.admit()
-    assert scheduler.admit() == []
+        admit(scheduler)
+    assert admit(scheduler) == []
     assert list(scheduler.running) == [low]
     scheduler.remove(low)
-    scheduler.admit()
+    admit(scheduler)
     assert [item.priority for item in scheduler.running] == [0]
 
 
@@ -126,5 +150,28 @@ def test_an_urgent_request_preempts_however_long_others_have_waited(backlog_prio
     scheduler = scheduler_with([running, Item(1, backlog_priority)], places=1, clock=clock)
     clock.now = 3600
     scheduler.add(urgent)
-    assert scheduler.admit() == [running]
+    assert admit(scheduler) == [running]
     assert list(scheduler.running) == [urgent]
+
+
+def test_the_least_urgent_and_newest_gives_way_to_growth_and_is_next_in_its_line():
+    starved, older, newer, urgent = Item(20, 9, True), Item(20, 7), Item(20, 7), Item(20, 0)
+    scheduler, order = scheduler_with([starved, older, newer, urgent]), []
+    scheduler.add(Item(20, 7))
+    for _ in range(4):
+        scheduler.make_room()
+        order += scheduler.take_evicted()
+    assert order == [newer, older, urgent, starved]
+    scheduler.max_batch_size = 1
+    scheduler.add(newer)
+    admit(scheduler)
+    assert list(scheduler.running) == [newer]
+
+
+def test_what_waits_for_tokens_beyond_the_limit_is_given_back_least_urgent_first():
+    first, kept, *excess = Item(90, 1), Item(90, 1), Item(90, 1), Item(5, 9)
+    scheduler = scheduler_with([first, excess[1], kept, excess[0]])
+    assert (scheduler.num_waiting, scheduler.blocked_priority) == (3, 1)
+    scheduler.max_waiting = 1
+    scheduler.admit()
+    assert (scheduler.take_evicted(), scheduler.num_waiting) == (excess, 1)

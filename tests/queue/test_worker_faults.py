@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import threading
 import time
@@ -77,7 +78,7 @@ def test_an_unstreamed_request_is_saved_each_block(queue):
     assert "attempt 2" in until(lambda: "completed" in second.log and second.log)
 
 
-def test_aborting_between_workers_returns_the_text_so_far(queue):
+def test_aborting_between_workers_rebatch_the_text_so_far(queue):
     worker = queue.worker(*SHORT_LEASE, step_seconds=0.03)
     handle = queue.client.submit(PROMPT, slow(40))
     until(lambda: queue.saved_steps(handle.request_id) >= 9)
@@ -241,16 +242,16 @@ def test_a_request_without_a_seed_draws_the_same_numbers_in_every_attempt(queue)
 def run_out_of_memory_above_three():
     import torch
 
-    from dfastllm.engine.runner.runner import Runner
+    from dfastllm.engine.runner.executor import Executor
 
-    real_run = Runner.run
+    real_run = Executor.launch
 
-    def run(self, turns):
-        if len(turns) > 3:
+    def run(self, batch):
+        if len(batch.attention.key_lengths) > 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return real_run(self, turns)
+        return real_run(self, batch)
 
-    Runner.run = run
+    Executor.launch = run
 
 
 def test_a_worker_that_runs_out_of_memory_goes_on_at_no_cost_in_attempts(queue):
@@ -261,3 +262,44 @@ def test_a_worker_that_runs_out_of_memory_goes_on_at_no_cost_in_attempts(queue):
     assert [output.outputs[0].text for output in outputs] == numbers
     assert {output.metrics.attempts for output in outputs} == {1}
     assert "memory" in worker.log
+
+
+def log_each_pass():
+    import gc
+    import sys
+
+    from dfastllm.engine.runner.executor import Executor
+
+    real_launch = Executor.launch
+
+    def launch(self, batch):
+        self.is_async = True  # as on a GPU
+        is_tuned = gc.get_freeze_count() > 0 and gc.get_threshold()[0] >= 100_000
+        print(f"pass of {len(batch.attention.key_lengths)}, tuned: {is_tuned}", file=sys.stderr)
+        return real_launch(self, batch)
+
+    Executor.launch = launch
+
+
+def test_a_worker_fills_its_batch_with_rows_that_share_a_prefix_and_may_grow(queue):
+    rows = [{"prompt": [7] * 128 + [row] * 8} for row in range(24)]
+    job = queue.client.submit_job(rows, greedy(max_tokens=300, block_length=8, stop=list("0123")))
+    flags = ["--model", FIXTURES / "tiny-bd3lm", "--max-tokens-per-batch", 2200]
+    worker = queue.worker(*flags, patch=log_each_pass, step_seconds=0.02)
+    assert [row.get("error") for row in job.results(timeout=120)] == [None] * 24
+    sizes = map(int, re.findall(r"pass of (\d+), tuned: True", worker.log))
+    assert max(sizes) >= 20, "by prompt and max_tokens, five would fit"
+
+
+def test_streams_that_outgrow_the_cache_give_way_and_end_with_no_seam(queue, engines):
+    params = slow(200, temperature=1.0, seed=3, max_parallel_tokens=4, steps=50)
+    prompts = [chat(f"shuffle {number}") for number in range(1230, 1236)]
+    handles = [queue.client.submit(prompt, params, stream=True) for prompt in prompts]
+    flags = ["--model", FIXTURES / "tiny-bd3lm", "--max-tokens-per-batch", 600]
+    worker = queue.worker(*flags, patch=log_each_pass)
+    expected = engines("tiny-bd3lm").generate_batch(prompts, params)
+    for handle, alone in zip(handles, expected, strict=True):
+        streamed = [token for chunk in handle.stream() for token in chunk.token_ids]
+        assert streamed == handle.result().outputs[0].token_ids == alone.outputs[0].token_ids
+        assert handle.result().metrics.attempts == 1
+    assert 1 <= worker.log.count("released") <= 12

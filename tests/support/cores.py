@@ -1,7 +1,18 @@
 """An engine core that a test steps by hand."""
 
+import random
+
 from dfastllm import DFastLLMConfig
 from dfastllm.engine.core import EngineCore
+from tests.support.tiny import greedy
+
+PREAMBLE = random.Random(0).choices(range(90), k=96)
+PLAIN = {"prefix_reuse": False, "max_tokens_per_pass": 10**6}
+
+
+def params_for(name, **fields):
+    blocks = {} if name == "causal" else {"block_length": 8}
+    return greedy(**{"ignore_eos": True} | blocks | fields)
 
 
 def core_on(model, **settings):
@@ -10,7 +21,7 @@ def core_on(model, **settings):
 
 def add(core, prompt, params, **options):
     request = core.input_processor.prepare("test", prompt, params, **options)
-    core.scheduler.add(request)
+    core.add(request)
     return request
 
 
@@ -19,8 +30,26 @@ def run(core, prompts, params):
     each = params if isinstance(params, list) else [params] * len(prompts)
     outcomes = dict.fromkeys(add(core, *pair) for pair in zip(prompts, each, strict=True))
     while core.has_work:
-        outcomes |= {update.request: update.outcome for update in core.step()}
+        outcomes |= {update.request: update.outcome for update in step(core)}
     return list(outcomes.values())
+
+
+def step(core):
+    """Step, and put back in line what was evicted, as `DFastLLMEngine` does."""
+    updates = core.step()
+    for update in updates:
+        if update.evicted:
+            core.add(update.request)
+    return updates
+
+
+def check_nothing_is_held(core):
+    cache, table = core._cache, core._runner.table
+    assert (cache.tokens_promised, cache.allocator.num_in_use, table.choices) == (0, 0, {})
+    cache._prefixes.make_free(cache.allocator.capacity)
+    assert sorted(cache.allocator.allocate(cache.allocator.capacity)) == list(
+        range(cache.allocator.capacity)
+    )
 
 
 def tokens_of(outputs):

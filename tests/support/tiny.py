@@ -33,9 +33,13 @@ def slow(tokens=48, **fields):
     )
 
 
-def is_trial(turns):
+def is_trial(batch):
     """Whether a pass is the engine's own check of its device."""
-    return list(turns[0].choice.task.canvas.prompt_ids) == [0]
+    return num_sequences(batch) == 1 and batch.token_ids[0] == batch.attention.positions[0] == 0
+
+
+def num_sequences(batch):
+    return len(batch.attention.key_lengths)
 
 
 def reference(name):

@@ -63,22 +63,21 @@ class WorkerProcess:
 
 def _main(arguments, log, step_seconds, poison, patch):
     from dfastllm.cli.root import main
-    from dfastllm.engine.runner.runner import Runner
+    from dfastllm.engine.runner.executor import Executor
 
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)
     signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
-    real_run = Runner.run
+    # The tiny models' tokens are ASCII's characters, from the space on.
+    real_launch, poisoned = Executor.launch, bytes(ord(letter) - 32 for letter in POISON)
 
-    def run(self, turns):
-        if not is_trial(turns):
+    def launch(self, batch):
+        if not is_trial(batch):
             time.sleep(step_seconds)
-        for choice, *_ in turns if poison else ():
-            table = choice.task.model.tokenizer.token_bytes
-            if POISON.encode() in b"".join(table[t] for t in choice.task.canvas.prompt_ids):
-                _suffer(poison)
-        return real_run(self, turns)
+        if poison and poisoned in batch.token_ids.astype("uint8").tobytes():
+            _suffer(poison)
+        return real_launch(self, batch)
 
-    Runner.run = run
+    Executor.launch = launch
     if patch:
         patch()
     sys.argv = ["dfastllm", *arguments]

@@ -9,8 +9,8 @@ from dfastllm.broker.leases import Claim, Write
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.chunks import Delta
 from dfastllm.engine.core import EngineCore
-from dfastllm.engine.decoding.draws import random_key
 from dfastllm.engine.request import Request, Update
+from dfastllm.engine.runner.draws import random_key
 from dfastllm.errors import DFastLLMError, GenerationError, describe
 from dfastllm.outputs import RequestOutput
 from dfastllm.progress import StepRecord
@@ -34,14 +34,12 @@ class Attempt:
         request: None if it could not be prepared.
         outcome: Set when it has ended, and is to be finished.
         release_cause: Set when it is to be released; empty unless it broke a step.
-        is_leaving: It is being taken out of the engine, so an abort is not the user's.
     """
 
     claim: Claim
     request: Request | None = None
     outcome: RequestOutput | DFastLLMError | None = None
     release_cause: str | None = None
-    is_leaving: bool = False
     _num_writes: int = 0
     _unsaved_tokens: int = 0
     _records: list[StepRecord] = field(default_factory=list)
@@ -89,9 +87,11 @@ class Attempt:
         for delta in update.deltas:
             earlier = self._deltas.get(delta.index)  # its write has not started yet
             self._deltas[delta.index] = earlier.then(delta) if earlier else delta
-        if update.outcome is not None:
+        if update.evicted:  # another worker may have room for it
+            self.release_cause = ""
+        elif update.outcome is not None:
             self._end(update)
-        block_length = update.request.task.decoding.block_length
+        block_length = update.request.spec.decoding.block_length
         save_at = block_length if block_length > 1 else _UNSAVED_TOKENS_WITHOUT_BLOCKS
         is_worth_saving = self._unsaved_tokens >= min(save_at, _MOST_UNSAVED_TOKENS)
         return self.is_over or bool(self._deltas) or is_worth_saving
@@ -110,8 +110,6 @@ class Attempt:
             self.release_cause = outcome.message
         elif not isinstance(outcome, RequestOutput):
             self.outcome = outcome
-        elif outcome.aborted and self.is_leaving:
-            self.release_cause = ""
         elif self.claim.job_id and (error := _cut_short(update.request, outcome)):
             self.outcome = error
         else:
@@ -149,12 +147,13 @@ def _build_request(claim: Claim, core: EngineCore) -> Request:
     request.starved = claim.starved
     if claim.progress:
         request.restore(wire.decode_progress(claim.progress))
+    request.open_choices()  # here, and not between two passes
     return request
 
 
 def _cut_short(request: Request, output: RequestOutput) -> GenerationError | None:
     """In a job, half a JSON object is a failed row: nobody reads each finish reason."""
-    params = request.task.params
+    params = request.spec.params
     if params.grammar_field and any(c.finish_reason == "length" for c in output.outputs):
         return GenerationError(
             f"the answer ran out of room before it fit its {params.grammar_field}: "

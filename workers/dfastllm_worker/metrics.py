@@ -55,7 +55,9 @@ class Metrics:
 
     def note_step(self, updates: Sequence["Update"], seconds: float) -> None:
         """Count one step's updates."""
-        self._preemptions.inc(sum(update.preempted for update in updates))
+        self._preemptions.inc(
+            sum(update.evicted and update.request.started_at is not None for update in updates)
+        )
         if ran := [update for update in updates if update.records]:
             self._step.observe(seconds)
             self._batch.observe(len(ran))

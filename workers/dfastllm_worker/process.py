@@ -1,6 +1,7 @@
 """A worker as a process: load, serve, and exit with a status."""
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -20,6 +21,8 @@ from dfastllm_worker.metrics import Metrics
 logger = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_SWITCH_SECONDS = 0.001
 
 
 def run_worker(
@@ -63,11 +66,22 @@ async def _serve(
             priorities=settings.priority_range,
         )
         worker = Worker(EngineCore.load(config), leases, metrics, config, settings)
+        _tune_interpreter()
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, worker.stop)
         await worker.run()
     finally:
         await connection.close()
+
+
+def _tune_interpreter() -> None:
+    """Keep the interpreter from holding up the device. A worker owns its process, so it may."""
+    # A full collection would walk torch's and transformers' million objects between two passes.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    # When a pass ends, the engine's thread waits this long for the one that talks to Redis.
+    sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 def _exit(status: Exit) -> NoReturn:

@@ -49,7 +49,7 @@ class Worker:
         self._in_engine: dict[Request, Attempt] = {}
         self._may_claim = asyncio.Event()
         self._has_stepped = asyncio.Event()
-        self._is_stopping = False
+        self._is_stopping = self._is_full = False
         self._busy_at = time.monotonic()
         # Not the event loop's own threads, for which it would wait on its way out.
         self._preparer = ThreadPoolExecutor(1, "dfastllm-prepare")
@@ -104,7 +104,9 @@ class Worker:
             while not self._is_stopping:
                 self._may_claim.clear()
                 runs_suspect = any(attempt.claim.alone for attempt in self._in_engine.values())
-                if not runs_suspect and (room := self._capacity.room(self._in_engine)):
+                room = None if runs_suspect else self._capacity.room(self._in_engine)
+                self._is_full = room is None
+                if room:
                     claims, status = await self._leases.claim(room)
                     await self._start(claims)
                     if status == "unregistered":
@@ -123,9 +125,9 @@ class Worker:
         self._leased.update(attempts)
         await asyncio.wrap_future(self._preparer.submit(self._prepare, attempts))
         ready = {a.request: a for a in attempts if a.request and a in self._leased}
-        kept = [] if self._is_stopping else self._capacity.accept(list(ready), self._in_engine)
-        self._in_engine.update((request, ready[request]) for request in kept)
-        self._engine.submit(kept)
+        if not self._is_stopping:
+            self._in_engine |= ready
+            self._engine.submit(ready)
         self._has_stepped.set()  # their first step may be long
         for attempt in attempts:
             logger.debug("claimed", extra={"request_id": attempt.claim.request_id})
@@ -148,22 +150,21 @@ class Worker:
         self._capacity.step_seconds = self._engine.last_step_seconds
         self._metrics.note_step(updates, self._engine.last_step_seconds)
         self._has_stepped.set()
+        if self._is_full:  # the step may have found that its requests need less than was thought
+            self._may_claim.set()
         for update in updates:
             attempt = self._in_engine[update.request]
             if attempt.absorb(update) and attempt in self._leased:
                 self._outbox.post(attempt)
-            if update.preempted:  # another worker may have room for it
-                self._take_out(attempt)
-            if update.outcome is not None:
+            if update.is_last:
                 del self._in_engine[update.request]
                 if attempt.outcome is not None:
                     self._capacity.note_finished()
                 self._may_claim.set()
 
-    def _take_out(self, attempt: Attempt) -> None:
+    def _evict(self, attempt: Attempt) -> None:
         if attempt.request in self._in_engine:
-            attempt.is_leaving = True
-            self._engine.abort(attempt.request)
+            self._engine.evict(attempt.request)
 
     def _forget(self, attempt: Attempt, was_written: bool) -> None:
         if attempt in self._leased:
@@ -171,7 +172,7 @@ class Worker:
             self._busy_at = time.monotonic()
             self._metrics.note_end(attempt, was_written=was_written)
             attempt.log_end(was_written=was_written)
-            self._take_out(attempt)
+            self._evict(attempt)
 
     async def _watch_aborts(self) -> None:
         """Look after every step, and during long ones, so that an abort takes effect in one."""
@@ -231,7 +232,7 @@ class Worker:
         self._metrics.note_heartbeat(self._describe())
         for request, attempt in self._in_engine.items():
             if request.started_at is None:
-                self._take_out(attempt)
+                self._evict(attempt)
         await self._wait_until_empty(claiming, self._settings.drain_seconds)
         # Without waiting for the step in progress, which may be long: it is redone elsewhere.
         for attempt in self._in_engine.values():
@@ -259,7 +260,7 @@ class Worker:
             priorities=list(self._leases.priorities),
             running=len(scheduler.running),
             max_batch_size=scheduler.max_batch_size,
-            tokens_in_use=scheduler.tokens_in_use,
+            tokens_in_use=self._core.stats().tokens_in_use,
             max_tokens_per_batch=scheduler.max_tokens,
             last_step_seconds=self._engine.last_step_seconds,
             current_step_seconds=self._busy_seconds(),

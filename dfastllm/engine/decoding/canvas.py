@@ -1,25 +1,62 @@
-"""Where a request's answer lies in its sequence, and how it is cut into blocks."""
+"""The positions of a request's sequence: which are open, which pinned, and how they form blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dfastllm.engine.decoding import schedules
 from dfastllm.engine.decoding.config import DecodingConfig
-from dfastllm.engine.kernels.segments import BlockMask
 from dfastllm.engine.models.family import Attention
 from dfastllm.errors import ValidationError
+
+# What a position holds. Its token cannot tell: a prompt may hold the mask token itself.
+PINNED, OPEN, COMMITTED = range(3)
+
+
+class BlockMask(NamedTuple):
+    """Blocks of `size` positions, the first of which is short by `offset`.
+
+    Under block-causal attention, i sees j unless j is in a later block; size 1 is causal. The
+    fields and arguments are integers, or arrays with an item for each sequence.
+    """
+
+    size: Any
+    offset: Any = 0
+
+    def start(self, position: Any) -> Any:
+        """Return the first position of the block that holds `position`."""
+        start = self.end(position) - self.size
+        return start * (start > 0)
+
+    def end(self, position: Any) -> Any:
+        """Return the position just past the block that holds `position`."""
+        return position - (position + self.offset) % self.size + self.size
+
+    def sub_block(self, position: Any, size: Any, first: Any, last: Any) -> tuple[Any, Any]:
+        """Return the start and end of the piece of a block that holds `position`.
+
+        Blocks are cut into pieces of `size`, and the result is kept within `first` and `last`.
+        """
+        start = position - (position + self.offset) % self.size % size
+        end = np.minimum(start + size, self.end(position))
+        return np.maximum(start, first), np.minimum(end, last)
 
 
 class Canvas:
     """Prompt, answer, tail. An offset counts from the answer's start, a position from the prompt's.
 
+    The prompt and the tail are pinned. The answer is open, except where `pinned` says otherwise.
+
     Attributes:
         prompt_ids: What precedes the answer.
         tail_ids: What follows it: a suffix and an encoder's separator.
-        grid: The attention pattern; None for full attention.
+        pinned: Tokens of the answer that are given, by offset.
+        blocks: The blocks, which are finished from left to right.
+        sub_block_length: A block is filled in pieces of this size.
         max_tokens: The request's limit, lowered to what the context allows.
-        length: Positions in the answer; above `max_tokens` where a grid rounds up.
+        length: Positions in the answer; above `max_tokens` where a fixed grid rounds up.
+        total_length: Positions in the whole sequence.
     """
 
     def __init__(
@@ -30,22 +67,24 @@ class Canvas:
         context_length: int,
         attention: Attention,
         decoding: DecodingConfig,
+        pinned: Mapping[int, int],
     ) -> None:
         self.prompt_ids = prompt_ids
         self.tail_ids = tail_ids
+        self.pinned = pinned
         self._decoding = decoding
         self._requested_tokens = max_tokens
         self._on_fixed_grid = attention is Attention.GRID
         start, size = len(prompt_ids), decoding.block_length
-        blocks = BlockMask(size, 0 if self._on_fixed_grid else -start % size)
-        self._blocks = blocks
-        self.grid = None if attention is Attention.FULL else blocks
+        self.blocks = BlockMask(size, 0 if self._on_fixed_grid else -start % size)
+        self.sub_block_length = min(size, decoding.defaults.sub_block_length or size)
 
         limit, end = context_length - len(tail_ids), start + max_tokens
         if self._on_fixed_grid:
-            limit, end = blocks.block_start(limit), blocks.block_end(end - 1)
-        self.length = min(end, limit) - start
+            limit, end = self.blocks.start(limit), self.blocks.end(end - 1)
+        self.length: int = min(end, limit) - start
         self.max_tokens = min(max_tokens, self.length)
+        self.total_length = start + self.length + len(tail_ids)
         if self.length < 1:
             rounding = f", in whole blocks of {size}" if self._on_fixed_grid else ""
             raise ValidationError(
@@ -54,23 +93,33 @@ class Canvas:
                 field="prompt",
                 value=start + len(tail_ids),
             )
+        if len(pinned) >= self.max_tokens or not all(0 <= o < self.max_tokens for o in pinned):
+            raise ValidationError(
+                f"the pinned text leaves no blank in an answer of {self.max_tokens} tokens",
+                field="max_tokens",
+                value=max_tokens,
+            )
 
-    @property
-    def total_length(self) -> int:
-        """Positions in the whole sequence."""
-        return len(self.prompt_ids) + self.length + len(self.tail_ids)
+    def draw(self, mask_id: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the token and the status of every position, before the first step."""
+        start, end = len(self.prompt_ids), len(self.prompt_ids) + self.length
+        tokens = np.full(self.total_length, mask_id, np.int32)
+        status = np.full(self.total_length, PINNED, np.int8)
+        tokens[:start], tokens[end:], status[start:end] = self.prompt_ids, self.tail_ids, OPEN
+        for offset, token in self.pinned.items():
+            tokens[start + offset], status[start + offset] = token, PINNED
+        return tokens, status
 
-    def block_at(self, offset: int) -> range:
-        """Return the offsets of the block, or sub-block, that starts at `offset`."""
-        start = len(self.prompt_ids)
-        end = self._blocks.block_end(start + offset)
-        if sub_block := self._decoding.defaults.sub_block_length:
-            inside = BlockMask(sub_block, -self._blocks.block_start(start + offset) % sub_block)
-            end = min(end, inside.block_end(start + offset))
-        return range(offset, min(end - start, self.length))
+    def tokens_due(self, start: int, end: int, random_key: int) -> np.ndarray:
+        """Return how many of a block's positions a fixed schedule has filled after each step.
 
-    def quotas(self, block: range, random_key: int) -> tuple[int, ...]:
-        """Return how many tokens each pass over a block commits. The last entry repeats."""
+        There is an entry for each position, since a step fills at least one.
+        """
+        first = len(self.prompt_ids)
+        quotas = self._quotas(range(start - first, end - first), random_key)
+        return np.cumsum((quotas + quotas[-1:] * (end - start))[: end - start])
+
+    def _quotas(self, block: range, random_key: int) -> tuple[int, ...]:
         decoding = self._decoding
         size, steps, schedule = len(block), decoding.steps, decoding.defaults.schedule
         if steps is None or size == 1:
@@ -78,7 +127,7 @@ class Canvas:
         num_blocks = -(-self.length // decoding.block_length)
         if self._on_fixed_grid:
             # The makers set the steps of a whole block, however much of it the prompt fills.
-            size = min(decoding.block_length, decoding.defaults.sub_block_length or 2**31)
+            size = self.sub_block_length
             steps = max(1, round(steps * size / self._requested_tokens))
         elif schedule == "linear":
             steps = -(-steps // num_blocks)

@@ -3,7 +3,6 @@
 import codecs
 from collections import deque
 from collections.abc import Sequence
-from copy import copy
 
 from dfastllm.chunks import OPEN_MARK
 
@@ -31,15 +30,14 @@ class Detokenizer:
         """All text released so far."""
         return "".join(self._pieces)
 
-    def fork(self) -> "Detokenizer":
-        """Return an independent copy."""
-        other = copy(self)
-        other._decoder, other._pieces = copy(self._decoder), self._pieces.copy()
-        other._held_token_starts = self._held_token_starts.copy()
-        return other
-
     def add(self, data: bytes) -> bool:
         """Take the next token's bytes, and return whether they complete a stop string."""
+        may_hold = self._stop_strings or self._held_token_starts or self._decoder.getstate()[0]
+        if not may_hold and data.isascii():
+            self._pieces.append(data.decode())  # the common case, in which nothing is held back
+            self._released_length += len(data)
+            self.num_tokens += 1
+            return False
         self._held_token_starts.append(self._released_length + len(self._held_text))
         self._held_text += self._decoder.decode(data)
         cut = self._find_stop(self._held_text)

@@ -1,52 +1,57 @@
-"""Which of a pass's candidates to commit. Indices count the open positions from the left."""
+"""Which of a pass's candidates to commit, for every sequence at once."""
 
-from collections.abc import Sequence
+import numpy as np
 
-from dfastllm.engine.decoding.config import DecodingConfig
+from dfastllm.engine.ragged import Ragged
 
 
 def choose(
-    decoding: DecodingConfig,
-    quota: int,
-    limit: int,
-    confidence: Sequence[float],
-    score: Sequence[float],
-    is_deferred: Sequence[bool],
-) -> list[int]:
-    """Return the indices to commit, in order: at least one, and at most `limit`.
+    state: np.ndarray,
+    lists: Ragged,
+    bounds: tuple[np.ndarray, np.ndarray],
+    confidence: np.ndarray,
+    scores: np.ndarray,
+    is_deferred: np.ndarray,
+) -> np.ndarray:
+    """Return whether to commit each candidate. Every sequence that has one commits at least one.
 
     Args:
-        decoding: Gives the order, and the threshold or factor.
-        quota: How many of the first in order are committed, however unsure.
-        limit: The most to commit.
+        state: A row for each sequence, which gives its order, and its threshold or factor.
+        lists: Each sequence's candidates: its open positions, from the left.
+        bounds: For each sequence, how many of the first in order are committed however unsure,
+            and the most to commit.
         confidence: Each candidate's probability.
-        score: Ranks the candidates, highest first.
+        scores: Ranks the candidates, highest first.
         is_deferred: Marks stop tokens that must wait until all before them are committed.
     """
-    indices = range(len(confidence))
-    if decoding.order == "left_to_right":
-        return list(range(min(limit, max(quota, _sure_run(decoding, confidence)), len(indices))))
+    owner, index = lists.owner, lists.index
+    quota, limit = bounds[0][owner], bounds[1][owner]
+    in_order = state["left_to_right"][owner]
+    is_deferred = is_deferred & ~in_order
 
-    ranked = sorted(indices, key=lambda i: (is_deferred[i], i if is_deferred[i] else -score[i]))
-    by_confidence = sorted(indices, key=lambda i: -confidence[i])
-    sure = set(by_confidence[: _sure_run(decoding, [confidence[i] for i in by_confidence])])
-    chosen = [i for rank, i in enumerate(ranked) if rank < quota or i in sure][:limit]
-    run = leading_run(sorted(chosen))
-    return sorted(i for i in chosen if i < run or not is_deferred[i])
-
-
-def leading_run(indices: Sequence[int]) -> int:
-    """Return how many of some sorted indices count up from 0 without a gap."""
-    return next((count for count, index in enumerate(indices) if index != count), len(indices))
+    ranked = lists.argsort(np.where(in_order, 0, np.where(is_deferred, np.inf, -scores)))
+    is_wanted = (index < quota) | _is_sure(state, lists, confidence, in_order)[ranked]
+    chosen = np.empty(len(owner), bool)
+    chosen[ranked] = is_wanted & (lists.count_before(is_wanted) < limit)
+    if is_deferred.any():
+        chosen &= ~is_deferred | (index < lists.count_leading(chosen)[owner])
+    return chosen
 
 
-def _sure_run(decoding: DecodingConfig, confidence: Sequence[float]) -> int:
-    """Return how many leading candidates the threshold or the factor rule accepts together."""
-    weakest = 1.0
-    for count, value in enumerate(confidence):
-        weakest = min(weakest, value)
-        # The factor rule: n tokens are safe together while (n + 1) * (1 - weakest) <= factor.
-        needed = 1 - decoding.factor / (count + 2) if decoding.factor else decoding.threshold
-        if needed is None or weakest < needed:
-            return count
-    return len(confidence)
+def _is_sure(
+    state: np.ndarray, lists: Ragged, confidence: np.ndarray, in_order: np.ndarray
+) -> np.ndarray:
+    """Return which candidates the threshold or the factor rule accepts together."""
+    owner, index = lists.owner, lists.index
+    threshold, factor = state["threshold"][owner], state["factor"][owner]
+    if not (factor.any() or in_order.any()):
+        is_sure: np.ndarray = confidence >= threshold
+        return is_sure
+    tried = lists.argsort(np.where(in_order, 0, -confidence))
+    # Each list is set 2 below the last, so that a running minimum starts afresh in it.
+    weakest = np.minimum.accumulate(confidence[tried] - 2 * owner) + 2 * owner
+    # The factor rule: n tokens are safe together while (n + 1) * (1 - weakest) <= factor.
+    needed = np.where(factor > 0, 1 - factor / (index + 2), threshold)
+    is_sure = np.empty(len(owner), bool)
+    is_sure[tried] = index < lists.count_leading(weakest >= needed)[owner]
+    return is_sure

@@ -1,30 +1,24 @@
 """The attention function that stock models call. It keeps packed sequences apart."""
 
-from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.nn.functional import pad
 from transformers import AttentionInterface
 
-from dfastllm.engine.kernels.segments import Kernel, Segment
+from dfastllm.engine.kernels.metadata import AttentionBackend
 from dfastllm.engine.kv.pool import KVPool
-from dfastllm.engine.transfer import upload
 
 IMPLEMENTATION = "dfastllm_packed"
 
 
-class PackedBatch:
-    """The layout of one pass, shared by all its layers."""
+class PackedBatch(NamedTuple):
+    """What all the layers of one pass share. `slots` takes each token's keys and values."""
 
-    def __init__(self, segments: Sequence[Segment], pool: KVPool, kernel: type[Kernel]) -> None:
-        self._pool = pool
-        self._kernel = kernel(segments, pool.device)
-        self.positions = np.concatenate([np.arange(s.fed.start, s.fed.stop) for s in segments])
-        starts = np.repeat([s.extent.start for s in segments], [len(s.fed) for s in segments])
-        self._slots = upload(starts + self.positions, pool.device)
+    pool: KVPool
+    slots: torch.Tensor
+    backend: AttentionBackend
 
     def attend(
         self,
@@ -36,10 +30,9 @@ class PackedBatch:
         window: int | None,
     ) -> torch.Tensor:
         """Store, then attend: [tokens, heads, dim] -> the same."""
-        keys, values = self._pool.layers[layer]
-        keys.index_copy_(0, self._slots, key)
-        values.index_copy_(0, self._slots, value)
-        return self._kernel(query, keys, values, scale, window)
+        cache = self.pool[layer]
+        cache.index_copy_(0, self.slots, torch.stack([key, value], dim=1))
+        return self.backend(query, cache, scale, window)
 
 
 # Not an argument of the model, because a compiled graph can only be given tensors.
@@ -57,7 +50,7 @@ def _attend_outside_graph(
 ) -> torch.Tensor:
     """Attention as one opaque operation, which leaves out the rows that pad a compiled pass."""
     batch = current_batch.get()
-    count = len(batch.positions)
+    count = len(batch.slots)
     output = batch.attend(layer, query[:count], key[:count], value[:count], scale, window)
     return pad(output, (0, 0, 0, 0, 0, len(query) - count)).contiguous()
 

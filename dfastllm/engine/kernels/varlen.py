@@ -1,106 +1,148 @@
-"""The fused kernel: all sequences in one call. It needs CUDA and a 16-bit dtype."""
+"""Attention for all sequences in one call of FlashAttention. It needs CUDA and a 16-bit dtype."""
 
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-from dfastllm.engine.kernels.segments import Segment
+from dfastllm.engine.kernels.metadata import AttentionMetadata, SharedPrefix, merge_by_weight
+from dfastllm.engine.ragged import ranges
 from dfastllm.engine.transfer import upload
 
 _FULL, _CAUSAL = (-1, -1), (-1, 0)
 
 
-class _Span(NamedTuple):
-    """Consecutive queries, and the slots that they all see."""
+class _Spans(NamedTuple):
+    """Runs of queries, each with the run of gathered keys that it sees."""
 
-    num_queries: int
-    first_slot: int
-    num_slots: int
-
-
-class _Layout(NamedTuple):
+    slots: torch.Tensor  # what to gather
     query_starts: torch.Tensor
-    first_slots: torch.Tensor
-    num_slots: torch.Tensor
+    first_keys: torch.Tensor
+    num_keys: torch.Tensor
     most_queries: int
-    most_slots: int
+    most_keys: int
     band: tuple[int, int]
 
 
-class VarlenAttention:
-    """See `Kernel`.
+# Each sequence's own keys; and the tokens that see a shared prefix, with the prefixes.
+_Plan = tuple[_Spans, tuple[torch.Tensor, _Spans] | None]
 
-    The kernel knows full, causal and banded attention, aligned at the last key. Any other
-    pattern is cut into spans of full attention: a block-causal sequence into its blocks. Given
-    `seqused_k`, it reads `cu_seq_k` only as each span's first slot, so spans can overlap in the
-    pool and nothing is copied.
+
+class VarlenAttention:
+    """See `AttentionBackend`.
+
+    The kernel reads runs of keys, so a layer's are first gathered; a shared prefix only once, for
+    a second call. The kernel knows full, causal and banded attention, aligned at the last key.
+    Any other pattern is cut into spans of full attention: a block-causal sequence into its blocks.
+    Given `seqused_k`, it reads `cu_seq_k` only as each span's first key, so spans can overlap.
     """
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self._segments = segments
+    def __init__(self, metadata: AttentionMetadata, device: torch.device) -> None:
+        self._metadata = metadata
         self._device = device
-        self._layouts: dict[int | None, _Layout] = {}
+        self._plans: dict[int | None, _Plan] = {}
 
     def __call__(
-        self,
-        query: torch.Tensor,
-        keys: torch.Tensor,
-        values: torch.Tensor,
-        scale: float | None,
-        window: int | None,
+        self, query: torch.Tensor, cache: torch.Tensor, scale: float | None, window: int | None
     ) -> torch.Tensor:
-        """See `Kernel`."""
-        if window not in self._layouts:
-            self._layouts[window] = self._lay_out(window, len(keys))
-        layout = self._layouts[window]
-        output = varlen_attn(
-            query,
-            keys,
-            values,
-            cu_seq_q=layout.query_starts,
-            cu_seq_k=layout.first_slots,
-            max_q=layout.most_queries,
-            max_k=layout.most_slots,
-            scale=scale,
-            window_size=layout.band,
-            enable_gqa=True,
-            seqused_k=layout.num_slots,
+        """See `AttentionBackend`."""
+        own, shared = self.plan(window)
+        if shared is None:
+            return _attend(query, cache, own, scale, with_lse=False)[0]
+        tokens, spans = shared
+        output, lse = _attend(query, cache, own, scale, with_lse=True)
+        over_prefix = _attend(query[tokens], cache, spans, scale, with_lse=True)
+        return output.index_copy_(
+            0, tokens, merge_by_weight(output[tokens], lse[tokens], *over_prefix)
         )
-        assert isinstance(output, torch.Tensor)
-        return output
 
-    def _lay_out(self, window: int | None, pool_size: int) -> _Layout:
-        segments, band = self._segments, _FULL
-        if all(segment.fed.stop == segment.visible for segment in segments):
-            if window is not None:
+    def plan(self, window: int | None) -> _Plan:
+        """Do the host's part of the work, once for all the layers with this window."""
+        if window not in self._plans:
+            prefixes = self._metadata.shared_prefixes() if window is None else []
+            self._plans[window] = self._own_spans(prefixes, window), self._shared_spans(prefixes)
+        return self._plans[window]
+
+    def _own_spans(self, prefixes: list[SharedPrefix], window: int | None) -> _Spans:
+        metadata = self._metadata
+        queries, positions, ends = metadata.queries, metadata.positions, metadata.key_ends
+        skipped, owner = metadata.prefix_lengths(prefixes), queries.owner
+        lengths = metadata.key_lengths - skipped
+        slots = metadata.key_slots
+        if prefixes:
+            slots = slots[ranges(metadata.key_starts + skipped, lengths)]
+        key_starts = lengths.cumsum() - lengths
+
+        totals = metadata.key_lengths[owner]
+        if (positions == totals - queries.lengths[owner] + queries.index).all():
+            band = None
+            if window is not None and (ends == totals).all():
                 band = (window - 1, window - 1)
-            elif all(segment.grid and segment.grid.size == 1 for segment in segments):
-                # Lone queries need no mask, and without one the kernel takes its decoding path.
-                band = _CAUSAL if any(len(segment.fed) > 1 for segment in segments) else _FULL
-        if band == _FULL:
-            spans = [span for segment in segments for span in _cut(segment, window)]
-        else:
-            spans = [_Span(len(s.fed), s.extent.start, s.visible) for s in segments]
-        queries, firsts, slots = np.array(spans).T
-        table = np.stack([[0, *queries.cumsum()], [*firsts, pool_size], [*slots, 0]])
-        rows = upload(table.astype(np.int32), self._device)
-        return _Layout(rows[0], rows[1], rows[2, :-1], int(queries.max()), int(slots.max()), band)
+            elif window is None and (ends == positions + 1).all() and queries.lengths.max() > 1:
+                band = _CAUSAL  # without a band, lone queries take the kernel's decoding path
+            if band:
+                return self._spans(slots, queries.lengths, key_starts, lengths, band)
+
+        starts = skipped[owner]
+        if window is not None:
+            starts, ends = (
+                np.maximum(0, positions - window + 1),
+                np.minimum(positions + window, ends),
+            )
+        starts, ends = (each + (key_starts - skipped)[owner] for each in (starts, ends))
+        is_edge = np.ones(len(owner) + 1, bool)
+        is_edge[1:-1] = (starts[1:] != starts[:-1]) | (ends[1:] != ends[:-1])
+        edges = is_edge.nonzero()[0]
+        firsts = edges[:-1]
+        return self._spans(
+            slots, edges[1:] - firsts, starts[firsts], (ends - starts)[firsts], _FULL
+        )
+
+    def _shared_spans(self, prefixes: list[SharedPrefix]) -> tuple[torch.Tensor, _Spans] | None:
+        if not prefixes:
+            return None
+        tokens = [self._metadata.tokens_of(prefix.sequences) for prefix in prefixes]
+        slots = [prefix.slots for prefix in prefixes]
+        sizes, lengths = (np.array([len(part) for part in each]) for each in (tokens, slots))
+        spans = self._spans(
+            np.concatenate(slots), sizes, lengths.cumsum() - lengths, lengths, _FULL
+        )
+        return upload(np.concatenate(tokens), self._device), spans
+
+    def _spans(
+        self,
+        slots: np.ndarray,
+        num_queries: np.ndarray,
+        first_keys: np.ndarray,
+        num_keys: np.ndarray,
+        band: tuple[int, int],
+    ) -> _Spans:
+        table = np.zeros((3, len(num_keys) + 1), np.int32)
+        table[0, 1:], table[1:, :-1] = num_queries.cumsum(), (first_keys, num_keys)
+        table[1, -1] = len(slots)
+        rows, most = upload(table, self._device), (int(num_queries.max()), int(num_keys.max()))
+        return _Spans(upload(slots, self._device), rows[0], rows[1], rows[2, :-1], *most, band)
 
 
-def _cut(segment: Segment, window: int | None) -> Iterator[_Span]:
-    fed, grid, start = segment.fed, segment.grid, segment.extent.start
-    if window is not None:
-        for position in fed:
-            first = max(0, position - window + 1)
-            yield _Span(1, start + first, min(position + window, segment.visible) - first)
-    elif grid is None:
-        yield _Span(len(fed), start, segment.visible)
-    else:
-        position = fed.start
-        while position < fed.stop:
-            end = min(grid.block_end(position), segment.visible)
-            yield _Span(min(end, fed.stop) - position, start, end)
-            position = end
+def _attend(
+    query: torch.Tensor, cache: torch.Tensor, spans: _Spans, scale: float | None, *, with_lse: bool
+) -> tuple[torch.Tensor, ...]:
+    """Return the output, and then the log-sum-exp as [tokens, heads] if it is wanted."""
+    keys, values = cache.index_select(0, spans.slots).unbind(1)
+    result = varlen_attn(
+        query,
+        keys,
+        values,
+        cu_seq_q=spans.query_starts,
+        cu_seq_k=spans.first_keys,
+        # The decoding path moves heads into rows, and is not relied on for the log-sum-exp.
+        max_q=max(spans.most_queries, 1 + with_lse),
+        max_k=spans.most_keys,
+        return_aux=AuxRequest(lse=with_lse),
+        scale=scale,
+        window_size=spans.band,
+        enable_gqa=True,
+        seqused_k=spans.num_keys,
+    )
+    return (result,) if isinstance(result, torch.Tensor) else (result[0], result[1].T)

@@ -1,143 +1,256 @@
-"""Each running choice's keys and values, and the prompts that others can start from."""
+"""The KV cache: it admits requests, shares their prefixes, lets them grow, and frees them."""
 
-from copy import copy
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from dfastllm.engine.decoding.choice import Choice
-from dfastllm.engine.decoding.query import Answer
-from dfastllm.engine.kernels.segments import BlockMask
+from dfastllm.engine.decoding.state import SequenceState, blocks_of
+from dfastllm.engine.decoding.table import NO_SLOT, Positions, SequenceTable
 from dfastllm.engine.kv.policy import BlockCausalPolicy, CachePolicy, FullAttentionPolicy
-from dfastllm.engine.kv.pool import Extent, KVPool
-from dfastllm.engine.kv.prefixes import PrefixIndex
+from dfastllm.engine.kv.prefixes import NO_MATCH, PrefixCache, PrefixMatch
+from dfastllm.engine.kv.slots import SlotAllocator
+from dfastllm.engine.models.family import Attention, Family
+from dfastllm.engine.request import Request
 
-_WORTH_WAITING_TOKENS = 64
-
-
-@dataclass(eq=False, slots=True)
-class SequenceCache:
-    """What one sequence keeps between passes.
-
-    Attributes:
-        window: Decides what a pass feeds.
-        extent: Its slots in the pool.
-        prompt: The whole blocks of its prompt, if others may copy their keys and values.
-        priority: Its request's. No more urgent one waits for its prompt.
-        last_answer: Its latest, from which drafts are made.
-        passes_missed: Since it last took part in one.
-    """
-
-    window: CachePolicy
-    extent: Extent
-    prompt: np.ndarray | None = None
-    priority: int = 0
-    last_answer: Answer | None = None
-    passes_missed: int = 0
+_FIRST_EXPECTED_TOKENS = 64
+_ANSWERS_TO_AVERAGE = 16
+_POLICY_FIELDS = ("num_stored", "refreshed_block", "refresh_age")
 
 
-class Caches:
-    """Owns the pool. A prefix is reused only where that is exact: on a grid, in whole blocks.
+class KVCache:
+    """See the scheduler's `Memory`.
+
+    One rule keeps sharing safe: a position that is about to be fed gets a slot of its own, unless
+    it has one. That is how sequences grow, and how forks and drafts part from their source. The
+    exception is a prefill, whose slots are shared in advance with the rows that wait for it.
+
+    A full-attention sequence is fed whole, so all its room is reserved. Any other is admitted if
+    there is room for it, and for all that run, to reach the length of a typical answer.
 
     Args:
-        pool: The memory.
-        max_idle: How many finished sequences may stay, in room that nobody needs, for the sake
-            of their prompts. 0 turns prefix reuse off.
+        family: Gives the attention pattern.
+        table: Takes a row for each choice that is admitted.
+        capacity: Slots in the pool.
+        max_idle_prompts: See `PrefixCache`. 0 turns prefix reuse off.
     """
 
-    def __init__(self, pool: KVPool, max_idle: int) -> None:
-        self.pool = pool
+    def __init__(
+        self, family: Family, table: SequenceTable, capacity: int, max_idle_prompts: int
+    ) -> None:
+        self._grows = family.attention is not Attention.FULL
+        self.policy: CachePolicy = (
+            BlockCausalPolicy() if self._grows else FullAttentionPolicy(family.shift)
+        )
+        self.allocator = SlotAllocator(capacity)
         self.tokens_reused = 0
-        self._max_idle = max_idle
-        self._live: dict[Choice, SequenceCache] = {}
-        self._idle: dict[SequenceCache, None] = {}  # least recently used first
-        self._stored: PrefixIndex[SequenceCache] = PrefixIndex()
-        self._filling: PrefixIndex[SequenceCache] = PrefixIndex()
+        self._table = table
+        self._prefixes = PrefixCache(self.allocator, max_idle_prompts)
+        self._reuses_prefixes = max_idle_prompts > 0
+        self.requests: dict[int, Request] = {}  # by row
+        self._tokens_reserved = 0
+        self._expected_tokens: float = _FIRST_EXPECTED_TOKENS
+        self._headroom: int | None = None  # computed when it is asked for
 
-    def open(self, choice: Choice, priority: int) -> SequenceCache | None:
-        """Return a choice's cache; None while another is computing much of the same prompt."""
-        if cache := self._live.get(choice):
-            return cache
-        canvas, policy = choice.task.canvas, choice.task.decoding.cache
-        length, grid, prompt, contents = canvas.total_length, canvas.grid, None, range(0)
-        window: CachePolicy
-        if grid is None:
-            window = FullAttentionPolicy(policy, length, choice.task.model.family.shift)
-        else:
-            if self._max_idle and policy != "none":
-                prompt = _prompt_key(choice, grid)
-                if (found := self._find_prefix(prompt, grid, priority)) is None:
-                    return None
-                contents = found
-            window = BlockCausalPolicy(grid, length, len(contents), cached=policy != "none")
-        extent = self._allocate(length, contents)
-        cache = self._live[choice] = SequenceCache(window, extent, prompt, priority)
-        self.tokens_reused += len(contents)
-        if prompt is not None:
-            self._filling.add(cache, prompt)
-        return cache
+    @property
+    def tokens_in_use(self) -> int:
+        """The slots that running requests hold, each counted once."""
+        return self.allocator.num_in_use if self._grows else self._tokens_reserved
 
-    def note_prompt_stored(self, cache: SequenceCache) -> None:
-        """Offer a sequence's prompt to others, now that it has been computed."""
-        if cache in self._filling and cache.prompt is not None:
-            self._filling.discard(cache)
-            self._stored.add(cache, cache.prompt)
+    @property
+    def tokens_promised(self) -> int:
+        """Those, and the room that is kept for them to grow."""
+        if self._headroom is None:
+            self._headroom = self._headroom_of(self._table.rows())
+        return self.tokens_in_use + self._headroom
 
-    def has_room(self, length: int) -> bool:
-        """Return whether a further sequence fits beside the running ones."""
-        reclaimable = sum(cache.extent.length for cache in self._idle)
-        return self.pool.slots_in_use - reclaimable + length <= self.pool.capacity
+    def tokens_promised_to(self, requests: Iterable[Request]) -> int:
+        """Return what `tokens_promised` would be if only these were running."""
+        rows = self.rows_of(requests)
+        if not (self._grows and len(rows)):
+            return int(self._table.state["total_length"][rows].sum())
+        slots = np.concatenate([self._slots_of(row) for row in rows.tolist()])
+        return len(np.unique(slots)) + self._headroom_of(rows)
 
-    def clone(self, cache: SequenceCache, window: CachePolicy) -> SequenceCache:
-        """Return a copy that belongs to no choice yet. `adopt` or `drop` it."""
-        contents = self.pool.locate(cache.extent, window.num_stored)
-        return SequenceCache(copy(window), self._allocate(cache.extent.length, contents))
+    def tokens_needed(self, request: Request) -> int:
+        """Return what admitting a request would add to `tokens_promised`."""
+        states = [_saved(choice).row for choice in request.open_choices()]
+        if not self._grows:
+            return request.spec.canvas.total_length * len(states)
+        shared = (len(states) - 1) * request.spec.shared_length
+        shared += self.allocator.count_in_use(self._match(request).slots)
+        return int(sum(map(self._expected_length, states))) - shared
 
-    def adopt(self, choice: Choice, clone: SequenceCache) -> None:
-        """Make a clone's contents a choice's own."""
-        cache = self._live.setdefault(choice, clone)
-        if cache is not clone:
-            self.pool.free(cache.extent)
-            cache.window, cache.extent = clone.window, clone.extent
-            cache.last_answer = clone.last_answer
+    def allocate(self, request: Request) -> None:
+        """Put a request's open choices in the table, with the slots for their next pass."""
+        choices = request.open_choices()
+        spec, table, match = request.spec, self._table, self._match(request)
+        first = self._add_row(request, choices[0], match)
+        self.tokens_reused += len(match.slots)
+        if self._reuses_prefixes and spec.shared_length:
+            tokens, slots = table.tokens[table.span(first)], self._slots_of(first)
+            self._prefixes.add(first, spec.canvas, tokens, slots, request.priority)
+        for choice in choices[1:]:
+            is_fork = table.state["step"][first] == _saved(choice).row["step"] == 0
+            length = None if is_fork and not self._grows else spec.shared_length
+            slots = self._slots_of(first)[:length]
+            leader = first if is_fork or len(slots) else -1
+            row = self._add_row(request, choice, PrefixMatch(slots.copy(), leader))
+            table.state["is_fork"][row] = is_fork
 
-    def drop(self, cache: SequenceCache) -> None:
-        """Free a cache that no choice holds."""
-        self._idle.pop(cache, None)
-        self._stored.discard(cache)
-        self._filling.discard(cache)
-        self.pool.free(cache.extent)
+    def free(self, request: Request) -> list[Request]:
+        """Take a request out, keeping its tokens. Return those that waited for its prefill."""
+        table, orphans = self._table, []
+        for choice in request.choices:
+            if (row := choice.row) is not None:
+                if table.state["is_prefilling"][row]:
+                    waiting = np.flatnonzero(table.is_live & (table.state["leader"] == row))
+                    orphans += [self.requests[each] for each in waiting.tolist()]
+                choice.saved = table.save(row)
+                self._remove_row(row)
+        return [orphan for orphan in orphans if orphan is not request]
 
-    def release(self, choice: Choice) -> None:
-        """Let go of a choice's cache, if it has one."""
-        if (cache := self._live.pop(choice, None)) is None:
+    def finish(self, row: int) -> Request:
+        """Take out one choice that has ended, and return its request."""
+        state, request = self._table.state[row], self.requests[row]
+        length = int(state["final_end"] - state["answer_start"])
+        self._expected_tokens += (length - self._expected_tokens) / _ANSWERS_TO_AVERAGE
+        self._remove_row(row)
+        return request
+
+    def rows_of(self, requests: Iterable[Request]) -> np.ndarray:
+        """Return the rows of some requests' open choices."""
+        rows = [c.row for request in requests for c in request.choices if c.row is not None]
+        return np.array(rows, np.int64)
+
+    def reserve(self, fed: Positions) -> bool:
+        """Give each position that is about to be fed a slot of its own, if there is room."""
+        table, cells = self._table, self._table.cells(fed)
+        slots = table.slots[cells]
+        is_missing, is_prefill = slots == NO_SLOT, table.state["is_prefilling"][fed.rows]
+        is_shared = self.allocator.is_shared(slots) & ~is_missing & ~is_prefill[fed.lists.owner]
+        if is_shared.any():
+            # Harmless if there is no room: the row's next pass feeds the same positions.
+            self.allocator.release(*np.unique(slots[is_shared], return_counts=True))
+            table.slots[cells[is_shared]] = NO_SLOT
+        cells = cells[is_missing | is_shared]
+        if len(cells) > self.num_spare:
+            return False
+        if len(cells):
+            table.slots[cells] = self._take_slots(len(cells))
+        return True
+
+    @property
+    def num_spare(self) -> int:
+        """Slots that no sequence uses at this moment."""
+        return self.allocator.capacity - self.allocator.num_in_use
+
+    def note_shortage(self) -> None:
+        """Admit more warily, since the running sequences have outgrown the cache."""
+        self._expected_tokens = min(2 * self._expected_tokens + 1, self.allocator.capacity)
+        self._headroom = None
+
+    def advance(self, fed: Positions, answered: np.ndarray) -> None:
+        """Note that a pass has run, and has given sound logits for the rows `answered`.
+
+        Only then is a prompt shared: a NaN late in a prompt spreads to its start.
+        """
+        state, self._headroom = self._table.state, None
+        self.policy.advance(state, fed.rows, fed.last + 1)
+        if not len(prefilled := answered[state["is_prefilling"][answered]]):
             return
-        if cache not in self._stored:
-            self.drop(cache)
+        state["is_prefilling"][prefilled] = False
+        for row in prefilled.tolist():
+            self._prefixes.note_computed(row)
+        waiting = np.flatnonzero(self._table.is_live & (state["leader"] >= 0))
+        if not len(woken := waiting[~state["is_prefilling"][state["leader"][waiting]]]):
             return
-        cache.last_answer, self._idle[cache] = None, None
-        if len(self._idle) > self._max_idle:
-            self.drop(next(iter(self._idle)))
+        forks = woken[state["is_fork"][woken]]
+        for name in ("refreshed_block", "refresh_age"):
+            state[name][forks] = state[name][state["leader"][forks]]
+        state["leader"][woken], state["is_fork"][woken] = -1, False
 
-    def _find_prefix(self, prompt: np.ndarray, grid: BlockMask, priority: int) -> range | None:
-        """Return the slots that hold the prompt's start, or None if waiting would give more."""
-        donor, matched = self._stored.best_match(prompt)
-        leader, coming = self._filling.best_match(prompt)
-        if leader and leader.priority <= priority and coming >= matched + _WORTH_WAITING_TOKENS:
-            return None
-        if donor is None:
-            return range(0)
-        if donor in self._idle:
-            self._idle[donor] = self._idle.pop(donor)
-        return self.pool.locate(donor.extent, grid.block_start(matched - 1))
+    def fork(self, row: int) -> int:
+        """Return a new row that is like `row`, and shares its slots. `drop` it within the step."""
+        table, clone = self._table, self._table.clone(row)
+        table.slots[table.span(clone)] = table.slots[table.span(row)]
+        self.allocator.share(self._slots_of(clone))
+        return clone
 
-    def _allocate(self, length: int, contents: range) -> Extent:
-        while self._idle and not self.pool.has_gap(length):
-            self.drop(next(iter(self._idle)))
-        return self.pool.allocate(length, contents)
+    def swap(self, row: int, fork: int) -> None:
+        """Give a row the keys and values of its fork, and the fork the row's."""
+        table, own, other = self._table, self._table.span(row), self._table.span(fork)
+        table.slots[own], table.slots[other] = table.slots[other].copy(), table.slots[own].copy()
+        for name in _POLICY_FIELDS:
+            table.state[name][row] = table.state[name][fork]
+
+    def drop(self, row: int) -> None:
+        """Free a row and its slots."""
+        self.allocator.release(self._slots_of(row))
+        self._table.remove(row)
+
+    def _match(self, request: Request) -> PrefixMatch:
+        spec = request.spec
+        if not (self._reuses_prefixes and spec.shared_length):
+            return NO_MATCH
+        tokens = _saved(request.open_choices()[0]).tokens
+        slots, leader = self._prefixes.match(spec.canvas, tokens, request.priority)
+        return PrefixMatch(slots[: spec.shared_length], leader) if len(slots) else NO_MATCH
+
+    def _add_row(self, request: Request, choice: Choice, shared: PrefixMatch) -> int:
+        table, num_shared = self._table, len(shared.slots)
+        row = choice.row = table.add(choice, _saved(choice))
+        choice.saved, self.requests[row] = None, request
+        state = table.state[row]
+        state["priority"], state["passes_missed"] = request.priority, 0
+        state["num_stored"], state["refreshed_block"] = num_shared, -1
+        state["is_prefilling"], state["leader"], state["is_fork"] = True, shared.leader, False
+        length = int(_current_length(state) if self._grows else state["total_length"])
+        slots = table.slots[table.span(row)]
+        self.allocator.share(shared.slots)  # first, since taking slots may drop their prompt
+        slots[:num_shared] = shared.slots
+        slots[num_shared:length] = self._take_slots(length - num_shared)
+        self._tokens_reserved += request.spec.canvas.total_length
+        if self._grows and self._headroom is not None:
+            self._headroom += int(self._expected_length(state)) - length
+        return row
+
+    def _remove_row(self, row: int) -> None:
+        choice, self._headroom = self._table.choices[row], None
+        self._tokens_reserved -= choice.spec.canvas.total_length
+        choice.row = None
+        del self.requests[row]
+        self._prefixes.note_gone(row)
+        self.drop(row)
+
+    def _take_slots(self, count: int) -> np.ndarray:
+        self._prefixes.make_free(count)
+        return self.allocator.allocate(count)
+
+    def _slots_of(self, row: int) -> np.ndarray:
+        slots = self._table.slots[self._table.span(row)]
+        held: np.ndarray = slots[slots != NO_SLOT]
+        return held
+
+    def _expected_length(self, state: Any) -> Any:
+        """Return how long sequences will probably get: at least one block more than now."""
+        typical = state["answer_start"] + int(self._expected_tokens)
+        length = np.maximum(_current_length(state) + state["block_size"], typical)
+        return np.minimum(length, state["total_length"])
+
+    def _headroom_of(self, rows: np.ndarray) -> int:
+        if not self._grows:
+            return 0
+        state = self._table.state.take(rows)
+        return int((self._expected_length(state) - _current_length(state)).sum())
 
 
-def _prompt_key(choice: Choice, grid: BlockMask) -> np.ndarray:
-    """Return the prompt's whole blocks, behind one number for the grid, which must match too."""
-    end = grid.block_start(len(choice.task.canvas.prompt_ids))
-    return np.concatenate([[grid.size << 32 | grid.offset], choice.tokens[:end]])
+def _current_length(state: Any) -> Any:
+    """Return where the open block of block-causal sequences ends."""
+    return np.minimum(blocks_of(state).end(state["block_start"]), state["total_length"])
+
+
+def _saved(choice: Choice) -> SequenceState:
+    assert choice.saved is not None
+    return choice.saved

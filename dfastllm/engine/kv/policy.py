@@ -1,93 +1,88 @@
-"""Cache policies: which positions a pass recomputes, and which it takes from the store."""
+"""Cache policies: which positions a pass computes, and which it takes from the KV cache.
 
-from typing import Protocol
+Each method takes rows of the sequence table, and answers for all of them.
+"""
 
-from dfastllm.engine.kernels.segments import BlockMask
-from dfastllm.params import Cache
+from typing import Any, Protocol
 
-_VICINITY = 16
+import numpy as np
+
+from dfastllm.engine.decoding.state import CACHE_POLICIES, blocks_of
+
+_NONE, _PREFIX, _VICINITY = (CACHE_POLICIES[name] for name in ("none", "prefix", "vicinity"))
+_VICINITY_POSITIONS = 16
 _VICINITY_REFRESH_PASSES = 8
 
 
 class CachePolicy(Protocol):
-    """One sequence's policy. All ranges are positions."""
+    """What an attention pattern lets a pass reuse."""
 
-    @property
-    def num_stored(self) -> int:
-        """The leading positions whose keys and values a later pass may read."""
+    def span(
+        self, state: np.ndarray, first: np.ndarray, last: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the start and end of what to feed, to read the outputs from `first` to `last`."""
 
-    def plan(self, block: range, rows: range) -> tuple[range, int]:
-        """Return what to feed so as to read output `rows`, and how many positions it sees."""
+    def chunk_end(self, state: Any, start: int, room: int, first: int) -> int:
+        """Return where one row's feed can be cut, to go on in a later pass; `start` if nowhere."""
 
-    def leading_piece(self, fed: range, room: int, before: int) -> range:
-        """Return a start of `fed` that could run as a pass of its own; empty if there is none."""
-
-    def advance(self, block: range, fed: range) -> None:
-        """Note that the planned pass has run. A pass that failed can be planned again."""
+    def advance(self, state: np.ndarray, rows: np.ndarray, ends: np.ndarray) -> None:
+        """Note in the whole table's `state` that some rows have been fed up to `ends`."""
 
 
 class FullAttentionPolicy:
-    """A block's first pass runs everything; later ones reuse stale keys and values."""
+    """See `CachePolicy`. A block's first pass feeds everything; later ones reuse stale keys."""
 
-    def __init__(self, cache: Cache, total_length: int, shift: int) -> None:
-        self._cache = cache
-        self._everything = range(total_length)
+    def __init__(self, shift: int) -> None:
         self._shift = shift
-        self._block = range(0)
-        self._passes_since_refresh = 0
-        self.num_stored = 0 if cache == "none" else total_length
 
-    def plan(self, block: range, rows: range) -> tuple[range, int]:
+    def span(
+        self, state: np.ndarray, first: np.ndarray, last: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """See `CachePolicy`."""
-        total = len(self._everything)
-        if self._needs_refresh(block):
-            return self._everything, total
-        margin = _VICINITY if self._cache == "vicinity" else 0
-        end = total if self._cache == "prefix" else block.stop + margin
-        return range(max(0, block.start - max(margin, self._shift)), min(end, total)), total
+        policy, total, refreshes = state["cache_policy"], state["total_length"], _refreshes(state)
+        margin = np.where(policy == _VICINITY, _VICINITY_POSITIONS, 0)
+        start = np.maximum(0, state["block_start"] - np.maximum(margin, self._shift))
+        end = np.minimum(state["block_end"] + margin, total)
+        return np.where(refreshes, 0, start), np.where(refreshes | (policy == _PREFIX), total, end)
 
-    def leading_piece(self, fed: range, room: int, before: int) -> range:
+    def chunk_end(self, state: Any, start: int, room: int, first: int) -> int:
         """See `CachePolicy`."""
-        return range(0)
+        return start
 
-    def advance(self, block: range, fed: range) -> None:
+    def advance(self, state: np.ndarray, rows: np.ndarray, ends: np.ndarray) -> None:
         """See `CachePolicy`."""
-        if self._needs_refresh(block):
-            self._passes_since_refresh = 0
-        self._passes_since_refresh += 1
-        self._block = block
+        own = state.take(rows)
+        state["refresh_age"][rows] = np.where(_refreshes(own), 0, own["refresh_age"]) + 1
+        state["refreshed_block"][rows] = own["block_start"]
 
-    def _needs_refresh(self, block: range) -> bool:
-        is_due = (
-            self._cache == "vicinity" and self._passes_since_refresh >= _VICINITY_REFRESH_PASSES
-        )
-        return self._cache == "none" or block != self._block or is_due
+
+def _refreshes(state: np.ndarray) -> np.ndarray:
+    policy, is_new_block = state["cache_policy"], state["refreshed_block"] != state["block_start"]
+    is_stale = (policy == _VICINITY) & (state["refresh_age"] >= _VICINITY_REFRESH_PASSES)
+    flags: np.ndarray = (policy == _NONE) | is_new_block | is_stale
+    return flags
 
 
 class BlockCausalPolicy:
-    """The exact cache. A finished block is fed once more, with the next block's first pass."""
+    """See `CachePolicy`. It is exact: a finished block is fed again, with the next one."""
 
-    def __init__(
-        self, grid: BlockMask, total_length: int, num_stored: int, *, cached: bool
-    ) -> None:
-        self._grid = grid
-        self._total_length = total_length
-        self._cached = cached
-        self.num_stored = num_stored
-
-    def plan(self, block: range, rows: range) -> tuple[range, int]:
+    def span(
+        self, state: np.ndarray, first: np.ndarray, last: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """See `CachePolicy`."""
-        end = min(self._grid.block_end(rows[-1]), self._total_length)
-        return range(min(self.num_stored, rows.start), end), end
+        end = np.minimum(blocks_of(state).end(last), state["total_length"])
+        return np.minimum(state["num_stored"], first), end
 
-    def leading_piece(self, fed: range, room: int, before: int) -> range:
+    def chunk_end(self, state: Any, start: int, room: int, first: int) -> int:
         """See `CachePolicy`."""
-        end = max(fed.start + room, self._grid.block_end(fed.start))
-        end = self._grid.block_start(min(end, before))
-        return range(fed.start, end) if self._cached and end > self.num_stored else range(0)
+        blocks = blocks_of(state)
+        end = max(start + room, blocks.end(start))
+        end = int(blocks.start(min(end, state["block_start"], first)))
+        return end if state["cache_policy"] != _NONE and end > state["num_stored"] else start
 
-    def advance(self, block: range, fed: range) -> None:
+    def advance(self, state: np.ndarray, rows: np.ndarray, ends: np.ndarray) -> None:
         """See `CachePolicy`."""
-        if self._cached:
-            # The open block's keys and values were computed from masks.
-            self.num_stored = min(self._grid.block_start(block.start), fed.stop)
+        own = state.take(rows)
+        # The open block's keys and values were computed from masks.
+        stored = np.minimum(blocks_of(own).start(own["block_start"]), ends)
+        state["num_stored"][rows] = np.where(own["cache_policy"] == _NONE, 0, stored)

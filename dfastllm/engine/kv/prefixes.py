@@ -1,44 +1,138 @@
-"""Finds, among many token sequences, the one that shares the longest start with another."""
+"""The prefix cache: prompts whose keys and values other requests can start from."""
 
 from bisect import bisect_left
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-T = TypeVar("T")
+from dfastllm.engine.decoding.canvas import Canvas
+from dfastllm.engine.kv.slots import SlotAllocator
+
+# A request waits for another's prefill only if that saves it this much.
+_WORTH_WAITING_TOKENS = 64
 
 
-class PrefixIndex(Generic[T]):
-    """A sorted list: the best match for a sequence is always one of its two neighbours."""
+@dataclass(eq=False, slots=True)
+class _Prompt:
+    key: bytes
+    slots: np.ndarray
+    row: int
+    priority: int
+
+
+class PrefixMatch(NamedTuple):
+    """The slots that hold the start of a prompt, or that will once row `leader` is prefilled."""
+
+    slots: np.ndarray
+    leader: int = -1
+
+
+NO_MATCH = PrefixMatch(np.zeros(0, np.int32))
+
+
+class PrefixCache:
+    """Only whole blocks are shared, because a token's keys depend on all of its block.
+
+    Args:
+        allocator: Keeps the slots of the prompts that have been computed.
+        max_idle: How many prompts of finished sequences stay, while nobody needs their room.
+    """
+
+    def __init__(self, allocator: SlotAllocator, max_idle: int) -> None:
+        self._allocator = allocator
+        self._max_idle = max_idle
+        self._computed, self._prefilling = _PromptIndex(), _PromptIndex()
+        self._of_row: dict[int, _Prompt] = {}
+        self._idle: dict[_Prompt, None] = {}  # least recently used first
+
+    def match(self, canvas: Canvas, tokens: np.ndarray, priority: int) -> PrefixMatch:
+        """Find the longest start of a prompt that is here. It waits for no less urgent request."""
+        key = _key(canvas, tokens)
+        donor, length = self._computed.best_match(key)
+        leader, coming = self._prefilling.best_match(key)
+        if leader and leader.priority <= priority and coming >= length + _WORTH_WAITING_TOKENS:
+            return PrefixMatch(leader.slots[: canvas.blocks.start(coming - 1)], leader.row)
+        if donor is None:
+            return NO_MATCH
+        if donor in self._idle:
+            self._idle[donor] = self._idle.pop(donor)
+        return PrefixMatch(donor.slots[: canvas.blocks.start(length - 1)])
+
+    def add(
+        self, row: int, canvas: Canvas, tokens: np.ndarray, slots: np.ndarray, priority: int
+    ) -> None:
+        """Note that a row is about to compute its prompt."""
+        own = slots[: canvas.blocks.start(len(canvas.prompt_ids))].copy()
+        self._of_row[row] = _Prompt(_key(canvas, tokens), own, row, priority)
+        self._prefilling.add(self._of_row[row])
+
+    def note_computed(self, row: int) -> None:
+        """Offer a row's prompt to all."""
+        if (prompt := self._of_row.get(row)) and self._prefilling.discard(prompt):
+            self._computed.add(prompt)
+            self._allocator.keep(prompt.slots)
+
+    def note_gone(self, row: int) -> None:
+        """Note that a row has left the batch."""
+        if (prompt := self._of_row.pop(row, None)) and not self._prefilling.discard(prompt):
+            self._idle[prompt] = None
+            if len(self._idle) > self._max_idle:
+                self._drop(next(iter(self._idle)))
+
+    def make_free(self, count: int) -> None:
+        """Drop prompts until so many slots are free, or none is left."""
+        while self._idle and self._allocator.num_free < count:
+            self._drop(next(iter(self._idle)))
+        if self._allocator.num_free < count:
+            # A running row's prompt keeps any slot that the row has since replaced.
+            for row, prompt in list(self._of_row.items()):
+                if self._allocator.num_free < count and self._drop(prompt):
+                    del self._of_row[row]
+
+    def _drop(self, prompt: _Prompt) -> bool:
+        self._idle.pop(prompt, None)
+        if was_kept := self._computed.discard(prompt):
+            self._allocator.unkeep(prompt.slots)
+        return was_kept
+
+
+def _key(canvas: Canvas, tokens: np.ndarray) -> bytes:
+    """Return the prompt's whole blocks, behind one number for the blocks, which must match too."""
+    blocks = canvas.blocks
+    whole = tokens[: blocks.start(len(canvas.prompt_ids))].astype(np.int64)
+    return np.int64(blocks.size << 32 | blocks.offset).tobytes() + whole.tobytes()
+
+
+class _PromptIndex:
+    """A sorted list: the best match for a key is always one of its two neighbours."""
 
     def __init__(self) -> None:
         self._keys: list[bytes] = []
-        self._items: list[T] = []
-        self._key_of: dict[T, bytes] = {}
+        self._prompts: list[_Prompt] = []
+        self._members: set[_Prompt] = set()
 
-    def __contains__(self, item: T) -> bool:
-        return item in self._key_of
+    def add(self, prompt: _Prompt) -> None:
+        place = bisect_left(self._keys, prompt.key)
+        self._keys.insert(place, prompt.key)
+        self._prompts.insert(place, prompt)
+        self._members.add(prompt)
 
-    def add(self, item: T, tokens: np.ndarray) -> None:
-        """File an item under a sequence of int64."""
-        key = self._key_of[item] = tokens.tobytes()
-        place = bisect_left(self._keys, key)
-        self._keys.insert(place, key)
-        self._items.insert(place, item)
+    def discard(self, prompt: _Prompt) -> bool:
+        if prompt not in self._members:
+            return False
+        self._members.remove(prompt)
+        place = self._prompts.index(prompt, bisect_left(self._keys, prompt.key))
+        del self._keys[place], self._prompts[place]
+        return True
 
-    def discard(self, item: T) -> None:
-        """Forget an item, if it is here."""
-        if (key := self._key_of.pop(item, None)) is not None:
-            place = self._items.index(item, bisect_left(self._keys, key))
-            del self._keys[place], self._items[place]
-
-    def best_match(self, tokens: np.ndarray) -> tuple[T | None, int]:
-        """Return an item, and how many leading tokens it shares; None and 0 if none shares any."""
-        place = bisect_left(self._keys, tokens.tobytes())
+    def best_match(self, key: bytes) -> tuple[_Prompt | None, int]:
+        """Return a prompt, and how many numbers of its key are the same; None and 0 if none."""
+        place, numbers = bisect_left(self._keys, key), np.frombuffer(key, np.int64)
         best, longest = None, 0
         for near in range(max(0, place - 1), min(place + 1, len(self._keys))):
-            other = np.frombuffer(self._keys[near], np.int64)[: len(tokens)]
-            differences = np.flatnonzero(other != tokens[: len(other)])
+            other = np.frombuffer(self._keys[near], np.int64)[: len(numbers)]
+            differences = (other != numbers[: len(other)]).nonzero()[0]
             if (length := int(differences[0]) if len(differences) else len(other)) > longest:
-                best, longest = self._items[near], length
+                best, longest = self._prompts[near], length
         return best, longest

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from dfastllm.engine.kv.pool import bytes_per_token
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.detection import base_config, detect_family
 from dfastllm.engine.models.family import Attention, Family
 from dfastllm.engine.models.hardware import SMALLEST_BUDGET, check_fit, pick_device, pick_dtype
-from dfastllm.engine.models.model import Model, build_module, kv_shape, stock_body
+from dfastllm.engine.models.model import Model, build_module, kv_shapes, stock_body
 from dfastllm.engine.models.quantization import Quantizer, quantizable
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.models.weights import load_weights
@@ -68,7 +69,7 @@ def _load(
             getattr(*p).numel() for p in quantizable(outline)
         )
     cache_tokens = config.max_tokens_per_batch or SMALLEST_BUDGET
-    cache_bytes = kv_shape(base).bytes_per_token(dtype) * cache_tokens
+    cache_bytes = bytes_per_token(kv_shapes(base), dtype) * cache_tokens
     check_fit(weight_bytes, cache_bytes, device, dtype, is_quantized=bool(config.quantization))
     tokenizer = Tokenizer(Checkpoint(config.tokenizer) if config.tokenizer else checkpoint, family)
     mask_id = _mask_id(family, fields, tokenizer, base.vocab_size)

@@ -1,6 +1,6 @@
 """A loaded model: the stock model, split into its body and its head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -16,9 +16,9 @@ from transformers import (
 from transformers.initialization import no_init_weights
 
 from dfastllm.engine.kernels.attention import IMPLEMENTATION, PackedBatch, current_batch
+from dfastllm.engine.kernels.metadata import AttentionBackend, AttentionMetadata
 from dfastllm.engine.kernels.plain import PlainAttention
-from dfastllm.engine.kernels.segments import Kernel, Segment
-from dfastllm.engine.kv.pool import KVPool, KVShape
+from dfastllm.engine.kv.pool import KVPool, KVShape, new_pool
 from dfastllm.engine.models.family import Attention, Family
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.transfer import upload
@@ -57,14 +57,14 @@ def stock_body(module: PreTrainedModel) -> Body:
     return body
 
 
-def kv_shape(config: PreTrainedConfig) -> KVShape:
-    """Return what the cache holds for one token."""
+def kv_shapes(config: PreTrainedConfig) -> list[KVShape]:
+    """Return what each layer of the cache holds for one token."""
     heads = config.num_attention_heads
-    return KVShape(
-        layers=config.num_hidden_layers,
+    shape = KVShape(
         heads=getattr(config, "num_key_value_heads", None) or heads,
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
     )
+    return [shape] * int(config.num_hidden_layers)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ class Model:
         family: Its family.
         module: The stock model.
         body: Runs its layers.
-        kernel: Computes their attention.
+        attention: Computes their attention.
         tokenizer: Its tokenizer.
         mask_id: What stands at open positions; None for an autoregressive model.
         stop_ids: The tokens that end an answer.
@@ -89,7 +89,7 @@ class Model:
     family: Family
     module: PreTrainedModel
     body: Body
-    kernel: type[Kernel] = PlainAttention
+    attention: type[AttentionBackend] = PlainAttention
     tokenizer: Tokenizer
     mask_id: int | None
     stop_ids: frozenset[int]
@@ -128,18 +128,30 @@ class Model:
         trained = getattr(self.module.config, "block_size", None) if has_blocks else None
         return trained or self.family.defaults.block_length
 
+    @cached_property
+    def is_stop(self) -> np.ndarray:
+        """Whether each token is one of `stop_ids`, as bool [vocab]."""
+        return np.isin(np.arange(self.vocab_size), list(self.stop_ids))
+
+    def new_pool(self, num_slots: int) -> KVPool:
+        """Reserve memory for keys and values."""
+        return new_pool(kv_shapes(self.module.config), num_slots, self.dtype, self.device)
+
     def hidden_states(
         self,
         token_ids: np.ndarray,
-        segments: Sequence[Segment],
+        slots: np.ndarray,
+        metadata: AttentionMetadata,
+        read_rows: np.ndarray,
         pool: KVPool,
-        read_rows: Sequence[int],
     ) -> torch.Tensor:
         """Run the body on one packed row, and return some of its rows: [rows, hidden]."""
-        batch, num_read = PackedBatch(segments, pool, self.kernel), len(read_rows)
         # One row at least: not every kernel takes an empty tensor.
-        columns = [token_ids, batch.positions + self._first_position, np.array(read_rows or [0])]
-        inputs = upload(np.concatenate(columns), self.device).split([len(c) for c in columns])
+        rows = read_rows if (num_read := len(read_rows)) else np.zeros(1, np.int64)
+        columns = [token_ids, metadata.positions + self._first_position, rows, slots]
+        table = upload(np.concatenate(columns, dtype=np.int64), self.device)
+        *inputs, own_slots = table.split([len(column) for column in columns])
+        batch = PackedBatch(pool, own_slots, self.attention(metadata, self.device))
         reset = current_batch.set(batch)
         try:
             return self.body(*inputs)[:num_read]

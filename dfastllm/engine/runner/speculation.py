@@ -1,72 +1,127 @@
-"""Lossless draft-and-verify: a pass also runs guesses at a choice's next states.
+"""Lossless draft-and-verify: a pass also runs guesses at each sequence's next states.
 
 A guess is kept only if the real rule, given the real logits, arrives at the very same state.
 """
 
-import math
-from collections.abc import Iterator
-from copy import copy
-from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from dfastllm.engine.decoding import denoiser
-from dfastllm.engine.decoding.choice import Choice
-from dfastllm.engine.decoding.query import Answer
-from dfastllm.engine.kv.cache import Caches
-from dfastllm.engine.runner.feeds import Feed, Plan, Turn
+from dfastllm.engine.decoding.denoiser import Commits, Denoiser
+from dfastllm.engine.decoding.state import RUNNING
+from dfastllm.engine.decoding.table import Positions, SequenceTable
+from dfastllm.engine.kv.cache import KVCache
+from dfastllm.engine.runner.forward_batch import Sampled
+from dfastllm.engine.runner.inputs import PassPlan
 
 
-def add_drafts(feeds: list[Feed], caches: Caches, depth: int, room: int) -> None:
-    """Fill a pass's spare room with drafts: every feed's first, then every feed's second."""
-    chains = {feed: islice(_guesses(feed), depth) for feed in feeds if feed.plan.rows}
-    while chains:
-        for feed, chain in list(chains.items()):
-            previous, turn = (feed.drafts or [feed])[-1], next(chain, None)
-            window = copy(previous.cache.window)
-            window.advance(previous.plan.block, previous.plan.fed)
-            plan = turn and Plan.of(turn, window)
-            # A draft reads the cache as it is now, so it must redo all that those before it store.
-            if (
-                not (turn and plan and _covers(plan.fed, previous.plan.fed))
-                or len(plan.fed) > room
-                or not caches.has_room(feed.cache.extent.length)
-            ):
-                del chains[feed]
-                continue
-            room -= len(plan.fed)
-            feed.drafts.append(Feed(turn, caches.clone(feed.cache, window), plan))
+class Drafts(NamedTuple):
+    """One step of guesses. Each is a fork, with a row of its own.
+
+    Attributes:
+        plan: What they feed and predict.
+        origins: The real row that each is a guess for.
+        guessed: The positions at which each may differ from the state before it.
+    """
+
+    plan: PassPlan
+    origins: np.ndarray
+    guessed: Positions
 
 
-def confirmed_drafts(feed: Feed) -> list[Feed]:
-    """Return the leading drafts that the pass's answers lead to."""
-    for count, (before, draft) in enumerate(zip([feed, *feed.drafts], feed.drafts, strict=False)):
-        answer = before.cache.last_answer
-        if answer is None or any(map(math.isnan, answer.candidates.logprobs)):
-            return feed.drafts[:count]
-        if not np.array_equal(_after(before.turn.choice, answer).tokens, draft.turn.choice.tokens):
-            return feed.drafts[:count]
-    return feed.drafts
+class Speculator:
+    """Guesses that the model will go on giving its last answer."""
 
+    def __init__(
+        self, table: SequenceTable, cache: KVCache, denoiser: Denoiser, shift: int
+    ) -> None:
+        self._table = table
+        self._cache = cache
+        self._denoiser = denoiser
+        self._shift = shift
+        self._forks: list[int] = []
+        self._last: tuple[np.ndarray, Sampled] | None = None  # sorted by `_keys`
 
-def _guesses(feed: Feed) -> Iterator[Turn]:
-    """Yield the states that would follow if the model went on giving its last answer."""
-    turn, last = feed.turn, feed.cache.last_answer
-    if last is None or turn.choice.grammar:  # a grammar's first token needs a fresh draw
-        return
-    while answer := last.repeated_for(turn.query):
-        guess = _after(turn.choice, answer)
-        if guess.finish_reason:
-            return
-        turn = Turn(guess, denoiser.ask(guess))
-        yield turn
+    def propose(self, plan: PassPlan, depth: int, room: int) -> list[Drafts]:
+        """Fill a pass's spare room: with every sequence's first draft, then its second."""
+        levels: list[Drafts] = []
+        origins = plan.targets.rows
+        while len(levels) < depth and (drafts := self._next_drafts(plan, origins, room)):
+            levels.append(drafts)
+            plan, origins = drafts.plan, drafts.origins
+            room -= len(plan.fed.values)
+        return levels
 
+    def verify(self, targets: Positions, levels: list[Drafts], sampled: Sampled) -> list[Commits]:
+        """Commit the further steps that the drafts got right, after the real step's commit.
 
-def _after(choice: Choice, answer: Answer) -> Choice:
-    following = choice.fork()
-    following.apply(denoiser.decide(choice, *answer))
-    return following
+        Args:
+            targets: What the real rows predicted.
+            levels: As `propose` returned them.
+            sampled: For `targets`, and then for each level.
+        """
+        table, steps, start = self._table, [], len(targets.values)
+        confirmed, answers = targets.rows, [(self._keys(targets), np.arange(start))]
+        for plan, origins, guessed in levels:
+            self._cache.advance(plan.fed, plan.fed.rows)
+            real = guessed._replace(rows=origins)
+            differs = table.tokens[table.cells(real)] != table.tokens[table.cells(guessed)]
+            is_open = np.isin(origins, confirmed) & (table.state["ending"][origins] == RUNNING)
+            right, items = plan.targets.take(
+                kept := np.flatnonzero(is_open & (guessed.lists.count(differs) == 0))
+            )
+            if not len(confirmed := origins[kept]):
+                break
+            for row, fork in zip(confirmed.tolist(), right.rows.tolist(), strict=True):
+                self._cache.swap(row, fork)
+            right, items = right._replace(rows=confirmed), start + items
+            steps.append(self._denoiser.commit(right, sampled.take(items)))
+            answers.append((self._keys(right), items))
+            start += len(plan.targets.values)
+        keys, items = map(np.concatenate, zip(*answers, strict=True))
+        order = keys.argsort(kind="stable")
+        self._last = keys[order], sampled.take(items[order])
+        return steps
 
+    def drop_drafts(self) -> None:
+        """Free all forks. This must follow `propose`, whatever becomes of the pass."""
+        while self._forks:
+            self._cache.drop(self._forks.pop())
 
-def _covers(outer: range, inner: range) -> bool:
-    return outer.start <= inner.start and inner.stop <= outer.stop
+    def _next_drafts(self, before: PassPlan, origins: np.ndarray, room: int) -> Drafts | None:
+        table, cache = self._table, self._cache
+        if self._last is None or not len(self._last[0]) or room <= 0:
+            return None
+        (keys, answers), wanted = self._last, self._keys(before.targets)
+        found = keys.searchsorted(wanted, side="right") - 1
+        state = table.state.take(before.targets.rows)
+        # A grammar's first token needs a fresh draw.
+        can_guess = before.targets.lists.count(keys[found] != wanted) == 0
+        can_guess &= ~state["has_grammar"] & ~state["is_prefilling"]
+        if not len(numbers := np.flatnonzero(can_guess)[:room]):
+            return None
+
+        guessed, items = before.targets.take(numbers)
+        for row in guessed.rows.tolist():
+            self._forks.append(cache.fork(row))
+        guessed = guessed._replace(rows=(forks := np.array(self._forks[-len(numbers) :])))
+        # A fork reads what its source writes in this very pass, since a layer writes first.
+        cache.policy.advance(table.state, forks, before.fed.last[before.sources[numbers]] + 1)
+        self._denoiser.commit(guessed, answers.take(found[items]))
+
+        going_on = np.flatnonzero(table.state["ending"][forks] == RUNNING)
+        targets = self._denoiser.select(forks[going_on])
+        outputs = targets.first - self._shift, targets.last - self._shift
+        starts, ends = cache.policy.span(table.state.take(targets.rows), *outputs)
+        fitting = np.flatnonzero((ends - starts).cumsum() <= min(room, cache.num_spare))
+        fed = Positions.between(targets.rows[fitting], starts[fitting], ends[fitting])
+        if not (len(fitting) and cache.reserve(fed)):
+            return None
+        plan, kept = PassPlan(fed, targets.take(fitting)[0], fitting), going_on[fitting]
+        return Drafts(plan, origins[numbers][kept], guessed.take(kept)[0])
+
+    def _keys(self, positions: Positions) -> np.ndarray:
+        """Name positions in a way that lasts from pass to pass, and is the same for a fork."""
+        ids = self._table.state["sequence_id"][positions.rows]
+        keys: np.ndarray = (ids[positions.lists.owner] << 24) + positions.values
+        return keys

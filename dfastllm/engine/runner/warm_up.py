@@ -1,22 +1,25 @@
 """Try each fast path on a small batch. One that fails, or gives other numbers, is not used."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
+from dfastllm.engine.decoding.canvas import BlockMask
+from dfastllm.engine.kernels.batched import BatchedAttention
 from dfastllm.engine.kernels.fused_layers import FusedBody, has_fused_body
 from dfastllm.engine.kernels.linear import use_fastest_layout
+from dfastllm.engine.kernels.metadata import AttentionBackend, AttentionMetadata
 from dfastllm.engine.kernels.plain import PlainAttention
-from dfastllm.engine.kernels.segments import BlockMask, Kernel, Segment
 from dfastllm.engine.kernels.varlen import VarlenAttention
-from dfastllm.engine.kv.pool import Extent, KVPool
-from dfastllm.engine.models.model import Model, kv_shape
+from dfastllm.engine.models.model import Model, kv_shapes
+from dfastllm.engine.ragged import Ragged
 from dfastllm.engine.runner.compiled import BUCKETS, CompiledBody
 from dfastllm.errors import describe
 from dfastllm.settings import DFastLLMConfig
@@ -26,23 +29,27 @@ logger = logging.getLogger(__name__)
 _TOLERANCE = 0.05  # of a row's length; rounding in bfloat16 stays well below it
 _GRAPH_WARM_UP_RUNS = 3  # a CUDA graph is run, then recorded, then replayed
 
-# Each pattern that the fused kernel lays out differently: (fed, visible, grid), and a window.
-_SAMPLE_PASSES: list[tuple[list[tuple[range, int, BlockMask | None]], int | None]] = [
+# The positions that are fed, how many keys there are, and None for full attention.
+SampleSequence = tuple[range, int, BlockMask | None]
+
+# Each pattern that a backend lays out differently: sequences, and a window.
+_SAMPLE_PASSES: list[tuple[list[SampleSequence], int | None]] = [
     ([(range(150), 150, None), (range(8, 24), 41, None)], None),
     ([(range(21), 21, BlockMask(8, 3)), (range(7, 140), 140, BlockMask(4))], None),
     ([(range(33), 33, BlockMask(1)), (range(130, 140), 140, BlockMask(1))], None),
     ([(range(17, 18), 18, BlockMask(1)), (range(149, 150), 150, BlockMask(1))], None),
+    ([(range(99, 100), 100, BlockMask(1)), (range(149, 150), 150, BlockMask(1))], None),
+    ([(range(96, 104), 104, BlockMask(4)), (range(140, 148), 148, BlockMask(4))], None),
     ([(range(150), 150, None), (range(5), 5, None)], 9),
     ([(range(20, 30), 150, None), (range(5), 5, None)], 9),
 ]
-_SAMPLE_SLOTS = 160
+_SAMPLE_SLOTS, _SAMPLE_SHARED_SLOTS = 320, 80
 _SAMPLE_LENGTH = 16
 
 
 def tuned(model: Model, config: DFastLLMConfig) -> Model:
     """Return the model with every fast path that works on this machine."""
-    if model.device.type == "cuda":
-        model = with_fused_attention(model)
+    model = with_fast_attention(model, is_cuda=model.device.type == "cuda")
     _use_grouped_experts(model)
     if config.compile:
         with _falling_back("torch.compile", "the model runs uncompiled"):
@@ -57,27 +64,52 @@ def tuned(model: Model, config: DFastLLMConfig) -> Model:
     return model
 
 
-def with_fused_attention(model: Model) -> Model:
-    """Return the model with the fused kernel, if that works."""
-    with _falling_back("The fused attention kernel", "attention runs a sequence at a time"):
-        _check_kernel(model, VarlenAttention)
-        return replace(model, kernel=VarlenAttention)
+def with_fast_attention(model: Model, *, is_cuda: bool) -> Model:
+    """Return the model with the fastest attention backend that works."""
+    if is_cuda:
+        with _falling_back("The fused attention kernel", "attention runs in small groups"):
+            _check_attention(model, VarlenAttention)
+            return replace(model, attention=VarlenAttention)
+    with _falling_back("Batched attention", "attention runs a sequence at a time"):
+        _check_attention(model, BatchedAttention)
+        return replace(model, attention=BatchedAttention)
     return model
 
 
+def sample_metadata(sequences: Sequence[SampleSequence], slots: np.ndarray) -> AttentionMetadata:
+    """Describe some sequences, which take the first of `slots` one after the other."""
+    key_ends = [
+        min(blocks.end(position), length) if blocks else length
+        for fed, length, blocks in sequences
+        for position in fed
+    ]
+    key_lengths = np.array([length for _, length, _ in sequences])
+    return AttentionMetadata(
+        queries=Ragged(np.array([len(fed) for fed, _, _ in sequences])),
+        positions=np.concatenate([fed for fed, _, _ in sequences]),
+        key_ends=np.array(key_ends),
+        key_lengths=key_lengths,
+        key_slots=slots[: key_lengths.sum()].copy(),
+    )
+
+
 @torch.inference_mode()
-def _check_kernel(model: Model, kernel: type[Kernel]) -> None:
-    """Raise unless a kernel equals the plain one on random tensors of the model's shape."""
-    _, num_kv_heads, dim = kv_shape(model.module.config)
-    keys, values = _random(model, 2, 2 * _SAMPLE_SLOTS, num_kv_heads, dim)
-    extents = [Extent(_SAMPLE_SLOTS + 3, _SAMPLE_SLOTS - 3), Extent(0, _SAMPLE_SLOTS)]
-    for sequences, window in _SAMPLE_PASSES:
-        segments = [Segment(*s, extent) for s, extent in zip(sequences, extents, strict=True)]
-        num_tokens = sum(len(segment.fed) for segment in segments)
-        query = _random(model, num_tokens, model.module.config.num_attention_heads, dim)
+def _check_attention(model: Model, backend: type[AttentionBackend]) -> None:
+    """Raise unless a backend equals the plain one on random tensors of the model's shapes."""
+    slots = np.random.default_rng(0).permutation(_SAMPLE_SLOTS)
+    for shape, (sequences, window) in product(set(kv_shapes(model.module.config)), _SAMPLE_PASSES):
+        metadata = sample_metadata(sequences, slots)
+        if min(fed.start for fed, _, _ in sequences) >= _SAMPLE_SHARED_SLOTS:
+            second = metadata.key_slots[metadata.key_lengths[0] :]
+            second[:_SAMPLE_SHARED_SLOTS] = slots[:_SAMPLE_SHARED_SLOTS]
+        cache, heads = (
+            _random(model, _SAMPLE_SLOTS, 2, *shape),
+            model.module.config.num_attention_heads,
+        )
+        query = _random(model, len(metadata.positions), heads, shape.head_dim)
         fast, plain = (
-            each(segments, model.device)(query, keys, values, None, window)
-            for each in (kernel, PlainAttention)
+            each(metadata, model.device)(query, cache, None, window)
+            for each in (backend, PlainAttention)
         )
         _check_close(_row_errors(fast, plain).max())
 
@@ -129,11 +161,11 @@ def _check_body(fast: Model, plain: Model, count: int) -> None:
 
 
 def _sample_pass(model: Model, count: int) -> torch.Tensor:
-    pool = KVPool(kv_shape(model.module.config), count, model.dtype, model.device)
     lengths = [min(_SAMPLE_LENGTH, count - start) for start in range(0, count, _SAMPLE_LENGTH)]
-    segments = [Segment(range(n), n, None, pool.allocate(n)) for n in lengths]
+    metadata = sample_metadata([(range(n), n, None) for n in lengths], rows := np.arange(count))
     token_ids = np.random.default_rng(0).integers(model.tokenizer.size, size=count)
-    return model.hidden_states(token_ids % model.vocab_size, segments, pool, range(count))
+    pool = model.new_pool(count)
+    return model.hidden_states(token_ids % model.vocab_size, rows, metadata, rows, pool)
 
 
 def _random(model: Model, *shape: int) -> torch.Tensor:

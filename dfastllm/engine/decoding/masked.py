@@ -1,0 +1,176 @@
+"""The denoiser of masked diffusion. An autoregressive model is its case of one-token blocks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dfastllm.engine.decoding import rules
+from dfastllm.engine.decoding.canvas import COMMITTED, OPEN, PINNED
+from dfastllm.engine.decoding.denoiser import Commits
+from dfastllm.engine.decoding.endings import finalise
+from dfastllm.engine.decoding.state import (
+    FAILED,
+    QUOTA_IS_CAP,
+    QUOTA_IS_EXACT,
+    RUNNING,
+    block_at,
+    blocks_of,
+)
+from dfastllm.engine.decoding.table import Positions, SequenceTable
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.runner.draws import random_key, random_scores
+from dfastllm.engine.runner.forward_batch import Sampled
+from dfastllm.errors import GenerationError
+from dfastllm.progress import StepRecord
+
+
+class MaskedDenoiser:
+    """See `Denoiser`. It fills one block at a time, and then opens the next."""
+
+    def __init__(self, model: Model, table: SequenceTable) -> None:
+        self._model = model
+        self._table = table
+
+    def select(self, rows: np.ndarray) -> Positions:
+        """See `Denoiser`."""
+        state = self._table.state.take(rows)
+        block = Positions.between(rows, state["block_start"], state["block_end"])
+        status = self._table.status[self._table.cells(block)]
+        is_open, edits = status == OPEN, np.isfinite(state["edit_threshold"])
+        is_target = is_open | (edits[block.lists.owner] & (status != PINNED))
+        if (state["left_to_right"] | state["opens_alone"]).any():
+            most = np.where(state["left_to_right"], self._bounds(state)[1], block.lists.lengths)
+            is_first = blocks_of(state).start(state["block_start"]) == state["block_start"]
+            most[state["opens_alone"] & is_first & (state["block_step"] == 0)] = 1
+            is_target &= block.lists.count_before(is_target) < most[block.lists.owner]
+        return block.where(is_target)
+
+    def commit(self, targets: Positions, sampled: Sampled) -> Commits:
+        """See `Denoiser`."""
+        table = self._table
+        targets, sampled = self._without_failures(targets, sampled)
+        rows, state, cells = targets.rows, table.state.take(targets.rows), table.cells(targets)
+        is_open = table.status[cells] == OPEN
+        if is_open.all():
+            chosen = self._choose(state, targets, sampled)
+        else:
+            is_sure = sampled.confidence > state["edit_threshold"][targets.lists.owner]
+            chosen = is_sure & (sampled.token_ids != table.tokens[cells])
+            chosen[is_open] = self._choose(state, targets.where(is_open), sampled.take(is_open))
+        written, sampled, cells = targets.where(chosen), sampled.take(chosen), cells[chosen]
+        table.tokens[cells], table.status[cells] = sampled.token_ids, COMMITTED
+        table.state["num_open"][rows] -= targets.lists.count(chosen & is_open)
+        self._end_step(rows, was_full=state["num_open"] == 0, wrote=written.lists.lengths > 0)
+        return Commits(table.state.take(rows), written, sampled)
+
+    def replay(self, row: int, records: Sequence[StepRecord]) -> None:
+        """See `Denoiser`. All tokens are written at once, and only the last step is ended."""
+        table, rows = self._table, np.array([row])
+        state, cells = table.state[row], table.span(row)
+        answer = slice(cells.start + state["answer_start"], cells.start + state["answer_end"])
+        filled_at: dict[int, int] = {}  # the step that first wrote each offset
+        for step, record in enumerate(records):
+            for commit in record.commits:
+                filled_at.setdefault(commit.offset, step)
+        tokens = {c.offset: c.token_id for record in records for c in record.commits}
+        table.tokens[answer][list(tokens)] = list(tokens.values())
+        table.status[answer][list(tokens)] = COMMITTED
+
+        self._open_blocks(rows, state["answer_start"] + np.array([max(tokens)]))
+        first_offset, last_step = state["block_start"] - state["answer_start"], len(records) - 1
+        steps = [step for offset, step in filled_at.items() if offset >= first_offset]
+        state["step"], state["block_step"] = last_step, last_step - min(steps)
+        state["edit_passes"] = max(0, last_step - max(steps) - 1)
+        was_full, wrote = np.array([[last_step > max(steps)], [bool(records[-1].commits)]])
+        self._end_step(rows, was_full=was_full, wrote=wrote)
+
+    def _without_failures(self, targets: Positions, sampled: Sampled) -> tuple[Positions, Sampled]:
+        """Fail the sequences whose logits were NaN, and leave out all that have failed."""
+        table, is_nan = self._table, np.isnan(sampled.logprobs)
+        if is_nan.any():
+            dtype = self._model.dtype_name
+            cure = "check the weights" if dtype == "float32" else "try --dtype float32"
+            message = f"the model's logits are NaN with dtype {dtype}: {cure}"
+            for row in targets.rows[targets.lists.count(is_nan) > 0].tolist():
+                table.fail(row, GenerationError(message, cause="NaN logits"))
+        is_sound = table.state["ending"][targets.rows] != FAILED
+        if is_sound.all():
+            return targets, sampled
+        targets, items = targets.take(np.flatnonzero(is_sound))
+        return targets, sampled.take(items)
+
+    def _choose(self, state: np.ndarray, targets: Positions, sampled: Sampled) -> np.ndarray:
+        """Return which of some open positions to fill."""
+        lists, scores = targets.lists, sampled.scores.copy()
+        for number in state["random_order"].nonzero()[0].tolist():
+            key = random_key(int(state["key"][number]), int(state["step"][number]))
+            scores[lists.span(number)] = random_scores(key, lists.lengths[number])
+        is_deferred = state["defers_stops"][lists.owner] & self._model.is_stop[sampled.token_ids]
+        bounds = self._bounds(state)
+        chosen = rules.choose(state, lists, bounds, sampled.confidence, scores, is_deferred)
+        if state["has_grammar"].any():
+            self._hold_to_grammars(state, targets, sampled.token_ids, chosen)
+        return chosen
+
+    def _hold_to_grammars(
+        self, state: np.ndarray, targets: Positions, token_ids: np.ndarray, chosen: np.ndarray
+    ) -> None:
+        """The first token was drawn under the grammar's mask. The rest of the run is a draft."""
+        run_lengths = np.maximum(1, targets.lists.count_leading(chosen))
+        for number in state["has_grammar"].nonzero()[0].tolist():
+            row, span = int(targets.rows[number]), targets.lists.span(number)
+            choice, draft = self._table.choices[row], token_ids[span][: run_lengths[number]]
+            assert choice.grammar is not None
+            with self._table.failing_alone(row):
+                count = choice.grammar.count_valid(draft.tolist(), choice.spec.stop_ids)
+                chosen[span] = targets.lists.index[span] < max(1, count)
+
+    def _bounds(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the fewest and the most tokens that each sequence commits in this step."""
+        size, rule = state["block_end"] - state["block_start"], state["quota_rule"]
+        step = np.minimum(state["block_step"], size - 1)
+        due, quota = step + 1, np.ones_like(step)
+        if (scheduled := state["has_schedule"]).any():
+            cells, all_due = state["base"] + state["block_start"] + step, self._table.due
+            due = np.where(scheduled, all_due[cells], due)
+            quota = np.where(scheduled, due - all_due[cells - 1] * (step > 0), quota)
+        limit = np.where(rule == QUOTA_IS_EXACT, quota, state["num_open"])
+        if (is_cap := rule == QUOTA_IS_CAP).any():
+            limit = np.where(is_cap, np.maximum(1, due - (size - state["num_open"])), limit)
+            quota = np.where(is_cap, 1, quota)
+        return quota, np.minimum(limit, state["max_parallel"])
+
+    def _end_step(self, rows: np.ndarray, *, was_full: np.ndarray, wrote: np.ndarray) -> None:
+        """Count a step, move on from the blocks that it closed, and find what is now final."""
+        state = self._table.state
+        state["step"][rows] += 1
+        state["block_step"][rows] += 1
+        is_closed = state["num_open"][rows] == 0
+        if (edits := np.isfinite(state["edit_threshold"][rows])).any():
+            state["edit_passes"][rows] += was_full
+            is_tired = state["edit_passes"][rows] >= self._model.family.defaults.max_edit_passes
+            is_closed = np.where(edits, was_full & (~wrote | is_tired), is_closed)
+        closed = rows[is_closed]
+        while len(closed):  # again only past a block that is wholly pinned
+            is_last = state["block_end"][closed] == state["answer_end"][closed]
+            state["block_start"][closed[is_last]] = state["answer_end"][closed[is_last]]
+            closed = closed[~is_last]
+            self._open_blocks(closed, state["block_end"][closed])
+            closed = closed[state["num_open"][closed] == 0]
+        # A token that may still be edited is not final.
+        settled = np.where(edits, state["block_start"][rows], state["block_end"][rows])
+        is_running = state["ending"][rows] == RUNNING
+        finalise(self._model, self._table, rows[is_running], settled[is_running])
+
+    def _open_blocks(self, rows: np.ndarray, positions: np.ndarray) -> None:
+        table, state = self._table, self._table.state
+        starts, ends = block_at(state.take(rows), positions)
+        block = Positions.between(rows, starts, ends)
+        state["block_start"][rows], state["block_end"][rows] = starts, ends
+        state["num_open"][rows] = block.lists.count(table.status[table.cells(block)] == OPEN)
+        state["block_step"][rows] = state["edit_passes"][rows] = 0
+        scheduled = state.take(rows[is_scheduled := state["has_schedule"][rows]])
+        fields = scheduled[["base", "block_start", "block_end", "key"]].tolist()
+        for row, (base, start, end, key) in zip(rows[is_scheduled].tolist(), fields, strict=True):
+            canvas = table.choices[row].spec.canvas
+            table.due[base + start : base + end] = canvas.tokens_due(start, end, key)

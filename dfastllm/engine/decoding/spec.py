@@ -1,0 +1,49 @@
+"""A request, checked and resolved for one model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dfastllm.engine.decoding.canvas import Canvas
+from dfastllm.engine.decoding.config import DecodingConfig
+from dfastllm.engine.decoding.matchers import Matcher
+from dfastllm.engine.models.family import Attention
+from dfastllm.engine.models.model import Model
+from dfastllm.params import SamplingParams
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RequestSpec:
+    """What a request's choices share.
+
+    Attributes:
+        model: The model that runs it.
+        params: As submitted.
+        decoding: The mode, resolved.
+        canvas: The sequence and its blocks.
+        seed: The request's own, or one drawn for it.
+        stop_ids: Tokens that end a choice; under a grammar, only where the text is valid.
+        stop_strings: Text that ends a choice.
+        grammar: At its start; each choice forks it.
+    """
+
+    model: Model
+    params: SamplingParams
+    decoding: DecodingConfig
+    canvas: Canvas
+    seed: int
+    stop_ids: frozenset[int]
+    stop_strings: Sequence[str]
+    grammar: Matcher | None
+
+    @property
+    def shared_length(self) -> int:
+        """The leading positions that all choices share, and that other requests can."""
+        family, start = self.model.family, len(self.canvas.prompt_ids)
+        if family.attention is Attention.FULL or self.decoding.cache == "none":
+            return 0
+        return int(min(self.canvas.blocks.start(start), start - family.shift))
+
+    @property
+    def most_tokens(self) -> int:
+        """The room that it takes if every choice runs to `max_tokens`."""
+        return self.params.n * (self.canvas.total_length - self.shared_length) + self.shared_length

@@ -1,0 +1,173 @@
+"""Every running sequence's state, in arrays that a step reads and writes for the whole batch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from dfastllm.engine.decoding.choice import Choice, as_generation_error
+from dfastllm.engine.decoding.state import FAILED, STATE, SequenceState
+from dfastllm.engine.ragged import Ragged, ranges
+from dfastllm.errors import GenerationError
+
+NO_SLOT = -1
+
+
+class Positions(NamedTuple):
+    """A list of positions, in rising order, for each of some rows.
+
+    Attributes:
+        rows: The rows of the table.
+        lists: Which positions are whose.
+        values: The positions.
+    """
+
+    rows: np.ndarray
+    lists: Ragged
+    values: np.ndarray
+
+    @classmethod
+    def between(cls, rows: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> "Positions":
+        """Return a range of positions for each row."""
+        lists = Ragged(ends - starts)
+        return cls(rows, lists, starts[lists.owner] + lists.index)
+
+    @classmethod
+    def join(cls, parts: Sequence["Positions"]) -> "Positions":
+        """Return the rows of several, one after the other."""
+        if len(parts) == 1:
+            return parts[0]
+        columns = zip(*((p.rows, p.lists.lengths, p.values) for p in parts), strict=True)
+        rows, lengths, values = map(np.concatenate, columns)
+        return cls(rows, Ragged(lengths), values)
+
+    @property
+    def first(self) -> np.ndarray:
+        """Each row's first position."""
+        first: np.ndarray = self.values[self.lists.starts]
+        return first
+
+    @property
+    def last(self) -> np.ndarray:
+        """Each row's last position."""
+        last: np.ndarray = self.values[self.lists.starts + self.lists.lengths - 1]
+        return last
+
+    def where(self, flags: np.ndarray) -> "Positions":
+        """Keep some of the positions, and all the rows."""
+        return Positions(self.rows, Ragged(self.lists.count(flags)), self.values[flags])
+
+    def take(self, numbers: np.ndarray) -> tuple["Positions", np.ndarray]:
+        """Keep some of the lists. Also return the flat indices that their items had."""
+        lengths = self.lists.lengths[numbers]
+        items = ranges(self.lists.starts[numbers], lengths)
+        return Positions(self.rows[numbers], Ragged(lengths), self.values[items]), items
+
+
+class SequenceTable:
+    """A row of `state` for each sequence, and a cell in the flat arrays for each of its positions.
+
+    Position p of a row is in cell `state["base"][row] + p`. Adding a row may move the others'
+    cells and replace the arrays, so neither is kept across `add` or `clone`.
+
+    Attributes:
+        state: See `STATE`.
+        is_live: Which rows hold a sequence.
+        choices: The choice that each live row belongs to.
+        tokens: See `SequenceState`, as for `status` and `due`.
+        slots: Where the KV cache holds each position's keys and values.
+    """
+
+    def __init__(self) -> None:
+        self.state = np.zeros(0, STATE)
+        self.is_live = np.zeros(0, bool)
+        self.choices: dict[int, Choice] = {}
+        self.tokens: np.ndarray = np.zeros(0, np.int32)
+        self.due: np.ndarray = np.zeros(0, np.int32)
+        self.slots: np.ndarray = np.zeros(0, np.int32)
+        self.status: np.ndarray = np.zeros(0, np.int8)
+        self._free_rows: list[int] = []
+        self._num_cells = 0
+        self._sequence_ids = count()
+
+    def rows(self) -> np.ndarray:
+        """Return the live rows, in the order in which they were added."""
+        rows = self.is_live.nonzero()[0]
+        return rows[self.state["sequence_id"][rows].argsort(kind="stable")]
+
+    def cells(self, positions: Positions) -> np.ndarray:
+        """Return the cell of each position."""
+        bases = self.state["base"][positions.rows]
+        cells: np.ndarray = bases[positions.lists.owner] + positions.values
+        return cells
+
+    def span(self, row: int) -> slice:
+        """Return all the cells of one row."""
+        base = self.state["base"][row]
+        return slice(base, base + self.state["total_length"][row])
+
+    def add(self, choice: Choice, saved: SequenceState) -> int:
+        """Give a sequence a row, with no slots, and return it."""
+        if not self._free_rows:
+            self._add_rows()
+        if self._num_cells + len(saved.tokens) > len(self.tokens):
+            self._repack(len(saved.tokens))
+        row, cells = self._free_rows.pop(), slice(self._num_cells, self._num_cells + len(saved.due))
+        self.state[row], self.is_live[row], self.choices[row] = saved.row, True, choice
+        self.state["base"][row], self._num_cells = cells.start, cells.stop
+        self.state["sequence_id"][row] = next(self._sequence_ids)
+        self.tokens[cells], self.status[cells], self.due[cells] = saved[1:]
+        self.slots[cells] = NO_SLOT
+        return row
+
+    def clone(self, row: int) -> int:
+        """Add a copy of a row, with no slots, and return it."""
+        clone = self.add(self.choices[row], self.save(row))
+        self.state["sequence_id"][clone] = self.state["sequence_id"][row]
+        return clone
+
+    def save(self, row: int) -> SequenceState:
+        """Return a copy of a row's sequence, from which `add` carries on."""
+        cells = self.span(row)
+        arrays = (each[cells].copy() for each in (self.tokens, self.status, self.due))
+        return SequenceState(self.state[row].copy(), *arrays)
+
+    def remove(self, row: int) -> None:
+        """Free a row. A pass that is still running for it will commit nothing."""
+        self.state["ending"][row] = FAILED
+        self.is_live[row] = False
+        del self.choices[row]
+        self._free_rows.append(row)
+
+    def fail(self, row: int, error: GenerationError) -> None:
+        """End a row's sequence with an error, unless it has left."""
+        if self.is_live[row]:
+            self.state["ending"][row], self.choices[row].error = FAILED, error
+
+    @contextmanager
+    def failing_alone(self, row: int) -> Iterator[None]:
+        """Let an error in one sequence's own code, such as its grammar, end only that sequence."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(row, as_generation_error(error))
+
+    def _add_rows(self) -> None:
+        old, more = len(self.state), len(self.state) + 1
+        self.state = np.concatenate([self.state, np.zeros(more, STATE)], dtype=STATE)
+        self.is_live = np.concatenate([self.is_live, np.zeros(more, bool)])
+        self._free_rows += reversed(range(old, old + more))
+
+    def _repack(self, more: int) -> None:
+        """Move the live rows' cells together, into arrays with as much room again."""
+        rows = np.flatnonzero(self.is_live)
+        spans, lengths = [self.span(row) for row in rows.tolist()], self.state["total_length"][rows]
+        self._num_cells = int(lengths.sum())
+        spare = self._num_cells + 2 * more
+        self.tokens, self.status, self.due, self.slots = (
+            np.concatenate([*(old[span] for span in spans), np.zeros(spare, old.dtype)])
+            for old in (self.tokens, self.status, self.due, self.slots)
+        )
+        self.state["base"][rows] = lengths.cumsum() - lengths

@@ -1,0 +1,55 @@
+"""How large a batch and a pass are, on the device at hand."""
+
+import logging
+from dataclasses import dataclass
+
+from dfastllm.engine.kv.pool import bytes_per_token
+from dfastllm.engine.models.hardware import tokens_that_fit
+from dfastllm.engine.models.model import Model, kv_shapes
+from dfastllm.settings import DFastLLMConfig
+
+logger = logging.getLogger(__name__)
+
+_GPU_BATCH_SIZE = 256
+_CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 2048, 8192
+_FULL_BATCH_AT_LEAST = 8192  # so that one request can have many choices
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """How much an engine holds and does.
+
+    Attributes:
+        batch_size: Requests that run at once.
+        cache_tokens: Slots in the KV cache.
+        pass_tokens: Tokens fed to one pass.
+        idle_prompts: Finished prompts that are kept for prefix reuse.
+        drafts: Speculative steps for each sequence in a pass.
+    """
+
+    batch_size: int
+    cache_tokens: int
+    pass_tokens: int
+    idle_prompts: int = 0
+    drafts: int = 0
+
+
+def resolve_limits(model: Model, config: DFastLLMConfig) -> Limits:
+    """Fill in the limits that the settings leave to the device."""
+    batch_size, device = config.max_batch_size, model.device
+    if device.type == "cuda" and "max_batch_size" not in config.model_fields_set:
+        batch_size = _GPU_BATCH_SIZE
+    budget = config.max_tokens_per_batch
+    if budget is None:
+        slot_bytes = bytes_per_token(kv_shapes(model.module.config), model.dtype)
+        full_batch = max(batch_size * model.context_length, _FULL_BATCH_AT_LEAST)
+        budget = min(full_batch, tokens_that_fit(slot_bytes, device))
+        logger.info("A batch holds %d requests and %d tokens", batch_size, budget)
+    pass_tokens = _CPU_PASS_TOKENS if device.type == "cpu" else _ACCELERATOR_PASS_TOKENS
+    return Limits(
+        batch_size=batch_size,
+        cache_tokens=budget,
+        pass_tokens=config.max_tokens_per_pass or pass_tokens,
+        idle_prompts=batch_size if config.prefix_reuse else 0,
+        drafts=config.speculative_depth,
+    )

@@ -1,0 +1,91 @@
+"""From commits to text, stop strings, chunks and logs. No pass waits for any of it."""
+
+import time
+from collections.abc import Iterator
+from itertools import repeat
+
+import numpy as np
+
+from dfastllm.engine.decoding.choice import Choice, as_generation_error
+from dfastllm.engine.decoding.denoiser import Commits
+from dfastllm.engine.request import Request, Update
+from dfastllm.progress import Commit
+
+LOWEST_LOGPROB = -9999.0  # stands for minus infinity, which JSON cannot hold
+
+
+class OutputProcessor:
+    """Holds each pass's commits until there is time for them.
+
+    Attributes:
+        tokens_generated: Tokens whose text has been released.
+    """
+
+    def __init__(self, num_tokens: int) -> None:
+        self._num_tokens = num_tokens  # that the tokenizer has, which may be fewer than the logits
+        self.tokens_generated = 0
+        self._steps: list[tuple[Commits, dict[int, Choice], dict[int, Request], bool]] = []
+
+    def add(
+        self,
+        commits: Commits,
+        choices: dict[int, Choice],
+        requests: dict[int, Request],
+        *,
+        is_new_pass: bool,
+    ) -> None:
+        """Queue one step, with whose each row is now."""
+        self._steps.append((commits, choices.copy(), requests.copy(), is_new_pass))
+
+    def process(self) -> tuple[dict[Request, Update], dict[Choice, Request]]:
+        """Return an update for each request that has advanced, and the choices that have ended."""
+        updates: dict[Request, Update] = {}
+        ended: dict[Choice, Request] = {}
+        steps, self._steps, now = self._steps, [], time.monotonic()
+        for step, choices, requests, is_new_pass in steps:
+            start = step.state["answer_start"]
+            columns = step.state["final_end"] - start, step.state["block_end"] - start
+            for row, commits, num_final, block_end, ending in zip(
+                step.positions.rows.tolist(),
+                _commits_of_each(step, self._num_tokens),
+                *(column.tolist() for column in (*columns, step.state["ending"])),
+                strict=True,
+            ):
+                choice, request = choices[row], requests[row]
+                if choice.finish_reason or choice.error:  # it went on for a step past its end
+                    continue
+                if (update := updates.get(request)) is None:
+                    update = updates[request] = Update(request, [], [])
+                    request.first_commit_at = request.first_commit_at or now
+                choice.passes += is_new_pass
+                try:
+                    update.records.append(record := choice.apply(commits, num_final, ending))
+                    self.tokens_generated += len(record.token_ids)
+                    if request.stream:
+                        update.deltas.append(choice.delta(record, block_end))
+                except Exception as error:
+                    choice.error = as_generation_error(error)
+                if choice.finish_reason or choice.error:
+                    ended[choice] = request
+        return updates, ended
+
+
+def _commits_of_each(step: Commits, size: int) -> Iterator[tuple[Commit, ...]]:
+    lists, sampled = step.positions.lists, step.sampled
+    offsets = step.positions.values - step.state["answer_start"][lists.owner]
+    columns = offsets, sampled.token_ids, np.maximum(sampled.logprobs, LOWEST_LOGPROB)
+    fields = zip(*(column.tolist() for column in columns), _alternatives(step, size), strict=False)
+    commits = tuple(map(Commit._make, fields))
+    ends = (lists.starts + lists.lengths).tolist()
+    return (commits[start:end] for start, end in zip(lists.starts.tolist(), ends, strict=True))
+
+
+def _alternatives(step: Commits, size: int) -> Iterator[tuple[tuple[int, float], ...]]:
+    """Yield the likeliest tokens at each commit, as many as its request asks for."""
+    counts = step.state["sampling"]["num_top"][step.positions.lists.owner]
+    if not counts.any():
+        return repeat(())
+    return (
+        tuple((int(t), value) for t, value in pairs[:count] if value > LOWEST_LOGPROB and t < size)
+        for count, pairs in zip(counts.tolist(), step.sampled.top.mT.tolist(), strict=True)
+    )

@@ -1,0 +1,38 @@
+"""The device's side of a step. It sees arrays, and never a request."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.runner.forward_batch import ForwardBatch, Sampled
+from dfastllm.engine.runner.sampler import Sampler, fetch
+
+
+class Executor:
+    """Owns the model's device, and the memory for keys and values there.
+
+    Attributes:
+        is_async: Whether `launch` returns while the device works, so that the host is free.
+    """
+
+    def __init__(self, model: Model, num_slots: int) -> None:
+        self.is_async = model.device.type != "cpu"
+        self._model = model
+        self._pool = model.new_pool(num_slots)
+        self._sampler = Sampler(model)
+
+    @torch.inference_mode()
+    def launch(self, batch: ForwardBatch) -> Callable[[], Sampled]:
+        """Start a pass, and return a function that waits for its result.
+
+        A pass writes only `batch.slots`, and writes each before it reads it. So if either call
+        raises, the same positions can be fed again.
+        """
+        # The current GPU belongs to the thread, and compiled graphs and pinned memory use it.
+        with torch.accelerator.device_index(self._model.device.index):
+            hidden = self._model.hidden_states(
+                batch.token_ids, batch.slots, batch.attention, batch.read_rows, self._pool
+            )
+            return partial(fetch, self._sampler.sample(hidden, batch.sampling))

@@ -1,0 +1,121 @@
+"""What a device is given for one pass, and what it gives back: plain arrays, and no request."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dfastllm.engine.decoding.config import DecodingConfig
+from dfastllm.engine.kernels.metadata import AttentionMetadata
+from dfastllm.params import SamplingParams
+
+_GREEDY_BELOW = 1e-5
+BY_CONFIDENCE, BY_ENTROPY, BY_MARGIN = range(3)
+_SCORES = {"entropy": BY_ENTROPY, "topk_margin": BY_MARGIN}
+
+SAMPLING_SETTINGS = np.dtype(
+    [
+        ("temperature", np.float32),  # 0 is greedy
+        ("top_p", np.float32),  # infinite if it is off
+        ("top_k", np.int64),  # 0 if it is off
+        ("num_top", np.int8),  # how many alternatives are returned
+        ("score", np.int8),  # what ranks the positions
+        ("tempered", bool),
+        ("nucleus_first", bool),
+    ],
+    align=True,
+)
+
+
+def sampling_settings(params: SamplingParams, decoding: DecodingConfig) -> tuple[float, ...]:
+    """Return a request's item of `SAMPLING_SETTINGS`."""
+    return (
+        params.temperature if params.temperature >= _GREEDY_BELOW else 0,
+        params.top_p if params.top_p < 1 else math.inf,
+        max(0, params.top_k),
+        params.logprobs or 0,
+        _SCORES.get(decoding.order, BY_CONFIDENCE),
+        decoding.tempered,
+        decoding.defaults.nucleus_first,
+    )
+
+
+class Penalties(NamedTuple):
+    """Tokens whose logits are lowered. The rows of one sequence share its entries.
+
+    Attributes:
+        starts: For each row, its first entry.
+        counts: For each row, its number of entries.
+        token_ids: For each entry, the token.
+        factors: For each entry, the repetition penalty.
+        costs: For each entry, what the presence and frequency penalties subtract.
+    """
+
+    starts: np.ndarray
+    counts: np.ndarray
+    token_ids: np.ndarray
+    factors: np.ndarray
+    costs: np.ndarray
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingBatch:
+    """How to sample each of the rows that are read.
+
+    Attributes:
+        settings: [rows] of `SAMPLING_SETTINGS`.
+        keys: [rows]. Each seeds its row's draw.
+        bans_stops: [rows]. Whether no stop token may be drawn.
+        constrained: The rows that are under a grammar, in order.
+        allowed: [constrained, vocab]. The tokens that it allows there.
+        penalties: None if no row has any.
+    """
+
+    settings: np.ndarray
+    keys: np.ndarray
+    bans_stops: np.ndarray
+    constrained: np.ndarray
+    allowed: np.ndarray
+    penalties: Penalties | None
+
+
+@dataclass(frozen=True, slots=True)
+class ForwardBatch:
+    """All the sequences of a pass, packed into one row of tokens.
+
+    Attributes:
+        token_ids: [tokens].
+        slots: [tokens]. Where each one's keys and values are written.
+        attention: Each token's position, and the keys that it sees.
+        read_rows: [rows]. The tokens whose output goes to the head.
+        sampling: For those rows.
+    """
+
+    token_ids: np.ndarray
+    slots: np.ndarray
+    attention: AttentionMetadata
+    read_rows: np.ndarray
+    sampling: SamplingBatch
+
+
+class Sampled(NamedTuple):
+    """A candidate for each row that was read.
+
+    Attributes:
+        token_ids: The sampled tokens.
+        logprobs: Their log-probabilities; NaN where the logits were broken.
+        confidence: Their probabilities, as the commit rules measure them.
+        scores: What ranks them for committing.
+        top: [rows, 2, k]: the likeliest tokens and their log-probabilities.
+    """
+
+    token_ids: np.ndarray
+    logprobs: np.ndarray
+    confidence: np.ndarray
+    scores: np.ndarray
+    top: np.ndarray
+
+    def take(self, rows: np.ndarray | slice) -> "Sampled":
+        """Return some of the rows."""
+        return Sampled(*(column[rows] for column in self))

@@ -1,0 +1,120 @@
+"""From the sequence table to a `ForwardBatch`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dfastllm.engine.decoding.canvas import OPEN, BlockMask
+from dfastllm.engine.decoding.endings import is_stop
+from dfastllm.engine.decoding.table import Positions, SequenceTable
+from dfastllm.engine.kernels.metadata import AttentionMetadata
+from dfastllm.engine.models.family import Attention
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.runner.draws import random_key
+from dfastllm.engine.runner.forward_batch import ForwardBatch, Penalties, SamplingBatch
+
+
+class PassPlan(NamedTuple):
+    """What a pass does, in positions.
+
+    Attributes:
+        fed: What each sequence feeds.
+        targets: What is predicted. A sequence that feeds only a chunk of its prompt has none.
+        sources: For each row of `targets`, the list in `fed` that it is read from. The forks of
+            a request all read their leader's.
+    """
+
+    fed: Positions
+    targets: Positions
+    sources: np.ndarray
+
+    @classmethod
+    def join(cls, plans: Sequence["PassPlan"]) -> "PassPlan":
+        """Return one pass that does the work of several."""
+        firsts = np.cumsum([0, *(len(plan.fed.rows) for plan in plans[:-1])])
+        return cls(
+            Positions.join([plan.fed for plan in plans]),
+            Positions.join([plan.targets for plan in plans]),
+            np.concatenate([p.sources + first for p, first in zip(plans, firsts, strict=True)]),
+        )
+
+
+def build_batch(model: Model, table: SequenceTable, plan: PassPlan) -> ForwardBatch:
+    """Return a plan as arrays. Every position that it feeds or sees must have its slot."""
+    fed, targets, sources = plan
+    state, owner, cells = table.state, fed.lists.owner, table.cells(fed)
+    if model.family.attention is Attention.FULL:
+        key_lengths = state["total_length"][fed.rows]
+        key_ends = key_lengths[owner]
+    else:
+        key_lengths, rows = fed.last + 1, fed.rows[owner]
+        blocks = BlockMask(state["block_size"][rows], state["block_offset"][rows])
+        key_ends = np.minimum(blocks.end(fed.values), key_lengths[owner])
+    spans = zip(state["base"][fed.rows].tolist(), key_lengths.tolist(), strict=True)
+    key_slots = np.concatenate([table.slots[base : base + length] for base, length in spans])
+    wanted = (sources[targets.lists.owner] << 32) + targets.values - model.family.shift
+    return ForwardBatch(
+        token_ids=table.tokens[cells],
+        slots=table.slots[cells],
+        attention=AttentionMetadata(fed.lists, fed.values, key_ends, key_lengths, key_slots),
+        read_rows=np.searchsorted((owner << 32) + fed.values, wanted),
+        sampling=_sampling_batch(model, table, targets),
+    )
+
+
+def _sampling_batch(model: Model, table: SequenceTable, targets: Positions) -> SamplingBatch:
+    state, owner = table.state.take(targets.rows), targets.lists.owner
+    offsets = targets.values - state["answer_start"][owner]
+    step_keys, is_drawn = np.zeros(len(state), np.int64), state["sampling"]["temperature"] > 0
+    seeds = (state[name][is_drawn].tolist() for name in ("key", "step"))
+    step_keys[is_drawn] = list(map(random_key, *seeds))
+
+    constrained = state["has_grammar"].nonzero()[0]
+    allowed = np.ones((len(constrained), model.vocab_size), bool)
+    for mask, row in zip(allowed, targets.rows[constrained].tolist(), strict=True):
+        choice = table.choices[row]
+        assert choice.grammar is not None
+        with table.failing_alone(row):
+            mask[:] = choice.grammar.allowed(choice.spec.stop_ids)
+    return SamplingBatch(
+        settings=state["sampling"].take(owner),
+        keys=step_keys[owner] ^ offsets,
+        bans_stops=state["guards_start"][owner] & (offsets == 0),
+        constrained=targets.lists.starts[constrained],
+        allowed=allowed,
+        penalties=_penalties(model, table, targets, state),
+    )
+
+
+def _penalties(
+    model: Model, table: SequenceTable, targets: Positions, state: np.ndarray
+) -> Penalties | None:
+    repeats = state["repetition_penalty"] != 1
+    is_penalised = repeats | (state["presence_penalty"] != 0) | (state["frequency_penalty"] != 0)
+    if not is_penalised.any():
+        return None
+    starts = np.where(repeats, 0, state["answer_start"])
+    seen = Positions.between(
+        targets.rows, starts, np.where(is_penalised, state["block_end"], starts)
+    )
+    owner, cells = seen.lists.owner, table.cells(seen)
+    tokens, in_prompt = table.tokens[cells], seen.values < state["answer_start"][owner]
+    # A diffusion model pads with stop tokens; counting those would forbid it to stop.
+    is_counted = ~in_prompt & (table.status[cells] != OPEN) & ~is_stop(model, table, seen, tokens)
+    # One sort groups each sequence's tokens. The last bit says whether an occurrence counts.
+    keys = np.sort((owner << 32 | tokens << 1 | is_counted)[is_counted | in_prompt])
+    if not len(keys):
+        return None
+    firsts = np.flatnonzero(np.diff(keys >> 1, prepend=-1))
+    counts, keys = np.add.reduceat(keys & 1, firsts), keys[firsts]
+    owner = keys >> 32
+    num_entries = np.bincount(owner, minlength=len(state))
+    return Penalties(
+        starts=(num_entries.cumsum() - num_entries)[targets.lists.owner],
+        counts=num_entries[targets.lists.owner],
+        token_ids=(keys & (2**32 - 1)) >> 1,
+        factors=state["repetition_penalty"][owner],
+        costs=state["frequency_penalty"][owner] * counts
+        + state["presence_penalty"][owner] * (counts > 0),
+    )

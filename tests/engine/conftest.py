@@ -1,0 +1,21 @@
+import pytest
+
+from tests.support.checkpoints import copy_checkpoint, random_checkpoint
+
+
+@pytest.fixture(scope="session")
+def models(engines, tmp_path_factory):
+    """A model of each attention pattern. The random ones make any wrong key change a token."""
+    folder = tmp_path_factory.mktemp("models")
+    for name, base, model_type, architecture in [
+        ("causal", "qwen2", "qwen2", "Qwen2ForCausalLM"),
+        ("shifted", "qwen2", "Fast_dLLM_Qwen", "Fast_dLLM_QwenForCausalLM"),
+        ("bd3lm", "llama", "a2d-llama", "A2DLlamaLMHeadModel"),
+    ]:
+        stored = {"model_type": model_type, "architectures": [architecture]}
+        stored |= {"bd_size": 8} if name == "shifted" else {}
+        random_checkpoint(folder / name, base, {"max_position_embeddings": 256}, stored)
+    copy_checkpoint("tiny-llada2-moe", folder / "LLaDA2.1")
+    return lambda name: (
+        engines(name if name.startswith(("tiny", "recorded")) else str(folder / name))._core.model
+    )
