@@ -85,9 +85,8 @@ def against_release(
     with ExitStack() as stack:
         trees = release_tree(folder), CHECKOUT
         engines = [stack.enter_context(engine_of(t, settings, stubbed=stubbed)) for t in trees]
-        costs = [
-            [run(*batch) for run in engines] for batch in (make_batch() for _ in range(rounds))
-        ]
+        batches = [make_batch() for _ in range(1 + rounds)]
+        _warm_up, *costs = [[run(*batch) for run in engines] for batch in batches]
     old, new = (
         Cost(*map(statistics.median, zip(*column, strict=True)))
         for column in zip(*costs, strict=True)

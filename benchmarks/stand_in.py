@@ -71,7 +71,7 @@ class _Memory:
 
     tokens_promised = 0
 
-    def tokens_promised_to(self, requests: Iterable[Request]) -> int:
+    def tokens_needed_with(self, request: Request, others: Iterable[Request]) -> int:
         return 0
 
     def tokens_needed(self, request: Request) -> int:

@@ -87,9 +87,12 @@ def shared_batch(bench: Bench) -> Rows:
 
 
 def long_contexts(bench: Bench) -> Rows:
-    """SmolLM2 decoding behind long prompts that share nothing, where gathering keys costs most."""
+    """SmolLM2 decoding behind long prompts that share nothing, where gathering keys costs most.
+
+    The first round, which does not count, leaves the prompts in the prefix cache.
+    """
     settings = bench.settings | {"model": checkpoints.SMOLLM2}
-    prompts, params = [random_ids(1500) for _ in range(4)], [greedy(max_tokens=96)] * 4
-    old, new = against_release(bench.folder, bench.rounds + 1, settings, lambda: (prompts, params))
+    prompts, params = [random_ids(1500) for _ in range(4)], [greedy(max_tokens=48)] * 4
+    old, new = against_release(bench.folder, bench.rounds, settings, lambda: (prompts, params))
     details = f"{old.seconds:.2f} s, {new.seconds:.2f} s"
     yield "Decoding behind 1,500 tokens: 0.1", f"{old.seconds / new.seconds:.2f}x", details

@@ -55,6 +55,7 @@ class _Failure:
 
     cause: str
     is_out_of_memory: bool
+    num_tokens: int
 
 
 class EngineCore:
@@ -70,8 +71,8 @@ class EngineCore:
             self._cache, limits.batch_size, limits.cache_tokens, config.starvation_seconds
         )
         self._outputs = OutputProcessor(model.tokenizer.size)
-        self._ended: dict[Request, Update] = {}  # and not yet reported
-        self._is_budget_explained = False
+        self._updates: dict[Request, Update] = {}  # not yet reported
+        self._most_pass_tokens = limits.pass_tokens
         self._completed = self._aborted = self._failed = self._clean_steps = 0
 
     @classmethod
@@ -93,7 +94,7 @@ class EngineCore:
     @property
     def has_work(self) -> bool:
         """Whether any request is waiting or running, or has yet to be reported as ended."""
-        return bool(self.scheduler.running or self.scheduler.num_waiting or self._ended)
+        return bool(self.scheduler.running or self.scheduler.num_waiting or self._updates)
 
     def add(self, request: Request) -> None:
         """Put a request in line."""
@@ -116,27 +117,28 @@ class EngineCore:
         updates: list[Update] = []
         scheduler, passes = self.scheduler, self._runner.forward_passes
         scheduler.admit()
-        budget = scheduler.max_tokens
-        self._run(list(scheduler.running), deliver or updates.extend)
-        self._review_budget(budget)
+        self._run_batch(deliver or updates.extend)
+        scheduler.publish_room()
         will_overlap = self._runner.executor.is_async and self._runner.forward_passes > passes
-        if not (will_overlap and self.has_work) or self._ended or scheduler.has_evicted:
+        if not (will_overlap and self.has_work) or self._updates or scheduler.has_evicted:
             updates += self._take_updates()
         return updates
 
     def abort(self, requests: Iterable[Request]) -> list[Update]:
         """End requests with what they have so far, unless they have left the engine."""
-        updates = self._take_updates()
+        self._process_outputs()
         for request in requests:
             if self.scheduler.remove(request):
                 self._aborted += 1
-                self._ended[request] = Update(request, outcome=request.output())
-        return updates + self._take_updates()
+                self._update_of(request).outcome = request.output()
+        self.scheduler.publish_room()
+        return self._take_updates()
 
     def evict(self, requests: Iterable[Request]) -> list[Update]:
         """Give requests back unfinished, unless they have left the engine."""
         for request in requests:
             self.scheduler.evict(request)
+        self.scheduler.publish_room()
         return self._take_updates()
 
     def stats(self) -> EngineStats:
@@ -154,41 +156,49 @@ class EngineCore:
             forward_passes=self._runner.forward_passes,
         )
 
-    def _run(self, requests: list[Request], deliver: Deliver) -> None:
-        """Run the requests in one pass; in halves if that fails or, after an OOM, is too large."""
-        scheduler = self.scheduler
-        if not requests:
-            return
-        tokens = self._cache.tokens_promised * len(requests) // len(scheduler.running)
-        is_cut = scheduler.max_tokens < self._cache.allocator.capacity
-        if len(requests) == 1 or not (is_cut and tokens > scheduler.max_tokens):
-            if (failure := self._try_pass(requests, deliver)) is None:
-                return
-            logger.warning("A pass over %d requests failed: %s", len(requests), failure.cause)
-            if len(requests) == 1:
-                self._run_trial()  # a broken device must stop the engine, not fail every request
+    def _run_batch(self, deliver: Deliver) -> None:
+        """Run everything. A cut in `pass_tokens` heals slowly, unless one request explains it."""
+        runner, before = self._runner, self._runner.pass_tokens
+        if not self._run(list(self.scheduler.running), deliver):
+            runner.pass_tokens = before
+        if runner.pass_tokens < before:
+            logger.warning("A pass now feeds at most %d tokens", runner.pass_tokens)
+            self._clean_steps = 0
+        self._clean_steps += 1
+        if self._clean_steps % _STEPS_TO_REGROW == 0:
+            runner.pass_tokens = min(self._most_pass_tokens, runner.pass_tokens * 5 // 4 + 1)
+
+    def _run(self, requests: list[Request], deliver: Deliver) -> bool:
+        """Run requests in one pass, or in halves if that fails. Return whether none broke it."""
+        running = self.scheduler.running
+        if not requests or (failure := self._try_pass(requests, deliver)) is None:
+            return True
+        logger.warning("A pass over %d requests failed: %s", len(requests), failure.cause)
+        if len(requests) == 1:
+            self._run_trial()  # a broken device must stop the engine, not fail every request
+            if requests[0] in running:
                 error = GenerationError(f"the model failed: {failure.cause}", cause=failure.cause)
-                if requests[0] in scheduler.running:
-                    self._end(requests[0], error).broke_step = True
-                self._is_budget_explained = True
-                return
-            if failure.is_out_of_memory:
-                scheduler.max_tokens = min(scheduler.max_tokens, tokens * 3 // 4)
-        for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
-            self._run([request for request in half if request in scheduler.running], deliver)
+                self._end(requests[0], error).broke_step = True
+            return False
+        if failure.is_out_of_memory:  # the cache is reserved, so it is the pass that is too large
+            smaller = max(1, failure.num_tokens * 3 // 4)
+            self._runner.pass_tokens = min(self._runner.pass_tokens, smaller)
+        halves = requests[: len(requests) // 2], requests[len(requests) // 2 :]
+        results = [self._run([r for r in half if r in running], deliver) for half in halves]
+        return all(results)
 
     def _try_pass(self, requests: list[Request], deliver: Deliver) -> _Failure | None:
         runner, plan = self._runner, self._plan(requests)
         if not len(plan.fed.rows):  # they all wait for another's prefill
             return None
         if not runner.executor.is_async and (updates := self._take_updates()):
-            deliver(updates)
-        wait = self._attempt(lambda: runner.launch(plan))
+            deliver(updates)  # evictions, which need not wait for the pass
+        wait = self._attempt(lambda: runner.launch(plan), plan)
         if isinstance(wait, _Failure):
             return wait
         if runner.executor.is_async and (updates := self._take_updates()):
             deliver(updates)
-        if isinstance(sampled := self._attempt(wait), _Failure):
+        if isinstance(sampled := self._attempt(wait, plan), _Failure):
             return sampled
         for number, step in enumerate(runner.commit(plan, sampled)):
             self._outputs.add(
@@ -209,12 +219,12 @@ class EngineCore:
             self.scheduler.make_room()
         return plan
 
-    def _attempt(self, work: Callable[[], T]) -> T | _Failure:
+    def _attempt(self, work: Callable[[], T], plan: PassPlan) -> T | _Failure:
         try:
             return work()
         except Exception as error:
-            self._runner.give_up()
-            return _Failure(describe(error), is_out_of_memory(error))
+            self._runner.drop_drafts()
+            return _Failure(describe(error), is_out_of_memory(error), len(plan.fed.values))
 
     def _retire(self) -> None:
         """Free the room of the sequences that need no more passes. Their text follows later."""
@@ -230,22 +240,24 @@ class EngineCore:
             if all(choice.row is None for choice in request.choices):
                 self.scheduler.remove(request)
 
-    def _take_updates(self) -> list[Update]:
-        """Turn the commits so far into updates, and add the requests that have left."""
-        updates, ended = self._outputs.process()
-        for choice, request in ended.items():
+    def _process_outputs(self) -> None:
+        """Turn the commits so far into updates, and end what their text has ended."""
+        for choice, request in self._outputs.process(self._updates).items():
             if choice.row is not None and not choice.error:  # at a stop string
                 self._cache.finish(choice.row)
-            if request not in self._ended and (choice.error or not request.open_choices()):
+            is_over = choice.error or not request.open_choices()
+            if is_over and self._updates[request].outcome is None:
                 self._end(request, choice.error)
+
+    def _take_updates(self) -> list[Update]:
+        self._process_outputs()
         for request in self.scheduler.take_evicted():
-            updates.setdefault(request, Update(request)).evicted = True
-        for request, last in self._ended.items():
-            update = updates.setdefault(request, last)
-            update.outcome, update.broke_step = last.outcome, last.broke_step
-        self._ended = {}
-        self.scheduler.note_room()
+            self._update_of(request).evicted = True
+        updates, self._updates = self._updates, {}
         return list(updates.values())
+
+    def _update_of(self, request: Request) -> Update:
+        return self._updates.setdefault(request, Update(request))
 
     def _end(self, request: Request, error: GenerationError | None = None) -> Update:
         self.scheduler.remove(request)
@@ -253,21 +265,9 @@ class EngineCore:
             error.request_id, error.prompt = request.request_id, request.prompt
         self._failed += error is not None
         self._completed += error is None
-        update = self._ended[request] = Update(request, outcome=error or request.output())
+        update = self._update_of(request)
+        update.outcome = error or request.output()
         return update
-
-    def _review_budget(self, before: int) -> None:
-        """Undo a cut that one request alone explains, and let any other cut heal slowly."""
-        scheduler = self.scheduler
-        if self._is_budget_explained:
-            scheduler.max_tokens, self._is_budget_explained = before, False
-        if scheduler.max_tokens < before:
-            logger.warning("The token budget is now %d", scheduler.max_tokens)
-            self._clean_steps = 0
-        self._clean_steps += 1
-        if self._clean_steps % _STEPS_TO_REGROW == 0:
-            full = self._cache.allocator.capacity
-            scheduler.max_tokens = min(full, scheduler.max_tokens * 5 // 4 + 1)
 
     def _run_trial(self) -> None:
         """Run a small pass that is known to be valid, outside the batch and its counters."""

@@ -37,9 +37,8 @@ class OutputProcessor:
         """Queue one step, with whose each row is now."""
         self._steps.append((commits, choices.copy(), requests.copy(), is_new_pass))
 
-    def process(self) -> tuple[dict[Request, Update], dict[Choice, Request]]:
-        """Return an update for each request that has advanced, and the choices that have ended."""
-        updates: dict[Request, Update] = {}
+    def process(self, updates: dict[Request, Update]) -> dict[Choice, Request]:
+        """Add to the update of each request that has advanced. Return the choices that ended."""
         ended: dict[Choice, Request] = {}
         steps, self._steps, now = self._steps, [], time.monotonic()
         for step, choices, requests, is_new_pass in steps:
@@ -67,7 +66,7 @@ class OutputProcessor:
                     choice.error = as_generation_error(error)
                 if choice.finish_reason or choice.error:
                     ended[choice] = request
-        return updates, ended
+        return ended
 
 
 def _commits_of_each(step: Commits, size: int) -> Iterator[tuple[Commit, ...]]:

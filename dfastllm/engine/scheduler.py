@@ -42,11 +42,11 @@ class Memory(Protocol[R]):
     def tokens_promised(self) -> int:
         """The room that running requests hold, or will probably grow into."""
 
-    def tokens_promised_to(self, requests: Iterable[R]) -> int:
-        """Return what that would be if only these were running."""
-
     def tokens_needed(self, request: R) -> int:
         """Return what admitting a request would add to it."""
+
+    def tokens_needed_with(self, request: R, others: Iterable[R]) -> int:
+        """Return what it would be if only the request and some running `others` ran."""
 
     def allocate(self, request: R) -> None:
         """Give a request its room."""
@@ -117,10 +117,10 @@ class Scheduler(Generic[R]):
     that has waited `starvation_seconds` gets the next place, and no newcomer can take that.
 
     Attributes:
-        max_tokens: The token budget. It may be lowered; a lone request can then exceed it.
+        max_tokens: The token budget.
         max_waiting: If tokens are short, the waiting requests beyond so many are evicted.
         blocked_priority: The priority that is waiting for tokens, if one is.
-        tokens_promised: The memory's, as of the last admission, for other threads to read.
+        tokens_promised: The memory's, as of the last `publish_room`, for other threads to read.
         mean_tokens: What recent requests needed when they were admitted.
     """
 
@@ -207,20 +207,21 @@ class Scheduler(Generic[R]):
     def admit(self) -> None:
         """Start whatever may start now, and evict what must give way."""
         may_fill = self._serve_starved()  # if not, free room is being saved for a starved priority
-        for line in self._lines:
+        for priority, line in enumerate(self._lines):
+            if any(request.priority <= priority for request in self._evicted):
+                break  # it will be back, at the head of its line
             while line:
                 if may_fill:
                     self._fill_from(line)
                 if not (line and self._preempt_for(next(iter(line)))):
                     break
                 self._start_oldest(line)
-            # The room that is free, or frees up next, is not for a less urgent request.
-            if line or self._evicted:
-                break
+            if line:
+                break  # the room that frees up next is not for a less urgent request
         self._review_waiting()
 
-    def note_room(self) -> None:
-        """Bring `tokens_promised` up to date."""
+    def publish_room(self) -> None:
+        """Copy the memory's `tokens_promised` to where other threads read it."""
         self.tokens_promised = self._memory.tokens_promised
 
     def _review_waiting(self) -> None:
@@ -231,7 +232,7 @@ class Scheduler(Generic[R]):
             in_order = (request for line in self._lines for request in line if not request.starved)
             for request in list(islice(in_order, self.max_waiting, None)):
                 self.evict(request)
-        self.note_room()
+        self.publish_room()
 
     def _serve_starved(self) -> bool:
         """Give each starved priority a place, and return whether all of them got one."""
@@ -255,19 +256,16 @@ class Scheduler(Generic[R]):
         weaker = [r for r in self.running if r.priority > urgent.priority and not r.starved]
         if not weaker or self._fits(urgent):
             return False
-        if staying := self.running.keys() - weaker:
-            tokens = self._memory.tokens_promised_to(staying) + self._memory.tokens_needed(urgent)
-            if tokens > self.max_tokens:
-                return False
+        if self._memory.tokens_needed_with(urgent, self.running.keys() - weaker) > self.max_tokens:
+            return False
         weaker.sort(key=lambda request: request.priority)
         while weaker and not self._fits(urgent):
             self.evict(weaker.pop())
         return True
 
     def _fits(self, request: R) -> bool:
-        if len(self.running) >= self.max_batch_size:
-            return False
-        return not self.running or self._memory.tokens_needed(request) <= self._free_tokens()
+        has_place = len(self.running) < self.max_batch_size
+        return has_place and self._memory.tokens_needed(request) <= self._free_tokens()
 
     def _free_tokens(self) -> int:
         return self.max_tokens - self._memory.tokens_promised
@@ -275,7 +273,7 @@ class Scheduler(Generic[R]):
     def _fill_from(self, line: OrderedDict[R, int]) -> None:
         while line and len(self.running) < self.max_batch_size:
             is_overdue = next(iter(line.values())) >= self.max_batch_size
-            # The oldest also starts alone, over a budget that has been lowered.
+            # The oldest may need little now, however large its `max_tokens`.
             if (is_overdue or not self._start_smallest(line)) and not self._start_oldest(line):
                 return
 

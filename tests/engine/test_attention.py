@@ -75,7 +75,9 @@ def test_a_shared_prefix_is_read_once(monkeypatch):
     metadata = metadata_of([(([100, 101, 102, 103], 104, BlockMask(4)), 0, 100)] * 8)
     real, keys_read = batched._attend, []
     monkeypatch.setattr(
-        batched, "_attend", lambda q, k, *a, **o: keys_read.append(len(k)) or real(q, k, *a, **o)
+        batched,
+        "_attend",
+        lambda q, k, *a, **o: keys_read.append(k[:, 0, :, 0].numel()) or real(q, k, *a, **o),
     )
     cache = torch.zeros(NUM_SLOTS, 2, 2, 4)
     batched.BatchedAttention(metadata, CPU)(torch.zeros(32, 2, 4), cache, None, None)

@@ -210,7 +210,7 @@ def test_nan_logits_fail_only_their_own_request():
     assert (bad.prompt, good.outputs[0].text) == ("~", "123")
 
 
-def test_running_out_of_memory_splits_the_batch_and_lowers_the_budget(monkeypatch):
+def test_running_out_of_memory_splits_the_batch_and_makes_passes_smaller(monkeypatch):
     real_run, failures = Executor.launch, []
 
     def run(self, batch):
@@ -223,14 +223,14 @@ def test_running_out_of_memory_splits_the_batch_and_lowers_the_budget(monkeypatc
     with fresh() as engine:
         params = slow(16, ignore_eos=False)
         outputs = engine.generate_batch([chat(f"copy {n}") for n in range(1000, 1060)], params)
-        assert engine._core.scheduler.max_tokens < 6 * (13 + 16)
+        assert engine._core._runner.pass_tokens < 6 * (13 + 16)
     assert [output.outputs[0].text for output in outputs] == [str(n) for n in range(1000, 1060)]
     assert len(failures) < 10
 
 
 @pytest.mark.parametrize("lasts", [True, False])
-def test_the_budget_recovers_from_one_huge_request_or_passing_pressure(llada, monkeypatch, lasts):
-    core, real_run = core_on(llada._core.model, max_tokens_per_batch=200), Executor.launch
+def test_passes_grow_again_after_one_huge_request_or_passing_pressure(llada, monkeypatch, lasts):
+    core, real_run = core_on(llada._core.model, max_tokens_per_pass=200), Executor.launch
 
     def run(self, batch):
         is_huge = batch.attention.key_lengths.max() > 50
@@ -242,10 +242,10 @@ def test_the_budget_recovers_from_one_huge_request_or_passing_pressure(llada, mo
     for length in (60, 5, 5, 5):
         add(core, [5] * length, slow(1))
     assert sum(isinstance(update.outcome, GenerationError) for update in core.step()) == lasts
-    assert (core.scheduler.max_tokens == 200) == lasts
+    assert (core._runner.pass_tokens == 200) == lasts
     for _ in range(1000):
         core.step()
-    assert core.scheduler.max_tokens == 200
+    assert core._runner.pass_tokens == 200
 
 
 def test_a_broken_model_puts_the_engine_in_its_error_state(monkeypatch):

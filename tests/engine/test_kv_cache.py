@@ -25,6 +25,7 @@ from tests.support.cores import (
     step,
     tokens_of,
 )
+from tests.support.tiny import greedy
 
 GROWING = ["causal", "shifted", "bd3lm", "LLaDA2.1"]
 
@@ -157,8 +158,8 @@ def test_no_slot_has_two_writers_every_key_is_right_and_nothing_leaks(
 def only_expected_failures(attempt):
     """The engine survives any error in a pass, which would hide the model's assertions."""
 
-    def checked(work):
-        result = attempt(work)
+    def checked(*arguments):
+        result = attempt(*arguments)
         assert "between two layers" in getattr(result, "cause", "between two layers")
         return result
 
@@ -218,6 +219,36 @@ def test_when_room_runs_out_the_least_urgent_gives_way_and_goes_on_later(models,
     assert tokens_of([outcomes[request] for request in requests]) == tokens_of(expected)
     passes = [outcomes[request].metrics.forward_passes for request in requests]
     assert passes == [output.metrics.forward_passes for output in expected]
+
+
+def test_rows_that_just_fit_are_never_admitted_only_to_be_evicted(models):
+    core, params = core_on(models("bd3lm"), max_tokens_per_batch=480), params_for("bd3lm")
+    for row in range(60):
+        add(core, [row] * 8, params.replace(steps=4))
+    while core.has_work:
+        assert not any(update.evicted for update in core.step())
+        assert core.stats().requests_running in (0, 20)
+
+
+def test_a_prefix_that_only_the_victim_holds_is_no_reason_to_evict_it(models):
+    core, params = core_on(models("bd3lm"), max_tokens_per_batch=150), params_for("bd3lm")
+    add(core, [1] * 64, params, priority=0)
+    add(core, PREAMBLE[:48], params, priority=9)
+    core.step()
+    add(core, PREAMBLE[:48] + [2] * 16, params, priority=0)
+    assert not any(update.evicted for update in core.step())
+
+
+def test_a_starved_request_does_not_lose_its_place_with_anothers_prefill(models):
+    core = core_on(models("causal"), max_batch_size=2, max_tokens_per_pass=16)
+    leader = add(core, [*PREAMBLE, 1], greedy(), priority=5)
+    core.step()
+    starved = core.input_processor.prepare("starved", [*PREAMBLE, 2], greedy(), priority=9)
+    starved.starved = True
+    core.add(starved)
+    core.step()
+    add(core, [3], greedy(), priority=0)
+    assert [update.request for update in core.step() if update.evicted] == [leader]
 
 
 def test_those_that_waited_for_an_aborted_prefill_go_on_without_it(models):

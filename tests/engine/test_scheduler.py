@@ -29,10 +29,10 @@ class Memory(set):
     """Nothing is shared, and nothing grows."""
 
     allocate, tokens_needed = set.add, staticmethod(Item.token_count)
-    tokens_promised = property(lambda self: self.tokens_promised_to(self))
+    tokens_promised = property(lambda self: sum(item.size for item in self))
 
-    def tokens_promised_to(self, items):
-        return sum(item.size for item in items)
+    def tokens_needed_with(self, item, others):
+        return item.size + sum(other.size for other in others)
 
     def free(self, item):
         self.remove(item)

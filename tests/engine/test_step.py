@@ -9,6 +9,7 @@ import torch
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ValidationError
 from dfastllm.engine import limits
+from dfastllm.engine.decoding import schedules
 from dfastllm.engine.decoding.detokenizer import Detokenizer
 from tests.support.cores import add, check_nothing_is_held, core_on, params_for, run, tokens_of
 from tests.support.tiny import LLADA, TRAINED, chat, greedy, slow
@@ -58,6 +59,14 @@ def test_pinned_text_is_cached_like_any_other_and_survives_a_restore(models, nam
 def test_an_answer_needs_an_open_position(models):
     with pytest.raises(ValidationError, match="leaves no blank"):
         add(core_on(models("causal")), [1], greedy(max_tokens=1), pinned={0: 5})
+
+
+@pytest.mark.parametrize("mode", ["standard", "streaming"])
+def test_an_error_in_one_requests_schedule_fails_only_that_request(models, monkeypatch, mode):
+    monkeypatch.setattr(schedules, "even", lambda *_: 1 / 0)
+    params = [greedy(mode=mode, steps=4), greedy()]
+    bad, good = run(core_on(models("tiny-llada")), [chat("copy 123")] * 2, params)
+    assert ("ZeroDivisionError" in bad.message, good.outputs[0].text) == (True, "123")
 
 
 def overlapping(model, events, **settings):

@@ -28,11 +28,22 @@ def check_reference_cases(engine):
 @pytest.mark.parametrize("name", linear.LAYOUTS)
 def test_every_layout_of_the_weights_gives_the_reference_tokens(monkeypatch, name):
     monkeypatch.setattr(linear, "_SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr(linear, "_race", lambda _: name)
+    monkeypatch.setattr(linear, "_race", lambda *_: name)
     with DFastLLMEngine(config()) as engine:
         layer = engine._core.model.module.model.layers[0].mlp.up_proj
         assert isinstance(layer, linear.OneDnnLinear) == (name == "oneDNN")
         check_reference_cases(engine)
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_tied_head_can_be_sliced_and_is_not_copied(monkeypatch, has_bias):
+    monkeypatch.setattr(linear, "_race", lambda *_: "sliced")
+    module = torch.nn.Sequential(torch.nn.Embedding(5000, 64), torch.nn.Linear(64, 5000, has_bias))
+    module[1].weight, ids = module[0].weight, torch.arange(7)
+    expected = module.requires_grad_(False)(ids)
+    linear.use_fastest_layout(module)
+    assert isinstance(module[1], linear.SlicedLinear) and module[1].weight is module[0].weight
+    torch.testing.assert_close(module(ids), expected)
 
 
 def test_onednn_sees_few_numbers_of_rows(monkeypatch):

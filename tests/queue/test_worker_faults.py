@@ -303,3 +303,10 @@ def test_streams_that_outgrow_the_cache_give_way_and_end_with_no_seam(queue, eng
         assert streamed == handle.result().outputs[0].token_ids == alone.outputs[0].token_ids
         assert handle.result().metrics.attempts == 1
     assert 1 <= worker.log.count("released") <= 12
+
+
+def test_a_worker_that_is_short_of_tokens_claims_most_rows_once(queue):
+    job = queue.client.submit_job([{"prompt": [row] * 8} for row in range(60)], slow(16))
+    worker = queue.worker("--max-tokens-per-batch", 240, "--log-level", "debug", step_seconds=0.01)
+    assert len(list(job.results(timeout=120))) == 60
+    assert worker.log.count("released") <= 32, "only the first claim is made blind"

@@ -32,14 +32,14 @@ class Capacity:
     def room(self, held: Collection[Request]) -> Room | None:
         """Return what to ask for. A full worker takes what would displace its least urgent."""
         scheduler, reserve = self._scheduler, self._reserve()
-        # One more: a request that does not fit yet must be here to reserve its room.
-        scheduler.max_waiting = reserve + 1
         blocked, fitting = scheduler.blocked_priority, 1
         if blocked is None:
             free = scheduler.max_tokens - scheduler.tokens_promised
             fitting = math.ceil(free / max(1, scheduler.mean_tokens))
         places = min(scheduler.max_batch_size, len(scheduler.running) + max(0, fitting))
         if (limit := places + reserve - len(held)) > 0:
+            # One more: a request that does not fit yet must be here to reserve its room.
+            scheduler.max_waiting = reserve + 1
             return Room(limit, is_idle=not held)
 
         least_urgent = max((r.priority for r in held if not r.starved), default=0)

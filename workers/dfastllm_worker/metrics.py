@@ -34,7 +34,7 @@ class Metrics:
         self._requests = self._counter("requests", "Requests that ended here.", "outcome")
         self._tokens = self._counter("tokens", "Tokens of requests that ended here.", "kind")
         self._retries = self._counter("retries", "Requests that ended after a lost attempt.")
-        self._preemptions = self._counter("preemptions", "Requests that gave way to urgent ones.")
+        self._preemptions = self._counter("preemptions", "Running requests that were evicted.")
         self._lost_leases = self._counter("lost_leases", "Requests that were taken from here.")
         self._queue_wait = self._histogram("queue_wait_seconds", "From submit to the first step.")
         self._first_chunk = self._histogram(

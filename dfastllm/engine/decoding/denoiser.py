@@ -28,7 +28,7 @@ class Denoiser(Protocol):
     """Moves the sequences of a `SequenceTable` from noise to text."""
 
     def select(self, rows: np.ndarray) -> Positions:
-        """Return the positions that the next pass must predict. Nothing is changed."""
+        """Return the positions that the next pass must predict."""
 
     def commit(self, targets: Positions, sampled: Sampled) -> Commits:
         """Write one step's tokens. A sequence that cannot go on ends as `FAILED`."""

@@ -9,7 +9,6 @@ from dfastllm.engine.decoding.canvas import COMMITTED, OPEN, PINNED
 from dfastllm.engine.decoding.denoiser import Commits
 from dfastllm.engine.decoding.endings import finalise
 from dfastllm.engine.decoding.state import (
-    FAILED,
     QUOTA_IS_CAP,
     QUOTA_IS_EXACT,
     RUNNING,
@@ -39,7 +38,9 @@ class MaskedDenoiser:
         is_open, edits = status == OPEN, np.isfinite(state["edit_threshold"])
         is_target = is_open | (edits[block.lists.owner] & (status != PINNED))
         if (state["left_to_right"] | state["opens_alone"]).any():
-            most = np.where(state["left_to_right"], self._bounds(state)[1], block.lists.lengths)
+            most = np.where(
+                state["left_to_right"], self._bounds(rows, state)[1], block.lists.lengths
+            )
             is_first = blocks_of(state).start(state["block_start"]) == state["block_start"]
             most[state["opens_alone"] & is_first & (state["block_step"] == 0)] = 1
             is_target &= block.lists.count_before(is_target) < most[block.lists.owner]
@@ -85,7 +86,7 @@ class MaskedDenoiser:
         self._end_step(rows, was_full=was_full, wrote=wrote)
 
     def _without_failures(self, targets: Positions, sampled: Sampled) -> tuple[Positions, Sampled]:
-        """Fail the sequences whose logits were NaN, and leave out all that have failed."""
+        """Fail the sequences whose logits were NaN, and leave out all that have failed or left."""
         table, is_nan = self._table, np.isnan(sampled.logprobs)
         if is_nan.any():
             dtype = self._model.dtype_name
@@ -93,7 +94,7 @@ class MaskedDenoiser:
             message = f"the model's logits are NaN with dtype {dtype}: {cure}"
             for row in targets.rows[targets.lists.count(is_nan) > 0].tolist():
                 table.fail(row, GenerationError(message, cause="NaN logits"))
-        is_sound = table.state["ending"][targets.rows] != FAILED
+        is_sound = table.state["ending"][targets.rows] == RUNNING
         if is_sound.all():
             return targets, sampled
         targets, items = targets.take(np.flatnonzero(is_sound))
@@ -106,7 +107,7 @@ class MaskedDenoiser:
             key = random_key(int(state["key"][number]), int(state["step"][number]))
             scores[lists.span(number)] = random_scores(key, lists.lengths[number])
         is_deferred = state["defers_stops"][lists.owner] & self._model.is_stop[sampled.token_ids]
-        bounds = self._bounds(state)
+        bounds = self._bounds(targets.rows, state)
         chosen = rules.choose(state, lists, bounds, sampled.confidence, scores, is_deferred)
         if state["has_grammar"].any():
             self._hold_to_grammars(state, targets, sampled.token_ids, chosen)
@@ -125,13 +126,15 @@ class MaskedDenoiser:
                 count = choice.grammar.count_valid(draft.tolist(), choice.spec.stop_ids)
                 chosen[span] = targets.lists.index[span] < max(1, count)
 
-    def _bounds(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _bounds(self, rows: np.ndarray, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the fewest and the most tokens that each sequence commits in this step."""
         size, rule = state["block_end"] - state["block_start"], state["quota_rule"]
         step = np.minimum(state["block_step"], size - 1)
         due, quota = step + 1, np.ones_like(step)
         if (scheduled := state["has_schedule"]).any():
             cells, all_due = state["base"] + state["block_start"] + step, self._table.due
+            for row in rows[scheduled & (all_due[cells] == 0)].tolist():
+                self._schedule_block(row)
             due = np.where(scheduled, all_due[cells], due)
             quota = np.where(scheduled, due - all_due[cells - 1] * (step > 0), quota)
         limit = np.where(rule == QUOTA_IS_EXACT, quota, state["num_open"])
@@ -139,6 +142,14 @@ class MaskedDenoiser:
             limit = np.where(is_cap, np.maximum(1, due - (size - state["num_open"])), limit)
             quota = np.where(is_cap, 1, quota)
         return quota, np.minimum(limit, state["max_parallel"])
+
+    def _schedule_block(self, row: int) -> None:
+        table, state = self._table, self._table.state[row]
+        base, start, end = int(state["base"]), int(state["block_start"]), int(state["block_end"])
+        due = table.due[base + start : base + end]
+        due[:] = np.arange(len(due)) + 1  # for the rest of this pass, if it fails
+        with table.failing_alone(row):
+            due[:] = table.choices[row].spec.canvas.tokens_due(start, end, int(state["key"]))
 
     def _end_step(self, rows: np.ndarray, *, was_full: np.ndarray, wrote: np.ndarray) -> None:
         """Count a step, move on from the blocks that it closed, and find what is now final."""
@@ -169,8 +180,3 @@ class MaskedDenoiser:
         state["block_start"][rows], state["block_end"][rows] = starts, ends
         state["num_open"][rows] = block.lists.count(table.status[table.cells(block)] == OPEN)
         state["block_step"][rows] = state["edit_passes"][rows] = 0
-        scheduled = state.take(rows[is_scheduled := state["has_schedule"][rows]])
-        fields = scheduled[["base", "block_start", "block_end", "key"]].tolist()
-        for row, (base, start, end, key) in zip(rows[is_scheduled].tolist(), fields, strict=True):
-            canvas = table.choices[row].spec.canvas
-            table.due[base + start : base + end] = canvas.tokens_due(start, end, key)

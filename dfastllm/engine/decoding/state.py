@@ -11,7 +11,7 @@ from dfastllm.engine.models.family import Attention
 from dfastllm.engine.runner.forward_batch import SAMPLING_SETTINGS, sampling_settings
 
 # Why a sequence needs no more passes. Stop strings are found later, in its text.
-RUNNING, AT_STOP_TOKEN, AT_GRAMMAR_END, AT_LENGTH, FAILED = range(5)
+RUNNING, AT_STOP_TOKEN, AT_GRAMMAR_END, AT_LENGTH, FAILED, REMOVED = range(6)
 # What a step's quota means.
 QUOTA_IS_EXACT, QUOTA_IS_FLOOR, QUOTA_IS_CAP = range(3)
 CACHE_POLICIES = {"none": 0, "prefix": 1, "dual": 2, "vicinity": 3}
@@ -61,6 +61,7 @@ _PLACEMENT = [
     ("sequence_id", int),  # never used again, unlike a row; a draft has its source's
     ("priority", int),
     ("passes_missed", int),
+    ("num_slots", int),  # the leading positions that have a slot
     ("num_stored", int),  # block-causal: the leading positions whose keys and values are final
     ("refreshed_block", int),  # full attention: the block at whose start all was last fed
     ("refresh_age", int),  # and the passes since
@@ -80,6 +81,7 @@ class SequenceState(NamedTuple):
         tokens: What the model is fed at each position.
         status: Whether each position is pinned, open or committed.
         due: At a block's i-th position, the tokens that its schedule has filled after i + 1 steps.
+            It is 0 until the block needs it.
     """
 
     row: Any
@@ -105,13 +107,10 @@ def initial_state(spec: RequestSpec, key: int) -> SequenceState:
     tokens, status = canvas.draw(spec.model.mask_id or 0)
     first_open = next(offset for offset in range(canvas.length) if offset not in canvas.pinned)
     start, end = map(int, block_at(fields, fields["answer_start"] + first_open))
-    due = np.zeros(canvas.total_length, np.int32)
-    if fields["has_schedule"]:
-        due[start:end] = canvas.tokens_due(start, end, key)
     fields |= {"key": key, "block_start": start, "block_end": end}
     fields |= {"num_open": (status[start:end] == OPEN).sum(), "final_end": fields["answer_start"]}
     row = np.array([tuple(fields.get(name, 0) for name in _FIELDS)], STATE)[0]
-    return SequenceState(row, tokens, status, due)
+    return SequenceState(row, tokens, status, np.zeros_like(tokens))
 
 
 def _settings(spec: RequestSpec) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dfastllm.engine.decoding.choice import Choice, as_generation_error
-from dfastllm.engine.decoding.state import FAILED, STATE, SequenceState
+from dfastllm.engine.decoding.state import FAILED, REMOVED, STATE, SequenceState
 from dfastllm.engine.ragged import Ragged, ranges
 from dfastllm.errors import GenerationError
 
@@ -136,7 +136,7 @@ class SequenceTable:
 
     def remove(self, row: int) -> None:
         """Free a row. A pass that is still running for it will commit nothing."""
-        self.state["ending"][row] = FAILED
+        self.state["ending"][row] = REMOVED
         self.is_live[row] = False
         del self.choices[row]
         self._free_rows.append(row)

@@ -13,25 +13,31 @@ from dfastllm.engine.transfer import upload
 
 # On a CPU the gathered keys are still in the processor's cache when attention reads them, so
 # gathering costs next to nothing.
-_CPU_GROUP_BYTES, _ACCELERATOR_GROUP_BYTES = 2**21, 2**26
+_CPU_GROUP_BYTES, _ACCELERATOR_GROUP_BYTES = 2**22, 2**26
 # What a call costs, in products of a query's number by a key's. Padding may waste as much.
 _CPU_CALL_COST, _ACCELERATOR_CALL_COST = 2**19, 2**27
 
 
 class _Group(NamedTuple):
-    """Sequences with equally many queries, whose keys are padded to one length."""
+    """Sequences with equally many queries, whose keys are padded to one length.
 
-    tokens: slice  # in sorted order
-    size: int
-    slots: torch.Tensor  # [size * keys]
-    mask: torch.Tensor | None  # [size, 1, rows or 1, keys]
+    All but `slots` and `mask` are views of buffers that every layer fills anew.
+    """
+
+    slots: torch.Tensor  # [sequences * keys]
+    gathered: torch.Tensor  # what those slots hold
+    query: torch.Tensor  # [sequences, kv heads, rows, dim]
+    keys: torch.Tensor  # [sequences, kv heads, keys, dim]
+    values: torch.Tensor
+    mask: torch.Tensor | None  # [sequences, 1, rows or 1, keys]
 
 
 class _Plan(NamedTuple):
-    order: torch.Tensor | None  # sorts the tokens by group; None if they are sorted
+    order: torch.Tensor  # sorts the query's vectors by group, token, shared head and kv head
+    inverse: torch.Tensor
+    rows: torch.Tensor  # takes them: [tokens * heads that share keys, kv heads, dim]
     groups: list[_Group]
-    prefixes: list[tuple[torch.Tensor, torch.Tensor]]  # tokens in sorted order, and slots
-    gathered: torch.Tensor  # room for any group's keys and values
+    prefixes: list[tuple[torch.Tensor, torch.Tensor]]  # indices into `rows`, and slots
 
 
 class BatchedAttention:
@@ -52,62 +58,63 @@ class BatchedAttention:
         """See `AttentionBackend`."""
         if (kind := (window, cache.shape)) not in self._plans:
             self._plans[kind] = self._plan(query, cache, window)
-        order, groups, prefixes, gathered = self._plans[kind]
-        heads, dim = cache.shape[2:]
-        # [kv heads, tokens, the heads that share it, dim]
-        rows = query.view(len(query), heads, -1, dim).transpose(0, 1)
-        rows = rows.contiguous() if order is None else rows.index_select(1, order)
-        output = query.new_empty(query.shape).view(len(query), heads, -1, dim)
-        lse = output.new_empty(output.shape[:3], dtype=torch.float32)
-        for tokens, size, slots, mask in groups:
-            own = rows[:, tokens].view(heads, size, -1, dim).transpose(0, 1)
-            torch.index_select(cache, 0, slots, out=(keys := gathered[: len(slots)]))
-            results = _attend(own, keys, mask, scale, with_lse=bool(prefixes))
-            for whole, result in zip((output, lse), results, strict=False):
-                part = whole[tokens].unflatten(0, (size, -1)).transpose(1, 2)
-                part.copy_(result.view(part.shape))
+        order, inverse, rows, groups, prefixes = self._plans[kind]
+        dim, results = query.shape[2], []
+        torch.index_select(query.reshape(-1, dim), 0, order, out=rows.view(-1, dim))
+        for group in groups:
+            torch.index_select(cache, 0, group.slots, out=group.gathered)
+            results.append(_attend(*group[2:], scale, with_lse=bool(prefixes)))
+        output, *lse = map(torch.cat, zip(*results, strict=True))
         for members, slots in prefixes:
-            own = rows.index_select(1, members).flatten(1, 2)[None]
-            results = _attend(own, cache.index_select(0, slots), None, scale, with_lse=True)
-            shared = (each[0].unflatten(1, (len(members), -1)).transpose(0, 1) for each in results)
-            output[members] = merge_by_weight(output[members], lse[members], *shared)
-        if order is not None:
-            output = torch.empty_like(output).index_copy_(0, order, output)
-        return output.view(query.shape)
+            keys, values = _keys_and_values(cache.index_select(0, slots), 1)
+            own = rows.index_select(0, members).transpose(0, 1)[None]
+            shared = _attend(own, keys, values, None, scale, with_lse=True)
+            unshared = (each.index_select(0, members) for each in (output, *lse))
+            output.index_copy_(0, members, merge_by_weight(*unshared, *shared))
+        return output.view(-1, dim).index_select(0, inverse).view(query.shape)
 
     def _plan(self, query: torch.Tensor, cache: torch.Tensor, window: int | None) -> _Plan:
-        metadata, is_cpu = self._metadata, self._device.type == "cpu"
+        metadata, device, is_cpu = self._metadata, self._device, self._device.type == "cpu"
         prefixes = metadata.shared_prefixes() if is_cpu and window is None else []
         skipped = metadata.prefix_lengths(prefixes)
         num_queries, num_keys = metadata.queries.lengths, metadata.key_lengths - skipped
         sequences = np.lexsort((num_keys, num_queries))
-        order = metadata.tokens_of(sequences)
         most_keys = (_CPU_GROUP_BYTES if is_cpu else _ACCELERATOR_GROUP_BYTES) // cache[0].nbytes
         most_waste = (_CPU_CALL_COST if is_cpu else _ACCELERATOR_CALL_COST) // query[0].numel()
+        spans = _spans(num_queries[sequences], num_keys[sequences], most_keys, most_waste)
+
+        heads, sharing = cache.shape[2], query.shape[1] // cache.shape[2]
+        tokens = metadata.tokens_of(sequences)
+        vectors = np.arange(len(query) * heads * sharing).reshape(-1, heads, sharing)
+        order, token_of_row = vectors[tokens].mT.ravel(), tokens.repeat(sharing)
+        inverse = np.empty_like(order)
+        inverse[order] = vectors.ravel()
+        rows = query.new_empty(len(token_of_row), heads, query.shape[2])
+        room = max(min(most_keys, len(num_keys) * num_keys.max()), num_keys.max())
+        gathered = cache.new_empty(room, *cache.shape[1:])
 
         groups, start, key_starts = [], 0, metadata.key_starts + skipped
         last_keys = key_starts + num_keys - 1
-        for span in _spans(num_queries[sequences], num_keys[sequences], most_keys, most_waste):
-            members = sequences[span]
-            size, columns = len(members), np.arange(num_keys[members[-1]])
-            tokens = slice(start, start := start + size * int(num_queries[members[0]]))
+        for members in (sequences[span] for span in spans):
+            size, length = len(members), int(num_keys[members[-1]])
+            own = slice(start, start := start + size * sharing * int(num_queries[members[0]]))
             # Padding repeats a sequence's last key.
-            places = key_starts[members, None] + columns
+            places = key_starts[members, None] + np.arange(length)
             np.minimum(places, last_keys[members, None], out=places)
-            slots = upload(metadata.key_slots.take(places.ravel()), self._device)
-            own = order[tokens].reshape(size, -1).repeat(query.shape[1] // cache.shape[2], axis=1)
-            ends = metadata.key_ends[own] - skipped[members, None]
-            mask = self._mask(metadata.positions[own], ends, len(columns), window, query.dtype)
-            groups.append(_Group(tokens, size, slots, mask))
+            slots = upload(metadata.key_slots.take(places.ravel()), device)
+            own_tokens, own_keys = token_of_row[own].reshape(size, -1), gathered[: size * length]
+            ends = metadata.key_ends[own_tokens] - skipped[members, None]
+            mask = self._mask(metadata.positions[own_tokens], ends, length, window, query.dtype)
+            own_rows = rows[own].view(size, -1, *rows.shape[1:]).transpose(1, 2)
+            groups.append(
+                _Group(slots, own_keys, own_rows, *_keys_and_values(own_keys, size), mask)
+            )
 
-        place_of = order.argsort()
-        shared = [(place_of[metadata.tokens_of(p.sequences)], p.slots) for p in prefixes]
-        return _Plan(
-            upload(order, self._device) if (np.diff(sequences) < 0).any() else None,
-            groups,
-            [(upload(a, self._device), upload(b, self._device)) for a, b in shared],
-            cache.new_empty(max(len(group.slots) for group in groups), *cache.shape[1:]),
-        )
+        shared, owner_of_row = [], metadata.queries.owner[token_of_row]
+        for prefix in prefixes:
+            members = np.flatnonzero(np.isin(owner_of_row, prefix.sequences))
+            shared.append((upload(members, device), upload(prefix.slots, device)))
+        return _Plan(upload(order, device), upload(inverse, device), rows, groups, shared)
 
     def _mask(
         self,
@@ -152,18 +159,25 @@ def _spans(
     yield slice(start, len(queries))
 
 
+def _keys_and_values(gathered: torch.Tensor, size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """[sequences * keys, 2, kv heads, dim] -> two of [sequences, kv heads, keys, dim]."""
+    keys, values = gathered.view(size, -1, *gathered.shape[1:]).permute(2, 0, 3, 1, 4).unbind()
+    return keys, values
+
+
 def _attend(
     query: torch.Tensor,
-    gathered: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
     mask: torch.Tensor | None,
     scale: float | None,
     *,
     with_lse: bool,
-) -> tuple[torch.Tensor, ...]:
-    """[sequences, kv heads, rows, dim] and [sequences * keys, 2, kv heads, dim] -> like `query`."""
-    keys, values = gathered.unflatten(0, (len(query), -1)).permute(2, 0, 3, 1, 4)
-    if not with_lse:
-        return (scaled_dot_product_attention(query, keys, values, mask, scale=scale),)
-    # The same kernel, through the only operator that also returns the log-sum-exp.
-    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return tuple(flash(query, keys, values, attn_mask=mask, scale=scale))
+) -> list[torch.Tensor]:
+    """Return [sequences * rows, kv heads, dim], and then the log-sum-exp if it is wanted."""
+    if with_lse:  # the same kernel, through the only operator that returns it
+        flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        results = flash(query, keys, values, attn_mask=mask, scale=scale)
+    else:
+        results = [scaled_dot_product_attention(query, keys, values, mask, scale=scale)]
+    return [each.transpose(1, 2).flatten(0, 1) for each in results]

@@ -13,6 +13,8 @@ logger = logging.getLogger(__name__)
 _SMALLEST_WEIGHT = 2**18
 _SAMPLE_WEIGHTS, _SAMPLE_ELEMENTS = 6, 2**20
 _SAMPLE_ROWS = (50, 300)  # not round, so that padding counts
+_HEAD_SAMPLE_ELEMENTS, _HEAD_SAMPLE_ROWS = 2**23, (20,)
+_SLICE_OUTPUTS = 512
 _ROUNDS = 5
 _WORTH_CHANGING = 0.97
 
@@ -37,6 +39,28 @@ class OneDnnLinear(nn.Module):
         return output[: len(rows) - padding].view(*hidden.shape[:-1], output.shape[-1])
 
 
+class SlicedLinear(nn.Linear):
+    """An output head that is multiplied a slice of the vocabulary at a time, with no copy of it.
+
+    A slice stays in the processor's cache between being packed and being used.
+    """
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__(linear.in_features, linear.out_features, bias=False, device="meta")
+        self.weight, self.bias = linear.weight, linear.bias
+
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        """Multiply."""
+        rows = hidden.flatten(0, -2)
+        output = rows.new_empty(len(rows), self.out_features)
+        slices = self.weight.t().split(_SLICE_OUTPUTS, 1), output.split(_SLICE_OUTPUTS, 1)
+        for weight, part in zip(*slices, strict=True):
+            torch.mm(rows, weight, out=part)
+        if self.bias is not None:
+            output += self.bias
+        return output.view(*hidden.shape[:-1], self.out_features)
+
+
 def transposed(linear: nn.Linear) -> nn.Module:
     """Return the same layer with its weight stored by columns."""
     return _linear(linear.weight.t().contiguous().t(), linear.bias)
@@ -48,6 +72,8 @@ LAYOUTS: dict[str, WeightLayout] = {
     "transposed": transposed,
     "oneDNN": OneDnnLinear,
 }
+# For a head that is also the embedding: a second copy of it would cost too much memory.
+HEAD_LAYOUTS: dict[str, WeightLayout] = {"stock": LAYOUTS["stock"], "sliced": SlicedLinear}
 
 
 def use_fastest_layout(module: nn.Module) -> str:
@@ -57,26 +83,35 @@ def use_fastest_layout(module: nn.Module) -> str:
         (parent, name)
         for parent in module.modules()
         for name, child in parent.named_children()
-        if type(child) is nn.Linear
-        and child.weight.numel() >= _SMALLEST_WEIGHT
-        and id(child.weight) not in tied  # a second copy would cost too much memory
+        if type(child) is nn.Linear and child.weight.numel() >= _SMALLEST_WEIGHT
     ]
+    for place in [place for place in places if id(getattr(*place).weight) in tied]:
+        places.remove(place)
+        head = getattr(*place)
+        winner = _race(HEAD_LAYOUTS, [head.weight], _HEAD_SAMPLE_ELEMENTS, _HEAD_SAMPLE_ROWS)
+        setattr(*place, HEAD_LAYOUTS[winner](head))
     if not places:
         return "stock"
-    winner = _race([getattr(*place).weight for place in places[:_SAMPLE_WEIGHTS]])
+    weights = [getattr(*place).weight for place in places[:_SAMPLE_WEIGHTS]]
+    winner = _race(LAYOUTS, weights, _SAMPLE_ELEMENTS, _SAMPLE_ROWS)
     for parent, name in places:
         setattr(parent, name, LAYOUTS[winner](getattr(parent, name)))
     return winner
 
 
-def _race(weights: Sequence[torch.Tensor]) -> str:
-    stock = [_linear(w[: max(1, _SAMPLE_ELEMENTS // w.shape[1])], None) for w in weights]
+def _race(
+    layouts: dict[str, WeightLayout],
+    weights: Sequence[torch.Tensor],
+    elements: int,
+    row_counts: Sequence[int],
+) -> str:
+    stock = [_linear(w[: max(1, elements // w.shape[1])], None) for w in weights]
     generator = torch.Generator().manual_seed(0)
     inputs = [
-        torch.randn(max(_SAMPLE_ROWS), w.shape[1], generator=generator).to(w.dtype) for w in weights
+        torch.randn(max(row_counts), w.shape[1], generator=generator).to(w.dtype) for w in weights
     ]
     entrants: dict[str, list[nn.Module]] = {}
-    for name, layout in LAYOUTS.items():
+    for name, layout in layouts.items():
         try:
             layers = [layout(linear) for linear in stock]
             expected = stock[0](inputs[0])
@@ -89,7 +124,7 @@ def _race(weights: Sequence[torch.Tensor]) -> str:
         return "stock"
     # Each round is judged by itself, so that a busy or a quiet spell does not decide it.
     rounds = [
-        {name: _seconds_per_row(layers, inputs) for name, layers in entrants.items()}
+        {name: _seconds_per_row(layers, inputs, row_counts) for name, layers in entrants.items()}
         for _ in range(_ROUNDS)
     ]
     costs = {name: median(each[name] / each["stock"] for each in rounds) for name in entrants}
@@ -97,9 +132,11 @@ def _race(weights: Sequence[torch.Tensor]) -> str:
     return min(costs, key=costs.__getitem__)
 
 
-def _seconds_per_row(layers: Sequence[nn.Module], inputs: Sequence[torch.Tensor]) -> float:
+def _seconds_per_row(
+    layers: Sequence[nn.Module], inputs: Sequence[torch.Tensor], row_counts: Sequence[int]
+) -> float:
     total = 0.0
-    for rows in _SAMPLE_ROWS:
+    for rows in row_counts:
         started_at = time.perf_counter()
         for layer, hidden in zip(layers, inputs, strict=True):
             layer(hidden[:rows])

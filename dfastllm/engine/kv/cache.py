@@ -16,7 +16,7 @@ from dfastllm.engine.request import Request
 
 _FIRST_EXPECTED_TOKENS = 64
 _ANSWERS_TO_AVERAGE = 16
-_POLICY_FIELDS = ("num_stored", "refreshed_block", "refresh_age")
+_SLOT_FIELDS = ("num_slots", "num_stored", "refreshed_block", "refresh_age")
 
 
 class KVCache:
@@ -65,22 +65,17 @@ class KVCache:
             self._headroom = self._headroom_of(self._table.rows())
         return self.tokens_in_use + self._headroom
 
-    def tokens_promised_to(self, requests: Iterable[Request]) -> int:
-        """Return what `tokens_promised` would be if only these were running."""
-        rows = self.rows_of(requests)
-        if not (self._grows and len(rows)):
-            return int(self._table.state["total_length"][rows].sum())
-        slots = np.concatenate([self._slots_of(row) for row in rows.tolist()])
-        return len(np.unique(slots)) + self._headroom_of(rows)
-
     def tokens_needed(self, request: Request) -> int:
         """Return what admitting a request would add to `tokens_promised`."""
-        states = [_saved(choice).row for choice in request.open_choices()]
+        return self._size(request) - self.allocator.count_in_use(self._match(request).slots)
+
+    def tokens_needed_with(self, request: Request, others: Iterable[Request]) -> int:
+        """Return what `tokens_promised` would be if only it and some running `others` ran."""
+        rows, matched = self.rows_of(others), self._match(request).slots
         if not self._grows:
-            return request.spec.canvas.total_length * len(states)
-        shared = (len(states) - 1) * request.spec.shared_length
-        shared += self.allocator.count_in_use(self._match(request).slots)
-        return int(sum(map(self._expected_length, states))) - shared
+            return self._size(request) + int(self._table.state["total_length"][rows].sum())
+        held = np.unique(np.concatenate([matched, *map(self._slots_of, rows.tolist())]))
+        return self._size(request) + len(held) - len(matched) + self._headroom_of(rows)
 
     def allocate(self, request: Request) -> None:
         """Put a request's open choices in the table, with the slots for their next pass."""
@@ -111,13 +106,12 @@ class KVCache:
                 self._remove_row(row)
         return [orphan for orphan in orphans if orphan is not request]
 
-    def finish(self, row: int) -> Request:
-        """Take out one choice that has ended, and return its request."""
-        state, request = self._table.state[row], self.requests[row]
+    def finish(self, row: int) -> None:
+        """Take out one choice that has ended."""
+        state = self._table.state[row]
         length = int(state["final_end"] - state["answer_start"])
         self._expected_tokens += (length - self._expected_tokens) / _ANSWERS_TO_AVERAGE
         self._remove_row(row)
-        return request
 
     def rows_of(self, requests: Iterable[Request]) -> np.ndarray:
         """Return the rows of some requests' open choices."""
@@ -139,6 +133,8 @@ class KVCache:
             return False
         if len(cells):
             table.slots[cells] = self._take_slots(len(cells))
+            num_slots, self._headroom = table.state["num_slots"], None
+            num_slots[fed.rows] = np.maximum(num_slots[fed.rows], fed.last + 1)
         return True
 
     @property
@@ -171,31 +167,44 @@ class KVCache:
             state[name][forks] = state[name][state["leader"][forks]]
         state["leader"][woken], state["is_fork"][woken] = -1, False
 
-    def fork(self, row: int) -> int:
-        """Return a new row that is like `row`, and shares its slots. `drop` it within the step."""
+    def add_draft(self, row: int) -> int:
+        """Return a new row that is like `row`, and shares its slots. Drop it within the step."""
         table, clone = self._table, self._table.clone(row)
         table.slots[table.span(clone)] = table.slots[table.span(row)]
         self.allocator.share(self._slots_of(clone))
         return clone
 
-    def swap(self, row: int, fork: int) -> None:
-        """Give a row the keys and values of its fork, and the fork the row's."""
-        table, own, other = self._table, self._table.span(row), self._table.span(fork)
+    def accept_draft(self, row: int, draft: int) -> None:
+        """Give a row its draft's keys and values. Its own go when the draft is dropped."""
+        table, own, other = self._table, self._table.span(row), self._table.span(draft)
         table.slots[own], table.slots[other] = table.slots[other].copy(), table.slots[own].copy()
-        for name in _POLICY_FIELDS:
-            table.state[name][row] = table.state[name][fork]
+        for name in _SLOT_FIELDS:
+            table.state[name][row] = table.state[name][draft]
 
-    def drop(self, row: int) -> None:
-        """Free a row and its slots."""
+    def drop_draft(self, draft: int) -> None:
+        """Undo `add_draft`."""
+        self._release(draft)
+
+    def _release(self, row: int) -> None:
         self.allocator.release(self._slots_of(row))
         self._table.remove(row)
+
+    def _size(self, request: Request) -> int:
+        """Return the room that a waiting request would be promised if it ran alone."""
+        states = [_saved(choice).row for choice in request.open_choices()]
+        if not self._grows:
+            return request.spec.canvas.total_length * len(states)
+        shared = (len(states) - 1) * request.spec.shared_length
+        return int(sum(map(self._expected_length, states))) - shared
 
     def _match(self, request: Request) -> PrefixMatch:
         spec = request.spec
         if not (self._reuses_prefixes and spec.shared_length):
             return NO_MATCH
         tokens = _saved(request.open_choices()[0]).tokens
-        slots, leader = self._prefixes.match(spec.canvas, tokens, request.priority)
+        # One that is starved waits for nobody, since it would lose its place along with them.
+        priority = -1 if request.starved else request.priority
+        slots, leader = self._prefixes.match(spec.canvas, tokens, priority)
         return PrefixMatch(slots[: spec.shared_length], leader) if len(slots) else NO_MATCH
 
     def _add_row(self, request: Request, choice: Choice, shared: PrefixMatch) -> int:
@@ -207,7 +216,7 @@ class KVCache:
         state["num_stored"], state["refreshed_block"] = num_shared, -1
         state["is_prefilling"], state["leader"], state["is_fork"] = True, shared.leader, False
         length = int(_current_length(state) if self._grows else state["total_length"])
-        slots = table.slots[table.span(row)]
+        slots, state["num_slots"] = table.slots[table.span(row)], length
         self.allocator.share(shared.slots)  # first, since taking slots may drop their prompt
         slots[:num_shared] = shared.slots
         slots[num_shared:length] = self._take_slots(length - num_shared)
@@ -222,7 +231,7 @@ class KVCache:
         choice.row = None
         del self.requests[row]
         self._prefixes.note_gone(row)
-        self.drop(row)
+        self._release(row)
 
     def _take_slots(self, count: int) -> np.ndarray:
         self._prefixes.make_free(count)
@@ -243,7 +252,7 @@ class KVCache:
         if not self._grows:
             return 0
         state = self._table.state.take(rows)
-        return int((self._expected_length(state) - _current_length(state)).sum())
+        return int((self._expected_length(state) - state["num_slots"]).sum())
 
 
 def _current_length(state: Any) -> Any:

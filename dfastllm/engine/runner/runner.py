@@ -18,13 +18,18 @@ from dfastllm.engine.scheduler import fill_pass
 
 
 class Runner:
-    """Plans a pass, launches it, and commits its tokens. Until `commit`, a pass can be given up."""
+    """Plans a pass, launches it, and commits its tokens. Until `commit`, a pass can be given up.
+
+    Attributes:
+        pass_tokens: The most that a pass feeds. It may be lowered.
+    """
 
     def __init__(self, model: Model, limits: Limits) -> None:
         self.table = SequenceTable()
         self.cache = KVCache(model.family, self.table, limits.cache_tokens, limits.idle_prompts)
         self.executor = Executor(model, limits.cache_tokens)
         self.forward_passes = self.tokens_fed = 0
+        self.pass_tokens = limits.pass_tokens
         self._model = model
         self._limits = limits
         self._denoiser: Denoiser = MaskedDenoiser(model, self.table)
@@ -42,7 +47,7 @@ class Runner:
             wanted_ends - starts,
             own["priority"],
             own["passes_missed"],
-            self._limits.pass_tokens,
+            self.pass_tokens,
             lambda i, room: policy.chunk_end(own[i], starts[i], room, first[i]) - starts[i],
         )
         is_fed, readers = ends > starts, np.flatnonzero(ends == wanted_ends)
@@ -60,9 +65,9 @@ class Runner:
         return PassPlan(fed, targets, (is_fed.cumsum() - 1)[sources])
 
     def launch(self, plan: PassPlan) -> Callable[[], Sampled]:
-        """Start a plan whose slots have been reserved. Follow it with `commit` or `give_up`."""
+        """Start a plan whose slots have been reserved. Follow it with `commit` or `drop_drafts`."""
         if depth := self._limits.drafts:
-            room = self._limits.pass_tokens - len(plan.fed.values)
+            room = self.pass_tokens - len(plan.fed.values)
             self._drafts = self._speculator.propose(plan, depth, room)
             plan = PassPlan.join([plan, *(drafts.plan for drafts in self._drafts)])
         return self.executor.launch(build_batch(self._model, self.table, plan))
@@ -78,10 +83,10 @@ class Runner:
         steps = [self._denoiser.commit(targets, real)]
         if self._limits.drafts:
             steps += self._speculator.verify(targets, self._drafts, sampled)
-            self.give_up()
+            self.drop_drafts()
         return steps
 
-    def give_up(self) -> None:
+    def drop_drafts(self) -> None:
         """Free what a launched pass took for itself."""
         self._speculator.drop_drafts()
         self._drafts = []

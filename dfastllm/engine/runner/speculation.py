@@ -16,7 +16,7 @@ from dfastllm.engine.runner.inputs import PassPlan
 
 
 class Drafts(NamedTuple):
-    """One step of guesses. Each is a fork, with a row of its own.
+    """One step of guesses. Each has a row of its own.
 
     Attributes:
         plan: What they feed and predict.
@@ -39,7 +39,7 @@ class Speculator:
         self._cache = cache
         self._denoiser = denoiser
         self._shift = shift
-        self._forks: list[int] = []
+        self._rows: list[int] = []
         self._last: tuple[np.ndarray, Sampled] | None = None  # sorted by `_keys`
 
     def propose(self, plan: PassPlan, depth: int, room: int) -> list[Drafts]:
@@ -72,8 +72,8 @@ class Speculator:
             )
             if not len(confirmed := origins[kept]):
                 break
-            for row, fork in zip(confirmed.tolist(), right.rows.tolist(), strict=True):
-                self._cache.swap(row, fork)
+            for row, draft in zip(confirmed.tolist(), right.rows.tolist(), strict=True):
+                self._cache.accept_draft(row, draft)
             right, items = right._replace(rows=confirmed), start + items
             steps.append(self._denoiser.commit(right, sampled.take(items)))
             answers.append((self._keys(right), items))
@@ -84,9 +84,9 @@ class Speculator:
         return steps
 
     def drop_drafts(self) -> None:
-        """Free all forks. This must follow `propose`, whatever becomes of the pass."""
-        while self._forks:
-            self._cache.drop(self._forks.pop())
+        """Free all drafts' rows. This must follow `propose`, whatever becomes of the pass."""
+        while self._rows:
+            self._cache.drop_draft(self._rows.pop())
 
     def _next_drafts(self, before: PassPlan, origins: np.ndarray, room: int) -> Drafts | None:
         table, cache = self._table, self._cache
@@ -103,14 +103,14 @@ class Speculator:
 
         guessed, items = before.targets.take(numbers)
         for row in guessed.rows.tolist():
-            self._forks.append(cache.fork(row))
-        guessed = guessed._replace(rows=(forks := np.array(self._forks[-len(numbers) :])))
-        # A fork reads what its source writes in this very pass, since a layer writes first.
-        cache.policy.advance(table.state, forks, before.fed.last[before.sources[numbers]] + 1)
+            self._rows.append(cache.add_draft(row))
+        guessed = guessed._replace(rows=(drafts := np.array(self._rows[-len(numbers) :])))
+        # A draft reads what its source writes in this very pass, since a layer writes first.
+        cache.policy.advance(table.state, drafts, before.fed.last[before.sources[numbers]] + 1)
         self._denoiser.commit(guessed, answers.take(found[items]))
 
-        going_on = np.flatnonzero(table.state["ending"][forks] == RUNNING)
-        targets = self._denoiser.select(forks[going_on])
+        going_on = np.flatnonzero(table.state["ending"][drafts] == RUNNING)
+        targets = self._denoiser.select(drafts[going_on])
         outputs = targets.first - self._shift, targets.last - self._shift
         starts, ends = cache.policy.span(table.state.take(targets.rows), *outputs)
         fitting = np.flatnonzero((ends - starts).cumsum() <= min(room, cache.num_spare))
@@ -121,7 +121,7 @@ class Speculator:
         return Drafts(plan, origins[numbers][kept], guessed.take(kept)[0])
 
     def _keys(self, positions: Positions) -> np.ndarray:
-        """Name positions in a way that lasts from pass to pass, and is the same for a fork."""
+        """Name positions in a way that lasts from pass to pass, and is the same for a draft."""
         ids = self._table.state["sequence_id"][positions.rows]
         keys: np.ndarray = (ids[positions.lists.owner] << 24) + positions.values
         return keys
