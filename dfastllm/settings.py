@@ -83,13 +83,13 @@ class DFastLLMConfig(Settings):
     threads: int | None = Field(None, ge=1, le=4096)
     """CPU threads for torch."""
     max_batch_size: int = Field(32, ge=1, le=4096)
-    """Most requests that run at once."""
+    """Most requests that run at once; 256 on a CUDA GPU, unless it is set."""
     max_tokens_per_batch: int | None = Field(None, ge=1)
-    """Most tokens, prompts and answers together, that run at once; by default, what fits."""
+    """Most tokens that the KV cache holds, prompts and answers together; by default, what fits."""
     max_tokens_per_pass: int | None = Field(None, ge=1)
     """Most tokens fed to one pass; by default 2048 on a CPU, and otherwise 8192."""
     prefix_reuse: bool = True
-    """Compute a start that prompts share only once, on causal and block-causal models."""
+    """Compute and hold a start that prompts share once, on causal and block-causal models."""
     speculative_depth: int = Field(0, ge=0, le=64)
     """Later steps that a pass drafts and checks in its spare room. Answers do not change."""
     max_wait_time_ms: float = Field(0, ge=0, le=60_000)

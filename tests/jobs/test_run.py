@@ -379,6 +379,9 @@ def test_the_private_server_and_worker_never_outlive_the_command(tmp_path, out, 
         family = psutil.Process(run.pid).children(recursive=True)
         [folder] = [Path(child.cwd()) for child in family if "-server" in child.name()]
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+        # A default that is passed on would hide the one that the worker's device calls for.
+        passed_on = {name for child in family for name in child.environ()}
+        assert "DFASTLLM_MAX_BATCH_SIZE" in passed_on and "DFASTLLM_DTYPE" not in passed_on
         os.killpg(run.pid, number)
 
     def is_gone(process):

@@ -96,7 +96,9 @@ class Deployment:
             worker = None
             if self.engine:
                 say(f"Loading {self.engine.model}…")
-                settings = {**queue.model_dump(), **self.engine.model_dump(), "device": None}
+                # Only what was given, since some defaults depend on the worker's device.
+                given_settings = self.engine.model_dump(exclude_unset=True)
+                settings = {**queue.model_dump(), **given_settings, "device": None}
                 worker = stack.enter_context(local_worker({**settings, **self.worker}))
             try:
                 return await _watching(worker, work(client))
