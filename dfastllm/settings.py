@@ -78,6 +78,8 @@ class DFastLLMConfig(Settings):
     """auto is bfloat16 only where the hardware has it."""
     quantization: Literal["int8"] | None = None
     """Store the layers' weights in 8 bits, for a model that would not fit. It is slower."""
+    attention_backend: Literal["auto", "triton", "torch", "plain"] = "auto"
+    """auto checks each against the plain one at the start, and takes the fastest."""
     compile: bool = False
     """Run the model through torch.compile. It adds minutes to the start."""
     threads: int | None = Field(None, ge=1, le=4096)
@@ -91,7 +93,7 @@ class DFastLLMConfig(Settings):
     prefix_reuse: bool = True
     """Compute and hold a start that prompts share once, on causal and block-causal models."""
     speculative_depth: int = Field(0, ge=0, le=64)
-    """Later steps that a pass drafts and checks in its spare room. Answers do not change."""
+    """Later steps that a pass drafts and checks in its spare room; lossless in float32."""
     max_wait_time_ms: float = Field(0, ge=0, le=60_000)
     """How long an idle engine waits for a batch to fill."""
     starvation_seconds: float = Field(30, gt=0, le=1e9)

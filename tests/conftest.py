@@ -8,6 +8,7 @@ from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import FIXTURES
 
+os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 for name in set(os.environ) - {"DFASTLLM_TEST_SERVER"}:  # which xdist's workers must inherit

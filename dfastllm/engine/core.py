@@ -18,6 +18,7 @@ from dfastllm.engine.models.model import Model
 from dfastllm.engine.output_processor import OutputProcessor
 from dfastllm.engine.request import Request, Update
 from dfastllm.engine.runner.inputs import PassPlan
+from dfastllm.engine.runner.peak_memory import meet_peak_memory
 from dfastllm.engine.runner.runner import Runner
 from dfastllm.engine.runner.warm_up import tuned
 from dfastllm.engine.scheduler import Scheduler
@@ -63,7 +64,7 @@ class EngineCore:
 
     def __init__(self, model: Model, config: DFastLLMConfig) -> None:
         self.model = model
-        limits = resolve_limits(model, config)
+        limits = self._limits = resolve_limits(model, config)
         self._runner = Runner(model, limits)
         self._cache = self._runner.cache
         self.input_processor = InputProcessor(model, limits.cache_tokens)
@@ -72,7 +73,6 @@ class EngineCore:
         )
         self._outputs = OutputProcessor(model.tokenizer.size)
         self._updates: dict[Request, Update] = {}  # not yet reported
-        self._most_pass_tokens = limits.pass_tokens
         self._completed = self._aborted = self._failed = self._clean_steps = 0
 
     @classmethod
@@ -87,6 +87,8 @@ class EngineCore:
             with torch.accelerator.device_index(model.device.index):
                 core = cls(tuned(model, config), config)
             core._run_trial()
+            if model.device.type == "cuda":  # a CPU would commit memory that it may never need
+                meet_peak_memory(core.model, core._runner.executor, core._limits)
         except Exception as error:
             raise load_failure(config, model.family, error) from error
         return core
@@ -166,7 +168,7 @@ class EngineCore:
             self._clean_steps = 0
         self._clean_steps += 1
         if self._clean_steps % _STEPS_TO_REGROW == 0:
-            runner.pass_tokens = min(self._most_pass_tokens, runner.pass_tokens * 5 // 4 + 1)
+            runner.pass_tokens = min(self._limits.pass_tokens, runner.pass_tokens * 5 // 4 + 1)
 
     def _run(self, requests: list[Request], deliver: Deliver) -> bool:
         """Run requests in one pass, or in halves if that fails. Return whether none broke it."""

@@ -1,9 +1,7 @@
 """Every attention backend against the plain one, on ragged batches."""
 
-from dataclasses import replace
 from unittest.mock import patch
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,32 +10,8 @@ from hypothesis import strategies as st
 from dfastllm.engine.decoding.canvas import BlockMask
 from dfastllm.engine.kernels import batched, varlen
 from dfastllm.engine.kernels.plain import PlainAttention
-from dfastllm.engine.runner import warm_up
+from tests.support.attention import CPU, NUM_SLOTS, metadata_of, random_tensors, sequences
 from tests.support.varlen import documented_varlen
-
-CPU = torch.device("cpu")
-NUM_SLOTS = 1600
-
-
-@st.composite
-def sequences(draw):
-    """The fed positions, which may have gaps; the keys; the pattern; and the prefix it shares."""
-    blocks = draw(st.sampled_from([None, BlockMask(1), BlockMask(4), BlockMask(8, 3)]))
-    start = draw(st.sampled_from([0, 5, 70, 100, 101]))
-    fed = list(range(start, start + draw(st.sampled_from([1, 4, 4, 8, 30]))))
-    if draw(st.booleans()):
-        del fed[1:3]
-    length = fed[-1] + 1 + (0 if blocks else draw(st.sampled_from([0, 9])))
-    return (fed, length, blocks), draw(st.integers(0, 1)), draw(st.sampled_from([0, 66, start]))
-
-
-def metadata_of(batch):
-    slots = np.random.default_rng(0).permutation(NUM_SLOTS)
-    metadata = warm_up.sample_metadata([sequence for sequence, _, _ in batch], slots)
-    for ((fed, _, _), prefix, length), start in zip(batch, metadata.key_starts, strict=True):
-        shared = slots[::-1][110 * prefix :][: min(length, fed[0])]
-        metadata.key_slots[start : start + len(shared)] = shared
-    return metadata
 
 
 @pytest.mark.parametrize("backend", [batched.BatchedAttention, varlen.VarlenAttention])
@@ -51,11 +25,8 @@ def metadata_of(batch):
 def test_a_backend_equals_the_plain_one_and_reads_no_other_slot(
     backend, batch, window, group, group_bytes
 ):
-    metadata, generator = metadata_of(batch), torch.Generator().manual_seed(0)
-    cache = torch.full((NUM_SLOTS, 2, 2, 4), torch.nan)
-    used = np.unique(metadata.key_slots)
-    cache[used] = torch.randn(len(used), 2, 2, 4, generator=generator)
-    query = torch.randn(len(metadata.positions), 2 * group, 4, generator=generator)
+    metadata = metadata_of(batch)
+    query, cache = random_tensors(metadata, group, dim=4)
     with (
         patch.object(varlen, "varlen_attn", documented_varlen),
         patch.object(batched, "_CPU_GROUP_BYTES", group_bytes),
@@ -82,11 +53,3 @@ def test_a_shared_prefix_is_read_once(monkeypatch):
     cache = torch.zeros(NUM_SLOTS, 2, 2, 4)
     batched.BatchedAttention(metadata, CPU)(torch.zeros(32, 2, 4), cache, None, None)
     assert keys_read == [8 * 4, 100]
-
-
-def test_warm_up_takes_batched_attention_only_if_it_is_right(llada, monkeypatch, caplog):
-    assert llada._core.model.attention is batched.BatchedAttention
-    monkeypatch.setattr(batched, "merge_by_weight", lambda output, *_: output)
-    model = replace(llada._core.model, attention=PlainAttention)
-    assert warm_up.with_fast_attention(model, is_cuda=False).attention is PlainAttention
-    assert "a sequence at a time" in caplog.text

@@ -16,6 +16,7 @@ from dfastllm.engine.kernels.plain import PlainAttention
 from dfastllm.engine.kernels.varlen import VarlenAttention
 from dfastllm.engine.models.model import build_module
 from dfastllm.engine.runner import warm_up
+from dfastllm.engine.runner.attention_choice import choose_attention
 from tests.engine.test_references import params_of
 from tests.support.cores import add, core_on, run, tokens_of
 from tests.support.tiny import TRAINED, greedy, reference
@@ -43,6 +44,11 @@ class Launches(TorchDispatchMode):
         if any(is_meta) and torch.device("cpu") in [*args, kwargs.get("device")]:
             self.names.append("transfer")
             return torch.ones(args[0].shape, dtype=args[0].dtype)
+        # Meta lets some of these through, where a GPU would not. A lone number may be on the host.
+        tensors = [
+            t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.dim()
+        ]
+        assert len({t.device for t in tensors}) <= 1, f"{operation} mixes devices"
         result = operation(*args, **kwargs)
         if not operation.is_view and (any(is_meta) or getattr(result, "is_meta", False)):
             self.names.append(str(operation))
@@ -82,6 +88,12 @@ def test_a_step_has_one_transfer_and_as_many_launches_whatever_the_batch(engines
         assert any("grouped_mm" in each for each in large) == ("moe" in name)
 
 
+def test_a_host_tensor_among_device_ones_is_noticed():
+    on_device, on_host = torch.zeros(2, 2, device="meta"), torch.zeros(2, 2, dtype=torch.long)
+    with pytest.raises(AssertionError, match="mixes devices"), Launches():
+        on_device.gather(1, on_host)
+
+
 def test_the_count_of_launches_notices_a_loop_over_sequences(llada):
     model = on_meta(llada._core.model, PlainAttention)
     few, many = (launches_of_two_steps(model, copies) for copies in (1, 2))
@@ -117,7 +129,7 @@ def test_warm_up_takes_the_fused_kernel_only_if_it_is_right(
     llada, monkeypatch, caplog, kernel, expected, reason
 ):
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
-    assert warm_up.with_fast_attention(llada._core.model, is_cuda=True).attention is expected
+    assert choose_attention(llada._core.model, "torch", is_cuda=True) is expected
     assert reason in caplog.text if reason else not caplog.text
 
 

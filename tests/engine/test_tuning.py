@@ -6,7 +6,9 @@ from torch._dynamo.utils import counters
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine
 from dfastllm.engine.kernels import fused_layers, linear
+from dfastllm.engine.kernels.attention import PackedBatch
 from dfastllm.engine.models.loader import load_model
+from dfastllm.engine.runner import warm_up
 from dfastllm.engine.runner.compiled import CompiledBody
 from tests.engine.test_references import packed_logits, params_of
 from tests.support.checkpoints import random_checkpoint
@@ -68,6 +70,16 @@ def test_fused_layers_that_give_other_numbers_are_not_used(monkeypatch, caplog):
     with DFastLLMEngine(config()) as engine:
         check_reference_cases(engine)
     assert "the stock layers run" in caplog.text
+
+
+def test_fused_layers_are_compared_over_the_first_few_only(tmp_path, monkeypatch):
+    stored = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+    random_checkpoint(tmp_path / "deep", "qwen2", {"num_hidden_layers": 6}, stored)
+    real, layers = PackedBatch.attend, set()
+    monkeypatch.setattr(PackedBatch, "attend", lambda *a: layers.add(a[1]) or real(*a))
+    model = warm_up.tuned(load_model(config(tmp_path / "deep")), config())
+    assert isinstance(model.body, fused_layers.FusedBody)
+    assert (layers, len(model.module.model.layers)) == ({0, 1}, 6)
 
 
 @pytest.mark.timeout(600)

@@ -15,10 +15,11 @@ from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.upload import job_header
 from dfastllm_producer.jobs.windowed_job import WindowedJob
+from tests.engine.test_references import params_of
 from tests.jobs.test_run import SHORT, copies, read_rows, start, write_rows
 from tests.support.queues import Queue
 from tests.support.server import Server
-from tests.support.tiny import greedy, slow
+from tests.support.tiny import FIXTURES, TRAINED, greedy, reference, slow
 from tests.support.waiting import until
 
 
@@ -254,3 +255,15 @@ async def test_a_resumed_run_keeps_what_finished_anywhere_in_its_window(queue, c
                 each async for each in WindowedJob(client._session, header, rows, 2000).results()
             ]
     assert (sum(map(len, batches)), "lost" in caplog.text) == (1200, False)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_a_job_through_redis_gives_the_makers_text(queue, name):
+    cases = reference(name)["cases"]
+    rows = [
+        {"messages": case["messages"], "sampling_params": params_of(case).model_dump()}
+        for case in cases
+    ]
+    queue.worker("--model", FIXTURES / name)
+    results = queue.client.submit_job(rows).results(timeout=120)
+    assert [row["text"] for row in results] == [case["text"] for case in cases]

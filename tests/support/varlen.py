@@ -8,7 +8,7 @@ def documented_varlen(query, keys, values, cu_seq_q, cu_seq_k, max_q, max_k, **o
     cu_q, cu_k = cu_seq_q, cu_seq_k
     (left, right), outputs, sums = options["window_size"], [], []
     assert cu_q.dtype == cu_k.dtype == options["seqused_k"].dtype == torch.int32
-    assert options["enable_gqa"]
+    assert options["enable_gqa"] and options["num_splits"] == 1
     group, scale = query.shape[1] // keys.shape[1], options["scale"] or query.shape[2] ** -0.5
     for i, num_keys in enumerate(options["seqused_k"].tolist()):
         own, seen = query[cu_q[i] : cu_q[i + 1]], slice(cu_k[i], cu_k[i] + num_keys)

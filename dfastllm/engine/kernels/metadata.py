@@ -26,8 +26,8 @@ class AttentionMetadata:
     Attributes:
         queries: Which tokens are whose.
         positions: [tokens], rising within each sequence.
-        key_ends: [tokens]. A token sees the keys before this position. That describes full,
-            causal and block-causal attention alike.
+        key_ends: [tokens], never falling within a sequence. A token sees the keys before this
+            position, which describes full, causal and block-causal attention alike.
         key_lengths: [sequences].
         key_slots: Each sequence's slots, by position, one sequence after the other.
     """

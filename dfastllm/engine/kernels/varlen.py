@@ -144,5 +144,7 @@ def _attend(
         window_size=spans.band,
         enable_gqa=True,
         seqused_k=spans.num_keys,
+        # This rules out cuDNN, which would build and keep a graph for every new shape.
+        num_splits=1,
     )
     return (result,) if isinstance(result, torch.Tensor) else (result[0], result[1].T)

@@ -79,7 +79,8 @@ def check_fit(
         return
     cures = ["a lower --max-tokens-per-batch"] if weight_bytes < free else []
     if dtype == torch.float32:
-        cures.append("--dtype bfloat16, which halves both")
+        lacks_bfloat16 = device.type != "cpu" and not _has_bfloat16(device)
+        cures.append(f"--dtype {'float16' if lacks_bfloat16 else 'bfloat16'}, which halves both")
     if not is_quantized:
         cures.append("--quantization int8")
     cures.append("a smaller model or a larger device")
@@ -90,7 +91,7 @@ def check_fit(
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Tell an allocation failure. On the CPU and MPS, torch raises a plain RuntimeError."""
-    phrases = ("out of memory", "can't allocate memory")
+    """Tell an allocation failure. On the CPU and MPS, and in cuBLAS, it is a plain RuntimeError."""
+    phrases = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
     is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_typed or any(phrase in str(error) for phrase in phrases)

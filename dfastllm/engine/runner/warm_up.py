@@ -1,55 +1,35 @@
 """Try each fast path on a small batch. One that fails, or gives other numbers, is not used."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
-from dfastllm.engine.decoding.canvas import BlockMask
-from dfastllm.engine.kernels.batched import BatchedAttention
 from dfastllm.engine.kernels.fused_layers import FusedBody, has_fused_body
 from dfastllm.engine.kernels.linear import use_fastest_layout
-from dfastllm.engine.kernels.metadata import AttentionBackend, AttentionMetadata
-from dfastllm.engine.kernels.plain import PlainAttention
-from dfastllm.engine.kernels.varlen import VarlenAttention
-from dfastllm.engine.models.model import Model, kv_shapes
-from dfastllm.engine.ragged import Ragged
+from dfastllm.engine.kernels.trial import check_close, row_errors, sample_metadata
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.runner.attention_choice import choose_attention
 from dfastllm.engine.runner.compiled import BUCKETS, CompiledBody
 from dfastllm.errors import describe
 from dfastllm.settings import DFastLLMConfig
 
 logger = logging.getLogger(__name__)
 
-_TOLERANCE = 0.05  # of a row's length; rounding in bfloat16 stays well below it
 _GRAPH_WARM_UP_RUNS = 3  # a CUDA graph is run, then recorded, then replayed
-
-# The positions that are fed, how many keys there are, and None for full attention.
-SampleSequence = tuple[range, int, BlockMask | None]
-
-# Each pattern that a backend lays out differently: sequences, and a window.
-_SAMPLE_PASSES: list[tuple[list[SampleSequence], int | None]] = [
-    ([(range(150), 150, None), (range(8, 24), 41, None)], None),
-    ([(range(21), 21, BlockMask(8, 3)), (range(7, 140), 140, BlockMask(4))], None),
-    ([(range(33), 33, BlockMask(1)), (range(130, 140), 140, BlockMask(1))], None),
-    ([(range(17, 18), 18, BlockMask(1)), (range(149, 150), 150, BlockMask(1))], None),
-    ([(range(99, 100), 100, BlockMask(1)), (range(149, 150), 150, BlockMask(1))], None),
-    ([(range(96, 104), 104, BlockMask(4)), (range(140, 148), 148, BlockMask(4))], None),
-    ([(range(150), 150, None), (range(5), 5, None)], 9),
-    ([(range(20, 30), 150, None), (range(5), 5, None)], 9),
-]
-_SAMPLE_SLOTS, _SAMPLE_SHARED_SLOTS = 320, 80
 _SAMPLE_LENGTH = 16
 
 
 def tuned(model: Model, config: DFastLLMConfig) -> Model:
     """Return the model with every fast path that works on this machine."""
-    model = with_fast_attention(model, is_cuda=model.device.type == "cuda")
+    is_cuda = model.device.type == "cuda"
+    attention = choose_attention(model, config.attention_backend, is_cuda=is_cuda)
+    model = replace(model, attention=attention)
     _use_grouped_experts(model)
     if config.compile:
         with _falling_back("torch.compile", "the model runs uncompiled"):
@@ -59,59 +39,10 @@ def tuned(model: Model, config: DFastLLMConfig) -> Model:
     if has_fused_body(model.module):
         with _falling_back("The fused layer code", "the stock layers run"):
             fused = replace(model, body=FusedBody(model.module))
-            _check_body(fused, model, 2 * _SAMPLE_LENGTH)
+            with _first_layers(model):
+                _check_body(fused, model, 2 * _SAMPLE_LENGTH)
             return fused
     return model
-
-
-def with_fast_attention(model: Model, *, is_cuda: bool) -> Model:
-    """Return the model with the fastest attention backend that works."""
-    if is_cuda:
-        with _falling_back("The fused attention kernel", "attention runs in small groups"):
-            _check_attention(model, VarlenAttention)
-            return replace(model, attention=VarlenAttention)
-    with _falling_back("Batched attention", "attention runs a sequence at a time"):
-        _check_attention(model, BatchedAttention)
-        return replace(model, attention=BatchedAttention)
-    return model
-
-
-def sample_metadata(sequences: Sequence[SampleSequence], slots: np.ndarray) -> AttentionMetadata:
-    """Describe some sequences, which take the first of `slots` one after the other."""
-    key_ends = [
-        min(blocks.end(position), length) if blocks else length
-        for fed, length, blocks in sequences
-        for position in fed
-    ]
-    key_lengths = np.array([length for _, length, _ in sequences])
-    return AttentionMetadata(
-        queries=Ragged(np.array([len(fed) for fed, _, _ in sequences])),
-        positions=np.concatenate([fed for fed, _, _ in sequences]),
-        key_ends=np.array(key_ends),
-        key_lengths=key_lengths,
-        key_slots=slots[: key_lengths.sum()].copy(),
-    )
-
-
-@torch.inference_mode()
-def _check_attention(model: Model, backend: type[AttentionBackend]) -> None:
-    """Raise unless a backend equals the plain one on random tensors of the model's shapes."""
-    slots = np.random.default_rng(0).permutation(_SAMPLE_SLOTS)
-    for shape, (sequences, window) in product(set(kv_shapes(model.module.config)), _SAMPLE_PASSES):
-        metadata = sample_metadata(sequences, slots)
-        if min(fed.start for fed, _, _ in sequences) >= _SAMPLE_SHARED_SLOTS:
-            second = metadata.key_slots[metadata.key_lengths[0] :]
-            second[:_SAMPLE_SHARED_SLOTS] = slots[:_SAMPLE_SHARED_SLOTS]
-        cache, heads = (
-            _random(model, _SAMPLE_SLOTS, 2, *shape),
-            model.module.config.num_attention_heads,
-        )
-        query = _random(model, len(metadata.positions), heads, shape.head_dim)
-        fast, plain = (
-            each(metadata, model.device)(query, cache, None, window)
-            for each in (backend, PlainAttention)
-        )
-        _check_close(_row_errors(fast, plain).max())
 
 
 def _use_grouped_experts(model: Model) -> None:
@@ -131,7 +62,7 @@ def _use_grouped_experts(model: Model) -> None:
 
     plain = run("eager")
     with _falling_back("The grouped product", "experts run one at a time"):
-        _check_close(_row_errors(run("grouped_mm"), plain).max())
+        check_close(row_errors(run("grouped_mm"), plain).max())
         if model.device.type == "cuda" and not _has_fused_grouped_product(model):
             logger.info("In this dtype on this GPU, torch loops over the experts")
         return
@@ -157,7 +88,20 @@ def _compiled(model: Model) -> Model:
 @torch.inference_mode()
 def _check_body(fast: Model, plain: Model, count: int) -> None:
     # The median, because rounding can send a few tokens to other experts.
-    _check_close(_row_errors(_sample_pass(fast, count), _sample_pass(plain, count)).median())
+    check_close(row_errors(_sample_pass(fast, count), _sample_pass(plain, count)).median())
+
+
+@contextmanager
+def _first_layers(model: Model) -> Iterator[None]:
+    """Run only as far as a layer past each kind of MLP: in a deep stack, rounding adds up."""
+    base: Any = model.module.base_model
+    layers = base.layers
+    kinds = [type(layer.mlp) for layer in layers]
+    base.layers = layers[: max(map(kinds.index, kinds)) + 2]
+    try:
+        yield
+    finally:
+        base.layers = layers
 
 
 def _sample_pass(model: Model, count: int) -> torch.Tensor:
@@ -171,17 +115,6 @@ def _sample_pass(model: Model, count: int) -> torch.Tensor:
 def _random(model: Model, *shape: int) -> torch.Tensor:
     numbers = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     return numbers.to(model.device, model.dtype)
-
-
-def _row_errors(fast: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
-    fast, plain = fast.flatten(1).float(), plain.flatten(1).float()
-    errors: torch.Tensor = (fast - plain).norm(dim=1) / plain.norm(dim=1).clamp(min=1e-12)
-    return errors
-
-
-def _check_close(error: torch.Tensor) -> None:
-    if not error <= _TOLERANCE:  # or NaN
-        raise ValueError(f"its output differs from the plain path's by {float(error):.0%}")
 
 
 @contextmanager

@@ -1,0 +1,129 @@
+"""Our attention kernel: run by Triton's interpreter, and compiled for each card."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dfastllm import DFastLLMConfig, DFastLLMEngine, ModelLoadError
+from dfastllm.engine.decoding.canvas import BlockMask
+from dfastllm.engine.kernels.plain import PlainAttention
+from dfastllm.engine.kernels.tiles import cut_into_tiles, tile_shapes
+from dfastllm.engine.kernels.trial import sample_metadata
+from tests.engine.test_references import params_of
+from tests.support.attention import CPU, metadata_of, random_tensors, sequences
+from tests.support.cores import core_on, params_for, run, tokens_of
+from tests.support.tiny import LLADA, reference
+from tests.support.tools import ROOT
+
+if sys.platform != "linux":
+    pytest.skip("Triton is built only for Linux", allow_module_level=True)
+
+from dfastllm.engine.kernels.triton_attention import TritonAttention
+
+GUARD = 7.0
+
+
+@settings(max_examples=25)
+@given(
+    batch=st.lists(sequences(), min_size=1, max_size=4),
+    window=st.sampled_from([None, None, 6, 70]),
+    group=st.sampled_from([1, 4, 7]),
+    dim=st.sampled_from([8, 80, 512]),
+    dtype=st.sampled_from([torch.float32, torch.float16]),
+)
+def test_it_equals_the_plain_backend_and_touches_nothing_else(batch, window, group, dim, dtype):
+    metadata = metadata_of(batch)
+    query, cache = (each.to(dtype) for each in random_tensors(metadata, group, dim))
+    guarded = torch.full((len(query) + 2, *query.shape[1:]), GUARD, dtype=dtype)
+    inputs = torch.full_like(guarded, torch.nan)
+    inputs[1:-1], before = query, cache.clone()
+    with patch.object(torch, "empty_like", lambda *_: guarded[1:-1]):
+        TritonAttention(metadata, CPU)(inputs[1:-1], cache, None, window)
+    expected = PlainAttention(metadata, CPU)(query.float(), cache.float(), None, window)
+    tolerance = 1e-5 if dtype == torch.float32 else 3e-3
+    torch.testing.assert_close(guarded[1:-1].float(), expected, atol=tolerance, rtol=0)
+    assert (guarded[[0, -1]] == GUARD).all()
+    torch.testing.assert_close(cache, before, atol=0, rtol=0, equal_nan=True)
+
+
+def test_offsets_past_two_to_the_31_are_safe():
+    # Only the pages that are written take memory.
+    cache = torch.empty((2**31 // 128 + 40, 2, 1, 64), dtype=torch.float16)
+    metadata = sample_metadata([(range(16, 20), 20, None)], np.arange(len(cache) - 20, len(cache)))
+    cache[-20:], query = torch.randn(20, 2, 1, 64), torch.randn(4, 2, 64).half()
+    actual, expected = (
+        backend(metadata, CPU)(query, cache, None, None)
+        for backend in (TritonAttention, PlainAttention)
+    )
+    torch.testing.assert_close(actual, expected, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["tiny-llada", "tiny-bd3lm", "recorded/sdar", "recorded/modernbert-chat"]
+)
+def test_it_gives_the_makers_tokens(models, name):
+    case = min(reference(name)["cases"], key=lambda each: each["forward_passes"])
+    core = core_on(replace(models(name), attention=TritonAttention))
+    [tokens] = tokens_of(run(core, [case["prompt_ids"]], params_of(case, ignore_eos=True)))
+    assert tokens[: len(case["output_ids"])] == case["output_ids"]
+
+
+def test_it_can_be_asked_for_by_name_and_runs_a_causal_model(models):
+    folder, params = models("causal").name, params_for("causal", max_tokens=4)
+    config = DFastLLMConfig(model=folder, dtype="float32", threads=1, attention_backend="triton")
+    with DFastLLMEngine(config) as engine:
+        assert engine._core.model.attention is TritonAttention
+        outputs = engine.generate_batch([[5, 6, 7], [8] * 40], params)
+    assert tokens_of(outputs) == tokens_of(
+        run(core_on(models("causal")), [[5, 6, 7], [8] * 40], params)
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "interpret", "cause"),
+    [("bfloat16", "1", "multiplies bfloat16 wrongly"), ("float32", "0", "needs a CUDA GPU")],
+)
+def test_asked_for_where_it_cannot_run_it_is_an_error(monkeypatch, dtype, interpret, cause):
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    with pytest.raises(ModelLoadError, match=f"--attention-backend triton cannot run.*{cause}"):
+        DFastLLMEngine(DFastLLMConfig(model=LLADA, dtype=dtype, attention_backend="triton"))
+
+
+def useful_share(batch, group, dim):
+    metadata = sample_metadata(batch, np.arange(sum(length for _, length, _ in batch)))
+    done = sum(
+        int((-((tiles[:, 3] - tiles[:, 4]) // shape.keys)).sum())
+        * shape.keys
+        * shape.rows
+        * shape.dim
+        for shape, tiles in cut_into_tiles(metadata, group, None, tile_shapes(dim, (9, 0)))
+    )
+    return int(metadata.key_ends.sum()) * group * dim / done
+
+
+def test_most_of_its_arithmetic_is_useful_on_sdar():
+    """SDAR-8B: 256 sequences on their way from 128 tokens to 384, and a prompt of 4,096."""
+    blocks = BlockMask(4)
+    lengths = [132 + 4 * (row % 64) for row in range(256)]
+    step = [(range(n - (8 if row % 3 == 0 else 4), n), n, blocks) for row, n in enumerate(lengths)]
+    assert useful_share(step, group=4, dim=128) == pytest.approx(0.89, abs=0.01)
+    assert useful_share([(range(4096), 4096, blocks)], group=4, dim=128) > 0.98
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("card", "kilobytes"), [(75, 64), (80, 163), (89, 99), (90, 227)])
+def test_every_form_compiles_within_the_cards_shared_memory(tmp_path, card, kilobytes):
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.support.compile_kernels", str(card)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=variables)
+    assert done.returncode == 0, done.stderr
+    assert 0 < max(json.loads(done.stdout).values()) <= kilobytes * 1024, done.stdout
