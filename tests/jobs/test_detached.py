@@ -261,9 +261,9 @@ async def test_a_resumed_run_keeps_what_finished_anywhere_in_its_window(queue, c
 def test_a_job_through_redis_gives_the_makers_text(queue, name):
     cases = reference(name)["cases"]
     rows = [
-        {"messages": case["messages"], "sampling_params": params_of(case).model_dump()}
+        {"messages": case["messages"], **params_of(case).model_dump(exclude_unset=True)}
         for case in cases
     ]
     queue.worker("--model", FIXTURES / name)
     results = queue.client.submit_job(rows).results(timeout=120)
-    assert [row["text"] for row in results] == [case["text"] for case in cases]
+    assert [row.get("error") or row["text"] for row in results] == [case["text"] for case in cases]
