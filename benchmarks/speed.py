@@ -59,7 +59,7 @@ def _against_textbook(bench: Bench, name: str, model: str) -> Rows:
     config = bench.config(model, max_tokens_per_batch=4096)
     with (
         DFastLLMEngine(config) as engine,
-        engine_of(release_tree(bench.folder), config.model_dump()) as release,
+        engine_of(release_tree(bench.folder), config.model_dump(exclude_unset=True)) as release,
     ):
         assert engine._core is not None
         ours = partial(engine.generate_batch, prompts, params)
