@@ -82,8 +82,8 @@ def shared_batch(bench: Bench) -> Rows:
 
     costs = against_release(bench.folder, 1, settings, batch)
     # Every row takes part in equally many passes, so this counts how often that many ran.
-    old, new = (round(64 * cost.passes / cost.sequence_passes) for cost in costs)
-    yield "Batches for 64 rows with one preamble", f"{new}", f"{old}, {new}"
+    old, new = (64 * cost.passes / cost.sequence_passes for cost in costs)
+    yield "Batches for 64 rows with one preamble", f"{new:.2f}", f"{old:.2f}, {new:.2f}"
 
 
 def long_contexts(bench: Bench) -> Rows:

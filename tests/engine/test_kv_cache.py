@@ -174,6 +174,7 @@ def test_rows_that_share_a_prefix_hold_it_once_and_run_in_one_batch(models, name
     core.step()
     assert (core.stats().requests_running, core.stats().requests_waiting) == (64, 0)
     assert core.stats().tokens_in_use <= 96 + 64 * 16
+    assert len(core.step()) >= 63, "all the others start as soon as the first has been prefilled"
 
 
 @pytest.mark.parametrize("name", GROWING)

@@ -9,7 +9,7 @@ from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.decoding.state import SequenceState, blocks_of
 from dfastllm.engine.decoding.table import NO_SLOT, Positions, SequenceTable
 from dfastllm.engine.kv.policy import BlockCausalPolicy, CachePolicy, FullAttentionPolicy
-from dfastllm.engine.kv.prefixes import NO_MATCH, PrefixCache, PrefixMatch
+from dfastllm.engine.kv.prefixes import NO_MATCH, WORTH_WAITING_TOKENS, PrefixCache, PrefixMatch
 from dfastllm.engine.kv.slots import SlotAllocator
 from dfastllm.engine.models.family import Attention, Family
 from dfastllm.engine.request import Request
@@ -205,6 +205,11 @@ class KVCache:
         # One that is starved waits for nobody, since it would lose its place along with them.
         priority = -1 if request.starved else request.priority
         slots, leader = self._prefixes.match(spec.canvas, tokens, priority)
+        # If the best match is itself waiting for most of that, wait beside it, not behind it.
+        while leader >= 0 and (state := self._table.state[leader])["leader"] >= 0:
+            if len(slots) >= state["num_stored"] + WORTH_WAITING_TOKENS:
+                break
+            slots, leader = slots[: state["num_stored"]], int(state["leader"])
         return PrefixMatch(slots[: spec.shared_length], leader) if len(slots) else NO_MATCH
 
     def _add_row(self, request: Request, choice: Choice, shared: PrefixMatch) -> int:

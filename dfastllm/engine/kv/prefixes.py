@@ -10,7 +10,7 @@ from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.kv.slots import SlotAllocator
 
 # A request waits for another's prefill only if that saves it this much.
-_WORTH_WAITING_TOKENS = 64
+WORTH_WAITING_TOKENS = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +51,7 @@ class PrefixCache:
         key = _key(canvas, tokens)
         donor, length = self._computed.best_match(key)
         leader, coming = self._prefilling.best_match(key)
-        if leader and leader.priority <= priority and coming >= length + _WORTH_WAITING_TOKENS:
+        if leader and leader.priority <= priority and coming >= length + WORTH_WAITING_TOKENS:
             return PrefixMatch(leader.slots[: canvas.blocks.start(coming - 1)], leader.row)
         if donor is None:
             return NO_MATCH
