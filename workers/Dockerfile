@@ -1,0 +1,16 @@
+# Build from the repository's root: docker build -f workers/Dockerfile .
+# torch's Linux wheel brings its own CUDA libraries, so the host needs only a driver: 580 or later.
+FROM python:3.11-slim
+# Triton and --compile build small programs when a worker starts.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+COPY . /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[worker,int8]" \
+    && useradd --uid 10001 --create-home dfastllm \
+    && install -d -o dfastllm /models
+USER 10001
+ENV HF_HOME=/models
+EXPOSE 9400
+ENTRYPOINT ["dfastllm"]
+CMD ["worker", "--metrics-port", "9400"]

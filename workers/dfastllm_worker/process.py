@@ -71,6 +71,7 @@ async def _serve(
             asyncio.get_running_loop().add_signal_handler(number, worker.stop)
         await worker.run()
     finally:
+        gc.unfreeze()  # or an exit with an error makes Triton report its objects as leaked
         await connection.close()
 
 
