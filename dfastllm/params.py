@@ -26,7 +26,13 @@ Remasking: TypeAlias = Literal[
 _MAX_COUNT = 2**20
 _GRAMMAR_FIELDS = ("json_schema", "regex", "one_of", "form")
 JSON_FIELDS = ("json_schema", "chat_template_kwargs")
-_SWITCHES = ("ignore_eos", "probabilities")
+_SWITCHES = (
+    "ignore_eos",
+    "probabilities",
+    "continue_final_message",
+    "add_generation_prompt",
+    "allow_special_tokens",
+)
 _PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
 # A form decides by itself what is fed, and fills each blank from the left.
 _NOT_FOR_FORMS = ("steps", "steps_per_block", "remasking", "lookahead")
@@ -92,6 +98,12 @@ class SamplingParams(BaseModel):
     """Return the probability of every label of one_of, or of a form's blanks."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template, as JSON, such as {"enable_thinking": true}."""
+    continue_final_message: bool = False
+    """Go on from the end of a chat's last message, rather than open a new turn."""
+    add_generation_prompt: bool | None = None
+    """Open the assistant's turn behind a chat. That is done unless the last message goes on."""
+    allow_special_tokens: bool = False
+    """Read special tokens in messages and cells as tokens. A plain prompt always does."""
     cache_salt: str | None = Field(None, max_length=256)
     """Only requests with the same salt reuse each other's prefixes."""
     mode: Mode = "fast"
@@ -191,6 +203,12 @@ class SamplingParams(BaseModel):
     @model_validator(mode="after")
     def _check_steps(self) -> Self:
         self._refuse(["steps"] if self.steps_per_block else [], "steps_per_block")
+        return self
+
+    @model_validator(mode="after")
+    def _check_turn(self) -> Self:
+        if self.continue_final_message and self.add_generation_prompt:
+            self._refuse(["add_generation_prompt"], "continue_final_message")
         return self
 
     def _refuse(self, names: Sequence[str], other: str) -> None:

@@ -8,6 +8,7 @@ from dfastllm.validation import check_text, invalid
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 CleanPrompt: TypeAlias = str | list[int] | list[dict[str, str]]
+Span: TypeAlias = tuple[int, int]  # the start and end of a part of a text
 
 
 def clean_prompt(prompt: Any) -> CleanPrompt:

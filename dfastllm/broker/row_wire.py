@@ -2,12 +2,29 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from dfastllm.broker import wire
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams, clean_params
-from dfastllm.prompts import CleanPrompt, clean_prompt
+from dfastllm.prompts import CleanPrompt, Span, clean_prompt
+
+
+class RowMessage(NamedTuple):
+    """A row as a whole request.
+
+    Attributes:
+        prompt: With the job's template and system message.
+        params: The job's, with the row's own.
+        has_job_seed: Its seed was given to the whole job, so its draws need its number too.
+        cells: The parts of a plain prompt that are data, where no special token is read.
+    """
+
+    prompt: CleanPrompt
+    params: SamplingParams
+    has_job_seed: bool
+    cells: Sequence[Span] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,18 +66,27 @@ class SharedMessage:
         """Return the payload of a row that fills the template."""
         return wire.check_size(wire.pack({"values": values}))
 
-    def decode_row(self, payload: bytes, *, can_chat: bool) -> wire.RequestMessage:
+    def decode_row(self, payload: bytes, *, can_chat: bool) -> RowMessage:
         """Return a row as a whole request. Only the worker knows if its model can chat."""
         fields = wire.unpack(payload)
         params = self.params.replace(**fields["params"]) if "params" in fields else self.params
+        has_job_seed = params.seed is not None and "seed" not in fields.get("params", ())
+        cells: list[Span] = []
         if self.template is None:
             prompt = clean_prompt(fields.get("prompt"))
             if self.system is None:
-                return wire.RequestMessage(prompt, params)
+                return RowMessage(prompt, params, has_job_seed)
         else:
             pairs = zip(self.template, [*fields["values"], ""], strict=True)
-            prompt = "".join(piece + value for piece, value in pairs)
-        return wire.RequestMessage(frame_prompt(prompt, self.system, can_chat=can_chat), params)
+            parts = [part for pair in pairs for part in pair]
+            prompt, ends = "".join(parts), list(accumulate(map(len, parts)))
+            cells = list(zip(ends[::2], ends[1::2], strict=True))
+        framed = frame_prompt(prompt, self.system, can_chat=can_chat)
+        if not isinstance(framed, str):
+            return RowMessage(framed, params, has_job_seed)
+        shift = len(framed) - len(prompt)  # the system message, which is text as well
+        cells = [(0, shift), *((start + shift, end + shift) for start, end in cells)]
+        return RowMessage(framed, params, has_job_seed, cells)
 
 
 def frame_prompt(prompt: CleanPrompt, system: str | None, *, can_chat: bool) -> CleanPrompt:

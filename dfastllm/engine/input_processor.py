@@ -2,27 +2,29 @@
 
 import logging
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig, resolve_decoding
+from dfastllm.engine.decoding.detokenizer import Stops
 from dfastllm.engine.decoding.grammar import GrammarCompiler
 from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.decoding.thought import ThinkingMatcher, Thought
 from dfastllm.engine.models.family import Attention
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.request import Request
+from dfastllm.engine.runner.draws import random_key, seed_for_prompt
 from dfastllm.errors import DFastLLMError, ValidationError
 from dfastllm.params import SamplingParams, labels_as_regex
-from dfastllm.prompts import CleanPrompt, Prompt, clean_prompt
+from dfastllm.prompts import CleanPrompt, Prompt, Span, clean_prompt
 from dfastllm.scores import ScoreParams
 from dfastllm.validation import DEFAULT_PRIORITY, check_priority, invalid
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE_CHARACTERS = 2**16
+_ONLY_FOR_CHATS = ("chat_template_kwargs", "continue_final_message", "add_generation_prompt")
 
 
 class InputProcessor:
@@ -43,8 +45,14 @@ class InputProcessor:
         priority: int = DEFAULT_PRIORITY,
         stream: bool = False,
         default_seed: int | None = None,
+        row: int | None = None,
+        cells: Sequence[Span] = (),
+        reads_as_0_1: bool = False,
     ) -> Request:
         """Return a request that is ready to run.
+
+        `row` is the number of a row whose seed is its whole job's. `cells` are the parts of a
+        plain prompt that are data. `reads_as_0_1` treats spelt special tokens as that release did.
 
         Raises:
             ValidationError: If this model cannot run it.
@@ -53,10 +61,11 @@ class InputProcessor:
             cleaned = clean_prompt(prompt)
             seed = next((s for s in (params.seed, default_seed) if s is not None), None)
             seed = secrets.randbits(63) if seed is None else seed
+            seed = seed if row is None else random_key(seed, row)
             if isinstance(params, ScoreParams):
                 spec = self._score_spec(cleaned, params)
             else:
-                spec = self._spec(cleaned, params, seed)
+                spec = self._spec(cleaned, params, seed, cells, reads_as_0_1=reads_as_0_1)
             request = Request(
                 request_id=request_id,
                 prompt=cleaned,
@@ -70,14 +79,26 @@ class InputProcessor:
             raise
         return request
 
-    def _spec(self, prompt: CleanPrompt, params: SamplingParams, seed: int) -> RequestSpec:
+    def _spec(
+        self,
+        prompt: CleanPrompt,
+        params: SamplingParams,
+        seed: int,
+        cells: Sequence[Span],
+        *,
+        reads_as_0_1: bool,
+    ) -> RequestSpec:
         model, family = self._model, self._model.family
+        if reads_as_0_1:
+            params = params.replace(allow_special_tokens=True)
         self._refuse_huge_text(prompt, params.suffix)
         is_chat = not isinstance(prompt, str) and isinstance(prompt[0], dict)
-        if (options := params.chat_template_kwargs or {}) and not is_chat:
-            message = "chat_template_kwargs needs chat messages, and this prompt has none"
-            raise ValidationError(message, field="chat_template_kwargs")
-        prompt_ids, closing_ids = self._encode(prompt, options)
+        for name in () if is_chat else _ONLY_FOR_CHATS:
+            if getattr(params, name):
+                message = f"{name} needs chat messages, and this prompt has none"
+                raise ValidationError(message, field=name)
+        options = params.chat_template_kwargs or {}
+        prompt_ids, closing_ids = self._encode(prompt, params, cells)
         thought = Thought.behind(model, prompt_ids, is_chat=is_chat)
         has_switch = model.tokenizer.find(family.thought.switch) in prompt_ids
         thinks = thought is not None and (has_switch or bool(options.get("enable_thinking")))
@@ -91,7 +112,8 @@ class InputProcessor:
         suffix_ids = model.tokenizer.encode(params.suffix) if params.suffix else []
         self._check_ids("prompt", suffix_ids)
         self._check_ids("stop_token_ids", params.stop_token_ids)
-        if isinstance(prompt, str) and params.grammar_field in ("one_of", "form"):
+        ends_in_text = isinstance(prompt, str) or params.continue_final_message
+        if ends_in_text and params.grammar_field in ("one_of", "form"):
             prompt_ids = self._grammars.speller.without_last_space(prompt_ids)
         prompt_ids, num_lead = prompt_ids + lead, len(lead) * family.is_uniform
         tail_ids, form = suffix_ids + closing_ids, self._grammars.lay_out(params, prompt_ids)
@@ -110,17 +132,22 @@ class InputProcessor:
         if grammar and (separator := model.tokenizer.named("sep")) is not None:
             stop_ids |= {separator}  # or an encoder could never end a pattern such as [0-9]+
         plain_ending = params.grammar_field is None and not params.ignore_eos
+        stop_ids = frozenset() if params.ignore_eos else stop_ids
+        stops = Stops([*params.stop, *(family.stop_strings if plain_ending else ())], {})
+        if params.stop and not reads_as_0_1:
+            stops = Stops.of(stops.strings, model.tokenizer.specials, stop_ids)
+        if family.is_uniform and params.seed is None and not params.temperature:
+            seed = 0  # greedy decoding should repeat itself, though its canvas starts as noise
         return RequestSpec(
             model=model,
             params=params,
             decoding=decoding,
             canvas=canvas,
-            # Greedy decoding should repeat itself, though its canvas starts as noise.
-            seed=0
-            if family.is_uniform and params.seed is None and not params.temperature
-            else seed,
-            stop_ids=frozenset() if params.ignore_eos else stop_ids,
-            stop_strings=[*params.stop, *(family.stop_strings if plain_ending else ())],
+            seed=seed_for_prompt(seed, prompt_ids + tail_ids),
+            stop_ids=stop_ids,
+            stops=stops,
+            spells_special=bool(stops.marks)
+            or model.tokenizer.quotes_special(prompt, params, cells),
             grammar=grammar,
             thought=thought,
             form=form,
@@ -142,7 +169,7 @@ class InputProcessor:
         self._refuse_huge_text(prompt, text if isinstance(text, str) else None)
         if isinstance(prompt, str) and isinstance(text, str):
             prompt, text = prompt.rstrip(" "), prompt[len(prompt.rstrip(" ")) :] + text
-        prompt_ids, tail_ids = self._encode(prompt, {}, may_be_empty=True)
+        prompt_ids, tail_ids = self._encode(prompt, SamplingParams(), may_be_empty=True)
         token_ids = model.tokenizer.encode(text) if isinstance(text, str) else text
         if isinstance(prompt, str) and isinstance(text, str):
             # Tokenized together where that leaves the prompt's tokens alone, as lm-eval does.
@@ -166,17 +193,22 @@ class InputProcessor:
             params=params,
             decoding=decoding,
             canvas=self._canvas_for(prompt_ids, tail_ids, len(token_ids), decoding),
-            seed=asked.seed,
+            seed=seed_for_prompt(asked.seed, prompt_ids),
             stop_ids=frozenset(),
-            stop_strings=(),
+            stops=Stops((), {}),
             score=(token_ids, asked.samples),
         )
 
     def _encode(
-        self, prompt: CleanPrompt, options: Mapping[str, Any], *, may_be_empty: bool = False
+        self,
+        prompt: CleanPrompt,
+        params: SamplingParams,
+        cells: Sequence[Span] = (),
+        *,
+        may_be_empty: bool = False,
     ) -> tuple[list[int], list[int]]:
         model, tokenizer = self._model, self._model.tokenizer
-        prompt_ids, closing_ids = tokenizer.encode_prompt(prompt, options)
+        prompt_ids, closing_ids = tokenizer.encode_prompt(prompt, params, cells)
         if not prompt_ids and may_be_empty:  # a text by itself follows the start, or another's end
             starts = [tokenizer.named("bos"), tokenizer.named("eos")]
             prompt_ids = [token for token in starts if token is not None][:1]
@@ -284,8 +316,8 @@ class InputProcessor:
 
 def _behind_a_thought(params: SamplingParams) -> SamplingParams:
     """A thought has no fixed length, so only a grammar can follow it."""
-    if params.form is not None or params.probabilities:
-        name = "probabilities" if params.form is None else "form"
-        message = f"{name} cannot be used while the model thinks: set enable_thinking to false"
-        raise ValidationError(message, field=name)
+    for name in ("form", "probabilities", "continue_final_message"):
+        if getattr(params, name):
+            message = f"{name} cannot be used while the model thinks: set enable_thinking to false"
+            raise ValidationError(message, field=name)
     return labels_as_regex(params)

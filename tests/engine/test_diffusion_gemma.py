@@ -11,7 +11,7 @@ from transformers.models.diffusion_gemma import generation_diffusion_gemma as ma
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ModelLoadError, SamplingParams, ValidationError
 from dfastllm.chunks import OPEN_MARK
 from dfastllm.engine.models.loader import load_model
-from dfastllm.engine.runner.draws import draw, noise, random_key
+from dfastllm.engine.runner.draws import draw, noise, random_key, seed_for_prompt
 from tests.engine.test_forms import finish
 from tests.support.checkpoints import copy_checkpoint
 from tests.support.cores import add, check_nothing_is_held, core_on, run, tokens_of
@@ -68,12 +68,8 @@ def test_with_the_same_draws_the_tokens_are_those_of_transformers(
     gemma, stock, monkeypatch, text, seed, most_steps
 ):
     params = SamplingParams(mode="standard", max_tokens=48, seed=seed, ignore_eos=True, logprobs=0)
-    output, key, canvases, steps = (
-        gemma.generate(chat(text), params),
-        random_key(seed, 0),
-        count(),
-        [],
-    )
+    output, canvases, steps = gemma.generate(chat(text), params), count(), []
+    key = random_key(seed_for_prompt(seed, output.prompt_token_ids), 0)
 
     def begin(*arguments, real=stock._prepare_denoiser_inputs, **options):
         steps.append([next(canvases) * 16, 0])

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from dfastllm.broker import wire
 from dfastllm.broker.leases import Claim, Write
-from dfastllm.broker.row_wire import SharedMessage
+from dfastllm.broker.row_wire import RowMessage, SharedMessage
 from dfastllm.chunks import Delta
 from dfastllm.engine.core import EngineCore
 from dfastllm.engine.request import Request, Update
@@ -14,7 +14,7 @@ from dfastllm.engine.runner.draws import random_key
 from dfastllm.errors import DFastLLMError, GenerationError, describe
 from dfastllm.outputs import RequestOutput
 from dfastllm.params import SamplingParams, labels_as_regex
-from dfastllm.progress import StepRecord
+from dfastllm.progress import SPELLS_SPECIAL, StepRecord
 from dfastllm.scores import ScoreParams
 from dfastllm.states import RequestState
 
@@ -42,6 +42,7 @@ class Attempt:
     request: Request | None = None
     outcome: RequestOutput | DFastLLMError | None = None
     release_cause: str | None = None
+    _owes_opening: bool = False
     _num_writes: int = 0
     _unsaved_tokens: int = 0
     _records: list[StepRecord] = field(default_factory=list)
@@ -51,6 +52,7 @@ class Attempt:
         """Decode the claim and replay its saved tokens; or else set `outcome` to the error."""
         try:
             self.request = _build_request(self.claim, core)
+            self._owes_opening = self.request.spec.spells_special and not self.claim.progress
         except DFastLLMError as error:
             self.outcome = error
         except Exception as error:  # whatever is on the wire, it fails only its own request
@@ -102,6 +104,8 @@ class Attempt:
     def take_write(self) -> Write:
         """Return all that is unwritten. A finish needs no log, as it carries the whole output."""
         self._num_writes += 1
+        if self._records and self._owes_opening:
+            self._records, self._owes_opening = [SPELLS_SPECIAL, *self._records], False
         progress = wire.encode_progress(self._records if self.outcome is None else ())
         chunks = [wire.encode_delta(delta) for delta in self._deltas.values()]
         self._records, self._deltas, self._unsaved_tokens = [], {}, 0
@@ -133,23 +137,32 @@ class Attempt:
 
 
 def _build_request(claim: Claim, core: EngineCore) -> Request:
+    message: RowMessage | wire.RequestMessage
     if claim.job_id:
         can_chat = core.model.tokenizer.has_chat_template
         message = _decode_shared(claim.shared).decode_row(claim.payload, can_chat=can_chat)
+        row = int(claim.request_id.rpartition(":")[2]) if message.has_job_seed else None
+        stream, cells = False, message.cells
     else:
         message = wire.RequestMessage.decode(claim.payload)
+        row, stream, cells = None, message.stream, ()
+    log = wire.decode_progress(claim.progress)
     request = core.input_processor.prepare(
         claim.request_id,
         message.prompt,
         _as_0_1_began_it(message.params) if claim.progress else message.params,
         priority=claim.priority,
-        stream=message.stream,
+        stream=stream,
         # The entry's id is fixed at submit, so every attempt draws the same numbers.
         default_seed=random_key(claim.request_id, claim.entry_id),
+        row=row,
+        cells=cells,
+        # Without that record, either 0.1 began the log or both readings are the same.
+        reads_as_0_1=bool(log) and log[0] != SPELLS_SPECIAL,
     )
     request.starved = claim.starved
-    if claim.progress:
-        request.restore(wire.decode_progress(claim.progress))
+    if log:
+        request.restore(record for record in log if record != SPELLS_SPECIAL)
     request.open_choices()  # here, and not between two passes
     return request
 

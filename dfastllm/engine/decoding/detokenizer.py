@@ -1,12 +1,45 @@
 """Final tokens to text, in linear time, without ever giving out part of a stop string."""
 
 import codecs
+import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from dfastllm.chunks import OPEN_MARK
+from dfastllm.engine.models.special_tokens import SpecialTokens
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class Stops(NamedTuple):
+    """A request's stop strings.
+
+    A special token adds no text. So one that a stop string spells is given a mark: a character
+    from the far end of Unicode's private use, which is matched and never shown.
+
+    Attributes:
+        strings: Each as it was given, and also with marks if it spells special tokens.
+        marks: By token id.
+    """
+
+    strings: Sequence[str]
+    marks: dict[int, str]
+
+    @classmethod
+    def of(
+        cls, strings: Sequence[str], specials: SpecialTokens, stop_ids: Collection[int]
+    ) -> "Stops":
+        """Return them with their marks."""
+        marks: dict[int, str] = {}
+
+        def mark(token_id: int) -> str:
+            return marks.setdefault(token_id, chr(sys.maxunicode - len(marks)))
+
+        # A stop token by itself ends a choice anyway.
+        needed = [text for text in strings if specials.id_of.get(text) not in stop_ids]
+        marked = [specials.replace(text, mark) for text in needed]
+        return cls(list(dict.fromkeys([*strings, *marked])), marks)
 
 
 class Detokenizer:
@@ -15,7 +48,8 @@ class Detokenizer:
     It holds back the bytes of an unfinished character, and text that may begin a stop string.
     """
 
-    def __init__(self, stop_strings: Sequence[str]) -> None:
+    def __init__(self, stop_strings: Sequence[str], marks: Iterable[str] = ()) -> None:
+        self._unmark = dict.fromkeys(map(ord, marks))
         self._stop_strings = stop_strings
         self._decoder = _Decoder(errors="replace")
         self._pieces: list[str] = []
@@ -76,14 +110,17 @@ class Detokenizer:
         texts += [b"".join(run).decode(errors="ignore") for run in runs[1:]]
         if self._stop_strings:
             texts = [self._hide_stops(text, after_gap=i > 0) for i, text in enumerate(texts)]
-        return OPEN_MARK.join(texts)
+        return self._shown(OPEN_MARK.join(texts))
+
+    def _shown(self, text: str) -> str:
+        return text.translate(self._unmark) if self._unmark else text
 
     def _peek(self, data: bytes) -> str:
         return (self._decoder.getstate()[0] + data).decode(errors="ignore")
 
     def _release(self, length: int) -> None:
         if length:
-            self._pieces.append(self._held_text[:length])
+            self._pieces.append(self._shown(self._held_text[:length]))
             self._held_text = self._held_text[length:]
             self._released_length += length
         while self._held_token_starts and self._held_token_starts[0] < self._released_length:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
+from dfastllm.engine.decoding.detokenizer import Stops
 from dfastllm.engine.decoding.form_layout import FormLayout
 from dfastllm.engine.decoding.matchers import Matcher
 from dfastllm.engine.decoding.thought import Thought
@@ -22,13 +23,15 @@ class RequestSpec:
         params: As submitted.
         decoding: The mode, resolved.
         canvas: The sequence and its blocks.
-        seed: The request's own, or one drawn for it.
+        seed: The request's own, or one drawn for it, mixed with its prompt.
         stop_ids: Tokens that end a choice; under a grammar, only where the text is valid.
-        stop_strings: Text that ends a choice.
+        stops: Text that ends a choice.
         grammar: At its start; each choice forks it.
         thought: None if it cannot have one.
         form: For a form, and for `one_of`.
         score: The tokens to score, and the samples to take.
+        spells_special: A stop string, a message or a cell spells a special token, which release
+            0.1 would read otherwise.
     """
 
     model: Model
@@ -37,11 +40,12 @@ class RequestSpec:
     canvas: Canvas
     seed: int
     stop_ids: frozenset[int]
-    stop_strings: Sequence[str]
+    stops: Stops
     grammar: Matcher | None = None
     thought: Thought | None = None
     form: FormLayout | None = None
     score: tuple[Sequence[int], int] | None = None
+    spells_special: bool = False
 
     @property
     def is_resumable(self) -> bool:

@@ -24,7 +24,7 @@ class TextChoice(Choice):
         self._commits: dict[int, Commit] = {}
         self._step_of: dict[int, int] = {}  # by offset
         self._num_final = self._num_steps = 0
-        self._text = Detokenizer(spec.stop_strings)
+        self._text = Detokenizer(spec.stops.strings, spec.stops.marks.values())
         self._thought = None
         if spec.thought and not _shows_thought_as_text(spec, log):
             self._thought = ThoughtReader(spec.thought, trims_answer=spec.grammar is None)
@@ -73,6 +73,9 @@ class TextChoice(Choice):
             shown = [None if t is None else b"" if t in stop_ids else table[t] for t in tokens]
             if self._thought:
                 self._thought.preview(tokens, shown)
+            if marks := self.spec.stops.marks:
+                pairs = zip(tokens, shown, strict=True)
+                shown = [marks[t].encode() if t in marks else data for t, data in pairs]
             preview = self._text.preview(shown) + OPEN_MARK * (total - end)
             num_open = tokens.count(None) + total - end
         token_ids = list(record.token_ids)
@@ -106,10 +109,14 @@ class TextChoice(Choice):
 
     def _detokenize(self, num_final: int, ending: int) -> None:
         table, text = self.spec.model.tokenizer.token_bytes, self._text
+        marks = self.spec.stops.marks
         for offset in range(self._num_final, num_final):
             data = table[token_id := self._commits[offset].token_id]
+            is_marked = token_id in marks and not (self._thought and self._thought.is_inside)
             if self._thought:
                 data = self._thought.split(token_id, data)
+            if is_marked:
+                data = marks[token_id].encode()
             # A stop token is left out of the text, unless it completes a stop string.
             is_stop = ending == AT_STOP_TOKEN and offset == num_final - 1
             if (is_stop and not text.would_stop(data)) or text.add(data):

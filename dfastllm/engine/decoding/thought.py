@@ -59,6 +59,11 @@ class ThoughtReader:
         """The thought so far; None if it is empty."""
         return "".join(self._pieces) or None
 
+    @property
+    def is_inside(self) -> bool:
+        """Whether the next token is the thought's."""
+        return self._phase == _INSIDE
+
     def take_new_text(self) -> str:
         """Return what has been added to `text` since the last call."""
         new, self._num_taken = self._pieces[self._num_taken :], len(self._pieces)

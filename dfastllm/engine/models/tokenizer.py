@@ -3,8 +3,8 @@
 import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
@@ -15,10 +15,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.family import Family
+from dfastllm.engine.models.special_tokens import SpecialTokens
 from dfastllm.errors import ModelLoadError, ValidationError, describe
-from dfastllm.prompts import CleanPrompt
+from dfastllm.params import SamplingParams
+from dfastllm.prompts import CleanPrompt, Span
 
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
+_DEFAULTS = SamplingParams()
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -42,6 +45,7 @@ class Tokenizer:
         self._added = self._backend.get_added_tokens_decoder()
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        self.specials = SpecialTokens(self._backend, self.named("unk"))
 
     @property
     def has_chat_template(self) -> bool:
@@ -53,7 +57,7 @@ class Tokenizer:
         return self._backend.token_to_id(text) if text else None
 
     def named(self, role: str) -> int | None:
-        """Return the id of the "mask", "bos", "eos" or "sep" token, if the files name one."""
+        """Return the id of the "mask", "bos", "eos", "sep" or "unk" token, if there is one."""
         return self.find(self._pretrained.special_tokens_map.get(f"{role}_token"))
 
     def encode(self, text: str) -> list[int]:
@@ -65,19 +69,34 @@ class Tokenizer:
         normalizer = self._backend.normalizer
         return str(normalizer.normalize_str(text)) if normalizer else text
 
+    def quotes_special(
+        self, prompt: CleanPrompt, params: SamplingParams, cells: Sequence[Span] = ()
+    ) -> bool:
+        """Return whether a prompt spells a special token that must stay text."""
+        if params.allow_special_tokens:
+            return False
+        if isinstance(prompt, str):
+            return bool(cells) and self.specials.is_spelt_in(prompt, cells)
+        texts = (text for each in prompt if isinstance(each, dict) for text in each.values())
+        return any(map(self.specials.is_spelt_in, texts))
+
     def encode_prompt(
-        self, prompt: CleanPrompt, options: Mapping[str, Any] | None = None
+        self, prompt: CleanPrompt, params: SamplingParams = _DEFAULTS, cells: Sequence[Span] = ()
     ) -> tuple[list[int], list[int]]:
         """Return a prompt's tokens, and those that close the sequence after the answer.
 
-        `options` are variables of the chat template.
+        `cells` are the parts of a plain prompt that are data.
         """
         if isinstance(prompt, str):
-            ids = self._encode(prompt, add_special_tokens=True)
-            if ids[:2] == [self.named("bos")] * 2 and self.encode(prompt)[:2] != ids[:2]:
+            encode: Callable[..., list[int]] = self._encode
+            if self.quotes_special(prompt, params, cells):
+                encode = partial(self.specials.encode, spans=cells)
+            ids = encode(prompt, add_special_tokens=True)
+            starts_twice = ids[:2] == [self.named("bos")] * 2
+            if starts_twice and encode(prompt, add_special_tokens=False)[:2] != ids[:2]:
                 del ids[0]
         elif isinstance(prompt[0], dict):
-            return self.encode(self._render(prompt, options or {}, add_generation_prompt=True)), []
+            return self._encode_chat(prompt, params), []
         else:
             ids = [token for token in prompt if isinstance(token, int)]
         separator = self.named("sep") if self._family.encoder else None
@@ -89,11 +108,10 @@ class Tokenizer:
         """Return the special token with which the chat template closes an answer."""
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}]
         try:
-            _, found, after = self._render(turns, {}, add_generation_prompt=False).rpartition(
-                "ANSWER"
-            )
+            text = self._render(turns, SamplingParams(add_generation_prompt=False))
         except ValidationError:
             return None
+        _, found, after = text.rpartition("ANSWER")
         ids = self.encode(after.lstrip()) if found else []
         return ids[0] if ids and ids[0] in self.special_ids else None
 
@@ -132,9 +150,15 @@ class Tokenizer:
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def _render(
-        self, messages: Sequence[Any], options: Mapping[str, Any], *, add_generation_prompt: bool
-    ) -> str:
+    def _encode_chat(self, messages: list[Any], params: SamplingParams) -> list[int]:
+        if not self.quotes_special(messages, params):
+            return self.encode(self._render(messages, params))
+        hide = self.specials.hide
+        hidden = [{key: hide(text) for key, text in each.items()} for each in messages]
+        return self.specials.encode(self._render(hidden, params))
+
+    def _render(self, messages: Sequence[Any], params: SamplingParams) -> str:
+        options, goes_on = params.chat_template_kwargs or {}, params.continue_final_message
         if not self._template:
             raise ValidationError(
                 "this model has no chat template: send the prompt as text", field="messages"
@@ -150,7 +174,8 @@ class Tokenizer:
                 self._pretrained.apply_chat_template(
                     list(messages),
                     chat_template=None if self._pretrained.chat_template else self._template,
-                    add_generation_prompt=add_generation_prompt,
+                    add_generation_prompt=not goes_on and params.add_generation_prompt is not False,
+                    continue_final_message=goes_on,
                     tokenize=False,
                     **{**self._family.template_options, **options},
                 )

@@ -1,7 +1,8 @@
-"""Random draws that depend only on (seed, choice, step, offset), on any device."""
+"""Random draws that depend only on (seed, prompt, choice, step, offset), on any device."""
 
 import hashlib
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,9 +12,14 @@ _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _MIXERS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
 
 
-def random_key(*parts: int | str) -> int:
+def random_key(*parts: int | str | bytes) -> int:
     """Hash values to a key that fits a signed 64-bit integer."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def seed_for_prompt(seed: int, token_ids: Sequence[int]) -> int:
+    """Mix a prompt into a seed. With the same draws, similar prompts would all choose alike."""
+    return random_key(seed, np.array(token_ids, dtype="<i4").tobytes())
 
 
 def random_scores(key: int, count: int) -> list[float]:
