@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 
 import click
 
+from dfastllm.cli.terminal import printable
 from dfastllm.errors import DFastLLMError
 
 # Here, because importing every command to ask it would take `--help` most of a second.
@@ -90,5 +91,5 @@ def main() -> None:
     except OSError as error:
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         message, status = f"error: {place}{error.strerror or error}", Exit.BAD_USAGE
-    click.echo(message, err=True)
+    click.echo(printable(message), err=True)
     sys.exit(status)

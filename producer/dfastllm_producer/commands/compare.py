@@ -14,6 +14,7 @@ from typing import Any, get_args
 import click
 
 from dfastllm.cli.root import CommandError, Exit
+from dfastllm.cli.terminal import printable
 from dfastllm.errors import ValidationError
 from dfastllm.params import Mode, SamplingParams
 from dfastllm.states import RequestState
@@ -21,7 +22,7 @@ from dfastllm.validation import unknown_field
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import accuracy, options
-from dfastllm_producer.commands.console import duration, printable, say
+from dfastllm_producer.commands.console import duration, say
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.files.records import InputRecord
 from dfastllm_producer.jobs.job_file import JobFile

@@ -1,7 +1,6 @@
 """What the commands show people. All of it goes to standard error."""
 
 import logging
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,10 +11,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from dfastllm.cli.root import Exit
+from dfastllm.cli.terminal import printable
 from dfastllm_producer.jobs.results import Summary
 
 _PLAIN_REPORT_SECONDS = 15
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _Warnings(logging.Handler):
@@ -27,11 +26,6 @@ class _Warnings(logging.Handler):
 def show_warnings() -> None:
     """Print the library's warnings as plain lines."""
     logging.basicConfig(level=logging.WARNING, handlers=[_Warnings()])
-
-
-def printable(text: str) -> str:
-    """Keep users' and models' text from steering the terminal."""
-    return _CONTROL.sub("\ufffd", text)
 
 
 def say(message: str) -> None:

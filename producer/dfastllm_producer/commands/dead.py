@@ -9,10 +9,11 @@ from dfastllm.broker import jobs, requests
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.stats import DeadLetter, dead_letters, delete_dead_letter
 from dfastllm.cli.root import Exit
+from dfastllm.cli.terminal import printable
 from dfastllm.errors import NotFoundError, ValidationError
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.console import printable, say
+from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.deployment import Deployment
 
 

@@ -13,13 +13,14 @@ from rich.text import Text
 from dfastllm.broker.row_wire import frame_prompt
 from dfastllm.chunks import StreamChunk
 from dfastllm.cli.root import CommandError, Exit
+from dfastllm.cli.terminal import printable
 from dfastllm.errors import GenerationError
 from dfastllm.outputs import RequestOutput
 from dfastllm.prompts import clean_prompt
 from dfastllm.validation import DEFAULT_PRIORITY
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.console import duration, printable, say
+from dfastllm_producer.commands.console import duration, say
 from dfastllm_producer.commands.deployment import Deployment
 
 

@@ -1,7 +1,7 @@
 """Commands for detached jobs: submit, results, retry, abort and delete."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, suppress
 from itertools import islice
 from pathlib import Path
@@ -20,10 +20,12 @@ from dfastllm_producer.client.sync_client import Client
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import progress_bar, report, say
 from dfastllm_producer.commands.deployment import Deployment
+from dfastllm_producer.files.on_disk import StorageError
 from dfastllm_producer.files.source import has_digest
 from dfastllm_producer.files.writers import open_writer, output_format
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo, Summary
+from dfastllm_producer.jobs.resume_file import check_not_resumable
 from dfastllm_producer.jobs.upload import Upload, job_header
 
 # For the estimate of a job's size in Redis, rounded up from what benchmarks/jobs.py measures.
@@ -50,8 +52,8 @@ def submit(job_id: str | None, **flags: Any) -> None:
         loop.call(_check_room(session, header, file))
         try:
             with progress_bar(file.total, 0) as advance:
-                client._upload(Upload(header, _counted(file.rows(), advance)))
-        except (BrokerError, QueueFullError, KeyboardInterrupt) as error:
+                client._upload(Upload(header, _rows_to_send(file, advance)))
+        except (BrokerError, QueueFullError, StorageError, KeyboardInterrupt) as error:
             advice = f"run it again with --job-id {header.job_id} to go on"
             raise CommandError(
                 f"{str(error) or 'interrupted'}; {advice}", Exit.UNFINISHED
@@ -63,11 +65,12 @@ def submit(job_id: str | None, **flags: Any) -> None:
             say(f"The rows will wait, because {session.no_worker_advice}")
 
 
-def _counted(rows: Iterable[QueuedRow], advance: Callable[[int, int], None]) -> Iterator[QueuedRow]:
-    for row in rows:
+def _rows_to_send(file: JobFile, advance: Callable[[int, int], None]) -> Iterator[QueuedRow]:
+    for row in file.rows():
         if row.number % 1000 == 0:
             advance(1000, 0)
         yield row
+    file.source.check_unchanged()
 
 
 async def _check_room(session: Session, header: JobHeader, file: JobFile) -> None:
@@ -103,6 +106,7 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
         raise ValidationError("give --wait or --partial, not both")
     if output != "-":
         options.check_output(output)
+        check_not_resumable(Path(output))
 
     async def fetch(client: AsyncClient) -> Exit:
         job = await client.get_job(job_id)
@@ -129,7 +133,11 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
                     advance(len(page), 0)
         return report(summary, (await job.status()).total, output)
 
-    return Deployment(options.read_queue(flags)).run(fetch)
+    try:
+        return Deployment(options.read_queue(flags)).run(fetch)
+    except StorageError as error:
+        message = f"{error.message}, and run the same command again"
+        raise CommandError(message, Exit.UNFINISHED) from None
 
 
 @click.command()

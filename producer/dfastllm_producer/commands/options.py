@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from dfastllm.errors import ValidationError
 from dfastllm.params import JSON_FIELDS, SamplingParams
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 from dfastllm_producer.commands.console import show_warnings
+from dfastllm_producer.files.on_disk import disk_full
 from dfastllm_producer.files.source import InputFormat, Source
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, PROMPT_COLUMNS, RowRules
@@ -162,7 +164,12 @@ def read_job_file(flags: Flags) -> Iterator[JobFile]:
     )
     wanted = rules.template.columns if rules.template else PROMPT_COLUMNS
     with Source(flags["input_file"], wanted, flags["input_format"], flags["encoding"]) as source:
-        yield JobFile(source, rules, flags["limit"])
+        try:
+            file = JobFile(source, rules, flags["limit"])
+        except sqlite3.OperationalError as error:
+            raise disk_full("a temporary file of the rows' ids", error) from None
+        source.check_unchanged()
+        yield file
 
 
 def check_output(output: str, *inputs: str) -> None:

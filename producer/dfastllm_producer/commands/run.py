@@ -18,6 +18,7 @@ from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import duration, progress_bar, report, say
 from dfastllm_producer.commands.deployment import Deployment
+from dfastllm_producer.files.on_disk import StorageError
 from dfastllm_producer.files.writers import OutputFormat, Writer, open_writer, output_format
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.resume_file import SUFFIX, ResumeFile, open_resume_file
@@ -52,27 +53,27 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
         raise ValidationError("run needs a file to resume from: give -o a name", field="output")
     for name in (output, output + SUFFIX):
         options.check_output(name, flags["input_file"])
-    with options.read_job_file(flags) as file:
-        format = output_format(output, is_openai=file.info.is_openai)
-        with open_resume_file(Path(output), overwrite=overwrite) as resume_file:
-            identity = _identity(file, deployment)
-            resumes = not overwrite and resume_file.can_resume(identity, format, file.total)
-            job = _ResumableJob(
-                file,
-                resume_file,
-                output,
-                format,
-                window,
-                retry_failed,
-                None if resumes else identity,
-            )
-            try:
-                deployment.run(lambda client: job.run(client._session, deployment))
-            except KeyboardInterrupt:
-                if not job.has_begun:  # the resume file still describes an earlier run
-                    raise
-                say(f"Interrupted: {_RESUME_ADVICE}")
-            return report(resume_file.summary(file.total), file.total, output)
+    job = None
+    try:
+        with options.read_job_file(flags) as file:
+            format = output_format(output, is_openai=file.info.is_openai)
+            with open_resume_file(Path(output), overwrite=overwrite) as resume_file:
+                identity = _identity(file, deployment)
+                resumes = not overwrite and resume_file.can_resume(identity, format, file.total)
+                job = _ResumableJob(
+                    file,
+                    resume_file,
+                    output,
+                    format,
+                    window,
+                    retry_failed,
+                    overwrite,
+                    None if resumes else identity,
+                )
+                return job.run(deployment)
+    except StorageError as error:
+        advice = job.advice if job else _RESUME_ADVICE
+        raise CommandError(f"{error.message}, and {advice}", Exit.UNFINISHED) from None
 
 
 def _identity(file: JobFile, deployment: Deployment) -> dict[str, Any]:
@@ -104,11 +105,27 @@ class _ResumableJob:
     format: OutputFormat
     window: int
     retry_failed: bool
+    overwrite: bool
     new_settings: dict[str, Any] | None
     has_begun: bool = False
     num_written: int = 0
 
-    async def run(self, session: Session, deployment: Deployment) -> None:
+    @property
+    def advice(self) -> str:
+        if self.overwrite and self.has_begun:
+            return "run the command again without --overwrite to go on"
+        return _RESUME_ADVICE
+
+    def run(self, deployment: Deployment) -> Exit:
+        try:
+            deployment.run(lambda client: self._run(client._session, deployment))
+        except KeyboardInterrupt:
+            if not self.has_begun:  # the resume file still describes an earlier run
+                raise
+            say(f"Interrupted: {self.advice}")
+        return report(self.resume_file.summary(self.file.total), self.file.total, self.output)
+
+    async def _run(self, session: Session, deployment: Deployment) -> None:
         file, resume_file = self.file, self.resume_file
         # Nothing is changed until the model has loaded, which it may never do.
         own_model = (
@@ -116,6 +133,7 @@ class _ResumableJob:
         )
         if own_model and not self.new_settings and resume_file.fingerprint not in (None, own_model):
             raise resume_file.refusal("a different model")
+        file.source.check_unchanged()
         resume_file.begin(file.info.layout, file.total, self.new_settings)
         self.has_begun = True
         if self.retry_failed:
@@ -126,7 +144,7 @@ class _ResumableJob:
             try:
                 await self._run_rows(session, header, writer, own_model or resume_file.fingerprint)
             except BrokerError as error:
-                raise CommandError(f"{error.message}; {_RESUME_ADVICE}", Exit.UNFINISHED) from None
+                raise CommandError(f"{error.message}; {self.advice}", Exit.UNFINISHED) from None
             finally:
                 await discard_job(session, header.job_id)
 
@@ -157,13 +175,14 @@ class _ResumableJob:
         with progress_bar(file.total, num_done) as advance:
             async with aclosing(windowed_job.results()) as batches:
                 async for batch in batches:
+                    file.source.check_unchanged()
                     ended = [result for result in batch if result.state != RequestState.ABORTED]
                     resume_file.store(ended, windowed_job.fingerprint)
                     self._write_ready_rows(writer)
                     tokens += (new_tokens := sum(result.tokens for result in ended))
                     advance(len(ended), new_tokens)
                     if len(ended) < len(batch):
-                        say(f"The job was aborted: {_RESUME_ADVICE}")
+                        say(f"The job was aborted: {self.advice}")
                         return
                     if file.may_warn:
                         workers, _ = await serving_workers(session.connection)

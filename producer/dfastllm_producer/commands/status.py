@@ -12,11 +12,12 @@ import click
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobStatus
 from dfastllm.broker.stats import QueueStats, queue_stats
+from dfastllm.cli.terminal import printable
 from dfastllm.errors import NotFoundError
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.console import duration, printable
+from dfastllm_producer.commands.console import duration
 from dfastllm_producer.commands.deployment import Deployment
 
 _WATCH_SECONDS = 1.0

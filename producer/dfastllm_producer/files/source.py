@@ -19,6 +19,7 @@ from dfastllm.errors import ValidationError
 from dfastllm.validation import invalid
 from dfastllm_producer.files import encoding as text_files
 from dfastllm_producer.files.json_files import read_json_lines, read_json_values
+from dfastllm_producer.files.on_disk import InputFile, write_error
 from dfastllm_producer.files.parquet import read_parquet
 from dfastllm_producer.files.records import TOO_LONG, UNDECODED, InputRecord, unreadable
 from dfastllm_producer.files.sheets import Header, find_header, has_even_rows, read_sheet
@@ -64,7 +65,7 @@ class Source:
         self._has_warned_of_quote = False
         self.encoding = _check_encoding(encoding)
         with ExitStack() as stack:
-            self._file = _open_seekable(name, stack)
+            self._file, self._on_disk = _open_seekable(name, stack)
             magic = self._file.read(4)
             self._is_gzip = magic.startswith(b"\x1f\x8b")
             named = _BY_EXTENSION.get(Path(name.lower().removesuffix(".gz")).suffix)
@@ -86,6 +87,14 @@ class Source:
         """Hash the file's bytes."""
         self._file.seek(0)
         return _digest(self._file)
+
+    def check_unchanged(self) -> None:
+        """Raise `StorageError` if the file has been saved with other content since it was opened.
+
+        Reading never gives changed bytes, with or without this call.
+        """
+        if self._on_disk:
+            self._on_disk.check()
 
     def records(self) -> Generator[InputRecord]:
         """Read from the start. Only one reading can go on at a time."""
@@ -179,17 +188,23 @@ def _check_encoding(name: str | None) -> str | None:
         raise invalid("encoding", name, "must be a name such as utf-8, cp1251 or gbk") from None
 
 
-def _open_seekable(name: str, stack: ExitStack) -> IO[bytes]:
+def _open_seekable(name: str, stack: ExitStack) -> tuple[IO[bytes], InputFile | None]:
     try:
-        stream = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))  # noqa: SIM115
+        stream = sys.stdin.buffer if name == "-" else stack.enter_context(io.FileIO(name))
     except OSError as error:
         raise unreadable(f"cannot read {name}: {error.strerror}") from None
-    if name != "-" and stream.seekable():
-        return stream
-    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    shutil.copyfileobj(stream, copy)
-    copy.seek(0)
-    return copy
+    if isinstance(stream, io.FileIO) and stream.seekable():
+        on_disk = InputFile(name, stream)
+        return stack.enter_context(io.BufferedReader(on_disk)), on_disk
+    try:
+        with ExitStack() as until_copied:
+            copy = until_copied.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, copy)
+            copy.seek(0)
+            stack.push(until_copied.pop_all())
+    except OSError as error:
+        raise write_error(f"a copy of the input in {tempfile.gettempdir()}", error) from None
+    return copy, None
 
 
 def _json_format(start: str, named: InputFormat | None) -> InputFormat:

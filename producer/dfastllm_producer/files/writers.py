@@ -6,13 +6,14 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol, TypeAlias, cast
 
 from dfastllm.errors import ValidationError
 from dfastllm.extras import require_extra
 from dfastllm_producer.files.columns import ColumnType, TableLayout, free_name
+from dfastllm_producer.files.on_disk import OutputFile
 
 OutputFormat: TypeAlias = Literal["jsonl", "csv", "tsv", "parquet"]
 
@@ -55,12 +56,24 @@ def output_format(name: str, *, is_openai: bool) -> OutputFormat:
 
 @contextmanager
 def open_writer(name: str, format: OutputFormat, layout: TableLayout) -> Iterator[Writer]:
-    """Start an output anew."""
+    """Start an output anew. It raises `StorageError` if rows no longer reach that file."""
     with (
-        nullcontext(sys.stdout.buffer) if name == "-" else Path(name).open("wb") as file,
-        closing(_writer(file, format, layout)) as writer,
+        OutputFile(name) as file,
+        closing(_writer(cast(IO[bytes], file), format, layout)) as writer,
     ):
-        yield writer
+        yield _CheckedWriter(writer, file)
+    file.check()
+
+
+class _CheckedWriter:
+    def __init__(self, writer: Writer, file: OutputFile) -> None:
+        self._writer = writer
+        self._file = file
+        self.close = writer.close
+
+    def write(self, lines: Sequence[str]) -> None:
+        self._writer.write(lines)
+        self._file.check()
 
 
 def is_start_of(
@@ -114,7 +127,6 @@ class _JsonLinesWriter:
 
     def write(self, lines: Sequence[str]) -> None:
         self._file.write("".join(f"{line}\n" for line in lines).encode())
-        self._file.flush()
 
     def close(self) -> None:
         """Every write is complete in itself."""
@@ -150,7 +162,6 @@ class _SheetWriter:
         writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
         writer.writerows([_inert(_as_text(cell) or "") for cell in row] for row in rows)
         self._file.write(text.getvalue().encode())
-        self._file.flush()
 
 
 class _ParquetWriter:

@@ -18,8 +18,8 @@ from dfastllm_producer.openai.batches import batch_line
 from dfastllm_producer.openai.replies import response_body
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
-# Some readers of JSONL split at these, as they do at a line break.
-_LINE_SEPARATORS = re.compile("[\x85\u2028\u2029]")
+# JSON lets these through, but they steer a terminal, or some readers of JSONL split lines at them.
+_CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 @dataclass(frozen=True)
@@ -83,9 +83,9 @@ class RowResult(NamedTuple):
     def line(self) -> str:
         """Return the row as one line of JSON."""
         text = _encode(self.row)
-        if text.isascii():
+        if text.isascii() and "\x7f" not in text:
             return text
-        return _LINE_SEPARATORS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+        return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 @dataclass

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from dfastllm.errors import DFastLLMError, ValidationError
 from dfastllm_producer.files.columns import AnswerColumn, TableLayout
+from dfastllm_producer.files.on_disk import OutputFile, disk_full
 from dfastllm_producer.files.writers import OutputFormat, is_start_of
 from dfastllm_producer.jobs.results import RowResult, Summary
 
@@ -86,7 +87,7 @@ class ResumeFile:
         self, layout: TableLayout, total: int, new_settings: Mapping[str, Any] | None
     ) -> None:
         """Empty the output, to be written again in this shape. New settings forget every row."""
-        self._output.write_bytes(b"")  # first, so that old answers never outlive their record
+        OutputFile(str(self._output)).close()  # first, so old answers never outlive their record
         with self._database:
             if new_settings is not None:
                 self._database.execute("DELETE FROM rows")
@@ -167,6 +168,17 @@ class ResumeFile:
         self._database.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
 
 
+def check_not_resumable(output: Path) -> None:
+    """Refuse to let anything else write where `run` keeps its answers."""
+    for path in (output, output.resolve()):
+        if (resume := path.with_name(path.name + SUFFIX)).exists():
+            raise ValidationError(
+                f"{output} is the output of `dfastllm run`: choose another, or delete {resume} to "
+                "give up that run's answers",
+                field="output",
+            )
+
+
 @contextmanager
 def open_resume_file(output: Path, *, overwrite: bool) -> Iterator[ResumeFile]:
     """Open an output's resume file. If no row is ever stored, nothing is left behind."""
@@ -194,8 +206,11 @@ def open_resume_file(output: Path, *, overwrite: bool) -> Iterator[ResumeFile]:
             if is_unused and not had_output:
                 output.unlink(missing_ok=True)
             if is_unused and not (had_output and has_begun):
-                path.unlink()
+                path.unlink(missing_ok=True)
     except sqlite3.Error as error:
+        # SQLite reports a quota, or a limit on a file's size, as a failed write.
+        if error.sqlite_errorcode in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE):
+            raise disk_full(path, error) from None
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             raise ValidationError(f"another run is writing {output}", field="output") from None
         cure = "" if isinstance(error, sqlite3.OperationalError) else "; --overwrite starts anew"
