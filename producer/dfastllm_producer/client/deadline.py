@@ -46,7 +46,7 @@ class Deadline:
     async def wait(self, notified: asyncio.Event, live_workers: int) -> None:
         """Wait for a notification after a look that found nothing; or raise, if the time is up."""
         self._live_workers = live_workers
-        self._session.note_workers(live_workers)
+        await self._session.note_workers(live_workers)
         left = self._seconds_left()
         if left is not None and left <= 0:
             raise self.error()

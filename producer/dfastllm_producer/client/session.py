@@ -3,30 +3,39 @@
 import asyncio
 import logging
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 
 from dfastllm.broker import requests
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.notifier import Notifier
-from dfastllm.errors import BrokerError
+from dfastllm.broker.queues import queue_names
+from dfastllm.errors import BrokerError, DFastLLMError
 from dfastllm.settings import QueueSettings
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1.0
 _READS_PER_CALL = 200
+_LOOKUP_SECONDS = 1.0
+_MOST_NAMES = 10
 _FIRST_WARNING_SECONDS, _WARNING_INTERVAL_SECONDS = 1.5, 60.0
 
 
 class Session:
-    """One client's connections to its queue. It belongs to one event loop."""
+    """One client's connections to its queue. It belongs to one event loop.
+
+    Attributes:
+        worker_timeout: How long a wait may go on while the queue has no worker.
+    """
 
     def __init__(self, settings: QueueSettings) -> None:
         self._connection = Connection(settings)
         self._notifier = Notifier(self._connection, _POLL_SECONDS)
         self._reads: list[tuple[tuple[str, str], asyncio.Future[requests.Reply]]] = []
         self._reader: asyncio.Task[None] | None = None
-        self._warn_at: float | None = None
+        self._unserved_since: float | None = None
+        self._warn_at = 0.0
+        self.worker_timeout: float | None = None
         self._is_closed = False
 
     @property
@@ -42,6 +51,17 @@ class Session:
         queue, address = self._connection.settings.queue, self._connection.address
         return f"no worker serves queue {queue} at {address}: start one with `dfastllm worker`"
 
+    async def explain_no_worker(self) -> str:
+        """Return that advice, with the queues that do have a worker if Redis soon tells them."""
+        names: list[str] = []
+        with suppress(DFastLLMError, TimeoutError):
+            async with asyncio.timeout(_LOOKUP_SECONDS):
+                names = await queue_names(self.connection, with_workers=True)
+        if not (others := [name for name in names if name != self._connection.settings.queue]):
+            return self.no_worker_advice
+        listed = ", ".join(others[:_MOST_NAMES]) + ", …" * (len(others) > _MOST_NAMES)
+        return f"{self.no_worker_advice}, or choose a queue that has one ({listed})"
+
     def watch(self, channel: str) -> AbstractContextManager[asyncio.Event]:
         """Yield an event that is set when a stream may have grown."""
         return self._notifier.listen(channel)
@@ -54,16 +74,30 @@ class Session:
             self._reader = asyncio.create_task(self._serve_reads())
         return await reply
 
-    def note_workers(self, live_workers: int) -> None:
-        """Warn, now and then, while somebody waits on a queue that has no worker."""
-        now = time.monotonic()
+    def note_served(self) -> None:
+        """Note that a worker, or an answer from one, was seen."""
+        self._unserved_since = None
+
+    async def note_workers(self, live_workers: int, *, is_one_loading: bool = False) -> None:
+        """Warn, now and then, while somebody waits on a queue that has no worker.
+
+        Raises:
+            BrokerError: Once that has lasted for `worker_timeout`.
+        """
         if live_workers:
-            self._warn_at = None
-        elif self._warn_at is None:
-            self._warn_at = now + _FIRST_WARNING_SECONDS
-        elif now >= self._warn_at:
+            self.note_served()
+            return
+        now, limit = time.monotonic(), self.worker_timeout
+        if self._unserved_since is None:
+            self._unserved_since, self._warn_at = now, now + _FIRST_WARNING_SECONDS
+        if limit is not None and now - self._unserved_since >= limit:
+            cause = (
+                "the model is still loading" if is_one_loading else await self.explain_no_worker()
+            )
+            raise BrokerError(f"gave up after {limit:g} s, because {cause}")
+        if now >= self._warn_at and not is_one_loading:
             self._warn_at = now + _WARNING_INTERVAL_SECONDS
-            logger.warning("waiting, because %s", self.no_worker_advice)
+            logger.warning("waiting, because %s", await self.explain_no_worker())
 
     async def close(self) -> None:
         """Close the connections. Whoever still waits gets a `BrokerError`."""

@@ -49,6 +49,7 @@ Variant = dict[str, Any]  # the parameters that one trial sets
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @options.input_flags()
 @options.model_flags()
+@options.worker_timeout_flag()
 @options.queue_flags()
 def compare(
     sample: int, answers: str | None, vary: Sequence[str], as_json: bool, **flags: Any

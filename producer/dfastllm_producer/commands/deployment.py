@@ -42,12 +42,14 @@ class Deployment:
         engine: The local worker's, if the command starts one.
         worker: Its other settings, where they are not the defaults.
         is_private: The command starts a server too.
+        worker_timeout: How long it waits while there is no worker.
     """
 
     queue: QueueSettings
     engine: DFastLLMConfig | None = None
     worker: Mapping[str, Any] = field(default_factory=dict)
     is_private: bool = False
+    worker_timeout: float | None = None
 
     @classmethod
     def choose(cls, flags: Flags) -> "Deployment":
@@ -58,11 +60,11 @@ class Deployment:
             for name in [*engine_flags, *["devices"] * bool(flags["devices"])]:
                 flag = f"--{name.replace('_', '-')}"
                 raise ValidationError(f"{flag} needs --model: it cannot change a running worker")
-            return cls(queue)
+            return cls(queue, worker_timeout=flags["worker_timeout"])
         engine = DFastLLMConfig.load(flags["config"], **engine_flags)
         worker = _worker_settings(flags, engine)
         require_extra("worker")
-        return cls(queue, engine, worker, is_private=not has_redis)
+        return cls(queue, engine, worker, not has_redis, flags["worker_timeout"])
 
     def run(self, work: Callable[[AsyncClient], Awaitable[T]]) -> T:
         """Start what is needed, do the work, and stop it all. SIGTERM acts like Ctrl-C."""
@@ -83,9 +85,9 @@ class Deployment:
             workers, _ = await serving_workers(session.connection)
             for worker in workers:
                 if worker.id.startswith(own_name):
+                    session.note_served()
                     return worker
-            if not self.engine:
-                session.note_workers(0)
+            await session.note_workers(0, is_one_loading=bool(self.engine))
             await asyncio.sleep(_POLL_SECONDS if self.engine else 10 * _POLL_SECONDS)
 
     async def _run(
@@ -93,6 +95,7 @@ class Deployment:
     ) -> T:
         async with AsyncClient._from_settings(queue) as client:
             await client._session.connection.check()
+            client._session.worker_timeout = self.worker_timeout
             worker = None
             if self.engine:
                 say(f"Loading {self.engine.model}…")

@@ -29,6 +29,7 @@ from dfastllm_producer.commands.deployment import Deployment
 @click.option("--raw", is_flag=True, help="Continue TEXT as it is, even on a chat model.")
 @options.request_flags(DEFAULT_PRIORITY, skip=("logprobs",))
 @options.model_flags()
+@options.worker_timeout_flag()
 @options.queue_flags()
 def generate(text: str, raw: bool, **flags: Any) -> Exit:
     """Answer one prompt, and show it as it is denoised. TEXT may be @FILE."""

@@ -46,9 +46,9 @@ def submit(job_id: str | None, **flags: Any) -> None:
     queue = options.read_queue(flags)
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     with options.read_job_file(flags) as file, Client(**queue.model_dump()) as client:
-        header = job_header(job_id, file.rules, file.info)
         loop, inner = client._process_state()
         session = inner._session
+        header = loop.call(_header_to_send(session, job_id, file))
         loop.call(_check_room(session, header, file))
         try:
             with progress_bar(file.total, 0) as advance:
@@ -62,7 +62,17 @@ def submit(job_id: str | None, **flags: Any) -> None:
         workers, _ = loop.call(serving_workers(session.connection))
         file.warn_of_plain_text(workers)
         if not workers:
-            say(f"The rows will wait, because {session.no_worker_advice}")
+            say(f"The rows will wait, because {loop.call(session.explain_no_worker())}")
+
+
+async def _header_to_send(session: Session, job_id: str | None, file: JobFile) -> JobHeader:
+    """An upload that release 0.1 began goes on only with the header that it had."""
+    header = job_header(job_id, file.rules, file.info)
+    older = job_header(header.job_id, file.rules, file.info.without_output_hints())
+    with suppress(NotFoundError):
+        if (await jobs.read_rows(session.connection, header.job_id)).info == older.info:
+            return older
+    return header
 
 
 def _rows_to_send(file: JobFile, advance: Callable[[int, int], None]) -> Iterator[QueuedRow]:
@@ -99,11 +109,15 @@ async def _check_room(session: Session, header: JobHeader, file: JobFile) -> Non
 )
 @click.option("--wait", is_flag=True, help="Write rows as they finish, until the job has.")
 @click.option("--partial", is_flag=True, help="Write the rows that have finished so far.")
+@options.output_flags()
+@options.worker_timeout_flag()
 @options.queue_flags()
 def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -> Exit:
     """Write a job's results, in input order."""
     if wait and partial:
         raise ValidationError("give --wait or --partial, not both")
+    if flags["worker_timeout"] is not None and not wait:
+        raise ValidationError("--worker-timeout needs --wait")
     if output != "-":
         options.check_output(output)
         check_not_resumable(Path(output))
@@ -113,10 +127,11 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
         status, stored_info, _ = await jobs.read_rows(client._session.connection, job_id)
         info, summary = JobInfo.decode(stored_info), Summary()
         format = output_format(output, is_openai=info.is_openai)
+        layout = options.read_layout(flags, format, info)
         if output != "-" and has_digest(Path(output), info.input_digest):
             raise ValidationError(f"{output} is the job's input: choose another output")
         if not (status.finished or wait or partial):
-            cause = "" if status.workers else f", and {client._session.no_worker_advice}"
+            cause = "" if status.workers else f", and {await client._session.explain_no_worker()}"
             state = (
                 f"{status.pending:,} rows are pending" if status.total else "it is still uploading"
             )
@@ -124,7 +139,7 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
         if wait and status.total is None:
             say(f"The upload has not ended; if it broke, submit again with --job-id {job_id}")
         bar = progress_bar(status.total or status.submitted, 0, is_quiet=output == "-")
-        with open_writer(output, format, info.layout) as writer, bar as advance:
+        with open_writer(output, format, layout) as writer, bar as advance:
             async with aclosing(job._pages(partial=partial, timeout=None)) as pages:
                 async for page in pages:
                     writer.write([result.line() for result in page])
@@ -134,7 +149,9 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
         return report(summary, (await job.status()).total, output)
 
     try:
-        return Deployment(options.read_queue(flags)).run(fetch)
+        return Deployment(options.read_queue(flags), worker_timeout=flags["worker_timeout"]).run(
+            fetch
+        )
     except StorageError as error:
         message = f"{error.message}, and run the same command again"
         raise CommandError(message, Exit.UNFINISHED) from None

@@ -6,6 +6,7 @@ import shlex
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,10 +16,14 @@ from dfastllm.cli.flags import F, config_flag, flags_from, given
 from dfastllm.errors import ValidationError
 from dfastllm.params import JSON_FIELDS, SamplingParams
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
+from dfastllm.validation import check_seconds
 from dfastllm_producer.commands.console import show_warnings
+from dfastllm_producer.files.columns import TableLayout
 from dfastllm_producer.files.on_disk import disk_full
 from dfastllm_producer.files.source import InputFormat, Source
+from dfastllm_producer.files.writers import OutputFormat
 from dfastllm_producer.jobs.job_file import JobFile
+from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, PROMPT_COLUMNS, RowRules
 from dfastllm_producer.jobs.template import Template
 
@@ -80,6 +85,35 @@ def input_flags() -> Callable[[F], F]:
         click.option("--encoding", metavar="NAME", help="The input's, if it is not detected."),
         request_flags(JOB_PRIORITY),
     )
+
+
+def output_flags() -> Callable[[F], F]:
+    """Add the flags that shape an output."""
+    return _all(
+        click.option(
+            "--no-formula-guard",
+            is_flag=True,
+            help="In a sheet, put no ' before cells that start with =, +, - or @.",
+        ),
+    )
+
+
+def worker_timeout_flag() -> Callable[[F], F]:
+    """Add the flag of a command that waits for workers."""
+    return click.option(
+        "--worker-timeout",
+        type=float,
+        metavar="SECONDS",
+        callback=lambda _, __, value: check_seconds("--worker-timeout", value),
+        help="Give up once there has been no worker for so long.",
+    )
+
+
+def read_layout(flags: Flags, format: OutputFormat, info: JobInfo) -> TableLayout:
+    """Return the shape of a job's output."""
+    if flags["no_formula_guard"] and format not in ("csv", "tsv"):
+        raise ValidationError("--no-formula-guard is for a .csv or .tsv output", field="output")
+    return info.layout._replace(guards_formulas=not flags["no_formula_guard"])
 
 
 def file_flag(value: Any) -> Any:
@@ -169,6 +203,7 @@ def read_job_file(flags: Flags) -> Iterator[JobFile]:
         except sqlite3.OperationalError as error:
             raise disk_full("a temporary file of the rows' ids", error) from None
         source.check_unchanged()
+        file.info = replace(file.info, has_bom=source.has_bom)
         yield file
 
 

@@ -18,6 +18,7 @@ from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import duration, progress_bar, report, say
 from dfastllm_producer.commands.deployment import Deployment
+from dfastllm_producer.files.columns import TableLayout
 from dfastllm_producer.files.on_disk import StorageError
 from dfastllm_producer.files.writers import OutputFormat, Writer, open_writer, output_format
 from dfastllm_producer.jobs.job_file import JobFile
@@ -40,7 +41,9 @@ _RESUME_ADVICE = "run the same command again to go on"
     help="The most rows in Redis at a time.",
 )
 @options.input_flags()
+@options.output_flags()
 @options.model_flags()
+@options.worker_timeout_flag()
 @options.queue_flags()
 def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: Any) -> Exit:
     """Answer every row of a file. Run it again and it resumes.
@@ -57,6 +60,7 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
     try:
         with options.read_job_file(flags) as file:
             format = output_format(output, is_openai=file.info.is_openai)
+            layout = options.read_layout(flags, format, file.info)
             with open_resume_file(Path(output), overwrite=overwrite) as resume_file:
                 identity = _identity(file, deployment)
                 resumes = not overwrite and resume_file.can_resume(identity, format, file.total)
@@ -65,6 +69,7 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
                     resume_file,
                     output,
                     format,
+                    layout,
                     window,
                     retry_failed,
                     overwrite,
@@ -103,6 +108,7 @@ class _ResumableJob:
     resume_file: ResumeFile
     output: str
     format: OutputFormat
+    layout: TableLayout
     window: int
     retry_failed: bool
     overwrite: bool
@@ -134,11 +140,11 @@ class _ResumableJob:
         if own_model and not self.new_settings and resume_file.fingerprint not in (None, own_model):
             raise resume_file.refusal("a different model")
         file.source.check_unchanged()
-        resume_file.begin(file.info.layout, file.total, self.new_settings)
+        layout = resume_file.begin(self.layout, file.total, self.new_settings)
         self.has_begun = True
         if self.retry_failed:
             resume_file.forget_failed()
-        with open_writer(self.output, self.format, file.info.layout) as writer:
+        with open_writer(self.output, self.format, layout) as writer:
             self._write_ready_rows(writer)
             header = await self._choose_job(session)
             try:

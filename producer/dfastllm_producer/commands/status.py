@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,14 +12,17 @@ import click
 
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobStatus
+from dfastllm.broker.queues import queue_names
 from dfastllm.broker.stats import QueueStats, queue_stats
 from dfastllm.cli.terminal import printable
-from dfastllm.errors import NotFoundError
+from dfastllm.errors import BrokerError, NotFoundError, ValidationError
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import duration
 from dfastllm_producer.commands.deployment import Deployment
+
+logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1.0
 _SLOW_STEP_SECONDS = 30
@@ -28,9 +32,15 @@ _SLOW_STEP_SECONDS = 30
 @click.argument("job_id", metavar="[JOB]", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
 @click.option("--watch", is_flag=True, help="Keep showing it; for a job, until it has finished.")
+@click.option("--all", "of_all", is_flag=True, help="Show every queue on the server.")
 @options.queue_flags()
-def status(job_id: str | None, as_json: bool, watch: bool, **flags: Any) -> None:
+def status(job_id: str | None, as_json: bool, watch: bool, of_all: bool, **flags: Any) -> None:
     """Show the queue and, if it is stuck, why; or show one job."""
+    if of_all and job_id:
+        raise ValidationError("give a job or --all, not both")
+    queue = options.read_queue(flags)
+    if of_all and "+cluster://" in queue.redis_url:
+        logger.warning("in a Cluster, --all sees only the queues on the primary of %s", queue.queue)
 
     async def show(client: AsyncClient) -> None:
         job = await client.get_job(job_id) if job_id else None
@@ -39,7 +49,9 @@ def status(job_id: str | None, as_json: bool, watch: bool, **flags: Any) -> None
                 state = await job.status()
                 facts, lines = _job_facts(state), [_job_line(state)]
                 if state.pending and not state.workers:
-                    lines.append(f"Stuck: {client._session.no_worker_advice}")
+                    lines.append(f"Stuck: {await client._session.explain_no_worker()}")
+            elif of_all:
+                facts, lines = await _describe_all(client._session)
             else:
                 facts, lines = await _describe_queue(client._session)
             if watch and not as_json and sys.stdout.isatty():
@@ -49,7 +61,25 @@ def status(job_id: str | None, as_json: bool, watch: bool, **flags: Any) -> None
                 return
             await asyncio.sleep(_WATCH_SECONDS)
 
-    Deployment(options.read_queue(flags)).run(show)
+    Deployment(queue).run(show)
+
+
+async def _describe_all(session: Session) -> tuple[dict[str, Any], list[str]]:
+    settings, queues, lines = session.connection.settings, [], []
+    for name in sorted({settings.queue, *await queue_names(session.connection)}):
+        other = Session(settings.model_copy(update={"queue": name}))
+        try:
+            facts, own_lines = await _describe_queue(other)
+        except BrokerError as error:  # such as an ACL that keeps this user out of it
+            facts, own_lines = (
+                {"queue": name, "error": error.message},
+                [f"Queue {name}: {error.message}"],
+            )
+        finally:
+            await other.close()
+        queues.append(facts)
+        lines += ["", *own_lines]
+    return {"queues": queues}, lines[1:]
 
 
 async def _describe_queue(session: Session) -> tuple[dict[str, Any], list[str]]:
@@ -70,7 +100,7 @@ async def _describe_queue(session: Session) -> tuple[dict[str, Any], list[str]]:
         "jobs": [_job_facts(state) for state in states],
         "dead_letters": queue.dead_letters,
         "redis": {"used_bytes": used, "limit_bytes": limit},
-        "problems": _problems(session, queue, used / limit if limit else 0),
+        "problems": await _problems(session, queue, used / limit if limit else 0),
     }
 
     lines = [f"Queue {facts['queue']}: {facts['waiting']:,} waiting, {facts['running']:,} running"]
@@ -93,13 +123,13 @@ async def _describe_queue(session: Session) -> tuple[dict[str, Any], list[str]]:
     return facts, lines + [f"Stuck: {problem}" for problem in facts["problems"]]
 
 
-def _problems(session: Session, queue: QueueStats, memory_share: float) -> list[str]:
+async def _problems(session: Session, queue: QueueStats, memory_share: float) -> list[str]:
     problems = []
     waiting = [priority for priority, backlog in enumerate(queue.backlogs) if backlog.waiting]
     ready = [worker for worker in queue.workers if worker.state == "ready"]
     unserved = [p for p in waiting if not any(p in worker.priorities for worker in ready)]
     if waiting and not queue.workers:
-        problems.append(session.no_worker_advice)
+        problems.append(await session.explain_no_worker())
     elif waiting and not ready:
         problems.append("every worker is draining: start another")
     elif unserved:

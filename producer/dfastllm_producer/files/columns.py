@@ -24,10 +24,19 @@ class AnswerColumn(NamedTuple):
 
 
 class TableLayout(NamedTuple):
-    """The input's columns, or None to hold each row's `input` as JSON; and the answers'."""
+    """The shape of a table. The defaults are what release 0.1 wrote.
+
+    Attributes:
+        inputs: The input's columns, or None to hold each row's `input` as JSON.
+        answers: The answers' columns.
+        has_bom: A sheet starts with a byte order mark, without which Excel misreads UTF-8.
+        guards_formulas: In a sheet, a cell that would open as a formula gets a leading `'`.
+    """
 
     inputs: Sequence[str] | None
     answers: Sequence[AnswerColumn] = ()
+    has_bom: bool = False
+    guards_formulas: bool = True
 
     def answer_names(self, taken: Iterable[str]) -> list[str]:
         """Return the names of the answers' columns, beside those that a format always has."""

@@ -61,6 +61,11 @@ def detect_encoding(stream: IO[bytes]) -> str:
     return "cp1252"
 
 
+def has_bom(stream: IO[bytes]) -> bool:
+    """Return whether a file starts with a byte order mark."""
+    return stream.read(4).startswith(tuple(mark for mark, _ in _MARKS))
+
+
 def has_undecoded_bytes(text: str) -> bool:
     """Return whether some of the bytes behind a text were not in the file's encoding."""
     return not text.isascii() and "\udcff" in text

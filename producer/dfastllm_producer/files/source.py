@@ -70,6 +70,7 @@ class Source:
             self._is_gzip = magic.startswith(b"\x1f\x8b")
             named = _BY_EXTENSION.get(Path(name.lower().removesuffix(".gz")).suffix)
             with self._naming_the_file():
+                self.has_bom = text_files.has_bom(self._bytes())
                 if (format or ("parquet" if magic == b"PAR1" else named)) == "parquet":
                     self.format: InputFormat = "parquet"
                 else:

@@ -1,5 +1,6 @@
 """Output files: JSONL, CSV and Parquet. Each takes output rows as lines of JSON."""
 
+import codecs
 import csv
 import io
 import json
@@ -140,6 +141,8 @@ class _SheetWriter:
         header = [*_SHEET_COLUMNS, *layout.answer_names(_SHEET_COLUMNS)]
         for name in ["input"] if layout.inputs is None else layout.inputs:
             header.append(free_name(name, header, "input_"))
+        if layout.has_bom:
+            file.write(codecs.BOM_UTF8)
         self._write_cells([header])
 
     def write(self, lines: Sequence[str]) -> None:
@@ -151,7 +154,7 @@ class _SheetWriter:
     def _cells(self, row: dict[str, Any]) -> list[Any]:
         error = row["error"] and f"{row['error']['type']}: {row['error']['message']}"
         cells = [row["id"], row["text"], row["finish_reason"], *map(row["usage"].get, _USAGE)]
-        inputs, answers = self._layout
+        inputs, answers = self._layout.inputs, self._layout.answers
         kept = [row["input"]] if inputs is None else map(row["input"].get, inputs)
         parts = (column.value(row) for column in answers)
         return [*cells, error, self._layout.choices_of(row), *parts, *kept]
@@ -160,7 +163,8 @@ class _SheetWriter:
         text = io.StringIO()
         # All quoted, so that a spreadsheet that splits at ";" cannot start a formula inside a cell.
         writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerows([_inert(_as_text(cell) or "") for cell in row] for row in rows)
+        guard = _inert if self._layout.guards_formulas else str
+        writer.writerows([guard(_as_text(cell) or "") for cell in row] for row in rows)
         self._file.write(text.getvalue().encode())
 
 

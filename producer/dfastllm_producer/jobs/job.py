@@ -75,6 +75,7 @@ class AsyncJob:
                     yield self._results(JobInfo.decode(info), number, events)
                     number += len(events)
                     deadline.restart()
+                    self._session.note_served()
                 elif status.submitted < status.last_row:
                     raise jobs.rows_lost(self.job_id, status.last_row - status.submitted)
                 elif status.finished:

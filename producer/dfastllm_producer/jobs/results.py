@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dfastllm.broker import wire
@@ -34,6 +34,7 @@ class JobInfo:
         num_choices: `n`, for rows that set none.
         answers: The columns that a table has for parts of the answers.
         expand: A JSON answer's top-level properties become the row's `fields`.
+        has_bom: The input starts with a byte order mark.
     """
 
     is_openai: bool = False
@@ -43,16 +44,21 @@ class JobInfo:
     num_choices: int = 1
     answers: Sequence[AnswerColumn] = ()
     expand: bool = False
+    has_bom: bool = False
 
     @property
     def layout(self) -> TableLayout:
         """The columns of an output that is a table."""
-        return TableLayout(self.columns, self.answers)
+        return TableLayout(self.columns, self.answers, self.has_bom)
+
+    def without_output_hints(self) -> "JobInfo":
+        """Return it without what only shapes an output, which release 0.1 did not record."""
+        return replace(self, has_bom=False)
 
     def encode(self) -> bytes:
         """Return it as it is stored."""
         # Without what 0.1 lacked, where that is unused: an upload goes on only with the same bytes.
-        unused = [name for name in ("answers", "expand") if not getattr(self, name)]
+        unused = [name for name in ("answers", "expand", "has_bom") if not getattr(self, name)]
         return wire.pack({name: value for name, value in vars(self).items() if name not in unused})
 
     @classmethod

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 SUFFIX = ".resume"
+_LAYOUT_FACTS = TableLayout._fields[2:]
 _PAGE_ROWS = 256
 _PAGE_CHARACTERS = 2**22
 _SCHEMA = """
@@ -57,6 +58,13 @@ class ResumeFile:
         """The model that gave the stored answers."""
         return self._facts.get("fingerprint")
 
+    @property
+    def _layout(self) -> TableLayout:
+        facts = self._facts
+        answers = [AnswerColumn(*column) for column in facts.get("answers", ())]
+        rest = {name: facts[name] for name in _LAYOUT_FACTS if name in facts}
+        return TableLayout(facts.get("columns"), answers, **rest)
+
     def can_resume(self, settings: Mapping[str, Any], format: OutputFormat, total: int) -> bool:
         """Return whether to go on rather than start anew. It changes nothing.
 
@@ -73,9 +81,7 @@ class ResumeFile:
         if last > total:
             raise self.refusal(f"at least {last:,} rows, more than --limit")
         pages = self.pages(1, self._facts.get("total", 0))
-        answers = [AnswerColumn(*column) for column in self._facts.get("answers", ())]
-        layout = TableLayout(self._facts.get("columns"), answers)
-        if not is_start_of(self._output, format, layout, pages):
+        if not is_start_of(self._output, format, self._layout, pages):
             raise ValidationError(
                 f"{self._output} has been edited, and would be written over: move it away, and it "
                 "is rebuilt from the stored answers; or start anew with --overwrite",
@@ -85,14 +91,21 @@ class ResumeFile:
 
     def begin(
         self, layout: TableLayout, total: int, new_settings: Mapping[str, Any] | None
-    ) -> None:
-        """Empty the output, to be written again in this shape. New settings forget every row."""
+    ) -> TableLayout:
+        """Empty the output, and return the shape to write it in. New settings forget every row."""
+        if new_settings is None:  # whichever release began it, no column moves and no mark appears
+            before = self._layout
+            layout = layout._replace(has_bom=before.has_bom)
+            if before.inputs is not None and layout.inputs is not None:
+                layout = layout._replace(inputs=[*dict.fromkeys([*before.inputs, *layout.inputs])])
         OutputFile(str(self._output)).close()  # first, so old answers never outlive their record
         with self._database:
             if new_settings is not None:
                 self._database.execute("DELETE FROM rows")
                 self._note(settings=new_settings, fingerprint=None, job_terms=None)
             self._note(columns=layout.inputs, answers=layout.answers, total=total)
+            self._note(**{name: getattr(layout, name) for name in _LAYOUT_FACTS})
+        return layout
 
     def name_job(self, terms: str) -> str:
         """Take a new job id, and return it."""

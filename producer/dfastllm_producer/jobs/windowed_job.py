@@ -65,13 +65,15 @@ class WindowedJob:
                 await self._send()
                 pending, workers, events = await jobs.drain(connection, job_id, stored)
                 stored = [int(event[b"row"]) for event in events]
+                if events or workers:
+                    self._session.note_served()
                 yield rejected + [r for r in map(self._receive, stored, events) if r]
 
                 if not events and pending < len(self._in_flight) - len(self._unsent):
                     logger.warning("Redis has lost some rows; submitting them again")
                     self._unsent = list(self._in_flight.values())
                 elif len(events) < MAX_CALL_ITEMS // 4 and self._is_waiting():
-                    self._session.note_workers(workers)
+                    await self._session.note_workers(workers)
                     await notified.wait()
                     await asyncio.sleep(_GATHER_SECONDS)  # each batch costs the caller an fsync
 
