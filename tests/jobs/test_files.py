@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from dfastllm import SamplingParams, ValidationError
 from dfastllm_producer.commands.options import text_flag
 from dfastllm_producer.files import json_files
+from dfastllm_producer.files.columns import TableLayout
 from dfastllm_producer.files.records import MAX_ROW_CHARACTERS, InputRecord
 from dfastllm_producer.files.source import Source
 from dfastllm_producer.files.writers import is_start_of, open_writer
@@ -259,7 +260,7 @@ def test_with_a_template_a_row_is_only_data(read):
 @pytest.mark.parametrize("text", ["=1+1", "+A1", "-A1", "@SUM(1)", "\t=1", " =1", "\n=1"])
 def test_no_cell_opens_as_a_formula(tmp_path, text):
     row = {"id": text, "text": text, "finish_reason": "stop", "usage": {}, "error": None}
-    with open_writer(str(tmp_path / "a.csv"), "csv", [text, "text"]) as writer:
+    with open_writer(str(tmp_path / "a.csv"), "csv", TableLayout([text, "text"])) as writer:
         writer.write([json.dumps(row | {"input": {text: text, "text": "-1.5"}})])
     with (tmp_path / "a.csv").open(newline="") as file:
         [cells] = csv.DictReader(file)
@@ -377,13 +378,13 @@ def test_a_flags_file_may_have_any_line_ending(tmp_path, ending):
 def test_an_output_that_was_cut_short_is_told_from_one_that_was_edited(tmp_path, format):
     row = {"text": "hello", "finish_reason": "stop", "usage": {}, "error": None, "input": {}}
     lines, path = [json.dumps(row | {"id": n}) for n in range(3)], tmp_path / "out"
-    with open_writer(str(path), format, None) as writer:
+    with open_writer(str(path), format, TableLayout(None)) as writer:
         writer.write(lines)
     whole = path.read_bytes()
 
     def passes(data):
         path.write_bytes(data)
-        return is_start_of(path, format, None, [lines[:1], lines[1:]])
+        return is_start_of(path, format, TableLayout(None), [lines[:1], lines[1:]])
 
     assert all(map(passes, [whole, b"", whole[:-9], whole[:-9] + bytes(4096)]))
     assert not any(map(passes, [whole.replace(b"hello", b"jello"), whole + b"note\n", whole[9:]]))
