@@ -7,6 +7,7 @@ from importlib.metadata import entry_points
 
 import click
 
+from dfastllm.cli.terminal import printable
 from dfastllm.errors import DFastLLMError
 
 # Here, because importing every command to ask it would take `--help` most of a second.
@@ -61,6 +62,15 @@ class _Commands(click.Group):
             return command
         return None
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        try:
+            return super().resolve_command(ctx, args)
+        except click.NoSuchCommand:  # click suggests only the commands that it holds, which is none
+            names = self.list_commands(ctx)
+            raise click.NoSuchCommand(args[0], possibilities=names, ctx=ctx) from None
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for section, summaries in SUMMARIES.items():
             with formatter.section(section):
@@ -90,5 +100,5 @@ def main() -> None:
     except OSError as error:
         place = f"{os.fsdecode(error.filename)}: " if error.filename else ""
         message, status = f"error: {place}{error.strerror or error}", Exit.BAD_USAGE
-    click.echo(message, err=True)
+    click.echo(printable(message), err=True)
     sys.exit(status)

@@ -13,13 +13,14 @@ from rich.text import Text
 from dfastllm.broker.row_wire import frame_prompt
 from dfastllm.chunks import StreamChunk
 from dfastllm.cli.root import CommandError, Exit
+from dfastllm.cli.terminal import printable
 from dfastllm.errors import GenerationError
 from dfastllm.outputs import RequestOutput
 from dfastllm.prompts import clean_prompt
 from dfastllm.validation import DEFAULT_PRIORITY
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.console import duration, printable, say
+from dfastllm_producer.commands.console import duration, say
 from dfastllm_producer.commands.deployment import Deployment
 
 
@@ -28,6 +29,7 @@ from dfastllm_producer.commands.deployment import Deployment
 @click.option("--raw", is_flag=True, help="Continue TEXT as it is, even on a chat model.")
 @options.request_flags(DEFAULT_PRIORITY, skip=("logprobs",))
 @options.model_flags()
+@options.worker_timeout_flag()
 @options.queue_flags()
 def generate(text: str, raw: bool, **flags: Any) -> Exit:
     """Answer one prompt, and show it as it is denoised. TEXT may be @FILE."""

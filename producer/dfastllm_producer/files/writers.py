@@ -1,18 +1,20 @@
 """Output files: JSONL, CSV and Parquet. Each takes output rows as lines of JSON."""
 
+import codecs
 import csv
 import io
 import json
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal, Protocol, TypeAlias, cast
 
 from dfastllm.errors import ValidationError
 from dfastllm.extras import require_extra
 from dfastllm_producer.files.columns import ColumnType, TableLayout, free_name
+from dfastllm_producer.files.on_disk import OutputFile
 
 OutputFormat: TypeAlias = Literal["jsonl", "csv", "tsv", "parquet"]
 
@@ -55,12 +57,24 @@ def output_format(name: str, *, is_openai: bool) -> OutputFormat:
 
 @contextmanager
 def open_writer(name: str, format: OutputFormat, layout: TableLayout) -> Iterator[Writer]:
-    """Start an output anew."""
+    """Start an output anew. It raises `StorageError` if rows no longer reach that file."""
     with (
-        nullcontext(sys.stdout.buffer) if name == "-" else Path(name).open("wb") as file,
-        closing(_writer(file, format, layout)) as writer,
+        OutputFile(name) as file,
+        closing(_writer(cast(IO[bytes], file), format, layout)) as writer,
     ):
-        yield writer
+        yield _CheckedWriter(writer, file)
+    file.check()
+
+
+class _CheckedWriter:
+    def __init__(self, writer: Writer, file: OutputFile) -> None:
+        self._writer = writer
+        self._file = file
+        self.close = writer.close
+
+    def write(self, lines: Sequence[str]) -> None:
+        self._writer.write(lines)
+        self._file.check()
 
 
 def is_start_of(
@@ -114,7 +128,6 @@ class _JsonLinesWriter:
 
     def write(self, lines: Sequence[str]) -> None:
         self._file.write("".join(f"{line}\n" for line in lines).encode())
-        self._file.flush()
 
     def close(self) -> None:
         """Every write is complete in itself."""
@@ -128,6 +141,8 @@ class _SheetWriter:
         header = [*_SHEET_COLUMNS, *layout.answer_names(_SHEET_COLUMNS)]
         for name in ["input"] if layout.inputs is None else layout.inputs:
             header.append(free_name(name, header, "input_"))
+        if layout.has_bom:
+            file.write(codecs.BOM_UTF8)
         self._write_cells([header])
 
     def write(self, lines: Sequence[str]) -> None:
@@ -139,7 +154,7 @@ class _SheetWriter:
     def _cells(self, row: dict[str, Any]) -> list[Any]:
         error = row["error"] and f"{row['error']['type']}: {row['error']['message']}"
         cells = [row["id"], row["text"], row["finish_reason"], *map(row["usage"].get, _USAGE)]
-        inputs, answers = self._layout
+        inputs, answers = self._layout.inputs, self._layout.answers
         kept = [row["input"]] if inputs is None else map(row["input"].get, inputs)
         parts = (column.value(row) for column in answers)
         return [*cells, error, self._layout.choices_of(row), *parts, *kept]
@@ -148,9 +163,9 @@ class _SheetWriter:
         text = io.StringIO()
         # All quoted, so that a spreadsheet that splits at ";" cannot start a formula inside a cell.
         writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerows([_inert(_as_text(cell) or "") for cell in row] for row in rows)
+        guard = _inert if self._layout.guards_formulas else str
+        writer.writerows([guard(_as_text(cell) or "") for cell in row] for row in rows)
         self._file.write(text.getvalue().encode())
-        self._file.flush()
 
 
 class _ParquetWriter:

@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 from dfastllm.broker import wire
@@ -18,8 +18,8 @@ from dfastllm_producer.openai.batches import batch_line
 from dfastllm_producer.openai.replies import response_body
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode
-# Some readers of JSONL split at these, as they do at a line break.
-_LINE_SEPARATORS = re.compile("[\x85\u2028\u2029]")
+# JSON lets these through, but they steer a terminal, or some readers of JSONL split lines at them.
+_CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class JobInfo:
         num_choices: `n`, for rows that set none.
         answers: The columns that a table has for parts of the answers.
         expand: A JSON answer's top-level properties become the row's `fields`.
+        has_bom: The input starts with a byte order mark.
     """
 
     is_openai: bool = False
@@ -43,16 +44,21 @@ class JobInfo:
     num_choices: int = 1
     answers: Sequence[AnswerColumn] = ()
     expand: bool = False
+    has_bom: bool = False
 
     @property
     def layout(self) -> TableLayout:
         """The columns of an output that is a table."""
-        return TableLayout(self.columns, self.answers)
+        return TableLayout(self.columns, self.answers, self.has_bom)
+
+    def without_output_hints(self) -> "JobInfo":
+        """Return it without what only shapes an output, which release 0.1 did not record."""
+        return replace(self, has_bom=False)
 
     def encode(self) -> bytes:
         """Return it as it is stored."""
         # Without what 0.1 lacked, where that is unused: an upload goes on only with the same bytes.
-        unused = [name for name in ("answers", "expand") if not getattr(self, name)]
+        unused = [name for name in ("answers", "expand", "has_bom") if not getattr(self, name)]
         return wire.pack({name: value for name, value in vars(self).items() if name not in unused})
 
     @classmethod
@@ -83,9 +89,9 @@ class RowResult(NamedTuple):
     def line(self) -> str:
         """Return the row as one line of JSON."""
         text = _encode(self.row)
-        if text.isascii():
+        if text.isascii() and "\x7f" not in text:
             return text
-        return _LINE_SEPARATORS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+        return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 @dataclass

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from dfastllm.errors import DFastLLMError, ValidationError
 from dfastllm_producer.files.columns import AnswerColumn, TableLayout
+from dfastllm_producer.files.on_disk import OutputFile, disk_full
 from dfastllm_producer.files.writers import OutputFormat, is_start_of
 from dfastllm_producer.jobs.results import RowResult, Summary
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 1
 SUFFIX = ".resume"
+_LAYOUT_FACTS = TableLayout._fields[2:]
 _PAGE_ROWS = 256
 _PAGE_CHARACTERS = 2**22
 _SCHEMA = """
@@ -56,6 +58,13 @@ class ResumeFile:
         """The model that gave the stored answers."""
         return self._facts.get("fingerprint")
 
+    @property
+    def _layout(self) -> TableLayout:
+        facts = self._facts
+        answers = [AnswerColumn(*column) for column in facts.get("answers", ())]
+        rest = {name: facts[name] for name in _LAYOUT_FACTS if name in facts}
+        return TableLayout(facts.get("columns"), answers, **rest)
+
     def can_resume(self, settings: Mapping[str, Any], format: OutputFormat, total: int) -> bool:
         """Return whether to go on rather than start anew. It changes nothing.
 
@@ -72,9 +81,7 @@ class ResumeFile:
         if last > total:
             raise self.refusal(f"at least {last:,} rows, more than --limit")
         pages = self.pages(1, self._facts.get("total", 0))
-        answers = [AnswerColumn(*column) for column in self._facts.get("answers", ())]
-        layout = TableLayout(self._facts.get("columns"), answers)
-        if not is_start_of(self._output, format, layout, pages):
+        if not is_start_of(self._output, format, self._layout, pages):
             raise ValidationError(
                 f"{self._output} has been edited, and would be written over: move it away, and it "
                 "is rebuilt from the stored answers; or start anew with --overwrite",
@@ -84,14 +91,21 @@ class ResumeFile:
 
     def begin(
         self, layout: TableLayout, total: int, new_settings: Mapping[str, Any] | None
-    ) -> None:
-        """Empty the output, to be written again in this shape. New settings forget every row."""
-        self._output.write_bytes(b"")  # first, so that old answers never outlive their record
+    ) -> TableLayout:
+        """Empty the output, and return the shape to write it in. New settings forget every row."""
+        if new_settings is None:  # whichever release began it, no column moves and no mark appears
+            before = self._layout
+            layout = layout._replace(has_bom=before.has_bom)
+            if before.inputs is not None and layout.inputs is not None:
+                layout = layout._replace(inputs=[*dict.fromkeys([*before.inputs, *layout.inputs])])
+        OutputFile(str(self._output)).close()  # first, so old answers never outlive their record
         with self._database:
             if new_settings is not None:
                 self._database.execute("DELETE FROM rows")
                 self._note(settings=new_settings, fingerprint=None, job_terms=None)
             self._note(columns=layout.inputs, answers=layout.answers, total=total)
+            self._note(**{name: getattr(layout, name) for name in _LAYOUT_FACTS})
+        return layout
 
     def name_job(self, terms: str) -> str:
         """Take a new job id, and return it."""
@@ -167,6 +181,17 @@ class ResumeFile:
         self._database.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
 
 
+def check_not_resumable(output: Path) -> None:
+    """Refuse to let anything else write where `run` keeps its answers."""
+    for path in (output, output.resolve()):
+        if (resume := path.with_name(path.name + SUFFIX)).exists():
+            raise ValidationError(
+                f"{output} is the output of `dfastllm run`: choose another, or delete {resume} to "
+                "give up that run's answers",
+                field="output",
+            )
+
+
 @contextmanager
 def open_resume_file(output: Path, *, overwrite: bool) -> Iterator[ResumeFile]:
     """Open an output's resume file. If no row is ever stored, nothing is left behind."""
@@ -194,8 +219,11 @@ def open_resume_file(output: Path, *, overwrite: bool) -> Iterator[ResumeFile]:
             if is_unused and not had_output:
                 output.unlink(missing_ok=True)
             if is_unused and not (had_output and has_begun):
-                path.unlink()
+                path.unlink(missing_ok=True)
     except sqlite3.Error as error:
+        # SQLite reports a quota, or a limit on a file's size, as a failed write.
+        if error.sqlite_errorcode in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE):
+            raise disk_full(path, error) from None
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             raise ValidationError(f"another run is writing {output}", field="output") from None
         cure = "" if isinstance(error, sqlite3.OperationalError) else "; --overwrite starts anew"
