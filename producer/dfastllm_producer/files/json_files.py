@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import IO, Any
 
 from dfastllm_producer.files.encoding import has_undecoded_bytes, whole_lines
@@ -27,6 +28,16 @@ def read_json_lines(stream: IO[str]) -> Iterator[InputRecord]:
     """Yield a record for each line that is not blank."""
     for number, line in whole_lines(stream):
         yield _parse(number, line)
+
+
+def check_is_not_indented(start: str) -> None:
+    """Refuse indented JSON behind other text. Line by line, its strings would run as prompts."""
+    lines = [line.strip() for line in start.splitlines()]
+    for line, following in pairwise(lines):
+        if line.startswith(("{", "[")):
+            if line in ("{", "[", "[{") or (line[0] == "[" and following.startswith("{") and line[-1] == ","):
+                raise unreadable(f"line 1 is not JSON, and stands before JSON that is: remove {lines[0][:40]!r}")
+            return
 
 
 def read_json_values(stream: IO[str]) -> Iterator[InputRecord]:

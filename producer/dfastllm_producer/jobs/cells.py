@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from dfastllm.params import SamplingParams
@@ -32,6 +33,9 @@ def read_cell(name: str, cell: str) -> Any:
         return trimmed.replace(",", ".").replace("\u2212", "-")
     if name == "stop" and not re.match(r"""\[\s*["'\]]""", trimmed):  # such as [END]
         return cell
+    if name == "conversations":  # it is data, unless it holds a chat
+        with suppress(ValueError, RecursionError):
+            return json.loads(trimmed)
     if name in _LISTS and trimmed.startswith("["):
         try:
             return json.loads(trimmed)

@@ -4,7 +4,7 @@ import difflib
 import json
 import logging
 import sqlite3
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -18,6 +18,7 @@ from dfastllm_producer.files.columns import AnswerColumn, merge_columns
 from dfastllm_producer.files.records import InputRecord, column_key
 from dfastllm_producer.files.source import Source
 from dfastllm_producer.jobs.answer_columns import answer_columns
+from dfastllm_producer.jobs.column_checks import check_columns, require_column
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, REQUEST_COLUMNS, RowRules
 
@@ -44,9 +45,9 @@ class JobFile:
         self._limit = limit
         with closing(source.records()) as records:
             first = islice(records, _OPENAI_WITHIN_ROWS)
-            is_openai = any({"custom_id", "body"} <= record.fields.keys() for record in first)
+            is_openai = any(_is_batch_line(record.fields, rules) for record in first)
         self.rules = replace(rules, is_sheet=source.format == "csv", is_openai=is_openai)
-        self.total = 0
+        self.total = self._num_ids = 0
         self.may_warn = False
         self._columns: dict[str, Any] = {}
         self._answers: dict[tuple[str, ...], AnswerColumn] = {}
@@ -56,10 +57,13 @@ class JobFile:
         with closing(sqlite3.connect("")) as ids:
             ids.execute("CREATE TABLE ids (id, line)")
             ids.executemany("INSERT INTO ids VALUES (?, ?)", self._scan())
+            if 0 < self._num_ids < self.total and not is_openai:
+                ids.executemany("INSERT INTO ids VALUES (?, ?)", self._numbers_as_ids())
             repeats = "SELECT id, min(line), max(line) FROM ids GROUP BY id HAVING count(*) > 1"
             repeat = ids.execute(f"{repeats} LIMIT 1").fetchone()
 
         place = "row" if source.format == "parquet" else "line"
+        self.rules = self.rules.for_columns(() if is_openai else self._columns)
         self._check_columns()
         if repeat:
             self._report_repeat(f"{repeat[0][:80]} is at {place}s {repeat[1]} and {repeat[2]}")
@@ -78,23 +82,11 @@ class JobFile:
 
     def warn_of_plain_text(self, workers: Sequence[WorkerInfo]) -> None:
         """Warn, once, if a chat model is about to continue text that it was meant to answer."""
-        if self.may_warn and workers:
-            self.may_warn = False
-            if workers[0].can_chat:
-                logger.warning(
-                    "%s is a chat model, and will continue each prompt as it is: "
-                    '--template "{prompt}" makes it a message',
-                    workers[0].model,
-                )
+        self.may_warn = self.may_warn and not warn_of_plain_text(workers, "--chat")
 
     def require_column(self, column: str) -> None:
         """Raise unless some row has a column."""
-        if column_key(column) not in map(column_key, self._columns):
-            message = f"{self.source.name} has no column {column!r}, only {self._listing()}"
-            raise ValidationError(message, field=column)
-
-    def _listing(self) -> str:
-        return ", ".join(repr(column) for column in islice(self._columns, 30))
+        require_column(self._columns, column, self.source.name)
 
     def _note_params(self, params: SamplingParams) -> None:
         self._has_schema |= params.json_schema is not None
@@ -113,7 +105,13 @@ class JobFile:
             if params := self.rules.own_params(record.fields):
                 self._note_params(params)
             if (row_id := self.rules.row_id(record.fields)) is not None:
+                self._num_ids += 1
                 yield ascii(row_id) if isinstance(row_id, str) else json.dumps(row_id), record.line
+
+    def _numbers_as_ids(self) -> Iterable[tuple[str, int]]:
+        for number, record in self.records():
+            if self.rules.row_id(record.fields) is None:
+                yield ascii(str(number) if self.rules.is_sheet else number), record.line
 
     def _check_columns(self) -> None:
         rules, name = self.rules, self.source.name
@@ -121,9 +119,9 @@ class JobFile:
             raise ValidationError(f"{name} has no rows", field="input")
         if rules.is_openai:
             has_columns = rules.keep_columns is not None or rules.id_column != "id"
-            if rules.template or rules.expand or has_columns:
+            if rules.template or rules.chat or rules.expand or has_columns:
                 raise ValidationError(
-                    f"{name} holds OpenAI Batch lines, to which --template, --id-column, "
+                    f"{name} holds OpenAI Batch lines, to which --template, --chat, --id-column, "
                     "--keep-columns and --expand do not apply"
                 )
             return
@@ -131,26 +129,30 @@ class JobFile:
             return
         if rules.expand and not self._has_schema:
             raise ValidationError("--expand needs --json-schema, or rows with one", field="expand")
-        named = [*(rules.template.columns if rules.template else ()), *(rules.keep_columns or ())]
-        for column in named + [rules.id_column] * (rules.id_column != "id"):
-            self.require_column(column)
-        if rules.template:
-            return
-        if not any(rules.request_field(column) in PROMPT_COLUMNS for column in self._columns):
-            raise ValidationError(
-                f"{name} has no prompt or messages column, only {self._listing()}: build a "
-                'prompt from them with --template "... {column} ..."',
-                field="prompt",
-            )
-        for column in self._columns:
-            near = difflib.get_close_matches(column_key(column), REQUEST_COLUMNS, 1, 0.88)
-            if near and not rules.request_field(column):
-                logger.warning("%r is not a setting, but %r is", column, near[0])
+        check_columns(rules, self._columns, name, dashes="--")
 
     def _report_repeat(self, where: str) -> None:
         if self.rules.is_openai:
             raise ValidationError(f"each custom_id must be unique, and {where}", field="custom_id")
         logger.warning("ids repeat, and all their rows will run: %s", where)
+
+
+def warn_of_plain_text(workers: Sequence[WorkerInfo], option: str) -> bool:
+    """Warn if the workers' model can chat. Return whether there is any worker to tell by."""
+    if workers and workers[0].can_chat:
+        logger.warning(
+            "%s is a chat model, and will continue each prompt as it is: %s makes it a message",
+            *(workers[0].model, option),
+        )
+    return bool(workers)
+
+
+def _is_batch_line(fields: Mapping[str, Any], rules: RowRules) -> bool:
+    """Tell one from a row of data, such as an email, that has a body too."""
+    if not {"custom_id", "body"} <= fields.keys():
+        return False
+    is_data = rules.template or fields.keys() & PROMPT_COLUMNS or "url" not in fields
+    return isinstance(fields["body"], Mapping) or not is_data
 
 
 def _is_text(name: str) -> bool:

@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -12,7 +12,7 @@ from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.errors import ValidationError
 from dfastllm.params import JSON_FIELDS, SamplingParams, warn_of_commas
-from dfastllm.prompts import Prompt, clean_prompt
+from dfastllm.prompts import CleanPrompt, Prompt, clean_prompt, is_chat
 from dfastllm.validation import check_priority, check_text, invalid, unknown_field
 from dfastllm_producer.files.records import (
     MAX_ROW_CHARACTERS,
@@ -22,8 +22,8 @@ from dfastllm_producer.files.records import (
     plain_value,
 )
 from dfastllm_producer.jobs.cells import read_cell
-from dfastllm_producer.jobs.template import Template, find_column
-from dfastllm_producer.openai.requests import parse_body
+from dfastllm_producer.jobs.template import Template, fill_slots, find_column, find_slot, slot_value, slots_in
+from dfastllm_producer.openai.requests import endpoint_of, parse_body, schema_of
 
 Row: TypeAlias = Prompt | Mapping[str, Any]
 
@@ -34,6 +34,21 @@ _OFTEN_DATA = {"form", "probabilities"}  # so they are settings only inside `NES
 REQUEST_COLUMNS = frozenset(
     {*PROMPT_COLUMNS, "priority", NESTED_PARAMS, *SamplingParams.model_fields.keys() - _OFTEN_DATA}
 )
+# Release 0.1 copied these to the output as data, so they are still copied.
+_OTHER_NAMES = {
+    **dict.fromkeys(
+        ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "gen_length"), "max_tokens"
+    ),
+    "stop_sequences": "stop",
+    "num_return_sequences": "n",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "one_of",
+    "response_format": "json_schema",
+    "system": "system",
+    "system_prompt": "system",
+    "conversations": "conversations",
+}
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -46,7 +61,9 @@ class RowRules:
         params: For whatever a row does not set.
         priority: For rows that have none.
         template: With one, a row is only data.
-        system: A system message for every row.
+        system: A system message for every row that has none.
+        system_slots: Those of its `{names}` that name a column.
+        chat: A `prompt` that is text is a user's message.
         id_column: The column that names a row.
         keep_columns: What goes into the output's `input`; by default, all that is not used up.
         is_sheet: Cells are text, even the numbers.
@@ -59,6 +76,8 @@ class RowRules:
     priority: int = JOB_PRIORITY
     template: Template | None = None
     system: str | None = None
+    system_slots: Sequence[str] = ()
+    chat: bool = False
     id_column: str = "id"
     keep_columns: Sequence[str] | None = None
     is_sheet: bool = False
@@ -70,12 +89,18 @@ class RowRules:
         check_priority(self.priority)
         check_text("system", self.system or "")
         warn_of_commas(self.params)
+        if self.chat and self.template:
+            raise ValidationError("give chat or a template, not both", field="chat")
+
+    def for_columns(self, columns: Collection[str], **changes: Any) -> "RowRules":
+        """Return the rules for an input that has these columns."""
+        return replace(self, system_slots=slots_in(self.system or "", columns), **changes)
 
     @cached_property
     def shared(self) -> SharedMessage:
         """What is stored once for all rows."""
         pieces = self.template.pieces if self.template else None
-        return SharedMessage(self.params, pieces, self.system)
+        return SharedMessage(self.params, pieces, None if self.system_slots else self.system)
 
     def row_id(self, fields: Mapping[str, Any]) -> Any:
         """Return a row's own id, or None."""
@@ -90,19 +115,35 @@ class RowRules:
             columns = ((name, find_column(fields, name)) for name in self.keep_columns)
             return {name: fields[column] for name, column in columns if column is not None}
         id_column = find_column(fields, self.id_column)
-        return {n: v for n, v in fields.items() if n != id_column and not self.request_field(n)}
+        used_up = () if self.template else REQUEST_COLUMNS
+        return {n: v for n, v in fields.items() if n != id_column and self._key(n) not in used_up}
 
     def request_field(self, column: str) -> str | None:
         """Return the field of a request that a column sets, if any."""
-        name = column_key(column) if self.is_sheet else column
-        return name if self.template is None and name in REQUEST_COLUMNS else None
+        return None if self.template else self._field(column)
+
+    def is_setting(self, column: str) -> bool:
+        """Return whether a column would be a setting, if there were no template."""
+        return self._field(column) not in (None, "conversations", *PROMPT_COLUMNS)
+
+    def fills_a_slot(self, column: str) -> bool:
+        """Return whether the template or the system message reads a column."""
+        slots = [*self.system_slots, *(self.template.columns if self.template else ())]
+        return any(find_slot([column], slot) for slot in slots)
+
+    def _field(self, column: str) -> str | None:
+        name = self._key(column)
+        return name if name in REQUEST_COLUMNS else _OTHER_NAMES.get(name)
+
+    def _key(self, column: str) -> str:
+        return column_key(column) if self.is_sheet else column
 
     def is_plain_text(self, fields: Mapping[str, Any]) -> bool:
         """Return whether a row is text that even a chat model would only continue."""
-        if self.is_openai or self.system is not None or self.params.suffix is not None:
+        if self.is_openai or self.chat or self.system is not None or self.params.suffix is not None:
             return False
         given = {self.request_field(column): value for column, value in fields.items() if value}
-        return isinstance(given.get("prompt"), str) and "suffix" not in given
+        return isinstance(given.get("prompt"), str) and not given.keys() & {"suffix", "system"}
 
     def own_params(self, fields: Mapping[str, Any]) -> SamplingParams | None:
         """Return a row's parameters if they are valid, and may give it columns of its own."""
@@ -120,9 +161,9 @@ class RowRules:
     def as_record(self, number: int, row: Row) -> InputRecord:
         """Return a row that a program gave, as a file would have it."""
         if not isinstance(row, Mapping):
-            return InputRecord(number, {"prompt": row})
-        fields = {str(name): value for name, value in row.items()}
+            row = {"prompt": row}
         try:
+            fields = {str(name): _python_value(value) for name, value in row.items()}
             for name, value in fields.items():
                 if isinstance(value, float) or not self.request_field(name):
                     fields[name] = plain_value(value)
@@ -136,7 +177,7 @@ class RowRules:
         row_id = self.row_id(fields)
         meta = [number if row_id is None else row_id, record.line, self.kept(fields)]
         if self.is_openai:
-            meta = [row_id, record.line, {}, fields.get("url")]
+            meta = [row_id, record.line, {}, endpoint_of(fields.get("url"), fields.get("body"))]
         try:
             if record.problem:
                 raise ValidationError(record.problem)
@@ -147,30 +188,40 @@ class RowRules:
             return QueuedRow(number, self.priority, b"", _salvage_meta(number, meta), rejection)
 
     def _payload(self, fields: Mapping[str, Any]) -> tuple[bytes, int]:
+        system = fill_slots(self.system or "", self.system_slots, fields) if self.system_slots else ""
+        own: dict[str, Any] = {"system": system} if system.strip() else {}
         if self.template is not None:
-            return self.shared.encode_values(self.template.values(fields)), self.priority
+            whole = self.template.is_one_slot and slot_value(fields, self.template.columns[0])
+            if is_chat(whole):
+                return self.shared.encode_row(clean_prompt(whole), own), self.priority
+            return self.shared.encode_values(self.template.values(fields), own), self.priority
         if self.is_openai:
             if not isinstance(fields.get("custom_id"), str):
                 raise ValidationError("custom_id is required, as text", field="custom_id")
-            prompt, settings = parse_body(fields.get("url"), fields.get("body"))
+            body = fields.get("body")
+            prompt, settings = parse_body(endpoint_of(fields.get("url"), body), body)
         else:
             settings = self._settings(fields)
             prompts = [settings.pop(name) for name in PROMPT_COLUMNS if name in settings]
+            conversation = settings.pop("conversations", None)
+            prompts = prompts or [conversation] * is_chat(conversation)
             if len(prompts) != 1:
                 raise ValidationError("a row needs either prompt or messages", field="prompt")
             [prompt] = prompts
         priority = _read_priority(settings.pop("priority", self.priority))
         settings.update(self.forced or {})
-        return self.shared.encode_row(clean_prompt(prompt), settings), priority
+        is_message = self.chat and isinstance(prompt, str) and prompt.strip()
+        prompt = clean_prompt([{"role": "user", "content": prompt}] if is_message else prompt)
+        _check_system(settings.get("system"), prompt)
+        return self.shared.encode_row(prompt, own | settings), priority
 
     def _settings(self, fields: Mapping[str, Any]) -> dict[str, Any]:
-        settings = {}
+        settings: dict[str, Any] = {}
         for column, value in fields.items():
             if name := self.request_field(column):
-                if isinstance(value, str) and (self.is_sheet or name == "messages"):
+                if isinstance(value, str) and (self.is_sheet or name in ("messages", "conversations")):
                     value = read_cell(name, value)
-                if value is not None:
-                    settings[name] = value
+                _add_setting(settings, name, self._key(column), value)
         if NESTED_PARAMS in settings:
             settings |= _nested_params(settings.pop(NESTED_PARAMS))
         return settings
@@ -184,9 +235,48 @@ def _nested_params(value: Any) -> dict[str, Any]:
             value = json.loads(value)
     if not isinstance(value, Mapping):
         raise invalid(NESTED_PARAMS, value, 'must be a JSON object, such as {"max_tokens": 8}')
-    for name in value.keys() - SamplingParams.model_fields.keys():
-        raise unknown_field(str(name), SamplingParams.model_fields)
-    return {name: each for name, each in value.items() if each is not None}
+    settings: dict[str, Any] = {}
+    for given_as, each in value.items():
+        if (name := _OTHER_NAMES.get(given_as, given_as)) not in SamplingParams.model_fields:
+            raise unknown_field(str(given_as), SamplingParams.model_fields)
+        _add_setting(settings, name, given_as, each)
+    return settings
+
+
+def _add_setting(settings: dict[str, Any], name: str, given_as: str, value: Any) -> None:
+    if given_as == "response_format" and value is not None:
+        with suppress(TypeError, ValueError, RecursionError):
+            value = json.loads(value)
+        value = schema_of(value)
+    is_blank = name == "system" and isinstance(value, str) and not value.strip()
+    if value is not None and not is_blank and settings.setdefault(name, value) not in (value,):
+        raise ValidationError(f"{given_as} and another column both set {name}: give one", field=name)
+
+
+def _check_system(system: Any, prompt: CleanPrompt) -> None:
+    if system is None:
+        return
+    if not isinstance(system, str):
+        raise invalid("system", system, "must be text")
+    first = prompt[0] if check_text("system", system) and prompt else None
+    if isinstance(first, dict) and first["role"] == "system" and first["content"] != system:
+        raise ValidationError("system differs from the system message: give one", field="system")
+
+
+def _python_value(value: Any) -> Any:
+    """Return a value of NumPy, pandas or Arrow as Python's own. As text, a null would be <NA>."""
+    if value is None or type(value) in (str, int, float):
+        return value
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if not isinstance(value, type):
+        if getattr(getattr(value, "dtype", None), "kind", "") in ("M", "m"):
+            value = value.astype(str)  # or nanoseconds would become a number
+        if convert := getattr(value, "tolist", None) or getattr(value, "as_py", None):
+            value = convert()
+    if isinstance(value, Mapping):
+        return {name: _python_value(item) for name, item in value.items()}
+    return [*map(_python_value, value)] if isinstance(value, list | tuple) else value
 
 
 def _read_priority(value: Any) -> int:

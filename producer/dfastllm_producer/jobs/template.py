@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from dfastllm.errors import ValidationError
 from dfastllm.validation import check_text
 from dfastllm_producer.files.records import column_key
 
-_PART = re.compile(r"\{\{|\}\}|\{([^{}\"\n]+)\}|[{}]")
+_SLOT = re.compile(r"\{([^{}\"\n]+)\}")
+_PART = re.compile(rf"\{{\{{|\}}\}}|{_SLOT.pattern}|[{{}}]")
+_STEP = re.compile(r"\[(-?[0-9]{1,9})\]|\[([^\[\]]+)\]|\.([^.\[\]]+)")
 
 
 class Template:
@@ -17,7 +19,7 @@ class Template:
 
     Attributes:
         pieces: The fixed text before, between and after the slots.
-        columns: The name in each slot.
+        columns: The name in each slot, which may reach into a column, as `turns[0].text` does.
     """
 
     def __init__(self, text: str) -> None:
@@ -42,21 +44,73 @@ class Template:
         if not self.columns:
             raise ValidationError("the template names no {column}", field="template")
 
+    @property
+    def is_one_slot(self) -> bool:
+        """Whether it adds nothing to a column."""
+        return len(self.columns) == 1 and not "".join(self.pieces).strip()
+
     def values(self, fields: Mapping[str, Any]) -> list[str]:
         """Return a row's text for each slot."""
-        values = []
-        for column in self.columns:
-            if (own_name := find_column(fields, column)) is None:
-                raise ValidationError(f"the row has no column {column!r}", field=column)
-            if not isinstance(value := fields[own_name], str):
-                value = "" if value is None else json.dumps(value, ensure_ascii=False)
-            values.append(check_text(column, value))
+        values = [_as_text(slot, slot_value(fields, slot)) for slot in self.columns]
+        if not any(map(str.strip, values)):
+            names = ", ".join(map(repr, dict.fromkeys(self.columns)))
+            raise ValidationError(f"the row has nothing in {names}", field=self.columns[0])
         return values
 
 
-def find_column(fields: Mapping[str, Any], name: str) -> str | None:
+def slots_in(text: str, columns: Collection[str]) -> list[str]:
+    """Return the `{names}` in some text that name one of the columns."""
+    names = (name.strip() for name in _SLOT.findall(text))
+    return [name for name in names if find_slot(columns, name)]
+
+
+def fill_slots(text: str, slots: Collection[str], fields: Mapping[str, Any]) -> str:
+    """Fill these slots, and leave all other braces as they are. A missing column is empty."""
+
+    def fill(match: re.Match[str]) -> str:
+        if (slot := match[1].strip()) not in slots:
+            return match[0]
+        return _as_text(slot, slot_value(fields, slot)) if find_slot(fields, slot) else ""
+
+    return _SLOT.sub(fill, text)
+
+
+def slot_value(fields: Mapping[str, Any], slot: str) -> Any:
+    """Return what a slot names in a row."""
+    if not (found := find_slot(fields, slot)):
+        raise ValidationError(f"the row has no column {slot!r}", field=slot)
+    value = fields[found[0]]
+    for step in _STEP.finditer(found[1]):
+        index, key = step[1], step[1] or step[3] or step[2].strip("'")
+        if index and isinstance(value, list) and -len(value) <= int(index) < len(value):
+            value = value[int(index)]
+        elif isinstance(value, Mapping) and key in value:
+            value = value[key]
+        else:
+            raise ValidationError(f"the row has no {step[0]} in {slot!r}", field=slot)
+    return value
+
+
+def find_slot(columns: Collection[str], slot: str) -> tuple[str, str] | None:
+    """Return the column with the longest name that a slot starts with, and the rest of the slot."""
+    if (column := find_column(columns, slot)) is not None:
+        return column, ""
+    for mark in reversed([*re.finditer(r"[.\[]", slot)]):
+        column, path = find_column(columns, slot[: mark.start()]), slot[mark.start() :]
+        if column is not None and not _STEP.sub("", path):
+            return column, path
+    return None
+
+
+def find_column(columns: Collection[str], name: str) -> str | None:
     """Return a row's own spelling of a column's name, whatever its case or padding."""
-    if name in fields:
+    if name in columns:
         return name
     key = column_key(name)
-    return next((column for column in fields if column_key(column) == key), None)
+    return next((column for column in columns if column_key(column) == key), None)
+
+
+def _as_text(slot: str, value: Any) -> str:
+    if not isinstance(value, str):
+        value = "" if value is None else json.dumps(value, ensure_ascii=False)
+    return check_text(slot, value)

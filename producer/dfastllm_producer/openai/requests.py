@@ -35,6 +35,14 @@ _LACKING: dict[str, tuple[Any, ...]] = {
 _SETTINGS = frozenset({*SamplingParams.model_fields, "priority"})
 
 
+def endpoint_of(url: Any, body: Any) -> Any:
+    """Return our name for a batch line's URL. Azure writes no /v1, and some tools no URL."""
+    if url is None and isinstance(body, Mapping):
+        return CHAT_URL if "messages" in body else TEXT_URL
+    short = f"/v1/{url.strip('/').removeprefix('v1/')}" if isinstance(url, str) else None
+    return short if short in (CHAT_URL, TEXT_URL) else url
+
+
 def parse_body(url: Any, body: Any) -> tuple[Any, dict[str, Any]]:
     """Return a body's prompt, unchecked, and the other fields under our names."""
     if url not in (CHAT_URL, TEXT_URL):
@@ -68,7 +76,7 @@ def parse_body(url: Any, body: Any) -> tuple[Any, dict[str, Any]]:
         isinstance(prompt, list) and any(map(_holds_messages, prompt))
     ):
         raise invalid("prompt", prompt, f"must be text or token ids; messages go to {CHAT_URL}")
-    if schema := _schema(fields.pop("response_format", {"type": "text"})):
+    if schema := schema_of(fields.pop("response_format", {"type": "text"})):
         if "json_schema" in fields:
             message = "give only one of response_format and json_schema"
             raise ValidationError(message, field="response_format")
@@ -82,7 +90,8 @@ def _holds_messages(prompt: Any) -> bool:
     return isinstance(prompt, list) and any(isinstance(each, Mapping) for each in prompt)
 
 
-def _schema(response_format: Any) -> Any:
+def schema_of(response_format: Any) -> Any:
+    """Return the JSON schema that a `response_format` asks for, if any."""
     match response_format:
         case {"type": "text"}:
             return None

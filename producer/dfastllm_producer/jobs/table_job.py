@@ -1,0 +1,90 @@
+"""A job whose rows come from a table, and whose answers are added to it."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from dfastllm.broker.jobs import QueuedRow
+from dfastllm.broker.stats import serving_workers
+from dfastllm.errors import GenerationError
+from dfastllm.states import RequestState
+from dfastllm_producer.client.session import Session
+from dfastllm_producer.files.columns import (
+    AnswerColumn,
+    ColumnType,
+    free_name,
+    merge_columns,
+    typed_cell,
+)
+from dfastllm_producer.jobs.answer_columns import answer_columns
+from dfastllm_producer.jobs.column_checks import check_columns
+from dfastllm_producer.jobs.job_file import warn_of_plain_text
+from dfastllm_producer.jobs.results import JobInfo
+from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.tables import RowList, as_table
+from dfastllm_producer.jobs.upload import job_header
+from dfastllm_producer.jobs.windowed_job import DEFAULT_WINDOW, WindowedJob
+
+_ALWAYS = ("text", "finish_reason", "error", "choices")
+
+
+class TableJob:
+    """Checks its columns at once. The columns that no request needs never leave the process."""
+
+    def __init__(self, rows: Any, rules: RowRules) -> None:
+        table = as_table(rows)
+        self._table = table = RowList(rows) if table is None else table
+        self.total = len(table)
+        self._rules = rules = rules.for_columns(table.columns, keep_columns=[])
+        if self.total:
+            check_columns(rules, table.columns, "the table", dashes="")
+        self._used = [c for c in table.columns if rules.request_field(c) or rules.fills_a_slot(c)]
+        self._answers: dict[tuple[str, ...], AnswerColumn] = {}
+        merge_columns(self._answers, answer_columns(rules.params, expand=rules.expand))
+        self._may_warn = False
+        self._results: dict[int, dict[str, Any]] = {}
+        self.header = job_header(None, rules, JobInfo())
+
+    async def progress(self, session: Session) -> AsyncGenerator[tuple[int, int]]:
+        """Run it, and yield how many more rows and tokens are done: now and then, none."""
+        if not self.total:
+            return
+        rows = (self._prepare(*each) for each in enumerate(self._table.rows(self._used), start=1))
+        has_warned = False
+        async with aclosing(WindowedJob(session, self.header, rows, DEFAULT_WINDOW).results()) as batches:
+            async for batch in batches:
+                if any(result.state == RequestState.ABORTED for result in batch):
+                    raise GenerationError(f"job {self.header.job_id} was aborted")
+                self._results |= {result.number: result.row for result in batch}
+                if self._may_warn and not has_warned:
+                    workers, _ = await serving_workers(session.connection)
+                    has_warned = warn_of_plain_text(workers, "chat=True")
+                yield len(batch), sum(result.tokens for result in batch)
+
+    def answered(self) -> Any:
+        """Return the table with its answers."""
+        rows = [self._results[number] for number in range(1, self.total + 1)]
+        layout = JobInfo(answers=[*self._answers.values()]).layout
+        errors = (row["error"] for row in rows)
+        columns: dict[str, tuple[ColumnType, list[Any]]] = {
+            "text": ("text", [row["text"] for row in rows]),
+            "finish_reason": ("text", [row["finish_reason"] for row in rows]),
+            "error": ("text", [e and f"{e['type']}: {e['message']}" for e in errors]),
+        }
+        if any(choices := [typed_cell(layout.choices_of(row), "text") for row in rows]):
+            columns["choices"] = ("text", choices)
+        for name, column in zip(layout.answer_names(_ALWAYS), layout.answers, strict=True):
+            columns[name] = (column.type, [typed_cell(column.value(r), column.type) for r in rows])
+        renames: dict[str, str] = {}
+        for name in filter(columns.__contains__, self._table.columns):
+            taken = {*columns, *self._table.columns, *renames.values()}
+            renames[name] = free_name(name, taken, "input_")
+        return self._table.extended(renames, columns)
+
+    def _prepare(self, number: int, row: Any) -> QueuedRow:
+        rules = self._rules
+        record = rules.as_record(number, row)
+        self._may_warn |= rules.is_plain_text(record.fields)
+        if params := rules.own_params(record.fields):
+            merge_columns(self._answers, answer_columns(params, expand=rules.expand))
+        return rules.prepare(number, record)

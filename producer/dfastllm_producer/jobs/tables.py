@@ -1,0 +1,117 @@
+"""Tables that a program gives: their rows, and the same kind of table with more columns."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import narwhals.stable.v2 as nw
+
+from dfastllm.validation import invalid
+from dfastllm_producer.files.columns import ColumnType
+from dfastllm_producer.files.records import check_distinct
+
+NewColumns = Mapping[str, tuple[ColumnType, list[Any]]]
+
+_NARWHALS_TYPES: dict[str, Any] = {"text": nw.String, "integer": nw.Int64, "number": nw.Float64, "boolean": nw.Boolean}
+# Pandas' default integers, booleans and text cannot hold a null.
+_PANDAS_TYPES = {"text": "string", "integer": "Int64", "number": "float64", "boolean": "boolean"}
+_ARROW_TYPES = {"text": "string", "integer": "int64", "number": "float64", "boolean": "bool"}
+
+
+class Table(Protocol):
+    """Rows whose number and columns are known."""
+
+    columns: list[str]
+
+    def __len__(self) -> int: ...
+
+    def rows(self, columns: Sequence[str]) -> Iterable[Any]:
+        """Yield each row, with at least these columns."""
+
+    def extended(self, renames: Mapping[str, str], new: NewColumns) -> Any:
+        """Return a copy of what was given, with some columns renamed and some added."""
+
+
+def as_table(rows: Any) -> Table | None:
+    """Return a frame, an Arrow table or a `Dataset` as a table; None for any other iterable."""
+    # Whoever holds a Dataset has imported its library.
+    if isinstance(rows, getattr(sys.modules.get("datasets"), "Dataset", ())):
+        return _Dataset(rows)
+    if isinstance(rows, str | bytes | Mapping):
+        raise invalid("rows", rows, "must be a table, or a list or other iterable of rows")
+    if nw.dependencies.is_into_dataframe(rows):
+        check_distinct([str(name) for name in getattr(rows, "column_names", None) or rows.columns])
+        return _Frame(rows)
+    # To iterate over a table of another kind might give its columns.
+    if not isinstance(rows, Iterable) or hasattr(type(rows), "columns"):
+        rule = "must be a pandas or Polars frame, an Arrow table, a Dataset or an iterable of rows"
+        raise invalid("rows", type(rows).__name__, rule)
+    return None
+
+
+class RowList:
+    """Mappings or prompts, as a table. It is extended to a list of dicts."""
+
+    def __init__(self, rows: Iterable[Any]) -> None:
+        self._rows = [row if isinstance(row, Mapping) else {"prompt": row} for row in rows]
+        self.columns = [*dict.fromkeys(str(name) for row in self._rows for name in row)]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def rows(self, columns: Sequence[str]) -> Iterator[Any]:
+        """See `Table`."""
+        return ({n: v for n, v in row.items() if str(n) in columns} for row in self._rows)
+
+    def extended(self, renames: Mapping[str, str], new: NewColumns) -> Any:
+        """See `Table`."""
+        return [
+            {renames.get(name, name): value for name, value in row.items()}
+            | {name: values[number] for name, (_, values) in new.items()}
+            for number, row in enumerate(self._rows)
+        ]
+
+
+class _Frame:
+    def __init__(self, native: Any) -> None:
+        self._frame = nw.from_native(native, eager_only=True)
+        self.columns = [str(name) for name in self._frame.columns]
+
+    def __len__(self) -> int:
+        return len(self._frame)
+
+    def rows(self, columns: Sequence[str]) -> Iterator[Any]:
+        chosen = self._frame[:, [self.columns.index(name) for name in columns]]
+        return (dict(zip(columns, row, strict=True)) for row in chosen.iter_rows())
+
+    def extended(self, renames: Mapping[str, str], new: NewColumns) -> Any:
+        frame = self._frame.rename(dict(renames))
+        if frame.implementation.is_pandas_like():
+            native, array = frame.to_native().copy(), nw.get_native_namespace(frame).array
+            for name, (kind, values) in new.items():
+                native[name] = array(values, dtype=_PANDAS_TYPES[kind])
+            return native
+        series = (
+            nw.new_series(name, values, _NARWHALS_TYPES[kind], backend=frame.implementation)
+            for name, (kind, values) in new.items()
+        )
+        return frame.with_columns(*series).to_native()
+
+
+class _Dataset:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.columns = dataset, dataset.column_names
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def rows(self, columns: Sequence[str]) -> Iterator[Any]:
+        yield from (self._dataset.with_format(None).select_columns(list(columns)))
+
+    def extended(self, renames: Mapping[str, str], new: NewColumns) -> Any:
+        import pyarrow as pa
+
+        dataset = self._dataset.rename_columns(dict(renames))
+        for name, (kind, values) in new.items():
+            dataset = dataset.add_column(name, pa.array(values, _ARROW_TYPES[kind]))
+        return dataset

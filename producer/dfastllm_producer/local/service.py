@@ -1,0 +1,42 @@
+"""A private server with one worker, for a program to use."""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from dfastllm.errors import BrokerError, ModelLoadError
+from dfastllm.extras import require_extra
+from dfastllm.settings import DFastLLMConfig, QueueSettings
+from dfastllm_producer.local.processes import own_worker, private_server
+
+_POLL_SECONDS = 0.05
+
+
+class LocalService:
+    """Starts both. They end with `close`, or with this process.
+
+    Attributes:
+        queue: How to reach the server.
+    """
+
+    def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
+        engine = DFastLLMConfig.load(None, model=model, **settings)
+        require_extra("worker")
+        with ExitStack() as stack:
+            url = stack.enter_context(private_server())
+            self.queue = QueueSettings.model_construct(redis_url=url, reconnect_seconds=2)
+            self._worker = stack.enter_context(own_worker(self.queue, engine, {}))
+            self.close = stack.pop_all().close
+
+    def wait_until(self, is_ready: Callable[[], object]) -> None:
+        """Wait for the model to load."""
+        while not is_ready():
+            if self._worker.poll() is not None:
+                raise ModelLoadError("the worker did not start: it says why on standard error")
+            time.sleep(_POLL_SECONDS)
+
+    def check(self) -> None:
+        """Raise if the worker has ended for good."""
+        if (status := self._worker.poll()) is not None:
+            raise BrokerError(f"the worker ended with status {status}; it may be out of memory")

@@ -1,0 +1,134 @@
+import asyncio
+import io
+import signal
+
+import datasets
+import numpy as np
+import pandas as pd
+import polars as pl
+import psutil
+import pyarrow as pa
+import pytest
+from rich.console import Console
+
+from dfastllm import ModelLoadError, ValidationError
+from dfastllm_producer import AsyncClient, Client, progress
+from dfastllm_producer.jobs.rows import RowRules
+from tests.support.tiny import FIXTURES, chat, greedy
+from tests.support.waiting import until
+
+DATA = {"key": [7, 8, 9], "text": ["123", None, "456"], "tags": [[1], [], [2, 3]]}
+KINDS = {
+    "pandas": (
+        lambda data: pd.DataFrame(data, index=["b", "b", "a"]).convert_dtypes(),
+        lambda frame: pa.Table.from_pandas(frame, preserve_index=False).to_pydict(),
+    ),
+    "polars": (pl.DataFrame, lambda frame: frame.to_dict(as_series=False)),
+    "arrow": (pa.table, pa.Table.to_pydict),
+    "dataset": (datasets.Dataset.from_dict, datasets.Dataset.to_dict),
+    "list": (
+        lambda data: pa.table(data).to_pylist(),
+        lambda rows: pa.Table.from_pylist(rows).to_pydict(),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_table_comes_back_as_its_own_kind_with_the_answers(served, kind):
+    build, columns_of = KINDS[kind]
+    table, ask = build(DATA), greedy(one_of=["123", "456"], probabilities=True)
+    answered = served.client.run(table, ask, template="copy {text}")
+    columns = columns_of(answered)
+    assert type(answered) is type(table) and columns_of(table) == DATA
+    assert [columns[name] for name in ("key", "input_text", "tags")] == [*DATA.values()]
+    assert columns["text"] == ["123", None, "456"]
+    assert columns["error"] == [None, "ValidationError: row 2: the row has nothing in 'text'", None]
+    assert columns["p_123"][0] > 0.9 > columns["p_123"][2] and columns["p_123"][1] is None
+    if kind == "pandas":
+        original = answered.iloc[:, :3].rename(columns={"input_text": "text"})
+        pd.testing.assert_frame_equal(original, table)
+    empty = served.client.run(table.select([]) if kind == "dataset" else table[:0], ask)
+    assert len(empty) == 0 and type(empty) is type(table)
+
+    job = served.client.submit_job(table, greedy(), template="copy {text}", id_column="key")
+    assert [(row["id"], row["text"], row["input"]["tags"]) for row in job.results()] == [
+        *zip(*DATA.values(), strict=True)
+    ]
+
+
+def test_values_of_numpy_and_pandas_are_read_as_what_they_stand_for():
+    row = {"a": pd.NA, "b": pd.NaT, "c": np.arange(2000), "d": np.float32("nan"), "e": pa.scalar(3)}
+    row |= {"f": np.datetime64("2020-01-02T03:04:05.000000006"), "messages": np.array(chat("a"))}
+    assert RowRules(params=greedy()).as_record(1, row).fields == {
+        **dict.fromkeys("abd"),
+        "c": [*range(2000)],
+        "e": 3,
+        "f": "2020-01-02T03:04:05.000000006",
+        "messages": chat("a"),
+    }
+
+
+def test_rows_keep_their_settings_and_a_list_of_prompts_becomes_rows(served):
+    frame = pd.DataFrame({"prompt": ["copy 123"] * 2, "max_tokens": [2, None], 5: [b"\xff", {1}]})
+    assert served.client.run(frame, greedy(), chat=True)["text"].tolist() == ["12", "123"]
+    assert served.client.run(iter(["copy 123"]), greedy(), chat=True) == [
+        {"prompt": "copy 123", "text": "123", "finish_reason": "stop", "error": None}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        (pd.DataFrame({"body": ["a"]}), "no prompt or messages column, only 'body'"),
+        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "two columns are named 'a'"),
+        (pl.LazyFrame({"prompt": ["a"]}), "LazyFrame"),
+        (datasets.DatasetDict(), "must be a table"),
+    ],
+    ids=["column", "twice", "lazy", "splits"],
+)
+def test_a_table_that_cannot_run_is_refused(queue, table, cause):
+    for call in (queue.client.run, queue.client.submit_job):
+        with pytest.raises(ValidationError, match=cause):
+            call(table)
+
+
+def test_an_interrupt_or_a_cancellation_stops_the_job(queue, monkeypatch):
+    def waiting():
+        return sum(map(queue.redis.xlen, queue.redis.keys(f"*{{{queue.name}}}*requests*")))
+
+    def interrupt(*_, **__):
+        assert waiting() == 3
+        signal.raise_signal(signal.SIGINT)
+
+    async def cancel():
+        async with AsyncClient(queue.url, queue.name) as client:
+            task = asyncio.create_task(client.run(["a"] * 3, progress=False))
+            await asyncio.to_thread(until, waiting)
+            task.cancel()
+            await asyncio.wait([task])
+
+    monkeypatch.setattr(progress.Progress, "update", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        queue.client.run(["a"] * 3)
+    assert waiting() == 0
+    asyncio.run(cancel())
+    assert waiting() == 0
+
+
+def test_a_notebook_gets_a_line_of_progress(served, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "Console", lambda **_: Console(force_jupyter=True, file=io.StringIO()))
+    served.client.run([chat("copy 123")], greedy())
+    assert capsys.readouterr().err.startswith("1/1 rows")
+
+
+def test_a_local_client_brings_its_own_server_and_worker_and_ends_them(monkeypatch, tmp_path):
+    before = set(psutil.Process().children())
+    monkeypatch.setenv("DFASTLLM_QUEUE", "another")
+    with Client.local(str(FIXTURES / "tiny-llada"), threads=1) as client:
+        [row] = client.run([{"n": 123}], greedy(), template="copy {n}")
+    assert row["text"] == "123" and set(psutil.Process().children()) <= before
+    with pytest.raises(ValidationError, match="thread"):
+        Client.local("a", thread=1)
+    with pytest.raises(ModelLoadError, match="did not start"):
+        Client.local(str(tmp_path))
+    assert set(psutil.Process().children()) <= before
