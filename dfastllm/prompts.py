@@ -10,6 +10,23 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 CleanPrompt: TypeAlias = str | list[int] | list[dict[str, str]]
 Span: TypeAlias = tuple[int, int]  # the start and end of a part of a text
 
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool", "function", "ipython")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "ai", "bot", "model"), "assistant"),
+    "developer": "system",
+    "observation": "tool",
+}
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
+
+
+def is_chat(value: Any) -> bool:
+    """Return whether a value has the shape of messages, OpenAI's or ShareGPT's."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, Mapping) and any(
+        first.keys() >= set(keys) for keys in (_SHAREGPT_KEYS, _SHAREGPT_KEYS.values())
+    )
+
 
 def clean_prompt(prompt: Any) -> CleanPrompt:
     """Validate a prompt, and reduce each message to a role and one string."""
@@ -24,6 +41,8 @@ def clean_prompt(prompt: Any) -> CleanPrompt:
 
 
 def _clean_message(message: Mapping[str, Any]) -> dict[str, str]:
+    if "role" not in message:
+        message = {_SHAREGPT_KEYS.get(key, key): value for key, value in message.items()}
     for key, value in message.items():
         if key not in ("role", "content", "name") and value:
             raise ValidationError(
@@ -40,7 +59,11 @@ def _clean_message(message: Mapping[str, Any]) -> dict[str, str]:
         if not isinstance(value, str):
             raise invalid("messages", message, f"must each have text as their {key}")
         clean[key] = check_text("messages", value)
-    return clean
+    if (role := _ROLES.get(clean["role"].strip().lower())) is None:
+        raise invalid(
+            "messages", clean["role"], "must each have the role system, user, assistant or tool"
+        )
+    return clean | {"role": role}
 
 
 def _part_text(part: Any) -> str:

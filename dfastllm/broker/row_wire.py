@@ -55,33 +55,39 @@ class SharedMessage:
 
     def encode_row(self, prompt: CleanPrompt, overrides: Mapping[str, Any]) -> bytes:
         """Return the payload of a row that is a request."""
-        fields: dict[str, Any] = {"prompt": prompt}
-        if overrides:
-            checked = self.params.replace(**overrides)
-            changed = wire.params_fields(checked)
-            fields["params"] = {n: changed.get(n, getattr(checked, n)) for n in sorted(overrides)}
-        return wire.check_size(wire.pack(fields))
+        return self._encode({"prompt": prompt}, overrides)
 
-    def encode_values(self, values: Sequence[str]) -> bytes:
+    def encode_values(self, values: Sequence[str], overrides: Mapping[str, Any]) -> bytes:
         """Return the payload of a row that fills the template."""
-        return wire.check_size(wire.pack({"values": values}))
+        return self._encode({"values": values}, overrides)
+
+    def _encode(self, fields: dict[str, Any], overrides: Mapping[str, Any]) -> bytes:
+        if own := {name: value for name, value in overrides.items() if name != "system"}:
+            checked = self.params.replace(**own)
+            changed = wire.params_fields(checked)
+            fields["params"] = {n: changed.get(n, getattr(checked, n)) for n in sorted(own)}
+        if "system" in overrides:  # among the parameters, where an older worker cannot ignore it
+            fields.setdefault("params", {})["system"] = overrides["system"]
+        return wire.check_size(wire.pack(fields))
 
     def decode_row(self, payload: bytes, *, can_chat: bool) -> RowMessage:
         """Return a row as a whole request. Only the worker knows if its model can chat."""
         fields = wire.unpack(payload)
-        params = self.params.replace(**fields["params"]) if "params" in fields else self.params
-        has_job_seed = params.seed is not None and "seed" not in fields.get("params", ())
+        own = dict(fields.get("params", {}))
+        system = own.pop("system", self.system)
+        params = self.params.replace(**own) if own else self.params
+        has_job_seed = params.seed is not None and "seed" not in own
         cells: list[Span] = []
-        if self.template is None:
+        if self.template is None or "prompt" in fields:
             prompt = clean_prompt(fields.get("prompt"))
-            if self.system is None:
+            if system is None:
                 return RowMessage(prompt, params, has_job_seed)
         else:
             pairs = zip(self.template, [*fields["values"], ""], strict=True)
             parts = [part for pair in pairs for part in pair]
             prompt, ends = "".join(parts), list(accumulate(map(len, parts)))
             cells = list(zip(ends[::2], ends[1::2], strict=True))
-        framed = frame_prompt(prompt, self.system, can_chat=can_chat)
+        framed = frame_prompt(prompt, system, can_chat=can_chat)
         if not isinstance(framed, str):
             return RowMessage(framed, params, has_job_seed)
         shift = len(framed) - len(prompt)  # the system message, which is text as well

@@ -17,9 +17,9 @@ from dfastllm.scores import DEFAULT_SAMPLES, Score
 from dfastllm.settings import DFastLLMConfig, QueueSettings
 from dfastllm.validation import unknown_field
 from dfastllm_producer.client.async_client import AsyncClient
-from dfastllm_producer.commands.console import progress_bar
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.jobs.rows import JOB_PRIORITY
+from dfastllm_producer.progress import progress_bar
 
 require_extra("lm-eval")
 

@@ -116,7 +116,7 @@ def test_rows_come_out_in_order_and_bad_ones_fail_alone(served, tmp_path, out):
     ] * 2
     assert "4 completed, 3 failed, 1 cut off by max_tokens, 1 empty" in done.stderr
     assert "1 like: the prompt has 600 tokens" in done.stderr
-    assert done.stderr.count('--template "{prompt}"') == 1
+    assert done.stderr.count("--chat makes it a message") == 1
     assert not [key for key in served.keys() if key.startswith("job:run-")]
 
 

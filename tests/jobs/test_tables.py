@@ -116,7 +116,9 @@ def test_an_interrupt_or_a_cancellation_stops_the_job(queue, monkeypatch):
 
 
 def test_a_notebook_gets_a_line_of_progress(served, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "Console", lambda **_: Console(force_jupyter=True, file=io.StringIO()))
+    monkeypatch.setattr(
+        progress, "Console", lambda **_: Console(force_jupyter=True, file=io.StringIO())
+    )
     served.client.run([chat("copy 123")], greedy())
     assert capsys.readouterr().err.startswith("1/1 rows")
 

@@ -82,6 +82,13 @@ def test_the_labels_example_gives_right_answers(run_here, tmp_path):
     assert label.startswith("negative {'positive': 0.0") and rest == ["Paris happy", "True"]
 
 
+def test_the_tables_example_labels_a_frame(run_here, tmp_path):
+    [code] = blocks("docs/tables.md", "python")
+    (tmp_path / "frame.py").write_text(code)
+    _, bad, good = run_here(tmp_path / "frame.py")
+    assert " negative " in bad and " positive " in good
+
+
 def test_the_demos_answers_are_printed_in_brackets(run_here, tmp_path):
     row = {"id": "gap", "text": " door", "input": {"prompt": "The", "suffix": " opens."}}
     (tmp_path / "out.jsonl").write_text(json.dumps(row))

@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, nullcontext, suppress
 from typing import Any, Self
 
 from dfastllm.broker import requests
@@ -19,8 +19,11 @@ from dfastllm_producer.client.deadline import Deadline
 from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.job import AsyncJob
-from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row
+from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row, RowRules
+from dfastllm_producer.jobs.table_job import TableJob
 from dfastllm_producer.jobs.upload import Upload
+from dfastllm_producer.jobs.windowed_job import discard_job
+from dfastllm_producer.progress import progress_bar
 
 _CLEANUP_SECONDS = 2.0
 
@@ -156,7 +159,7 @@ class AsyncClient:
 
     async def submit_job(
         self,
-        rows: Iterable[Row],
+        rows: Iterable[Row] | Any,
         params: SamplingParams | None = None,
         job_id: str | None = None,
         *,
@@ -164,11 +167,14 @@ class AsyncClient:
         template: str | None = None,
         system: str | None = None,
         expand: bool = False,
+        chat: bool = False,
+        id_column: str = "id",
     ) -> AsyncJob:
         """Upload a job. A bad row fails alone.
 
         Args:
-            rows: Each is a prompt, or a mapping with `prompt` or `messages` and optionally `id`,
+            rows: A table, as for `run`, or any iterable.
+                Each is a prompt, or a mapping with `prompt` or `messages` and optionally `id`,
                 `priority`, fields of `SamplingParams`, and more of those in `sampling_params`.
             params: For whatever a row does not set.
             job_id: Submitting the same rows under the same id again completes a broken upload.
@@ -176,12 +182,63 @@ class AsyncClient:
             template: Makes each row plain data, whose `{columns}` fill this text.
             system: A system message for every row.
             expand: Also give the top-level properties of a JSON answer, as the row's `fields`.
+            chat: Send each `prompt` as a user's message.
+            id_column: The column that names a row.
         """
-        upload = Upload.of_rows(rows, params, job_id, priority, template, system, expand)
+        rules = RowRules.of_call(
+            params,
+            template,
+            priority=priority,
+            system=system,
+            chat=chat,
+            expand=bool(expand),
+            id_column=id_column,
+        )
+        upload = Upload.of_rows(rows, rules, job_id)
         with upload.naming_its_job():
             for part in upload.parts():
                 await upload.send(self._session.connection, part)
         return AsyncJob(self._session, upload.header.job_id)
+
+    async def run(
+        self,
+        table: Any,
+        params: SamplingParams | None = None,
+        *,
+        template: str | None = None,
+        system: str | None = None,
+        chat: bool = False,
+        expand: bool = False,
+        priority: int = JOB_PRIORITY,
+        progress: bool = True,
+    ) -> Any:
+        """Answer every row, and return the same kind of table with the answers added.
+
+        A bad row has an `error`, and does not raise. A cancellation stops the job.
+
+        Args:
+            table: A pandas or Polars frame, an Arrow table, a Hugging Face `Dataset` or a list.
+            params: For whatever a row does not set.
+            template: As for `submit_job`.
+            system: As for `submit_job`.
+            chat: As for `submit_job`.
+            expand: Add a column for each top-level property of a JSON answer.
+            priority: For rows that have none.
+            progress: Show progress on standard error.
+        """
+        rules = RowRules.of_call(
+            params, template, priority=priority, system=system, chat=chat, expand=bool(expand)
+        )
+        job = TableJob(table, rules)
+        try:
+            with progress_bar(job.total, 0) if progress else nullcontext() as advance:
+                async with aclosing(job.progress(self._session)) as steps:
+                    async for step in steps:
+                        if advance:
+                            advance(*step)
+        finally:
+            await discard_job(self._session, job.header.job_id)
+        return job.answered()
 
     async def get_job(self, job_id: str) -> AsyncJob:
         """Return a job that any process submitted.

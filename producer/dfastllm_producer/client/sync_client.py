@@ -2,11 +2,13 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 from dfastllm.broker.jobs import JobStatus
+from dfastllm.broker.stats import serving_workers
 from dfastllm.chunks import StreamChunk
 from dfastllm.outputs import RequestOutput
 from dfastllm.params import SamplingParams
@@ -17,8 +19,12 @@ from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
 from dfastllm_producer.client.loop_thread import LoopThread
 from dfastllm_producer.jobs.job import AsyncJob
-from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row
+from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row, RowRules
+from dfastllm_producer.jobs.table_job import TableJob
 from dfastllm_producer.jobs.upload import Upload
+from dfastllm_producer.jobs.windowed_job import discard_job
+from dfastllm_producer.local.service import LocalService
+from dfastllm_producer.progress import progress_bar
 
 
 class _ProcessState(NamedTuple):
@@ -38,10 +44,33 @@ class Client:
     def __init__(
         self, redis_url: str | None = None, queue: str | None = None, **settings: Any
     ) -> None:
-        self._make_client = partial(AsyncClient, redis_url, queue, **settings)
-        self._make_client()  # so that a bad setting raises here
+        self._set_up(partial(AsyncClient, redis_url, queue, **settings), None)
+
+    def _set_up(self, make_client: Callable[[], AsyncClient], service: LocalService | None) -> None:
+        make_client()  # so that a bad setting raises here
+        self._make_client, self._service = make_client, service
         self._by_process: dict[int, _ProcessState] = {}
         self._lock = threading.Lock()
+
+    @classmethod
+    def local(cls, model: str, **settings: Any) -> Self:
+        """Start a private server and a worker, and return once the model has loaded.
+
+        Both end with `close`, or with this process.
+
+        Args:
+            model: A hub id or a folder.
+            **settings: Other fields of `DFastLLMConfig`.
+        """
+        service, self = LocalService(model, settings), cls.__new__(cls)
+        self._set_up(partial(AsyncClient._from_settings, service.queue), service)
+        try:
+            loop, client = self._process_state()
+            service.wait_until(lambda: loop.call(serving_workers(client._session.connection))[0])
+        except BaseException:
+            self.close()
+            raise
+        return self
 
     def generate(
         self,
@@ -111,7 +140,7 @@ class Client:
 
     def submit_job(
         self,
-        rows: Iterable[Row],
+        rows: Iterable[Row] | Any,
         params: SamplingParams | None = None,
         job_id: str | None = None,
         *,
@@ -119,11 +148,50 @@ class Client:
         template: str | None = None,
         system: str | None = None,
         expand: bool = False,
+        chat: bool = False,
+        id_column: str = "id",
     ) -> "Job":
         """Upload a job. A bad row fails alone."""
-        upload = Upload.of_rows(rows, params, job_id, priority, template, system, expand)
+        rules = RowRules.of_call(
+            params,
+            template,
+            priority=priority,
+            system=system,
+            chat=chat,
+            expand=bool(expand),
+            id_column=id_column,
+        )
+        upload = Upload.of_rows(rows, rules, job_id)
         with upload.naming_its_job():
             return self._upload(upload)
+
+    def run(
+        self,
+        table: Any,
+        params: SamplingParams | None = None,
+        *,
+        template: str | None = None,
+        system: str | None = None,
+        chat: bool = False,
+        expand: bool = False,
+        priority: int = JOB_PRIORITY,
+        progress: bool = True,
+    ) -> Any:
+        """Return the same kind of table, with the answers added. Ctrl-C stops the job."""
+        rules = RowRules.of_call(
+            params, template, priority=priority, system=system, chat=chat, expand=bool(expand)
+        )
+        job, (loop, client) = TableJob(table, rules), self._process_state()
+        try:
+            with progress_bar(job.total, 0) if progress else nullcontext() as advance:
+                for step in loop.iterate(job.progress(client._session)):
+                    if self._service:
+                        self._service.check()
+                    if advance:
+                        advance(*step)
+        finally:
+            loop.call(discard_job(client._session, job.header.job_id))
+        return job.answered()
 
     def get_job(self, job_id: str) -> "Job":
         """Return a job that any process submitted."""
@@ -131,9 +199,11 @@ class Client:
         return Job(self, loop.call(client.get_job(job_id)).job_id)
 
     def close(self) -> None:
-        """Close the connections. Submitted requests go on."""
+        """Close the connections. Submitted requests go on, unless the client is `local`."""
         loop, client = self._process_state()
         loop.close(client.close())
+        if self._service:
+            self._service.close()
 
     def __enter__(self) -> Self:
         return self

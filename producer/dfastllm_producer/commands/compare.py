@@ -22,13 +22,14 @@ from dfastllm.validation import unknown_field
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import accuracy, options
-from dfastllm_producer.commands.console import duration, say
+from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.files.records import InputRecord
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.upload import job_header
 from dfastllm_producer.jobs.windowed_job import DEFAULT_WINDOW, WindowedJob, discard_job
+from dfastllm_producer.progress import duration
 
 _WARM_UP_ROWS, _MOST_VARIANTS = 4, 64
 

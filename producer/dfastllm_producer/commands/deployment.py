@@ -22,14 +22,13 @@ from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.options import Flags, read_queue
-from dfastllm_producer.local.processes import local_worker, private_server
+from dfastllm_producer.local.processes import own_worker, private_server
 
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.05
-_LOCAL_WORKER_DEFAULTS = {"lease_seconds": 5, "drain_seconds": 0, "log_level": "warning"}
 _FLEET_ONLY = ("exit_when_idle", "priorities")  # either would leave the command waiting in vain
 
 
@@ -99,10 +98,7 @@ class Deployment:
             worker = None
             if self.engine:
                 say(f"Loading {self.engine.model}…")
-                # Only what was given, since some defaults depend on the worker's device.
-                given_settings = self.engine.model_dump(exclude_unset=True)
-                settings = {**queue.model_dump(), **given_settings, "device": None}
-                worker = stack.enter_context(local_worker({**settings, **self.worker}))
+                worker = stack.enter_context(own_worker(queue, self.engine, self.worker))
             try:
                 return await _watching(worker, work(client))
             except BrokerError as error:  # Redis was there at the start, so the usage was right
@@ -116,7 +112,6 @@ def _worker_settings(flags: Flags, engine: DFastLLMConfig) -> dict[str, Any]:
     for name in sorted(loaded.model_fields_set.intersection(_FLEET_ONLY)):
         logger.warning("%s is for `dfastllm worker`, not for this command's own worker", name)
     return {
-        **_LOCAL_WORKER_DEFAULTS,
         **loaded.model_dump(exclude_unset=True, exclude=set(_FLEET_ONLY)),
         "devices": flags["device"] or loaded.devices or engine.device,
         "worker_name": f"{(loaded.worker_name or 'local')[:50]}-{secrets.token_hex(4)}",

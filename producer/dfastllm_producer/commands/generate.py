@@ -20,8 +20,9 @@ from dfastllm.prompts import clean_prompt
 from dfastllm.validation import DEFAULT_PRIORITY
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.console import duration, say
+from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.deployment import Deployment
+from dfastllm_producer.progress import duration
 
 
 @click.command()

@@ -18,7 +18,7 @@ from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.client.sync_client import Client
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.console import progress_bar, report, say
+from dfastllm_producer.commands.console import report, say
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.files.on_disk import StorageError
 from dfastllm_producer.files.source import has_digest
@@ -27,6 +27,7 @@ from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo, Summary
 from dfastllm_producer.jobs.resume_file import check_not_resumable
 from dfastllm_producer.jobs.upload import Upload, job_header
+from dfastllm_producer.progress import progress_bar
 
 # For the estimate of a job's size in Redis, rounded up from what benchmarks/jobs.py measures.
 _BYTES_PER_ROW = 170

@@ -1,6 +1,7 @@
 """Groups of flags that several commands share, and what they mean."""
 
 import json
+import logging
 import re
 import shlex
 import sqlite3
@@ -27,10 +28,17 @@ from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, PROMPT_COLUMNS, RowRules
 from dfastllm_producer.jobs.template import Template
 
+logger = logging.getLogger(__name__)
+
 Flags = Mapping[str, Any]
 
 PARAM_DEFAULTS = {"max_tokens": 128, "temperature": 0}
 _VERBATIM = ("regex", *JSON_FIELDS)
+# LaTeX's commands, and Windows' paths.
+_MEANT_AS_TEXT = re.compile(
+    r"\\(times|theta|tau|text[a-z]*|tfrac|tilde|tanh?|triangle|neq|nabla|notin|newline)(?![a-z])"
+    r"|\b[A-Z]:(\\\w+)*\\[nt][a-z]+(?=[\\.]\w)"
+)
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 
 
@@ -77,6 +85,7 @@ def input_flags() -> Callable[[F], F]:
     return _all(
         click.argument("input_file", metavar="IN"),
         click.option("--template", metavar="TEXT", help="A prompt with {column} slots, or @FILE."),
+        click.option("--chat", is_flag=True, help="Send each row's prompt as a user's message."),
         click.option("--id-column", default="id", metavar="NAME", help="The column of row ids."),
         click.option("--keep-columns", metavar="A,B", help="The columns to copy to the output."),
         click.option("--expand", is_flag=True, help="Write a schema's properties as columns."),
@@ -134,6 +143,9 @@ def text_flag(value: Any) -> Any:
     r"""Return a file's text for `@file`; in typed text, `\n`, `\t` and `\\` are escapes."""
     if not isinstance(value, str) or _names_a_file(value):
         return file_flag(value)
+    if found := _MEANT_AS_TEXT.search(value.replace("\\\\", "/")):
+        kind = "tab" if "\\t" in found[0] else "line break"
+        logger.warning("%s is sent with a %s in it: for a backslash, write two", found[0], kind)
     return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], file_flag(value))
 
 
@@ -192,6 +204,7 @@ def read_job_file(flags: Flags) -> Iterator[JobFile]:
         priority=flags["priority"],
         template=None if template is None else Template(template),
         system=text_flag(flags["system"]),
+        chat=flags["chat"],
         id_column=flags["id_column"],
         expand=flags["expand"],
         keep_columns=keep and [name.strip() for name in re.split("[,\n]", keep) if name.strip()],

@@ -16,7 +16,7 @@ from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.states import RequestState
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.console import duration, progress_bar, report, say
+from dfastllm_producer.commands.console import report, say
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.files.columns import TableLayout
 from dfastllm_producer.files.on_disk import StorageError
@@ -25,6 +25,7 @@ from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.resume_file import SUFFIX, ResumeFile, open_resume_file
 from dfastllm_producer.jobs.upload import job_header
 from dfastllm_producer.jobs.windowed_job import DEFAULT_WINDOW, WindowedJob, discard_job
+from dfastllm_producer.progress import duration, progress_bar
 
 _RESUME_ADVICE = "run the same command again to go on"
 
@@ -94,6 +95,7 @@ def _identity(file: JobFile, deployment: Deployment) -> dict[str, Any]:
         "input": [file.info.input_digest, file.source.format, file.source.encoding],
         "template": rules.template and [rules.template.pieces, rules.template.columns],
         "system": rules.system,
+        "chat": rules.chat or None,
         "id_column": rules.id_column,
         "keep_columns": rules.keep_columns,
         "expand": rules.expand or None,

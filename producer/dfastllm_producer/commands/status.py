@@ -19,8 +19,8 @@ from dfastllm.errors import BrokerError, NotFoundError, ValidationError
 from dfastllm_producer.client.async_client import AsyncClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.console import duration
 from dfastllm_producer.commands.deployment import Deployment
+from dfastllm_producer.progress import duration
 
 logger = logging.getLogger(__name__)
 

@@ -1,5 +1,7 @@
 """The columns of an output that is a table."""
 
+import json
+import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -76,3 +78,21 @@ def free_name(name: str, taken: Collection[str], prefix: str) -> str:
     while name in taken:
         name = prefix + name
     return name
+
+
+def as_text(value: Any) -> str | None:
+    """Return text or None as it is, and any other value as JSON."""
+    if value is None or isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)
+
+
+def typed_cell(value: Any, kind: ColumnType) -> Any:
+    """Return None for a value that the column cannot hold; the row's `text` still has it."""
+    if kind == "text":
+        return as_text(value)
+    if kind == "boolean" or isinstance(value, bool) or not isinstance(value, int | float):
+        return value if kind == "boolean" and isinstance(value, bool) else None
+    if kind == "integer":
+        return int(value) if value == int(value) and -(2**63) <= value < 2**63 else None
+    return float(value) if abs(value) <= sys.float_info.max else None

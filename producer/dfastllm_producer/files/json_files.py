@@ -35,8 +35,12 @@ def check_is_not_indented(start: str) -> None:
     lines = [line.strip() for line in start.splitlines()]
     for line, following in pairwise(lines):
         if line.startswith(("{", "[")):
-            if line in ("{", "[", "[{") or (line[0] == "[" and following.startswith("{") and line[-1] == ","):
-                raise unreadable(f"line 1 is not JSON, and stands before JSON that is: remove {lines[0][:40]!r}")
+            if line in ("{", "[", "[{") or (
+                line[0] == "[" and following.startswith("{") and line[-1] == ","
+            ):
+                raise unreadable(
+                    f"line 1 is not JSON, and stands before JSON that is: remove {lines[0][:40]!r}"
+                )
             return
 
 

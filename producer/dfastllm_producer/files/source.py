@@ -18,7 +18,11 @@ from typing import IO, Literal, Self, TypeAlias, cast
 from dfastllm.errors import ValidationError
 from dfastllm.validation import invalid
 from dfastllm_producer.files import encoding as text_files
-from dfastllm_producer.files.json_files import read_json_lines, read_json_values
+from dfastllm_producer.files.json_files import (
+    check_is_not_indented,
+    read_json_lines,
+    read_json_values,
+)
 from dfastllm_producer.files.on_disk import InputFile, write_error
 from dfastllm_producer.files.parquet import read_parquet
 from dfastllm_producer.files.records import TOO_LONG, UNDECODED, InputRecord, unreadable
@@ -214,6 +218,7 @@ def _json_format(start: str, named: InputFormat | None) -> InputFormat:
     if first.startswith("{"):
         return "json" if first.strip() == "{" else "jsonl"
     if not first.startswith("["):
+        check_is_not_indented(start)
         return "jsonl"
     try:
         json.loads(first)

@@ -5,7 +5,6 @@ import csv
 import io
 import json
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import IO, Any, Literal, Protocol, TypeAlias, cast
 
 from dfastllm.errors import ValidationError
 from dfastllm.extras import require_extra
-from dfastllm_producer.files.columns import ColumnType, TableLayout, free_name
+from dfastllm_producer.files.columns import TableLayout, as_text, free_name, typed_cell
 from dfastllm_producer.files.on_disk import OutputFile
 
 OutputFormat: TypeAlias = Literal["jsonl", "csv", "tsv", "parquet"]
@@ -164,7 +163,7 @@ class _SheetWriter:
         # All quoted, so that a spreadsheet that splits at ";" cannot start a formula inside a cell.
         writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
         guard = _inert if self._layout.guards_formulas else str
-        writer.writerows([guard(_as_text(cell) or "") for cell in row] for row in rows)
+        writer.writerows([guard(as_text(cell) or "") for cell in row] for row in rows)
         self._file.write(text.getvalue().encode())
 
 
@@ -210,32 +209,15 @@ class _ParquetWriter:
     def _write_row_group(self) -> None:
         rows = [json.loads(line) for line in self._lines]
         for row in rows:
-            row["id"], row["choices"] = _as_text(row["id"]), _as_text(self._layout.choices_of(row))
+            row["id"], row["choices"] = as_text(row["id"]), as_text(self._layout.choices_of(row))
             row |= {
-                name: _typed(each.value(row), each.type) for name, each in self._answers.items()
+                name: typed_cell(each.value(row), each.type) for name, each in self._answers.items()
             }
-            cells = {name: _as_text(value) for name, value in row["input"].items()}
-            row["input"] = cells if self._layout.inputs else _as_text(row["input"])
+            cells = {name: as_text(value) for name, value in row["input"].items()}
+            row["input"] = cells if self._layout.inputs else as_text(row["input"])
         if rows:
             self._writer.write_table(self._to_table(rows, self._schema))
         self._lines, self._size = [], 0
-
-
-def _as_text(value: Any) -> str | None:
-    if value is None or isinstance(value, str):
-        return value
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _typed(value: Any, kind: ColumnType) -> Any:
-    """Return None for a value that the column cannot hold; the row's `text` still has it."""
-    if kind == "text":
-        return _as_text(value)
-    if kind == "boolean" or isinstance(value, bool) or not isinstance(value, int | float):
-        return value if kind == "boolean" and isinstance(value, bool) else None
-    if kind == "integer":
-        return int(value) if value == int(value) and -(2**63) <= value < 2**63 else None
-    return float(value) if abs(value) <= sys.float_info.max else None
 
 
 def _inert(cell: str) -> str:

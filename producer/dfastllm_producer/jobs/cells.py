@@ -16,7 +16,10 @@ _DECIMALS = frozenset(
     n for n, f in SamplingParams.model_fields.items() if f.annotation in (float, float | None)
 )
 _LISTS = frozenset({"messages", "stop", "stop_token_ids", "one_of"})
-_WORDS = frozenset({"mode", "cache", "remasking", "ignore_eos"})
+_WORDS = frozenset(
+    {"mode", "cache", "remasking"}
+    | {n for n, f in SamplingParams.model_fields.items() if f.annotation in (bool, bool | None)}
+)
 
 
 def read_cell(name: str, cell: str) -> Any:

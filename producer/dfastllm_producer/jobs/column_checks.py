@@ -28,7 +28,9 @@ def check_columns(rules: RowRules, columns: Collection[str], name: str, *, dashe
         require_column(columns, column, name)
     if rules.template:
         for slot in slots_in("\n".join(rules.template.pieces), columns):
-            logger.warning("{{%s}} is sent as the text {%s}: for the column, write {%s}", *[slot] * 3)
+            logger.warning(
+                "{{%s}} is sent as the text {%s}: for the column, write {%s}", *[slot] * 3
+            )
         if unused := [c for c in columns if rules.is_setting(c) and not rules.fills_a_slot(c)]:
             logger.warning(
                 "with a template a row is only data, so it does not set %s. To keep a row's "
@@ -36,7 +38,9 @@ def check_columns(rules: RowRules, columns: Collection[str], name: str, *, dashe
                 *(_listing(unused), dashes),
             )
         return
-    if not any(rules.request_field(column) in (*PROMPT_COLUMNS, "conversations") for column in columns):
+    if not any(
+        rules.request_field(column) in (*PROMPT_COLUMNS, "conversations") for column in columns
+    ):
         raise ValidationError(
             f"{name} has no prompt or messages column, only {_listing(columns)}: build a "
             f'prompt from them with {dashes}template "... {{column}} ..."',

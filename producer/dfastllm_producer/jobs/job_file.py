@@ -1,6 +1,5 @@
 """An input file with its rules, checked as a whole before any work is done."""
 
-import difflib
 import json
 import logging
 import sqlite3
@@ -15,12 +14,12 @@ from dfastllm.broker.stats import WorkerInfo
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm_producer.files.columns import AnswerColumn, merge_columns
-from dfastllm_producer.files.records import InputRecord, column_key
+from dfastllm_producer.files.records import InputRecord
 from dfastllm_producer.files.source import Source
 from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.column_checks import check_columns, require_column
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, REQUEST_COLUMNS, RowRules
+from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
 
 logger = logging.getLogger(__name__)
 

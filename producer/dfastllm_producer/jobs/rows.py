@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.errors import ValidationError
-from dfastllm.params import JSON_FIELDS, SamplingParams, warn_of_commas
+from dfastllm.params import JSON_FIELDS, SamplingParams, clean_params, warn_of_commas
 from dfastllm.prompts import CleanPrompt, Prompt, clean_prompt, is_chat
 from dfastllm.validation import check_priority, check_text, invalid, unknown_field
 from dfastllm_producer.files.records import (
@@ -22,7 +22,14 @@ from dfastllm_producer.files.records import (
     plain_value,
 )
 from dfastllm_producer.jobs.cells import read_cell
-from dfastllm_producer.jobs.template import Template, fill_slots, find_column, find_slot, slot_value, slots_in
+from dfastllm_producer.jobs.template import (
+    Template,
+    fill_slots,
+    find_column,
+    find_slot,
+    slot_value,
+    slots_in,
+)
 from dfastllm_producer.openai.requests import endpoint_of, parse_body, schema_of
 
 Row: TypeAlias = Prompt | Mapping[str, Any]
@@ -91,6 +98,14 @@ class RowRules:
         warn_of_commas(self.params)
         if self.chat and self.template:
             raise ValidationError("give chat or a template, not both", field="chat")
+
+    @classmethod
+    def of_call(
+        cls, params: SamplingParams | None, template: str | None, **more: Any
+    ) -> "RowRules":
+        """Return the rules that a client's arguments give."""
+        parsed = None if template is None else Template(template)
+        return cls(params=clean_params(params), template=parsed, **more)
 
     def for_columns(self, columns: Collection[str], **changes: Any) -> "RowRules":
         """Return the rules for an input that has these columns."""
@@ -188,7 +203,9 @@ class RowRules:
             return QueuedRow(number, self.priority, b"", _salvage_meta(number, meta), rejection)
 
     def _payload(self, fields: Mapping[str, Any]) -> tuple[bytes, int]:
-        system = fill_slots(self.system or "", self.system_slots, fields) if self.system_slots else ""
+        system = (
+            fill_slots(self.system or "", self.system_slots, fields) if self.system_slots else ""
+        )
         own: dict[str, Any] = {"system": system} if system.strip() else {}
         if self.template is not None:
             whole = self.template.is_one_slot and slot_value(fields, self.template.columns[0])
@@ -219,7 +236,9 @@ class RowRules:
         settings: dict[str, Any] = {}
         for column, value in fields.items():
             if name := self.request_field(column):
-                if isinstance(value, str) and (self.is_sheet or name in ("messages", "conversations")):
+                if isinstance(value, str) and (
+                    self.is_sheet or name in ("messages", "conversations")
+                ):
                     value = read_cell(name, value)
                 _add_setting(settings, name, self._key(column), value)
         if NESTED_PARAMS in settings:
@@ -250,7 +269,9 @@ def _add_setting(settings: dict[str, Any], name: str, given_as: str, value: Any)
         value = schema_of(value)
     is_blank = name == "system" and isinstance(value, str) and not value.strip()
     if value is not None and not is_blank and settings.setdefault(name, value) not in (value,):
-        raise ValidationError(f"{given_as} and another column both set {name}: give one", field=name)
+        raise ValidationError(
+            f"{given_as} and another column both set {name}: give one", field=name
+        )
 
 
 def _check_system(system: Any, prompt: CleanPrompt) -> None:

@@ -51,7 +51,9 @@ class TableJob:
             return
         rows = (self._prepare(*each) for each in enumerate(self._table.rows(self._used), start=1))
         has_warned = False
-        async with aclosing(WindowedJob(session, self.header, rows, DEFAULT_WINDOW).results()) as batches:
+        async with aclosing(
+            WindowedJob(session, self.header, rows, DEFAULT_WINDOW).results()
+        ) as batches:
             async for batch in batches:
                 if any(result.state == RequestState.ABORTED for result in batch):
                     raise GenerationError(f"job {self.header.job_id} was aborted")

@@ -12,7 +12,12 @@ from dfastllm_producer.files.records import check_distinct
 
 NewColumns = Mapping[str, tuple[ColumnType, list[Any]]]
 
-_NARWHALS_TYPES: dict[str, Any] = {"text": nw.String, "integer": nw.Int64, "number": nw.Float64, "boolean": nw.Boolean}
+_NARWHALS_TYPES: dict[str, Any] = {
+    "text": nw.String,
+    "integer": nw.Int64,
+    "number": nw.Float64,
+    "boolean": nw.Boolean,
+}
 # Pandas' default integers, booleans and text cannot hold a null.
 _PANDAS_TYPES = {"text": "string", "integer": "Int64", "number": "float64", "boolean": "boolean"}
 _ARROW_TYPES = {"text": "string", "integer": "int64", "number": "float64", "boolean": "bool"}

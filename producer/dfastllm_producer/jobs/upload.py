@@ -1,23 +1,24 @@
 """Sending a whole job to Redis, in parts of bounded size."""
 
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 from dfastllm.broker import jobs
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.requests import in_calls
 from dfastllm.errors import DFastLLMError
-from dfastllm.params import SamplingParams, clean_params
-from dfastllm.validation import check_name, invalid
+from dfastllm.validation import check_name
 from dfastllm_producer.files.columns import AnswerColumn, merge_columns
 from dfastllm_producer.jobs.answer_columns import answer_columns
+from dfastllm_producer.jobs.column_checks import check_columns
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.rows import Row, RowRules
-from dfastllm_producer.jobs.template import Template
+from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.tables import RowList, as_table
 
 
 class UploadPart(NamedTuple):
@@ -42,26 +43,15 @@ class Upload:
     rows: Iterable[QueuedRow]
 
     @classmethod
-    def of_rows(
-        cls,
-        rows: Iterable[Row],
-        params: SamplingParams | None,
-        job_id: str | None,
-        priority: int,
-        template: str | None,
-        system: str | None,
-        expand: bool,
-    ) -> "Upload":
+    def of_rows(cls, rows: Any, rules: RowRules, job_id: str | None) -> "Upload":
         """Plan the upload of rows that a program gives."""
-        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
-            raise invalid("rows", rows, "must be a list, or other iterable, of rows")
-        rules = RowRules(
-            params=clean_params(params),
-            priority=priority,
-            template=None if template is None else Template(template),
-            system=system,
-            expand=bool(expand),
-        )
+        if (table := as_table(rows)) is not None:
+            rules, rows = rules.for_columns(table.columns), table.rows(table.columns)
+            check_columns(rules, table.columns, "the table", dashes="")
+        elif rules.system and "{" in rules.system:  # a stream's columns are those of its first row
+            seen = rows if isinstance(rows, Sequence) else [*islice(rows := iter(rows), 1)]
+            rules = rules.for_columns(RowList(seen).columns)
+            rows = rows if seen is rows else chain(seen, rows)
         prepared = (rules.prepare(n, rules.as_record(n, row)) for n, row in enumerate(rows, 1))
         columns: dict[tuple[str, ...], AnswerColumn] = {}
         merge_columns(columns, answer_columns(rules.params, expand=rules.expand))

@@ -18,6 +18,7 @@ DEFAULT_WINDOW = 4096
 _WINDOW_BYTES = 32 * 2**20
 _GATHER_SECONDS = 0.02
 _DISCARD_SECONDS = 3
+_BAD_GRAMMAR = ("json_schema cannot be enforced", "regex cannot be enforced")
 
 
 class WindowedJob:
@@ -132,7 +133,15 @@ class WindowedJob:
                     f"the queue's model has changed from {self.fingerprint} to {served}, and "
                     "answers are never mixed: bring the first back, or start anew with --overwrite"
                 )
-        return self._result(row, wire.decode_row_output(event, self._info.num_choices))
+        outcome = wire.decode_row_output(event, self._info.num_choices)
+        # Only a worker can compile the job's schema or pattern, and every row would fail by it.
+        if (
+            isinstance(outcome, ValidationError)
+            and outcome.message.startswith(_BAD_GRAMMAR)
+            and outcome.field not in wire.unpack(row.payload).get("params", ())
+        ):
+            raise outcome
+        return self._result(row, outcome)
 
     def _result(self, row: QueuedRow, outcome: wire.RowOutput | DFastLLMError) -> RowResult:
         return build_result(self._header.job_id, self._info, row.number, row.meta, outcome)

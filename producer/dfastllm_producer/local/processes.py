@@ -9,14 +9,16 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from dfastllm.errors import BrokerError
 from dfastllm.extras import install_advice
+from dfastllm.settings import DFastLLMConfig, QueueSettings
 
+_WORKER_DEFAULTS = {"lease_seconds": 5, "drain_seconds": 0, "log_level": "warning"}
 _START_SECONDS = 20
 _LONGEST_SOCKET_FOLDER = 60  # a socket's whole path must fit about 100 bytes
 
@@ -91,6 +93,15 @@ def local_worker(settings: Mapping[str, Any]) -> Iterator[subprocess.Popen[bytes
     # -P: the user's folder may hold a module named like one of ours or torch's.
     with guarded([sys.executable, "-P", "-m", "dfastllm", "worker"], "", environment) as process:
         yield process
+
+
+def own_worker(
+    queue: QueueSettings, engine: DFastLLMConfig, worker: Mapping[str, Any]
+) -> AbstractContextManager[subprocess.Popen[bytes]]:
+    """Run the worker of a command or a program, which nobody else waits for."""
+    # Only what was given, since some defaults depend on the worker's device.
+    settings = queue.model_dump() | engine.model_dump(exclude_unset=True) | _WORKER_DEFAULTS
+    return local_worker({**settings, "device": None, "devices": engine.device, **worker})
 
 
 def _accepts(address: str) -> bool:

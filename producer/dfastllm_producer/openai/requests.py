@@ -66,7 +66,6 @@ def parse_body(url: Any, body: Any) -> tuple[Any, dict[str, Any]]:
     if url == CHAT_URL:
         if not _holds_messages(prompt) or not all(isinstance(each, Mapping) for each in prompt):
             raise invalid("messages", prompt, "must be a list of one or more messages")
-        prompt = [m | {"role": "system"} if m.get("role") == "developer" else m for m in prompt]
         wanted, num_top = fields.pop("logprobs", False), fields.pop("top_logprobs", 0)
         if wanted not in (True, False):
             raise invalid("logprobs", wanted, "must be true or false; top_logprobs is the count")
