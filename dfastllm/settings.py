@@ -90,6 +90,8 @@ class DFastLLMConfig(Settings):
     """On CUDA, replay a pass of up to 2,048 tokens from a recorded graph."""
     compile: bool = False
     """Run the model through torch.compile. It adds minutes to the start."""
+    tensor_parallel: int = Field(1, ge=1, le=64)
+    """Split the model over this many devices of one host."""
     threads: int | None = Field(None, ge=1, le=4096)
     """CPU threads for torch."""
     max_batch_size: int = Field(32, ge=1, le=4096)
@@ -129,6 +131,8 @@ class QueueSettings(Settings):
     """How long a finished job, or a dead letter, is kept."""
     allow_eviction: bool = False
     """Use a Redis that may evict keys, and so lose requests."""
+    wait_for_replicas: int = Field(0, ge=0, le=16)
+    """A submit returns only once this many replicas hold it, so that a failover loses nothing."""
     reconnect_seconds: float = Field(30, ge=0)
     """How long a call keeps trying after the connection to Redis is lost."""
 
