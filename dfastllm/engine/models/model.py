@@ -19,9 +19,10 @@ from dfastllm.engine.kernels.attention import IMPLEMENTATION, PackedBatch, curre
 from dfastllm.engine.kernels.metadata import AttentionBackend, AttentionMetadata
 from dfastllm.engine.kernels.plain import PlainAttention
 from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting
-from dfastllm.engine.kv.pool import KVPool, KVShape, new_pool
+from dfastllm.engine.kv.pool import KVPool, KVShape, bytes_per_token, new_pool
 from dfastllm.engine.models import diffusion_gemma
 from dfastllm.engine.models.family import Attention, Family
+from dfastllm.engine.models.hardware import tokens_that_fit
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.transfer import upload
 
@@ -164,6 +165,17 @@ class Model:
         )
         return None if first is None or last is None else (first, last)
 
+    @cached_property
+    def slot_bytes(self) -> int:
+        """The size of one slot of the pool."""
+        signal = self.module.config.hidden_size if self.family.is_uniform else 0
+        keys_and_values = bytes_per_token(kv_shapes(self.module.config), self.dtype)
+        return keys_and_values + signal * self.dtype.itemsize
+
+    def slots_that_fit(self) -> int:
+        """Return how large a pool the free memory allows."""
+        return tokens_that_fit(self.slot_bytes, self.device)
+
     def new_pool(self, num_slots: int) -> KVPool:
         """Reserve memory for keys and values; and last, for any self-conditioning signals."""
         pool = new_pool(kv_shapes(self.module.config), num_slots, self.dtype, self.device)
@@ -203,6 +215,13 @@ class Model:
         if cap := getattr(self.module.config, "final_logit_softcapping", None):
             return hidden.float().div_(cap).tanh_().mul_(cap)
         return hidden.float()
+
+    def expected_embedding(self, probs: torch.Tensor) -> torch.Tensor:
+        """Return what DiffusionGemma's next step is conditioned on: [rows, hidden]."""
+        return diffusion_gemma.expected_embedding(self.module, probs)
+
+    def close(self) -> None:
+        """End any processes that hold other parts of the model."""
 
     def position_ids(self, metadata: AttentionMetadata) -> np.ndarray:
         """Return the positions of a pass, as the model counts them."""

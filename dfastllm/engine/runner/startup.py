@@ -1,0 +1,23 @@
+"""From settings to a model that is ready to run."""
+
+import torch
+
+from dfastllm.engine.models.loader import load_failure, load_model
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.runner.fast_paths import FastPaths
+from dfastllm.engine.runner.warm_up import tuned
+from dfastllm.settings import DFastLLMConfig
+
+
+def start_model(config: DFastLLMConfig, paths: FastPaths) -> Model:
+    """Load the configured model, with every fast path that works. The caller must close it.
+
+    Raises:
+        ModelLoadError: For any failure.
+    """
+    model = load_model(config)
+    try:
+        with torch.accelerator.device_index(model.device.index):
+            return tuned(model, config, paths)
+    except Exception as error:
+        raise load_failure(config, model.family, error) from error
