@@ -1,6 +1,7 @@
 """Settings. A value comes from its argument, then `DFASTLLM_*`, then a TOML file, then default."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -190,12 +191,18 @@ class GatewaySettings(Settings):
     """A key that callers must give; repeatable. DFASTLLM_API_KEY hides it from other users."""
     rate_limit: int | None = Field(None, ge=1, le=10**7)
     """Most calls a minute for each key, over all gateways."""
+    most_urgent_priority: int = Field(0, ge=0, le=9)
+    """The lowest priority number that a key may use."""
+    key_priority: Annotated[list[str], NoDecode] = Field([], repr=False)
+    """One key's own most urgent priority, as KEY=N; repeatable."""
     request_timeout: float = Field(300, gt=0, le=1e6)
     """Seconds until an unfinished completion is aborted, or a silent upload dropped."""
     chat_max_tokens: int = Field(128, ge=1, le=2**20)
     """max_tokens for a chat request that gives none."""
     max_body_bytes: int = Field(4 * 2**20, ge=1)
     """The largest JSON body."""
+    max_answer_bytes: int = Field(32 * 2**20, ge=1)
+    """The largest answer that a call may ask for, going by its max_tokens, n and logprobs."""
     max_upload_bytes: int = Field(200 * 2**20, ge=1)
     """The largest file."""
     drain_seconds: float = Field(10, ge=0)
@@ -203,7 +210,7 @@ class GatewaySettings(Settings):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
 
-    @field_validator("gateway_queues", "api_key", mode="before")
+    @field_validator("gateway_queues", "api_key", "key_priority", mode="before")
     @classmethod
     def _split_at_commas(cls, value: Any, info: pydantic.ValidationInfo) -> list[str]:
         # Only a lone text is split: a part of a listed key must never be a key.
@@ -213,6 +220,24 @@ class GatewaySettings(Settings):
         # Not pydantic's error, which would quote a key.
         name = str(info.field_name)
         raise ValidationError(f"each {name} must be text, and not empty", field=name)
+
+    @field_validator("key_priority")
+    @classmethod
+    def _check_own_limits(cls, entries: list[str], info: pydantic.ValidationInfo) -> list[str]:
+        name = str(info.field_name)
+        digits, values = ("[0-9]", "from 0 to 9")
+        keys = [entry.rpartition("=")[0] for entry in entries]
+        for place, (entry, key) in enumerate(zip(entries, keys, strict=True), start=1):
+            if not re.fullmatch(f".+={digits}", entry):
+                fault = f"must be KEY=N, with N {values}"
+            elif key not in info.data.get("api_key", ()):
+                fault = "names a key that is no api_key"
+            elif key in keys[: place - 1]:
+                fault = "names the same key as an earlier one"
+            else:
+                continue
+            raise ValidationError(f"entry {place} of {name} {fault}", field=name)
+        return entries
 
 
 def gather(

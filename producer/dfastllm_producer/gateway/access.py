@@ -3,15 +3,34 @@
 import hashlib
 import hmac
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.callers import spend_call
+from dfastllm.settings import GatewaySettings
+from dfastllm.validation import DEFAULT_PRIORITY, invalid
 from dfastllm_producer.gateway.errors import ApiError, retry_after
 
 _ANYONE = "anyone"
 # Slow, so that an owner's name in Redis is of little help in guessing a weak key. Stored files
 # are found by that name: changing either value would hide them.
 _SALT, _ROUNDS = b"dfastllm gateway owner", 50_000
+
+
+@dataclass(frozen=True, slots=True)
+class KeyLimits:
+    """What one key may use."""
+
+    most_urgent_priority: int
+
+    def priority(self, asked: int | None, default: int = DEFAULT_PRIORITY) -> int:
+        """Return a request's priority. Only the default is moved to fit; a wish is refused."""
+        if asked is None:
+            return max(default, self.most_urgent_priority)
+        if asked < self.most_urgent_priority:
+            rule = f"must be at least {self.most_urgent_priority} for this API key"
+            raise invalid("priority", asked, rule)
+        return asked
 
 
 class Keyring:
@@ -23,6 +42,7 @@ class Keyring:
             (hashlib.sha256(key).digest(), hashlib.pbkdf2_hmac("sha256", key, _SALT, _ROUNDS, 16))
             for key in encoded
         ]
+        self._keys = {owner.hex(): key for (_, owner), key in zip(self._owners, keys, strict=True)}
 
     def owner(self, key: str | None) -> str:
         """Return the owner of the key in a header. With no keys, all callers are one owner."""
@@ -35,6 +55,16 @@ class Keyring:
             fault = "the API key is wrong" if key else "send an API key: Authorization: Bearer KEY"
             raise ApiError(401, fault, headers={"WWW-Authenticate": "Bearer"})
         return owners[0].hex()
+
+    def limits(self, owner: str, settings: GatewaySettings) -> KeyLimits:
+        """Return the limits of an owner's key: its own, or else those for every key."""
+        key = self._keys.get(owner)
+        return KeyLimits(_own(settings.key_priority, key, settings.most_urgent_priority))
+
+
+def _own(entries: Sequence[str], key: str | None, default: int) -> int:
+    pairs = (entry.rpartition("=") for entry in entries)
+    return next((int(value) for name, _, value in pairs if name == key), default)
 
 
 async def count_call(connection: Connection, owner: str, per_minute: int) -> dict[str, str]:

@@ -82,6 +82,7 @@ async def _report(
     if not sender.status:
         await Json(public.body, public.status, public.headers)(scope, receive, sender)
     elif sender.is_event_stream:
-        await sender({"type": "http.response.body", "body": event(public.body)})
+        encode = scope["state"].get("error_event", event)  # a route may have a shape of its own
+        await sender({"type": "http.response.body", "body": encode(public.body)})
     # Any other answer is left unfinished, so the server cuts the connection and the caller knows.
     sender.status = public.status
