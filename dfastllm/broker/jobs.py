@@ -48,6 +48,9 @@ class JobStatus:
         created_at: In Unix seconds.
         expires_in: Seconds until it is deleted; None while it has pending rows.
         last_row: The highest row number that has reached Redis.
+        is_windowed: It is run through a window, so Redis holds only some of its rows at a time.
+        unsent: The rows that a windowed job had yet to send, when its producer last said.
+        has_producer: That producer has been heard from in the last 30 seconds.
     """
 
     job_id: str
@@ -60,6 +63,9 @@ class JobStatus:
     created_at: float
     expires_in: float | None
     last_row: int
+    is_windowed: bool = False
+    unsent: int = 0
+    has_producer: bool = False
 
     @property
     def submitted(self) -> int:
@@ -89,11 +95,21 @@ class Drained(NamedTuple):
 
 
 async def add_rows(
-    connection: Connection, job: JobHeader, rows: Iterable[QueuedRow], total: int | None = None
+    connection: Connection,
+    job: JobHeader,
+    rows: Iterable[QueuedRow],
+    total: int | None = None,
+    *,
+    unsent: int | None = None,
 ) -> None:
-    """Create the job if need be, and add rows. Giving `total` ends the upload."""
+    """Create the job if need be, and add rows.
+
+    Giving `total` ends the upload. Giving `unsent`, the rows that are still to come after these,
+    marks the job as windowed.
+    """
     retention = milliseconds(connection.settings.job_retention_seconds)
-    arguments: list[Argument] = [*job, retention, str(MEMORY_SHARE), "" if total is None else total]
+    arguments: list[Argument] = [*job, retention, str(MEMORY_SHARE), _optional(total)]
+    arguments.append(_optional(unsent))
     # One argument, because redis-py takes longer to frame five a row than Redis to store them.
     # Lua's msgpack has no type for bytes, but its strings hold any.
     arguments.append(msgpack.packb(list(rows), use_bin_type=False))
@@ -117,7 +133,7 @@ async def add_rows(
 async def read_rows(connection: Connection, job_id: str, first: int = 1, count: int = 0) -> JobPage:
     """Return a job's status, and the events of up to `count` rows from row `first` on."""
     arguments: list[Argument] = [job_id, first, min(count, MAX_CALL_ITEMS), MAX_CALL_BYTES]
-    flat, ttl_ms, workers, events = await connection.run("job_read", arguments)
+    flat, ttl_ms, workers, has_producer, events = await connection.run("job_read", arguments)
     fields = wire.as_event(flat)
     if not fields:
         raise _no_such_job(connection, job_id)
@@ -132,14 +148,22 @@ async def read_rows(connection: Connection, job_id: str, first: int = 1, count: 
         created_at=int(fields[b"created"]) / 1000,
         expires_in=ttl_ms / 1000 if ttl_ms >= 0 else None,
         last_row=int(fields[b"last"]),
+        is_windowed=b"unsent" in fields and b"total" not in fields,
+        unsent=int(fields.get(b"unsent", 0)),
+        has_producer=bool(has_producer),
     )
     return JobPage(status, fields[b"info"], [wire.as_event(event) for event in events])
 
 
-async def drain(connection: Connection, job_id: str, stored_rows: Sequence[int]) -> Drained:
-    """Delete the results that the caller has stored, and return the next ones."""
-    arguments: list[Argument] = [job_id, MAX_CALL_ITEMS, MAX_CALL_BYTES, *stored_rows]
-    pending, workers, events = await connection.run("job_drain", arguments)
+async def drain(
+    connection: Connection, job_id: str, stored_rows: Sequence[int], *, unsent: int | None = None
+) -> Drained:
+    """Delete the results that the caller has stored, and return the next ones.
+
+    `unsent` is as for `add_rows`. It counts in the backlog for 30 seconds after each call.
+    """
+    arguments: list[Argument] = [job_id, MAX_CALL_ITEMS, MAX_CALL_BYTES, _optional(unsent)]
+    pending, workers, events = await connection.run("job_drain", [*arguments, *stored_rows])
     return Drained(pending, workers, [wire.as_event(event) for event in events])
 
 
@@ -152,7 +176,7 @@ async def sweep(
     """Apply an action to a job's rows, in many short calls, and return how many it changed."""
     cursor, total_changed = b"", 0
     while True:
-        arguments: list[Argument] = [action, job_id, cursor, "" if only_row is None else only_row]
+        arguments: list[Argument] = [action, job_id, cursor, _optional(only_row)]
         if (reply := await connection.run("job_sweep", arguments)) is None:
             raise _no_such_job(connection, job_id)
         cursor, changed = reply
@@ -166,6 +190,10 @@ def rows_lost(job_id: str, count: int) -> BrokerError:
     return BrokerError(
         f"Redis has lost {count:,} rows of job {job_id}: submit it again under the same id"
     )
+
+
+def _optional(number: int | None) -> Argument:
+    return "" if number is None else number
 
 
 def _no_such_job(connection: Connection, job_id: str) -> NotFoundError:

@@ -38,11 +38,12 @@ class WorkerInfo:
 
 
 class Backlog(NamedTuple):
-    """One priority's requests."""
+    """One priority's requests. `unsent` are the rows that windowed jobs have yet to queue."""
 
     waiting: int
     running: int
     oldest_wait_seconds: float
+    unsent: int
 
 
 class QueueStats(NamedTuple):
@@ -69,8 +70,8 @@ async def queue_stats(connection: Connection) -> QueueStats:
     backlogs, workers, jobs, dead_letters = await connection.run("stats", [])
     return QueueStats(
         [
-            Backlog(waiting, running, max(0, wait_ms) / 1000)
-            for waiting, running, wait_ms in backlogs
+            Backlog(waiting, running, max(0, wait_ms) / 1000, unsent)
+            for waiting, running, wait_ms, unsent in backlogs
         ],
         [WorkerInfo.decode(info) for info in workers],
         [job.decode() for job in jobs],

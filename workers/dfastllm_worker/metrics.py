@@ -45,7 +45,7 @@ class Metrics:
         self._batch = self._histogram("batch_size", "Requests in a step.", _SIZES)
         self._per_pass = self._histogram("tokens_per_pass", "Tokens committed in a step.", _SIZES)
         self._budget = self._gauge("token_budget_used_ratio", "Share of the token budget in use.")
-        self._backlog = self._gauge("backlog_requests", "Waiting in the queue.", "priority")
+        self._backlog = self._gauge("backlog_requests", "Waiting, or yet to be sent.", "priority")
         self._oldest = self._gauge("oldest_wait_seconds", "The queue's longest wait.", "priority")
         self._dead = self._gauge("dead_letters", "Entries in the queue's dead stream.")
         for outcome in ("completed", "aborted", "failed"):
@@ -93,7 +93,7 @@ class Metrics:
         """Show the queue's backlog."""
         self._dead.set(queue.dead_letters)
         for priority, backlog in enumerate(queue.backlogs):
-            self._backlog.labels(priority).set(backlog.waiting)
+            self._backlog.labels(priority).set(backlog.waiting + backlog.unsent)
             self._oldest.labels(priority).set(backlog.oldest_wait_seconds)
 
     def _counter(self, name: str, text: str, *labels: str) -> Counter:

@@ -12,6 +12,8 @@
 --   job:JOB          hash    what its rows share, and their counts by state
 --   job:JOB:rows     hash    row -> "state digest priority entry"; the entry is its result, once final
 --   job:JOB:results  stream  its rows' terminal events
+--   runs             zset    a windowed job -> when its producer counts as gone
+--   unsent           list    an item for each 1,000 rows that those jobs have yet to send, for KEDA
 --   workers          zset    worker -> when it counts as gone
 --   worker:ID        hash    its model's fingerprint, its load and its last claim
 --   dead             stream  entries that were given up
@@ -176,6 +178,40 @@ local function update_job_expiry(job)
   else
     call('PERSIST', jobs_key)
   end
+end
+
+local runs_key = prefix .. 'runs'
+
+-- The rows that live producers have yet to send, by priority, and in all.
+local function unsent_rows()
+  local counts, total = {}, 0
+  for _, job in ipairs(call('ZRANGE', runs_key, now, '+inf', 'BYSCORE')) do
+    local unsent, priority = unpack(call('HMGET', job_key(job), 'unsent', 'priority'))
+    if unsent and priority then
+      counts[tonumber(priority)], total = (counts[tonumber(priority)] or 0) + unsent, total + unsent
+    end
+  end
+  return counts, total
+end
+
+-- Note what a windowed job has yet to send; with no count, that it is over. KEDA can read only a
+-- key's length, so the sum is also kept as the length of a list.
+local function note_unsent(job, count)
+  local SILENCE_MS, ROWS_PER_ITEM, MOST_ITEMS = 30000, 1000, 5000
+  if count then
+    call('HSET', job_key(job), 'unsent', count)
+    call('ZADD', runs_key, now + SILENCE_MS, job)
+  elseif call('ZREM', runs_key, job) == 0 then
+    return
+  end
+  call('ZREMRANGEBYSCORE', runs_key, 0, now)
+  local list, items, _, total = prefix .. 'unsent', {}, unsent_rows()
+  local wanted, length = math.min(math.ceil(total / ROWS_PER_ITEM), MOST_ITEMS), call('LLEN', list)
+  for i = 1, wanted - length do items[i] = 0 end
+  if wanted > length then call('RPUSH', list, unpack(items)) end
+  if wanted < length then call('LTRIM', list, length - wanted, -1) end
+  call('PEXPIRE', runs_key, SILENCE_MS)
+  call('PEXPIRE', list, SILENCE_MS)
 end
 
 -- Ending a request ------------------------------------------------------------------------------

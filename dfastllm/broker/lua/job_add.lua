@@ -4,7 +4,7 @@
 -- Returns {'ok'}, {'conflict', row} with 0 for the job itself, {'taken'} if a request has its id,
 -- {'lost', missing rows} or {'memory', used, limit}.
 local job, shared, info, retention = take(), take(), take(), take()
-local memory_share, total = take_number(), take_number()
+local memory_share, total, unsent = take_number(), take_number(), take_number()
 local rows = cmsgpack.unpack(take())
 
 local old_shared, old_info, old_total = unpack(call('HMGET', job_key(job), 'shared', 'info', 'total'))
@@ -51,6 +51,8 @@ end
 call('HINCRBY', job_key(job), 'pending', #fresh - num_rejected)
 call('HINCRBY', job_key(job), 'failed', num_rejected)
 call('HSET', job_key(job), 'last', last)
+if #rows > 0 then call('HSET', job_key(job), 'priority', rows[#rows][2]) end
+if unsent then note_unsent(job, unsent) end
 update_job_expiry(job)
 notify(results_key(job))
 return {'ok'}

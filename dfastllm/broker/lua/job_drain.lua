@@ -2,6 +2,9 @@
 -- For a reader that stores results itself: forget the rows that it lists, and return the number
 -- of pending rows, the number of live workers, and the oldest results that remain.
 local job, count, max_bytes = take(), take_number(), take_number()
+local unsent = take_number()
+
+if unsent and call('EXISTS', job_key(job)) == 1 then note_unsent(job, unsent) end
 
 while has_more() do
   local row = take()

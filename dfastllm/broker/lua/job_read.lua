@@ -1,6 +1,7 @@
-#!lua flags=allow-oom
--- Return a job's fields, its time to live, the number of live workers, and the results of up to
--- `count` rows from `first` on. An unfinished row stands as an empty list.
+#!lua flags=no-writes
+-- Return a job's fields, its time to live, the number of live workers, whether a producer is
+-- running it, and the results of up to `count` rows from `first` on.
+-- An unfinished row stands as an empty list.
 local job, first, count, max_bytes = take(), take_number(), take_number(), take_number()
 
 local results = {}
@@ -11,4 +12,5 @@ for row = first, first + count - 1 do
   for _, value in ipairs(results[#results]) do max_bytes = max_bytes - #value end
   if max_bytes < 0 then break end
 end
-return {call('HGETALL', job_key(job)), call('PTTL', job_key(job)), live_workers(), results}
+local has_producer = tonumber(call('ZSCORE', runs_key, job) or 0) > now and 1 or 0
+return {call('HGETALL', job_key(job)), call('PTTL', job_key(job)), live_workers(), has_producer, results}

@@ -55,6 +55,7 @@ function actions.retry(row, status, digest, priority, entry)
 end
 
 if action == 'retry' then call('DEL', abort_key(job)) else call('SET', abort_key(job), 1) end
+if action ~= 'retry' then note_unsent(job, nil) end
 local changed, pages, rows = 0, 0, nil
 repeat
   pages = pages + 1

@@ -1,4 +1,4 @@
-#!lua flags=allow-oom
+#!lua flags=no-writes
 -- Scan one page of the server's keys. Return the next cursor, and the names of the queues that have
 -- a key whose last part matches a pattern.
 local cursor, pattern = take(), take()

@@ -1,3 +1,3 @@
-#!lua flags=allow-oom
+#!lua flags=no-writes
 -- Return the descriptions of the live workers, and that of the last one heard from.
 return {worker_descriptions(), call('HGET', queue_key, 'worker')}

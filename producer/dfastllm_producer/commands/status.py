@@ -158,4 +158,8 @@ def _job_line(state: JobStatus) -> str:
     )
     if state.finished:
         return f"{state.job_id}: finished, {counts}; kept for {duration(state.expires_in or 0)}"
+    if state.is_windowed and state.has_producer:
+        return f"{state.job_id}: running, {counts}, {state.unsent:,} yet to be sent"
+    if state.is_windowed:
+        return f"{state.job_id}: its run has stopped, {counts}; start it again to go on"
     return f"{state.job_id}: {'running' if state.total else 'upload incomplete'}, {counts}"
