@@ -199,6 +199,10 @@ class GatewaySettings(Settings):
     """Seconds until an unfinished completion is aborted, or a silent upload dropped."""
     chat_max_tokens: int = Field(128, ge=1, le=2**20)
     """max_tokens for a chat request that gives none."""
+    header_timeout: float = Field(30, gt=0, le=1e6)
+    """Seconds in which a request's headers must arrive."""
+    max_header_bytes: int = Field(32 * 2**10, ge=2**10)
+    """The most that a request's line and headers may take together."""
     max_body_bytes: int = Field(4 * 2**20, ge=1)
     """The largest JSON body."""
     max_answer_bytes: int = Field(32 * 2**20, ge=1)

@@ -3,11 +3,12 @@
 import asyncio
 import ipaddress
 import logging
-import resource
 import signal
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import uvicorn
 
@@ -15,20 +16,21 @@ from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.settings import GatewaySettings, QueueSettings
 from dfastllm_producer.gateway.app import create_app
 from dfastllm_producer.gateway.context import Gateway
+from dfastllm_producer.gateway.protocol import BoundedProtocol
 
 logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-# Longer than clients and load balancers keep theirs, so that they never reuse one we have closed.
-_KEEP_ALIVE_SECONDS = 75
 _ABORT_SECONDS = 3
 
 
 class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
+        protocol: Any = partial(BoundedProtocol, gateway.settings, gateway.metrics, {})
         config = uvicorn.Config(
             create_app(gateway),
+            http=protocol,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -36,7 +38,6 @@ class _Server(uvicorn.Server):
             server_header=False,
             proxy_headers=False,
             backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=round(gateway.settings.drain_seconds) + _ABORT_SECONDS,
         )
         super().__init__(config)
@@ -55,7 +56,9 @@ def serve(queue: QueueSettings, settings: GatewaySettings) -> None:
     for name in ("dfastllm", "dfastllm_producer"):
         logging.getLogger(name).setLevel(settings.log_level.upper())
     # Each caller takes a descriptor, and the usual allowance is 1,024.
-    with suppress(ValueError, OSError):
+    with suppress(ImportError, ValueError, OSError):  # Windows has no such limit
+        import resource
+
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # While a thread parses a batch, the loop waits this long after each of its system calls.
