@@ -11,7 +11,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from dfastllm.broker.gateway.callers import IdempotencyKey
 from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.settings import GatewaySettings, QueueSettings
-from dfastllm_producer.gateway.access import Keyring, count_call
+from dfastllm_producer.gateway.access import KeyLimits, Keyring, count_call
 from dfastllm_producer.gateway.batches.reconciler import BatchReconciler
 from dfastllm_producer.gateway.cancellation import OpenRequests
 from dfastllm_producer.gateway.metrics import Metrics
@@ -38,6 +38,11 @@ class RequestContext:
     gateway: Gateway
     request: Request
     owner: str
+
+    @property
+    def limits(self) -> KeyLimits:
+        """What the caller's key may use."""
+        return self.gateway.keyring.limits(self.owner, self.gateway.settings)
 
     @property
     def records(self) -> RecordStore:
