@@ -35,6 +35,7 @@ def progress_bar(
     )
     # In a notebook, rich's bar would need widgets, so one line is rewritten.
     has_bar = console.is_terminal and not console.is_jupyter and not is_quiet
+    has_lines = not (has_bar or is_quiet)
     interval, end, width = (
         (0.5, "\r", 60) if console.is_jupyter else (_PLAIN_REPORT_SECONDS, "\n", 0)
     )
@@ -47,7 +48,7 @@ def progress_bar(
         speed = f"{new_tokens / (now - started):,.0f} tokens/s" if new_tokens else ""
         bar.update(task, advance=rows, description=speed)
         if (
-            (console.is_jupyter or not console.is_terminal)
+            has_lines
             and new_rows
             and (now - reported >= interval or (console.is_jupyter and done + new_rows == total))
         ):

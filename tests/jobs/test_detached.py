@@ -99,12 +99,13 @@ async def test_rows_that_redis_loses_during_an_upload_are_reported_and_can_be_se
     def rows(*, forgetful):
         for number in range(600):
             if forgetful and number == 500:
+                until(lambda: any("job" in key for key in queue.keys()))
                 queue.redis.delete(*(queue.prefix + key for key in queue.keys()))
             yield "a" if number < 599 else None
 
     async with AsyncClient(queue.url, queue.name) as client:
         with pytest.raises(BrokerError, match="lost 500 rows"):
-            await client.submit_job(rows(forgetful=True), job_id="j")
+            queue.client.submit_job(rows(forgetful=True), job_id="j")
         job = await client.get_job("j")
         with pytest.raises(BrokerError, match="lost 500 rows"):
             await anext(job.results(timeout=5))

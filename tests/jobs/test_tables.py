@@ -111,6 +111,7 @@ def test_an_interrupt_or_a_cancellation_stops_the_job(queue, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         queue.client.run(["a"] * 3)
     assert waiting() == 0
+    monkeypatch.undo()
     asyncio.run(cancel())
     assert waiting() == 0
 

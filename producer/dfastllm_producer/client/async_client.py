@@ -3,7 +3,8 @@
 import asyncio
 import uuid
 from collections.abc import Iterable, Sequence
-from contextlib import aclosing, nullcontext, suppress
+from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from dfastllm.broker import requests
@@ -17,12 +18,12 @@ from dfastllm.settings import QueueSettings
 from dfastllm.validation import DEFAULT_PRIORITY, check_name, check_priority, check_seconds
 from dfastllm_producer.client.deadline import Deadline
 from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
+from dfastllm_producer.client.loop_thread import invoke_here
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.job import AsyncJob
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row, RowRules
 from dfastllm_producer.jobs.table_job import TableJob
 from dfastllm_producer.jobs.upload import Upload
-from dfastllm_producer.jobs.windowed_job import discard_job
 from dfastllm_producer.progress import progress_bar
 
 _CLEANUP_SECONDS = 2.0
@@ -43,13 +44,6 @@ class AsyncClient:
         self._session = Session(
             QueueSettings.load(None, redis_url=redis_url, queue=queue, **settings)
         )
-
-    @classmethod
-    def _from_settings(cls, settings: QueueSettings) -> Self:
-        """Use just these settings, with nothing added from the environment."""
-        client = cls.__new__(cls)
-        client._session = Session(settings)
-        return client
 
     async def generate(
         self,
@@ -196,8 +190,7 @@ class AsyncClient:
         )
         upload = Upload.of_rows(rows, rules, job_id)
         with upload.naming_its_job():
-            for part in upload.parts():
-                await upload.send(self._session.connection, part)
+            await upload.run(self._session.connection)
         return AsyncJob(self._session, upload.header.job_id)
 
     async def run(
@@ -230,14 +223,8 @@ class AsyncClient:
             params, template, priority=priority, system=system, chat=chat, expand=bool(expand)
         )
         job = TableJob(table, rules)
-        try:
-            with progress_bar(job.total, 0) if progress else nullcontext() as advance:
-                async with aclosing(job.progress(self._session)) as steps:
-                    async for step in steps:
-                        if advance:
-                            advance(*step)
-        finally:
-            await discard_job(self._session, job.header.job_id)
+        with progress_bar(job.total, 0, is_quiet=not progress) as advance:
+            await job.run(self._session, lambda *step: invoke_here(partial(advance, *step)))
         return job.answered()
 
     async def get_job(self, job_id: str) -> AsyncJob:
@@ -290,3 +277,14 @@ class AsyncClient:
             for call in requests.in_calls((request_id,) for request_id in request_ids):
                 async with asyncio.timeout(_CLEANUP_SECONDS):
                     await requests.abort(self._session.connection, [each for (each,) in call])
+
+
+class InternalClient(AsyncClient):
+    """For the package's own use. It adds nothing to its settings, and shows its session."""
+
+    def __init__(self, settings: QueueSettings) -> None:
+        self.session = self._session = Session(settings)
+
+    async def abandon(self, request_id: str) -> None:
+        """Abort a request that nobody will read. It raises nothing."""
+        await self._abandon([request_id])

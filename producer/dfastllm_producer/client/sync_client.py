@@ -1,11 +1,11 @@
 """The synchronous client: `AsyncClient`, run on a thread of its own. See there for each call."""
 
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+import weakref
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from dfastllm.broker.jobs import JobStatus
 from dfastllm.broker.stats import serving_workers
@@ -14,26 +14,37 @@ from dfastllm.outputs import RequestOutput
 from dfastllm.params import SamplingParams
 from dfastllm.prompts import Prompt
 from dfastllm.scores import DEFAULT_SAMPLES, Continuation, Score
+from dfastllm.settings import QueueSettings
 from dfastllm.validation import DEFAULT_PRIORITY
-from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
 from dfastllm_producer.client.loop_thread import LoopThread
+from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.job import AsyncJob
+from dfastllm_producer.jobs.reader import follow_results
+from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row, RowRules
 from dfastllm_producer.jobs.table_job import TableJob
 from dfastllm_producer.jobs.upload import Upload
-from dfastllm_producer.jobs.windowed_job import discard_job
 from dfastllm_producer.local.service import LocalService
 from dfastllm_producer.progress import progress_bar
+
+T = TypeVar("T")
+
+# What a forked child got from its parent's event loop. To collect it would take the parent's
+# sockets out of the selector that they share.
+_INHERITED: list[object] = []
 
 
 class _ProcessState(NamedTuple):
     loop: LoopThread
-    client: AsyncClient
+    client: InternalClient
 
 
 class Client:
     """Submits requests and jobs to a queue. Threads can share it, and it survives a fork.
+
+    One that is not closed is closed when it is collected.
 
     Args:
         redis_url: By default `DFASTLLM_REDIS_URL`, or else redis://localhost:6379.
@@ -44,29 +55,29 @@ class Client:
     def __init__(
         self, redis_url: str | None = None, queue: str | None = None, **settings: Any
     ) -> None:
-        self._set_up(partial(AsyncClient, redis_url, queue, **settings), None)
+        self._set_up(QueueSettings.load(None, redis_url=redis_url, queue=queue, **settings), None)
 
-    def _set_up(self, make_client: Callable[[], AsyncClient], service: LocalService | None) -> None:
-        make_client()  # so that a bad setting raises here
-        self._make_client, self._service = make_client, service
+    def _set_up(self, settings: QueueSettings, service: LocalService | None) -> None:
+        InternalClient(settings)  # so that a bad URL raises here
+        self._settings, self._service = settings, service
         self._by_process: dict[int, _ProcessState] = {}
-        self._lock = threading.Lock()
+        weakref.finalize(self, _close_forgotten, self._by_process).atexit = False
 
     @classmethod
     def local(cls, model: str, **settings: Any) -> Self:
         """Start a private server and a worker, and return once the model has loaded.
 
-        Both end with `close`, or with this process.
+        Both end with `close`, with the last reference to the client, or with this process.
 
         Args:
             model: A hub id or a folder.
             **settings: Other fields of `DFastLLMConfig`.
         """
         service, self = LocalService(model, settings), cls.__new__(cls)
-        self._set_up(partial(AsyncClient._from_settings, service.queue), service)
+        self._set_up(service.queue, service)
         try:
             loop, client = self._process_state()
-            service.wait_until(lambda: loop.call(serving_workers(client._session.connection))[0])
+            service.wait_until(lambda: loop.call(serving_workers(client.session.connection))[0])
         except BaseException:
             self.close()
             raise
@@ -162,8 +173,11 @@ class Client:
             id_column=id_column,
         )
         upload = Upload.of_rows(rows, rules, job_id)
+        loop, client = self._process_state()
         with upload.naming_its_job():
-            return self._upload(upload)
+            # The rows are read on the caller's thread, which their source may insist on.
+            loop.call_with_invoke(partial(upload.run, client.session.connection))
+        return Job(self, upload.header.job_id)
 
     def run(
         self,
@@ -182,15 +196,19 @@ class Client:
             params, template, priority=priority, system=system, chat=chat, expand=bool(expand)
         )
         job, (loop, client) = TableJob(table, rules), self._process_state()
-        try:
-            with progress_bar(job.total, 0) if progress else nullcontext() as advance:
-                for step in loop.iterate(job.progress(client._session)):
-                    if self._service:
-                        self._service.check()
-                    if advance:
-                        advance(*step)
-        finally:
-            loop.call(discard_job(client._session, job.header.job_id))
+        with progress_bar(job.total, 0, is_quiet=not progress) as advance:
+
+            def on_step(rows: int, tokens: int) -> None:
+                if self._service:
+                    self._service.check()
+                advance(rows, tokens)
+
+            # A notebook shows what another thread prints under the cell that started the thread.
+            loop.call_with_invoke(
+                lambda invoke: job.run(
+                    client.session, lambda *step: invoke(partial(on_step, *step))
+                )
+            )
         return job.answered()
 
     def get_job(self, job_id: str) -> "Job":
@@ -201,7 +219,7 @@ class Client:
     def close(self) -> None:
         """Close the connections. Submitted requests go on, unless the client is `local`."""
         loop, client = self._process_state()
-        loop.close(client.close())
+        loop.close(client.close)
         if self._service:
             self._service.close()
 
@@ -211,28 +229,37 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _upload(self, upload: Upload) -> "Job":
-        # Rows are read on the caller's thread, which their source may insist on, while the
-        # previous part is in flight.
-        loop, client = self._process_state()
-        in_flight = None
-        try:
-            for part in upload.parts():
-                if in_flight:
-                    in_flight.result()
-                in_flight = loop.start(upload.send(client._session.connection, part))
-        finally:
-            if in_flight:
-                in_flight.result()
-        return Job(self, upload.header.job_id)
-
     def _process_state(self) -> _ProcessState:
         # By process, because a fork copies neither the thread nor the right to the sockets.
-        if (process := os.getpid()) not in self._by_process:
-            with self._lock:
-                if process not in self._by_process:
-                    self._by_process[process] = _ProcessState(LoopThread(), self._make_client())
-        return self._by_process[process]
+        # It takes no lock, which a fork could copy while it is held.
+        if (state := self._by_process.get(os.getpid())) is None:
+            ours = _ProcessState(LoopThread(), InternalClient(self._settings))
+            if (state := self._by_process.setdefault(os.getpid(), ours)) is not ours:
+                ours.loop.close(ours.client.close)
+        return state
+
+    def _iterate(self, begin: Callable[[Session, T | None], AsyncGenerator[T]]) -> Iterator[T]:
+        """Yield a generator's items. A forked child begins another, behind the last item."""
+        last = None
+        while True:
+            loop, client = self._process_state()
+            items = begin(client.session, last)
+            try:
+                for last in loop.iterate(items):
+                    yield last
+            finally:
+                if loop.is_inherited:
+                    _INHERITED.append(items)
+            if not loop.is_inherited:
+                return
+
+
+def _close_forgotten(states: dict[int, _ProcessState]) -> None:
+    for state in states.values():
+        if state.loop.is_inherited:
+            _INHERITED.append(state)
+        else:
+            state.loop.close(state.client.close, wait=False)
 
 
 class RequestHandle:
@@ -254,8 +281,12 @@ class RequestHandle:
         self, after: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
     ) -> Iterator[StreamChunk]:
         """Yield the chunks, from the start or `after` a chunk's id. Leaving aborts nothing."""
-        loop, handle = self._bind()
-        return loop.iterate(handle.stream(after, timeout))
+
+        def begin(session: Session, last: StreamChunk | None) -> AsyncGenerator[StreamChunk]:
+            handle = AsyncRequestHandle(session, self.request_id)
+            return handle.stream(last.id if last else after, timeout)
+
+        return self._client._iterate(begin)
 
     def abort(self) -> None:
         """Stop the request within a step, or at once if it is not running."""
@@ -264,7 +295,7 @@ class RequestHandle:
 
     def _bind(self) -> tuple[LoopThread, AsyncRequestHandle]:
         loop, client = self._client._process_state()
-        return loop, AsyncRequestHandle(client._session, self.request_id)
+        return loop, AsyncRequestHandle(client.session, self.request_id)
 
 
 class Job:
@@ -286,8 +317,20 @@ class Job:
         self, *, partial: bool = False, timeout: float | None = None
     ) -> Iterator[dict[str, Any]]:
         """Yield the output rows in input order, waiting for each unless `partial`."""
-        loop, job = self._bind()
-        for page in loop.iterate(job._pages(partial=partial, timeout=timeout)):
+
+        async def begin(
+            session: Session, last: list[RowResult] | None
+        ) -> AsyncGenerator[list[RowResult]]:
+            first = last[-1].number + 1 if last else 1
+            pages = follow_results(
+                session, self.job_id, partial=partial, timeout=timeout, first=first
+            )
+            async with aclosing(pages):
+                async for page in pages:
+                    if page:
+                        yield page
+
+        for page in self._client._iterate(begin):
             yield from (result.row for result in page)
 
     def abort(self) -> None:
@@ -307,4 +350,4 @@ class Job:
 
     def _bind(self) -> tuple[LoopThread, AsyncJob]:
         loop, client = self._client._process_state()
-        return loop, AsyncJob(client._session, self.job_id)
+        return loop, AsyncJob(client.session, self.job_id)

@@ -19,7 +19,7 @@ from dfastllm.errors import ValidationError
 from dfastllm.params import Mode, SamplingParams
 from dfastllm.states import RequestState
 from dfastllm.validation import unknown_field
-from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import accuracy, options
 from dfastllm_producer.commands.console import say
@@ -28,7 +28,7 @@ from dfastllm_producer.files.records import InputRecord
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.upload import job_header
-from dfastllm_producer.jobs.windowed_job import DEFAULT_WINDOW, WindowedJob, discard_job
+from dfastllm_producer.jobs.windowed_job import DEFAULT_WINDOW, WindowedJob
 from dfastllm_producer.progress import duration
 
 _WARM_UP_ROWS, _MOST_VARIANTS = 4, 64
@@ -62,14 +62,14 @@ def compare(
             file.rules.params.replace(**variant)
         records, known = _sample(file, sample, answers)
 
-    async def measure(client: AsyncClient) -> list[tuple[list[RowResult], float]]:
-        file.warn_of_plain_text([await deployment.wait_for_worker(client._session)])
+    async def measure(client: InternalClient) -> list[tuple[list[RowResult], float]]:
+        file.warn_of_plain_text([await deployment.wait_for_worker(client.session)])
         # Or the first trial would pay for what a worker does once, such as compiling a grammar.
-        await _run(client._session, file, records[:_WARM_UP_ROWS], variants[-1])
+        await _run(client.session, file, records[:_WARM_UP_ROWS], variants[-1])
         trials = []
         for variant in variants:
             say(f"Running {len(records)} rows with {options.as_flags(variant)}")
-            trials.append(await _run(client._session, file, records, variant))
+            trials.append(await _run(client.session, file, records, variant))
         return trials
 
     trials = deployment.run(measure)
@@ -135,12 +135,9 @@ async def _run(
     header = job_header(None, rules, file.info)
     rows = [rules.prepare(*numbered) for numbered in enumerate(records, start=1)]
     windowed_job, started = WindowedJob(session, header, rows, DEFAULT_WINDOW), time.monotonic()
-    try:
-        async with aclosing(windowed_job.results()) as batches:
-            results = [result async for batch in batches for result in batch]
-        return sorted(results, key=lambda result: result.number), time.monotonic() - started
-    finally:
-        await discard_job(session, header.job_id)
+    async with aclosing(windowed_job.results()) as batches:
+        results = [result async for batch in batches for result in batch]
+    return sorted(results, key=lambda result: result.number), time.monotonic() - started
 
 
 def _is_completed(result: RowResult) -> bool:

@@ -11,7 +11,7 @@ from dfastllm.broker.stats import DeadLetter, dead_letters, delete_dead_letter
 from dfastllm.cli.root import Exit
 from dfastllm.cli.terminal import printable
 from dfastllm.errors import NotFoundError, ValidationError
-from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.deployment import Deployment
@@ -30,8 +30,8 @@ def dead(action: str, ids: tuple[str, ...], as_json: bool, **flags: Any) -> Exit
     if as_json and action != "list":
         raise ValidationError("--json applies only to the list")
 
-    async def apply(client: AsyncClient) -> Exit:
-        connection, seen, status = client._session.connection, set(), Exit.OK
+    async def apply(client: InternalClient) -> Exit:
+        connection, seen, status = client.session.connection, set(), Exit.OK
         async for letter in dead_letters(connection):
             # A row that is retried here and dies again at once must not be retried for ever.
             if (ids and letter.request_id not in ids) or (

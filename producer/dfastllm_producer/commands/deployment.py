@@ -18,7 +18,7 @@ from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.extras import require_extra
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
-from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.options import Flags, read_queue
@@ -59,13 +59,13 @@ class Deployment:
             for name in [*engine_flags, *["devices"] * bool(flags["devices"])]:
                 flag = f"--{name.replace('_', '-')}"
                 raise ValidationError(f"{flag} needs --model: it cannot change a running worker")
-            return cls(queue, worker_timeout=flags["worker_timeout"])
+            return cls(queue, worker_timeout=flags.get("worker_timeout"))
         engine = DFastLLMConfig.load(flags["config"], **engine_flags)
         worker = _worker_settings(flags, engine)
         require_extra("worker")
-        return cls(queue, engine, worker, not has_redis, flags["worker_timeout"])
+        return cls(queue, engine, worker, not has_redis, flags.get("worker_timeout"))
 
-    def run(self, work: Callable[[AsyncClient], Awaitable[T]]) -> T:
+    def run(self, work: Callable[[InternalClient], Awaitable[T]]) -> T:
         """Start what is needed, do the work, and stop it all. SIGTERM acts like Ctrl-C."""
         signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
         if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a script's background job
@@ -90,11 +90,11 @@ class Deployment:
             await asyncio.sleep(_POLL_SECONDS if self.engine else 10 * _POLL_SECONDS)
 
     async def _run(
-        self, queue: QueueSettings, work: Callable[[AsyncClient], Awaitable[T]], stack: ExitStack
+        self, queue: QueueSettings, work: Callable[[InternalClient], Awaitable[T]], stack: ExitStack
     ) -> T:
-        async with AsyncClient._from_settings(queue) as client:
-            await client._session.connection.check()
-            client._session.worker_timeout = self.worker_timeout
+        async with InternalClient(queue) as client:
+            await client.session.connection.check()
+            client.session.worker_timeout = self.worker_timeout
             worker = None
             if self.engine:
                 say(f"Loading {self.engine.model}…")

@@ -18,7 +18,7 @@ from dfastllm.errors import GenerationError
 from dfastllm.outputs import RequestOutput
 from dfastllm.prompts import clean_prompt
 from dfastllm.validation import DEFAULT_PRIORITY
-from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.deployment import Deployment
@@ -37,15 +37,15 @@ def generate(text: str, raw: bool, **flags: Any) -> Exit:
     deployment, params = Deployment.choose(flags), options.read_params(flags)
     plain, system = clean_prompt(options.file_flag(text)), options.text_flag(flags["system"])
 
-    async def answer(client: AsyncClient) -> RequestOutput:
-        worker = await deployment.wait_for_worker(client._session)
+    async def answer(client: InternalClient) -> RequestOutput:
+        worker = await deployment.wait_for_worker(client.session)
         as_chat = worker.can_chat and not raw and params.suffix is None
         prompt = frame_prompt(plain, system, can_chat=as_chat)
         handle = await client.submit(prompt, params, priority=flags["priority"])
         try:
             await _show(handle.stream(timeout=None))
         except BaseException:
-            await client._abandon([handle.request_id])
+            await client.abandon(handle.request_id)
             raise
         return await handle.result()
 

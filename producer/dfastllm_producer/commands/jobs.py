@@ -1,5 +1,6 @@
 """Commands for detached jobs: submit, results, retry, abort and delete."""
 
+import asyncio
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import aclosing, suppress
@@ -14,7 +15,7 @@ from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.stats import serving_workers
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
-from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.client.sync_client import Client
 from dfastllm_producer.commands import options
@@ -24,7 +25,8 @@ from dfastllm_producer.files.on_disk import StorageError
 from dfastllm_producer.files.source import has_digest
 from dfastllm_producer.files.writers import open_writer, output_format
 from dfastllm_producer.jobs.job_file import JobFile
-from dfastllm_producer.jobs.results import JobInfo, Summary
+from dfastllm_producer.jobs.reader import follow_results, read_page
+from dfastllm_producer.jobs.results import Summary
 from dfastllm_producer.jobs.resume_file import check_not_resumable
 from dfastllm_producer.jobs.upload import Upload, job_header
 from dfastllm_producer.progress import progress_bar
@@ -46,24 +48,25 @@ def submit(job_id: str | None, **flags: Any) -> None:
     """Upload a file as a job, and print the job's id."""
     queue = options.read_queue(flags)
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
-    with options.read_job_file(flags) as file, Client(**queue.model_dump()) as client:
-        loop, inner = client._process_state()
-        session = inner._session
-        header = loop.call(_header_to_send(session, job_id, file))
-        loop.call(_check_room(session, header, file))
-        try:
-            with progress_bar(file.total, 0) as advance:
-                client._upload(Upload(header, _rows_to_send(file, advance)))
-        except (BrokerError, QueueFullError, StorageError, KeyboardInterrupt) as error:
-            advice = f"run it again with --job-id {header.job_id} to go on"
-            raise CommandError(
-                f"{str(error) or 'interrupted'}; {advice}", Exit.UNFINISHED
-            ) from None
-        click.echo(header.job_id)
-        workers, _ = loop.call(serving_workers(session.connection))
-        file.warn_of_plain_text(workers)
-        if not workers:
-            say(f"The rows will wait, because {loop.call(session.explain_no_worker())}")
+    with options.read_job_file(flags) as file:
+        Deployment(queue).run(lambda client: _submit(client.session, job_id, file))
+
+
+async def _submit(session: Session, job_id: str | None, file: JobFile) -> None:
+    header = await _header_to_send(session, job_id, file)
+    await _check_room(session, header, file)
+    try:
+        with progress_bar(file.total, 0) as advance:
+            upload = Upload(header, _rows_to_send(file, advance))
+            await upload.run(session.connection, asyncio.to_thread)
+    except (BrokerError, QueueFullError, StorageError, asyncio.CancelledError) as error:
+        advice = f"run it again with --job-id {header.job_id} to go on"
+        raise CommandError(f"{str(error) or 'interrupted'}; {advice}", Exit.UNFINISHED) from None
+    click.echo(header.job_id)
+    workers, _ = await serving_workers(session.connection)
+    file.warn_of_plain_text(workers)
+    if not workers:
+        say(f"The rows will wait, because {await session.explain_no_worker()}")
 
 
 async def _header_to_send(session: Session, job_id: str | None, file: JobFile) -> JobHeader:
@@ -123,16 +126,16 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
         options.check_output(output)
         check_not_resumable(Path(output))
 
-    async def fetch(client: AsyncClient) -> Exit:
+    async def fetch(client: InternalClient) -> Exit:
         job = await client.get_job(job_id)
-        status, stored_info, _ = await jobs.read_rows(client._session.connection, job_id)
-        info, summary = JobInfo.decode(stored_info), Summary()
+        status, info, *_ = await read_page(client.session.connection, job_id, count=0)
+        summary = Summary()
         format = output_format(output, is_openai=info.is_openai)
         layout = options.read_layout(flags, format, info)
         if output != "-" and has_digest(Path(output), info.input_digest):
             raise ValidationError(f"{output} is the job's input: choose another output")
         if not (status.finished or wait or partial):
-            cause = "" if status.workers else f", and {await client._session.explain_no_worker()}"
+            cause = "" if status.workers else f", and {await client.session.explain_no_worker()}"
             state = (
                 f"{status.pending:,} rows are pending" if status.total else "it is still uploading"
             )
@@ -141,7 +144,9 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
             say(f"The upload has not ended; if it broke, submit again with --job-id {job_id}")
         bar = progress_bar(status.total or status.submitted, 0, is_quiet=output == "-")
         with open_writer(output, format, layout) as writer, bar as advance:
-            async with aclosing(job._pages(partial=partial, timeout=None)) as pages:
+            async with aclosing(
+                follow_results(client.session, job_id, partial=partial, timeout=None)
+            ) as pages:
                 async for page in pages:
                     writer.write([result.line() for result in page])
                     for result in page:

@@ -126,7 +126,7 @@ class _ResumableJob:
 
     def run(self, deployment: Deployment) -> Exit:
         try:
-            deployment.run(lambda client: self._run(client._session, deployment))
+            deployment.run(lambda client: self._run(client.session, deployment))
         except KeyboardInterrupt:
             if not self.has_begun:  # the resume file still describes an earlier run
                 raise
@@ -153,13 +153,11 @@ class _ResumableJob:
                 await self._run_rows(session, header, writer, own_model or resume_file.fingerprint)
             except BrokerError as error:
                 raise CommandError(f"{error.message}; {self.advice}", Exit.UNFINISHED) from None
-            finally:
-                await discard_job(session, header.job_id)
 
     async def _choose_job(self, session: Session) -> JobHeader:
         """Go on with the last run's job, unless it was aborted or its rows would now differ."""
         connection, resume_file, rules = session.connection, self.resume_file, self.file.rules
-        header = job_header(resume_file.job_id, rules, self.file.info)
+        header = job_header(resume_file.job_id, rules, self.file.info.without_output_hints())
         terms = hashlib.sha256(header.shared + header.info + bytes([rules.priority])).hexdigest()
         if resume_file.job_id:
             [is_aborted] = await connection.exist([connection.keys.abort(resume_file.job_id)])

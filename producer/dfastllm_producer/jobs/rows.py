@@ -37,7 +37,7 @@ Row: TypeAlias = Prompt | Mapping[str, Any]
 JOB_PRIORITY = 7
 PROMPT_COLUMNS = ("prompt", "messages")
 NESTED_PARAMS = "sampling_params"
-_OFTEN_DATA = {"form", "probabilities"}  # so they are settings only inside `NESTED_PARAMS`
+_OFTEN_DATA = {"form", "probabilities", "tools"}  # so they are settings only in `NESTED_PARAMS`
 REQUEST_COLUMNS = frozenset(
     {*PROMPT_COLUMNS, "priority", NESTED_PARAMS, *SamplingParams.model_fields.keys() - _OFTEN_DATA}
 )

@@ -1,6 +1,6 @@
 """A job whose rows come from a table, and whose answers are added to it."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -43,25 +43,25 @@ class TableJob:
         merge_columns(self._answers, answer_columns(rules.params, expand=rules.expand))
         self._may_warn = False
         self._results: dict[int, dict[str, Any]] = {}
-        self.header = job_header(None, rules, JobInfo())
+        self._header = job_header(None, rules, JobInfo())
 
-    async def progress(self, session: Session) -> AsyncGenerator[tuple[int, int]]:
-        """Run it, and yield how many more rows and tokens are done: now and then, none."""
+    async def run(self, session: Session, on_step: Callable[[int, int], Awaitable[object]]) -> None:
+        """Run it. `on_step` gets how many more rows and tokens are done: now and then, none."""
         if not self.total:
             return
         rows = (self._prepare(*each) for each in enumerate(self._table.rows(self._used), start=1))
         has_warned = False
         async with aclosing(
-            WindowedJob(session, self.header, rows, DEFAULT_WINDOW).results()
+            WindowedJob(session, self._header, rows, DEFAULT_WINDOW).results()
         ) as batches:
             async for batch in batches:
                 if any(result.state == RequestState.ABORTED for result in batch):
-                    raise GenerationError(f"job {self.header.job_id} was aborted")
+                    raise GenerationError(f"job {self._header.job_id} was aborted")
                 self._results |= {result.number: result.row for result in batch}
                 if self._may_warn and not has_warned:
                     workers, _ = await serving_workers(session.connection)
                     has_warned = warn_of_plain_text(workers, "chat=True")
-                yield len(batch), sum(result.tokens for result in batch)
+                await on_step(len(batch), sum(result.tokens for result in batch))
 
     def answered(self) -> Any:
         """Return the table with its answers."""

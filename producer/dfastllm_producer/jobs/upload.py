@@ -1,31 +1,26 @@
-"""Sending a whole job to Redis, in parts of bounded size."""
+"""Sending a job's rows to Redis, in calls of bounded size."""
 
+import asyncio
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from dfastllm.broker import jobs
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobHeader, QueuedRow
-from dfastllm.broker.requests import in_calls
-from dfastllm.errors import DFastLLMError
+from dfastllm.broker.requests import MAX_CALL_ITEMS, in_calls
+from dfastllm.errors import DFastLLMError, QueueFullError, ValidationError
 from dfastllm.validation import check_name
+from dfastllm_producer.client.loop_thread import Invoke, invoke_here
 from dfastllm_producer.files.columns import AnswerColumn, merge_columns
 from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.column_checks import check_columns
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.tables import RowList, as_table
-
-
-class UploadPart(NamedTuple):
-    """Some rows. The last part has none, and gives the total."""
-
-    rows: list[QueuedRow]
-    total: int | None = None
 
 
 def job_header(job_id: str | None, rules: RowRules, info: JobInfo) -> JobHeader:
@@ -35,9 +30,40 @@ def job_header(job_id: str | None, rules: RowRules, info: JobInfo) -> JobHeader:
     return JobHeader(job_id, rules.shared.encode(), info.encode())
 
 
+class RowSender:
+    """Adds rows to a job.
+
+    Attributes:
+        unsent: The rows that Redis has not taken yet.
+    """
+
+    def __init__(self, connection: Connection, header: JobHeader) -> None:
+        self._connection = connection
+        self._header = header
+        self._call_rows = MAX_CALL_ITEMS
+        self.unsent: list[QueuedRow] = []
+
+    async def flush(self) -> None:
+        """Send them all. After a `QueueFullError`, it can be called again."""
+        while self.unsent:
+            call = next(in_calls(self.unsent[: self._call_rows]))
+            try:
+                await jobs.add_rows(self._connection, self._header, call)
+            except QueueFullError:
+                # Redis counts the call itself, so a large one might be refused for ever.
+                self._call_rows = max(1, len(call) // 2)
+                raise
+            del self.unsent[: len(call)]
+            self._call_rows = min(MAX_CALL_ITEMS, self._call_rows + 1 + self._call_rows // 4)
+
+    async def end(self, total: int) -> None:
+        """Say that the job has this many rows, and no more will come."""
+        await jobs.add_rows(self._connection, self._header, [], total)
+
+
 @dataclass(frozen=True)
 class Upload:
-    """A job on its way. Sending it again adds only the rows that are missing."""
+    """A whole job on its way. Sending it again adds only the rows that are missing."""
 
     header: JobHeader
     rows: Iterable[QueuedRow]
@@ -57,13 +83,31 @@ class Upload:
         merge_columns(columns, answer_columns(rules.params, expand=rules.expand))
         return cls(job_header(job_id, rules, JobInfo(answers=[*columns.values()])), prepared)
 
-    def parts(self) -> Iterator[UploadPart]:
+    async def run(self, connection: Connection, invoke: Invoke = invoke_here) -> None:
+        """Send all the rows. `invoke` reads each call's, while the one before is in flight."""
+        sender, calls, total = RowSender(connection, self.header), in_calls(self.rows), 0
+        rows = await invoke(lambda: next(calls, None))
+        while rows:
+            total, sender.unsent = total + len(rows), rows
+            sending = asyncio.ensure_future(sender.flush())
+            try:
+                try:
+                    rows = await invoke(lambda: next(calls, None))
+                except Exception:
+                    await sending  # so that all the rows before a fault are in Redis
+                    raise
+                await sending
+            finally:
+                sending.cancel()
+        await sender.end(total)
+
+    def parts(self) -> Iterator[tuple[list[QueuedRow], int | None]]:
         """Read the rows, and yield what to send."""
         total = 0
         for rows in in_calls(self.rows):
             total += len(rows)
-            yield UploadPart(rows)
-        yield UploadPart([], total)
+            yield rows, None
+        yield [], total
 
     @contextmanager
     def naming_its_job(self) -> Iterator[None]:
@@ -74,9 +118,10 @@ class Upload:
         except BaseException as error:
             if isinstance(error, DFastLLMError):
                 error.request_id = job_id
-            error.add_note(f"Submit again with job_id={job_id!r} to go on, or delete that job.")
+            if not (isinstance(error, ValidationError) and error.field == "job_id"):
+                error.add_note(f"Submit again with job_id={job_id!r} to go on, or delete that job.")
             raise
 
-    async def send(self, connection: Connection, part: UploadPart) -> None:
+    async def send(self, connection: Connection, part: tuple[list[QueuedRow], int | None]) -> None:
         """Send one part."""
         await jobs.add_rows(connection, self.header, *part)

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import suppress
+from contextlib import aclosing, suppress
 
 from dfastllm.broker import jobs, wire
 from dfastllm.broker.jobs import JobHeader, QueuedRow
-from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS, in_calls
+from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError, ValidationError
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
+from dfastllm_producer.jobs.upload import RowSender
 
 logger = logging.getLogger(__name__)
 
@@ -43,15 +44,25 @@ class WindowedJob:
         self._rows = iter(rows)
         self._window = window
         self._in_flight: dict[int, QueuedRow] = {}
-        self._unsent: list[QueuedRow] = []
+        self._sender = RowSender(session.connection, header)
         self._bytes = 0
-        self._call_rows = MAX_CALL_ITEMS
         self._has_more = True
         self._is_refused = False
         self.fingerprint: str | None = None
 
     async def results(self) -> AsyncGenerator[list[RowResult]]:
-        """Yield results as they come, and now and then none. Store them before asking for more."""
+        """Yield results as they come, and now and then none. Store them before asking for more.
+
+        However it ends, the job is then deleted.
+        """
+        try:
+            async with aclosing(self._results()) as batches:
+                async for batch in batches:
+                    yield batch
+        finally:
+            await discard_job(self._session, self._header.job_id)
+
+    async def _results(self) -> AsyncGenerator[list[RowResult]]:
         stored: list[int] = []
         connection, job_id = self._session.connection, self._header.job_id
         with self._session.watch(connection.keys.results(job_id)) as notified:
@@ -70,9 +81,9 @@ class WindowedJob:
                     self._session.note_served()
                 yield rejected + [r for r in map(self._receive, stored, events) if r]
 
-                if not events and pending < len(self._in_flight) - len(self._unsent):
+                if not events and pending < len(self._in_flight) - len(self._sender.unsent):
                     logger.warning("Redis has lost some rows; submitting them again")
-                    self._unsent = list(self._in_flight.values())
+                    self._sender.unsent = [*map(_without_meta, self._in_flight.values())]
                 elif len(events) < MAX_CALL_ITEMS // 4 and self._is_waiting():
                     await self._session.note_workers(workers)
                     await notified.wait()
@@ -83,7 +94,7 @@ class WindowedJob:
 
     def _has_room(self) -> bool:
         is_open = len(self._in_flight) < self._window and self._bytes < _WINDOW_BYTES
-        return self._has_more and is_open and not self._unsent
+        return self._has_more and is_open and not self._sender.unsent
 
     def _read_rows(self) -> list[RowResult]:
         """Take a call's worth of rows into the window, and return those that were rejected."""
@@ -100,31 +111,26 @@ class WindowedJob:
                 rejected.append(self._result(row, ValidationError(row.rejection)))
             else:
                 self._in_flight[row.number] = row
-                self._unsent.append(row)
+                self._sender.unsent.append(_without_meta(row))
                 self._bytes += _size(row)
         return rejected
 
     async def _send(self) -> None:
-        while self._unsent:
-            call = next(in_calls(row._replace(meta=b"") for row in self._unsent[: self._call_rows]))
-            try:
-                await jobs.add_rows(self._session.connection, self._header, call)
-            except QueueFullError as error:
-                if not self._is_refused and len(self._unsent) == len(self._in_flight):
-                    logger.warning("waiting for room: %s", error.message)
-                # Redis counts the call itself, so a large one might be refused for ever.
-                self._is_refused, self._call_rows = True, max(1, len(call) // 2)
-                return
-            del self._unsent[: len(call)]
-            self._call_rows = min(MAX_CALL_ITEMS, self._call_rows + 1 + self._call_rows // 4)
-        self._is_refused = False
+        try:
+            await self._sender.flush()
+        except QueueFullError as error:
+            if not self._is_refused and len(self._sender.unsent) == len(self._in_flight):
+                logger.warning("waiting for room: %s", error.message)
+            self._is_refused = True
+        else:
+            self._is_refused = False
 
     def _receive(self, number: int, event: wire.Event) -> RowResult | None:
         if (row := self._in_flight.pop(number, None)) is None:
             return None  # left by an earlier run, which had already stored it
         self._bytes -= _size(row)
-        if row in self._unsent:  # an earlier run had sent it
-            self._unsent.remove(row)
+        if (bare := _without_meta(row)) in self._sender.unsent:  # an earlier run had sent it
+            self._sender.unsent.remove(bare)
         if event[b"type"] == b"completed":
             served = event[b"fingerprint"].decode()
             self.fingerprint = self.fingerprint or served
@@ -152,6 +158,11 @@ async def discard_job(session: Session, job_id: str) -> None:
     with suppress(DFastLLMError, TimeoutError):
         async with asyncio.timeout(_DISCARD_SECONDS):
             await jobs.sweep(session.connection, job_id, "delete")
+
+
+def _without_meta(row: QueuedRow) -> QueuedRow:
+    """What only the output needs stays in this process."""
+    return row._replace(meta=b"")
 
 
 def _size(row: QueuedRow) -> int:

@@ -9,9 +9,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 from urllib.parse import quote
 
 from dfastllm.errors import BrokerError
@@ -37,7 +37,12 @@ def guarded(
         env=environment,
         start_new_session=True,
     ) as process:
-        yield process
+        try:
+            yield process
+        finally:
+            # A forked child may hold the pipe open, so that closing it would say nothing.
+            with suppress(BrokenPipeError):
+                os.write(cast(IO[bytes], process.stdin).fileno(), b"\n")
 
 
 def find_server() -> str:

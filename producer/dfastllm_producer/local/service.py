@@ -1,6 +1,8 @@
 """A private server with one worker, for a program to use."""
 
+import os
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -11,10 +13,11 @@ from dfastllm.settings import DFastLLMConfig, QueueSettings
 from dfastllm_producer.local.processes import own_worker, private_server
 
 _POLL_SECONDS = 0.05
+_INHERITED: list[ExitStack] = []  # a forked child must not stop them, even by collecting them
 
 
 class LocalService:
-    """Starts both. They end with `close`, or with this process.
+    """Starts both. They end with `close`, when it is collected, or with this process.
 
     Attributes:
         queue: How to reach the server.
@@ -27,7 +30,8 @@ class LocalService:
             url = stack.enter_context(private_server())
             self.queue = QueueSettings.model_construct(redis_url=url, reconnect_seconds=2)
             self._worker = stack.enter_context(own_worker(self.queue, engine, {}))
-            self.close = stack.pop_all().close
+            self.close = weakref.finalize(self, _stop, stack.pop_all(), os.getpid())
+            self.close.atexit = False
 
     def wait_until(self, is_ready: Callable[[], object]) -> None:
         """Wait for the model to load."""
@@ -40,3 +44,10 @@ class LocalService:
         """Raise if the worker has ended for good."""
         if (status := self._worker.poll()) is not None:
             raise BrokerError(f"the worker ended with status {status}; it may be out of memory")
+
+
+def _stop(processes: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:
+        processes.close()
+    else:
+        _INHERITED.append(processes)

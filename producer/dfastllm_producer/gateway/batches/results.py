@@ -3,15 +3,15 @@
 import asyncio
 from dataclasses import dataclass, replace
 
-from dfastllm.broker import jobs, wire
+from dfastllm.broker import wire
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, ValidationError
 from dfastllm.states import RequestState
 from dfastllm_producer.gateway.batches.batch import Batch
-from dfastllm_producer.gateway.batches.inputs import JOB_INFO
 from dfastllm_producer.gateway.files import FileWriter
+from dfastllm_producer.jobs.reader import ResultPage, read_page
 from dfastllm_producer.jobs.results import build_result
 from dfastllm_producer.openai.batches import BatchEnding
 from dfastllm_producer.openai.errors import BATCH_EXPIRED, INTERNAL_MESSAGE
@@ -27,13 +27,13 @@ async def write_results(
     lines, number = _LineRenderer(batch, is_expired=ending == "expired"), 1
     while number <= batch.total:
         count = min(MAX_CALL_ITEMS, batch.total - number + 1)
-        events = (await jobs.read_rows(connection, batch.id, number, count)).events
-        if not all(events):
+        page = await read_page(connection, batch.id, number, count)
+        if not all(page.events):
             raise NotFoundError(f"job {batch.id} no longer has all its results")
-        texts = await asyncio.to_thread(lines.render, number, events)
+        texts = await asyncio.to_thread(lines.render, page)
         for writer, text in zip(writers, texts, strict=True):
             await writer.write(text)
-        number += len(events)
+        number += len(page.events)
     output_id, error_id = [
         await _publish(writer, f"{batch.id}_{name}.jsonl", batch.output_seconds)
         for writer, name in zip(writers, ("output", "error"), strict=True)
@@ -58,12 +58,12 @@ class _LineRenderer:
     input_tokens: int = 0
     output_tokens: int = 0
 
-    def render(self, first: int, events: list[wire.Event]) -> tuple[bytes, bytes]:
+    def render(self, page: ResultPage) -> tuple[bytes, bytes]:
         """Return the lines for the output file, and those for the error file."""
         output, errors = [], []
-        for number, event in enumerate(events, start=first):
+        for number, event in page.ended():
             outcome = self._public_outcome(event)
-            result = build_result(self.batch.id, JOB_INFO, number, event[b"meta"], outcome)
+            result = build_result(self.batch.id, page.info, number, event[b"meta"], outcome)
             if isinstance(outcome, wire.RowOutput) and result.state is RequestState.COMPLETED:
                 self.input_tokens += outcome.prompt_tokens
                 self.output_tokens += result.tokens

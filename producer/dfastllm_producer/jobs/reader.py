@@ -1,0 +1,86 @@
+"""Reading a job's results from Redis, in input order."""
+
+from collections.abc import AsyncGenerator, Iterator
+from typing import NamedTuple
+
+from dfastllm.broker import jobs, wire
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.jobs import JobStatus
+from dfastllm.broker.requests import MAX_CALL_ITEMS
+from dfastllm.errors import BrokerError, ValidationError
+from dfastllm_producer.client.deadline import Deadline
+from dfastllm_producer.client.session import Session
+from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
+
+
+class ResultPage(NamedTuple):
+    """Consecutive rows' terminal events, from row `first` on. An unfinished row's is empty."""
+
+    status: JobStatus
+    info: JobInfo
+    first: int
+    events: list[wire.Event]
+
+    def ended(self) -> Iterator[tuple[int, wire.Event]]:
+        """Yield the rows that have ended, with their numbers."""
+        return ((n, event) for n, event in enumerate(self.events, start=self.first) if event)
+
+    def results(self) -> list[RowResult]:
+        """Return their rows of the output."""
+        job_id, info = self.status.job_id, self.info
+        return [
+            build_result(
+                job_id, info, n, event[b"meta"], wire.decode_row_output(event, info.num_choices)
+            )
+            for n, event in self.ended()
+        ]
+
+
+async def read_page(
+    connection: Connection, job_id: str, first: int = 1, count: int = MAX_CALL_ITEMS
+) -> ResultPage:
+    """Read up to `count` rows, without waiting.
+
+    Raises:
+        ValidationError: For the job of a `run`.
+    """
+    status, info, events = await jobs.read_rows(connection, job_id, first, count)
+    # Release 0.1 did not mark such a job, but its rows have no `meta`.
+    if any(event and not event.get(b"meta") for event in events):
+        raise ValidationError(
+            f"job {job_id} belongs to a run, which takes its results out of Redis as they come: "
+            "they are in that run's output",
+            field="job_id",
+            value=job_id,
+        )
+    return ResultPage(status, JobInfo.decode(info), first, events)
+
+
+async def follow_results(
+    session: Session, job_id: str, *, partial: bool, timeout: float | None, first: int = 1
+) -> AsyncGenerator[list[RowResult]]:
+    """Yield the results from row `first` on, waiting for each unless `partial`."""
+    deadline, count = Deadline(session, timeout), MAX_CALL_ITEMS
+    with session.watch(session.connection.keys.results(job_id)) as notified:
+        while True:
+            notified.clear()
+            page = await deadline.bound(read_page(session.connection, job_id, first, count))
+            status, events = page.status, page.events
+            end = status.last_row if partial else status.total
+            if end is not None and first > end:
+                return
+            if not partial:
+                del events[next((i for i, event in enumerate(events) if not event), len(events)) :]
+                # Rows behind an unfinished one are read in vain, so ask for few when close.
+                count = min(2 * len(events) + 1, MAX_CALL_ITEMS)
+            if events:
+                yield page.results()
+                first += len(events)
+                deadline.restart()
+                session.note_served()
+            elif status.submitted < status.last_row:
+                raise jobs.rows_lost(job_id, status.last_row - status.submitted)
+            elif status.finished:
+                raise BrokerError(f"Redis no longer holds row {first} of job {job_id}")
+            else:
+                await deadline.wait(notified, status.workers)
