@@ -26,6 +26,7 @@ if typing.TYPE_CHECKING:
         RequestMetrics,
         RequestOutput,
         TokenLogprob,
+        ToolCall,
     )
     from dfastllm.params import SamplingParams
     from dfastllm.scores import Score
@@ -45,6 +46,7 @@ _MODULE_OF = {
     "Score": "scores",
     "StreamChunk": "chunks",
     "TokenLogprob": "outputs",
+    "ToolCall": "outputs",
 }
 
 __all__ = [
@@ -70,6 +72,7 @@ __all__ = [
     "StreamChunk",
     "TimeoutError",
     "TokenLogprob",
+    "ToolCall",
     "ValidationError",
 ]
 

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from dfastllm.outputs import RequestOutput
+from dfastllm.outputs import RequestOutput, ToolCall
 
 OPEN_MARK = "░"
 
@@ -25,6 +25,8 @@ class StreamChunk:
         finished: Whether this is the choice's last chunk.
         new_reasoning: Like `new_text`, for a thought.
         reasoning: All of the thought so far.
+        new_tool_calls: The calls that were completed. Each comes whole, and once.
+        tool_calls: All calls so far.
     """
 
     id: str
@@ -38,6 +40,8 @@ class StreamChunk:
     finished: bool
     new_reasoning: str = ""
     reasoning: str = ""
+    new_tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def progress(self) -> float:
@@ -57,6 +61,7 @@ class Delta:
     total_tokens: int
     finished: bool = False
     new_reasoning: str = ""
+    new_tool_calls: list[ToolCall] = field(default_factory=list)
 
     def then(self, later: "Delta") -> "Delta":
         """Merge with the same choice's next delta."""
@@ -69,6 +74,7 @@ class Delta:
             later.total_tokens,
             later.finished,
             self.new_reasoning + later.new_reasoning,
+            self.new_tool_calls + later.new_tool_calls,
         )
 
 
@@ -76,6 +82,7 @@ class Delta:
 class _Seen:
     text: str = ""
     reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     num_tokens: int = 0
     total_tokens: int = 0
     finished: bool = False
@@ -92,6 +99,7 @@ class ChunkAssembler:
         seen = self._choices[delta.index]
         seen.text += delta.new_text
         seen.reasoning += delta.new_reasoning
+        seen.tool_calls += delta.new_tool_calls
         seen.num_tokens += len(delta.token_ids)
         seen.total_tokens = delta.total_tokens
         seen.finished = delta.finished
@@ -107,6 +115,8 @@ class ChunkAssembler:
             finished=delta.finished,
             new_reasoning=delta.new_reasoning,
             reasoning=seen.reasoning,
+            new_tool_calls=delta.new_tool_calls,
+            tool_calls=seen.tool_calls.copy(),
         )
 
     def close(self, event_id: str, output: RequestOutput) -> Iterator[StreamChunk]:
@@ -117,5 +127,6 @@ class ChunkAssembler:
                 total = seen.total_tokens or len(choice.token_ids)
                 text, token_ids = choice.text[len(seen.text) :], choice.token_ids[seen.num_tokens :]
                 thought = (choice.reasoning or "")[len(seen.reasoning) :]
-                rest = Delta(choice.index, text, token_ids, "", total, total, True, thought)
+                calls = (choice.tool_calls or [])[len(seen.tool_calls) :]
+                rest = Delta(choice.index, text, token_ids, "", total, total, True, thought, calls)
                 yield self.add(f"{event_id}-{choice.index}", rest)

@@ -56,13 +56,28 @@ class Blank:
 
 
 @dataclass(slots=True)
+class ToolCall:
+    """A call of one of a request's tools.
+
+    Attributes:
+        id: What the message with its result gives as `tool_call_id`.
+        name: The tool's.
+        arguments: A JSON object, as text.
+    """
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(slots=True)
 class CompletionOutput:
     """One of a request's choices.
 
     Attributes:
         index: Which choice, from 0.
         text: The answer, without its stop string or stop token.
-        token_ids: The tokens that make up any thought, and then `text`.
+        token_ids: The tokens that make up any thought, and then `text` and any calls.
         cumulative_logprob: The sum of those tokens' log-probabilities.
         logprobs: One entry for each token, if the request asked for them.
         finish_reason: Why the choice ended.
@@ -71,6 +86,8 @@ class CompletionOutput:
             prompt does not lead to the labels.
         blanks: A form's, by name. After an abort, only those that were filled.
         reasoning: The thought that came before the answer, if there was one.
+        tool_calls: The calls that it made, if it made any. They are not part of `text`.
+        num_reasoning_tokens: How many of `token_ids` are the thought's, if there was one.
     """
 
     index: int
@@ -83,6 +100,8 @@ class CompletionOutput:
     label_mass: float | None = None
     blanks: dict[str, Blank] | None = None
     reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    num_reasoning_tokens: int | None = None
 
 
 def optional_fields(choice: CompletionOutput) -> dict[str, Any]:
@@ -92,6 +111,7 @@ def optional_fields(choice: CompletionOutput) -> dict[str, Any]:
         "label_mass": choice.label_mass,
     }
     fields["reasoning"] = choice.reasoning
+    fields["tool_calls"] = choice.tool_calls and [asdict(call) for call in choice.tool_calls]
     fields["blanks"] = choice.blanks and {
         name: asdict(each) for name, each in choice.blanks.items()
     }

@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from dfastllm.errors import ValidationError
 from dfastllm.forms import parse_form
+from dfastllm.tools import clean_tool_choice, clean_tools
 from dfastllm.validation import check_text, from_pydantic, invalid
 
 logger = logging.getLogger(__name__)
@@ -25,17 +26,21 @@ Remasking: TypeAlias = Literal[
 
 _MAX_COUNT = 2**20
 _GRAMMAR_FIELDS = ("json_schema", "regex", "one_of", "form")
-JSON_FIELDS = ("json_schema", "chat_template_kwargs")
+JSON_FIELDS = ("json_schema", "chat_template_kwargs", "logit_bias", "tools")
 _SWITCHES = (
     "ignore_eos",
     "probabilities",
     "continue_final_message",
     "add_generation_prompt",
     "allow_special_tokens",
+    "parallel_tool_calls",
 )
-_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+_PENALTIES = ("presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias")
 # A form decides by itself what is fed, and fills each blank from the left.
 _NOT_FOR_FORMS = ("steps", "steps_per_block", "remasking", "lookahead")
+
+_TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+_Bias = Annotated[float, Field(ge=-100, le=100, strict=True)]
 
 
 class _OnlyDeclaredFields(GenerateJsonSchema):
@@ -68,11 +73,13 @@ class SamplingParams(BaseModel):
     """Sample from the likeliest tokens that make up this share of the probability."""
     top_k: int = Field(-1, ge=-1, le=2**31)
     """Sample from this many likeliest tokens; -1 or 0 means all."""
+    min_p: float = Field(0.0, ge=0, le=1)
+    """Sample from the tokens that have at least this share of the likeliest one's probability."""
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     """Makes sampling repeatable."""
     stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
     """Text that ends a choice, and is left out of it."""
-    stop_token_ids: list[Annotated[int, Field(ge=0, lt=2**31)]] = Field([], max_length=256)
+    stop_token_ids: list[_TokenId] = Field([], max_length=256)
     """Tokens that end a choice, besides the model's own."""
     ignore_eos: bool = False
     """Go on past stop tokens."""
@@ -82,6 +89,8 @@ class SamplingParams(BaseModel):
     """Subtracted from a token's logit once for each time it was generated."""
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     """Above 1, discourages the tokens of the prompt and of the answer so far."""
+    logit_bias: dict[_TokenId, _Bias] | None = Field(None, max_length=1024)
+    """What to add to the logits of some tokens, by id, as JSON, such as {"42": -100}."""
     logprobs: int | None = Field(None, ge=0, le=20)
     """Return each token's log-probability, with this many alternatives."""
     suffix: str | None = None
@@ -96,6 +105,12 @@ class SamplingParams(BaseModel):
     """The answer is this text, with its blanks filled: [[name]], [[name: N]], [[name: a|b]]."""
     probabilities: bool = False
     """Return the probability of every label of one_of, or of a form's blanks."""
+    tools: list[dict[str, Any]] | None = None
+    """Functions that the model may call, as JSON in the shape of OpenAI's chat API."""
+    tool_choice: str | dict[str, Any] | None = None
+    """none, auto, required, or a named tool as JSON. With tools, the default is auto."""
+    parallel_tool_calls: bool = True
+    """Let an answer call more than one tool."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template, as JSON, such as {"enable_thinking": true}."""
     continue_final_message: bool = False
@@ -145,7 +160,17 @@ class SamplingParams(BaseModel):
     @property
     def grammar_field(self) -> str | None:
         """The name of the field that constrains the answer, if one does."""
+        if self.tool_choice not in (None, "none", "auto"):
+            return "tools"
         return next((name for name in _GRAMMAR_FIELDS if getattr(self, name) is not None), None)
+
+    @property
+    def callable_tools(self) -> list[dict[str, Any]]:
+        """Those of `tools` that `tool_choice` lets an answer call."""
+        choice, tools = self.tool_choice, self.tools or []
+        if isinstance(choice, dict):
+            return [t for t in tools if t["function"]["name"] == choice["function"]["name"]]
+        return [] if choice == "none" else tools
 
     @field_validator("*", mode="before")
     @classmethod
@@ -169,10 +194,32 @@ class SamplingParams(BaseModel):
                 value = value.model_json_schema(schema_generator=_OnlyDeclaredFields)
             elif isinstance(value, str):
                 value = json.loads(value)
+            if info.field_name == "tools":
+                value = clean_tools(value)
             text = json.dumps(value, allow_nan=False, ensure_ascii=False)
         except (ValueError, TypeError, RecursionError, pydantic.PydanticUserError) as error:
             raise ValueError(f"is not JSON ({error})") from None
         return json.loads(check_text(str(info.field_name), text))
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _in_order(cls, value: dict[int, float] | None) -> dict[int, float] | None:
+        return dict(sorted(value.items())) if value else None
+
+    @field_validator("tool_choice", mode="before")
+    @classmethod
+    def _as_tool_choice(cls, value: Any) -> Any:
+        return clean_tool_choice(value)
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        if self.grammar_field == "tools" and not self.callable_tools:
+            raise invalid("tool_choice", self.tool_choice, "must ask for a tool that is in tools")
+        if self.callable_tools:
+            self._refuse(["regex", "one_of", "form", "suffix"], "tools")
+        if self.grammar_field == "tools":
+            self._refuse(["continue_final_message"], "a required or named tool")
+        return self
 
     @model_validator(mode="after")
     def _check_grammar(self) -> Self:

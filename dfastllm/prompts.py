@@ -1,13 +1,16 @@
 """The three forms of a prompt: text, chat messages and token ids."""
 
+import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, is_dataclass
 from typing import Any, TypeAlias
 
 from dfastllm.errors import ValidationError
 from dfastllm.validation import check_text, invalid
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
-CleanPrompt: TypeAlias = str | list[int] | list[dict[str, str]]
+Message: TypeAlias = dict[str, Any]
+CleanPrompt: TypeAlias = str | list[int] | list[Message]
 Span: TypeAlias = tuple[int, int]  # the start and end of a part of a text
 
 _ROLES = {
@@ -18,6 +21,12 @@ _ROLES = {
     "observation": "tool",
 }
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_KEYS_OF_ROLE = {
+    "assistant": ("tool_calls", "reasoning", "reasoning_content"),
+    "tool": ("tool_call_id",),
+}
+# Clients add these to a reply, and then send it back.
+_WITHOUT_EFFECT = ("parsed", "annotations", "provider_specific_fields", "cache_control")
 
 
 def is_chat(value: Any) -> bool:
@@ -29,7 +38,7 @@ def is_chat(value: Any) -> bool:
 
 
 def clean_prompt(prompt: Any) -> CleanPrompt:
-    """Validate a prompt, and reduce each message to a role and one string."""
+    """Validate a prompt, and reduce each message's content to one string."""
     if isinstance(prompt, str):
         return check_text("prompt", prompt)
     if isinstance(prompt, list | tuple) and prompt:
@@ -40,30 +49,59 @@ def clean_prompt(prompt: Any) -> CleanPrompt:
     raise invalid("prompt", prompt, "must be text, a list of chat messages or a list of token ids")
 
 
-def _clean_message(message: Mapping[str, Any]) -> dict[str, str]:
+def _clean_message(message: Mapping[str, Any]) -> Message:
     if "role" not in message:
         message = {_SHAREGPT_KEYS.get(key, key): value for key, value in message.items()}
+    if (role := _ROLES.get(_text(message, "role").strip().lower())) is None:
+        raise invalid(
+            "messages", message["role"], "must each have the role system, user, assistant or tool"
+        )
+    known = ("role", "content", "name", *_KEYS_OF_ROLE.get(role, ()))
     for key, value in message.items():
-        if key not in ("role", "content", "name") and value:
+        if value and key not in known and key not in _WITHOUT_EFFECT:
             raise ValidationError(
-                f"messages cannot carry {key!r}, only role, content and name", field="messages"
+                f"messages with the role {role} cannot carry {key!r}, only {', '.join(known)}",
+                field="messages",
             )
-    content = message.get("content")
+    given = {key: value for key, value in message.items() if value and key in known}
+    thought = given.get("reasoning") or given.get("reasoning_content")
+    content, calls = message.get("content"), given.get("tool_calls")
     if isinstance(content, list | tuple):
         content = "".join(_part_text(part) for part in content)
-    fields = {"role": message.get("role"), "content": content}
-    if message.get("name"):
-        fields["name"] = message["name"]
-    clean = {}
-    for key, value in fields.items():
-        if not isinstance(value, str):
-            raise invalid("messages", message, f"must each have text as their {key}")
-        clean[key] = check_text("messages", value)
-    if (role := _ROLES.get(clean["role"].strip().lower())) is None:
-        raise invalid(
-            "messages", clean["role"], "must each have the role system, user, assistant or tool"
-        )
-    return clean | {"role": role}
+    given["content"] = "" if content is None and (calls or thought) else content
+    given |= {"reasoning_content": thought} if thought else {}
+    texts = ("content", "name", "tool_call_id", "reasoning_content")
+    clean: Message = {"role": role} | {key: _text(given, key) for key in texts if key in given}
+    if calls:
+        if not isinstance(calls, list | tuple):
+            raise invalid("messages", calls, "must have a list as their tool_calls")
+        clean["tool_calls"] = [_clean_call(call) for call in calls]
+    return clean
+
+
+def _text(fields: Mapping[str, Any], key: str) -> str:
+    if not isinstance(value := fields.get(key), str):
+        raise invalid("messages", fields, f"must each have text as their {key}")
+    return check_text("messages", value)
+
+
+def _clean_call(call: Any) -> dict[str, Any]:
+    """Take a call in OpenAI's shape, or flat as in our results. Its arguments become text."""
+    call = asdict(call) if is_dataclass(call) and not isinstance(call, type) else call
+    function = (call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise invalid("messages", call, "must name a function in each of their tool_calls")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    except (ValueError, TypeError, RecursionError):
+        text = ""
+    if not text.startswith("{"):
+        raise invalid("messages", arguments, "must have a JSON object as a tool call's arguments")
+    clean = {"name": _text(function, "name"), "arguments": check_text("messages", text)}
+    known_as = {"id": _text(call, "id")} if call.get("id") else {}
+    return {**known_as, "type": "function", "function": clean}
 
 
 def _part_text(part: Any) -> str:

@@ -19,14 +19,16 @@ _TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_len
 
 
 class ScoreParams(BaseModel):
-    """What a request asks for in place of `SamplingParams`, to have one continuation scored."""
+    """What a request asks for in place of `SamplingParams`, to have one text scored."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", strict=True, use_attribute_docstrings=True
     )
 
-    continuation: _Text | _TokenIds
+    continuation: _Text | _TokenIds | None = None
     """Text, or token ids."""
+    echo: int | None = Field(None, ge=0, le=20)
+    """Score the prompt itself instead, and give so many alternatives for each of its tokens."""
     samples: int = Field(DEFAULT_SAMPLES, ge=1, le=4096)
     """Random maskings that a masked model averages. More take longer, and give less noise."""
     seed: int = Field(0, ge=-(2**63), lt=2**64)
@@ -37,11 +39,14 @@ class ScoreParams(BaseModel):
     def __init__(self, /, **fields: Any) -> None:
         try:
             super().__init__(**fields)
+            is_sound = (self.continuation is None) != (self.echo is None)
         except pydantic.ValidationError as error:
             if error.errors()[0]["loc"][:1] != ("continuation",):
                 raise from_pydantic(error, type(self).model_fields) from None
+            is_sound = False
+        if not is_sound:
             rule = "must each be text or a list of token ids, and not empty"
-            raise invalid("continuations", fields.get("continuation"), rule) from None
+            raise invalid("continuations", fields.get("continuation"), rule)
         if isinstance(self.continuation, str):
             check_text("continuations", self.continuation)
 

@@ -22,6 +22,11 @@ def invalid(field: str, value: Any, rule: str) -> ValidationError:
     return ValidationError(f"{field} {rule}, got {reprlib.repr(value)}", field=field, value=value)
 
 
+def prompt_too_long(reason: str, size: int) -> ValidationError:
+    """Build the error for an overlong prompt. LangChain and LiteLLM know it by its first words."""
+    return ValidationError(f"the prompt is too long: {reason}", field="prompt", value=size)
+
+
 def unknown_field(name: str, known: Iterable[str]) -> ValidationError:
     """Build the error for a misspelt field, suggesting the nearest name."""
     names = sorted(known)

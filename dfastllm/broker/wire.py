@@ -17,6 +17,7 @@ from dfastllm.outputs import (
     RequestMetrics,
     RequestOutput,
     TokenLogprob,
+    ToolCall,
     optional_fields,
     token_logprob,
 )
@@ -117,6 +118,7 @@ class RequestMessage:
 def encode_delta(delta: Delta) -> bytes:
     """Encode a chunk. The preview's open tail, often most of it, goes as a count."""
     preview = delta.preview.rstrip(OPEN_MARK)
+    calls = [asdict(call) for call in delta.new_tool_calls]
     return pack(
         {
             "index": delta.index,
@@ -128,6 +130,7 @@ def encode_delta(delta: Delta) -> bytes:
             "total_tokens": delta.total_tokens,
             "finished": delta.finished,
             **({"new_reasoning": delta.new_reasoning} if delta.new_reasoning else {}),
+            **({"new_tool_calls": calls} if calls else {}),
         }
     )
 
@@ -136,6 +139,7 @@ def decode_delta(data: bytes) -> Delta:
     """Decode a chunk."""
     fields: dict[str, Any] = {"new_reasoning": ""} | unpack(data)
     fields["preview"] += OPEN_MARK * fields["open_tail"]
+    fields["new_tool_calls"] = _tool_calls(fields.get("new_tool_calls", ()))
     return Delta(*(fields[name] for name in Delta.__match_args__))
 
 
@@ -223,7 +227,7 @@ def decode_output(event: Event, request_id: str) -> RequestOutput:
         model=fields["model"],
         prompt=fields["prompt"],
         prompt_token_ids=fields["prompt_token_ids"],
-        outputs=[_choice(i, choice) for i, choice in enumerate(fields["outputs"])],
+        outputs=[decode_choice(i, choice) for i, choice in enumerate(fields["outputs"])],
         metrics=RequestMetrics(*(fields["metrics"][n] for n in RequestMetrics.__match_args__)),
     )
 
@@ -236,7 +240,7 @@ def decode_row_output(event: Event, job_choices: int = 1) -> RowOutput | DFastLL
         own = unpack(event[b"request"]).get("params", {}) if b"request" in event else {}
         return RowOutput(outputs=_aborted_choices(event, own.get("n", job_choices)))
     fields = unpack(event[b"data"])
-    outputs = [_choice(i, choice) for i, choice in enumerate(fields["outputs"])]
+    outputs = [decode_choice(i, choice) for i, choice in enumerate(fields["outputs"])]
     return RowOutput(fields["model"], fields["prompt_tokens"], fields["forward_passes"], outputs)
 
 
@@ -262,6 +266,8 @@ def _choice_fields(choice: CompletionOutput) -> dict[str, Any]:
         "finish_reason": choice.finish_reason,
         **optional_fields(choice),
     }
+    if choice.num_reasoning_tokens is not None:
+        fields["num_reasoning_tokens"] = choice.num_reasoning_tokens
     if choice.logprobs is not None:
         fields["logprobs"] = [_logprob_fields(entry) for entry in choice.logprobs]
         # Apart, because 0.1 unpacks each entry by its length.
@@ -274,7 +280,8 @@ def _logprob_fields(entry: TokenLogprob) -> list[Any]:
     return [entry.token_id, bytes(entry.token_bytes), entry.logprob, top]
 
 
-def _choice(index: int, fields: Mapping[str, Any]) -> CompletionOutput:
+def decode_choice(index: int, fields: Mapping[str, Any]) -> CompletionOutput:
+    """Return one of a result's `outputs`."""
     logprobs, blanks = fields.get("logprobs"), fields.get("blanks")
     if logprobs is not None:
         logprobs = list(map(_logprob, logprobs, fields.get("steps") or repeat(None)))
@@ -291,7 +298,13 @@ def _choice(index: int, fields: Mapping[str, Any]) -> CompletionOutput:
         label_mass=fields.get("label_mass"),
         blanks=blanks,
         reasoning=fields.get("reasoning"),
+        tool_calls=_tool_calls(fields.get("tool_calls", ())) or None,
+        num_reasoning_tokens=fields.get("num_reasoning_tokens"),
     )
+
+
+def _tool_calls(calls: Iterable[Mapping[str, Any]]) -> list[ToolCall]:
+    return [ToolCall(call["id"], call["name"], call["arguments"]) for call in calls]
 
 
 def _logprob(fields: list[Any], step: int | None) -> TokenLogprob:

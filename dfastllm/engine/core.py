@@ -13,7 +13,7 @@ from dfastllm.engine.decoding.state import RUNNING
 from dfastllm.engine.input_processor import InputProcessor
 from dfastllm.engine.limits import Limits, resolve_limits
 from dfastllm.engine.models.hardware import is_out_of_memory
-from dfastllm.engine.models.loader import load_failure, load_model
+from dfastllm.engine.models.loader import load_failure
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.output_processor import OutputProcessor
 from dfastllm.engine.request import Request, Update
@@ -21,7 +21,8 @@ from dfastllm.engine.runner.fast_paths import FastPaths
 from dfastllm.engine.runner.inputs import PassPlan
 from dfastllm.engine.runner.peak_memory import meet_peak_memory
 from dfastllm.engine.runner.runner import Runner
-from dfastllm.engine.runner.warm_up import record_graphs, tuned
+from dfastllm.engine.runner.startup import start_model
+from dfastllm.engine.runner.warm_up import record_graphs
 from dfastllm.engine.scheduler import Scheduler
 from dfastllm.errors import GenerationError, describe
 from dfastllm.params import SamplingParams
@@ -83,15 +84,17 @@ class EngineCore:
         Raises:
             ModelLoadError: For any failure.
         """
-        model, paths = load_model(config), paths or FastPaths()
+        paths = paths or FastPaths()
+        model = start_model(config, paths)
         try:
             with torch.accelerator.device_index(model.device.index):
-                core = cls(tuned(model, config, paths), config)
-                record_graphs(core.model, core._runner.executor, core.limits, config, paths)
+                core = cls(model, config)
+                record_graphs(model, core._runner.executor, core.limits, config, paths)
             core._run_trial()
             if model.is_cuda:  # a CPU would commit memory that it may never need
-                meet_peak_memory(core.model, core._runner.executor, core.limits)
+                meet_peak_memory(model, core._runner.executor, core.limits)
         except Exception as error:
+            model.close()
             raise load_failure(config, model.family, error) from error
         return core
 

@@ -1,5 +1,6 @@
 """Check, tokenize and compile, before a request can touch the batch."""
 
+import json
 import logging
 import secrets
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from dfastllm.engine.decoding.detokenizer import Stops
 from dfastllm.engine.decoding.grammar import GrammarCompiler
 from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.decoding.thought import ThinkingMatcher, Thought
+from dfastllm.engine.decoding.tool_calls import CallFormat
 from dfastllm.engine.models.family import Attention
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.request import Request
@@ -19,7 +21,7 @@ from dfastllm.errors import DFastLLMError, ValidationError
 from dfastllm.params import SamplingParams, labels_as_regex
 from dfastllm.prompts import CleanPrompt, Prompt, Span, clean_prompt
 from dfastllm.scores import ScoreParams
-from dfastllm.validation import DEFAULT_PRIORITY, check_priority, invalid
+from dfastllm.validation import DEFAULT_PRIORITY, check_priority, invalid, prompt_too_long
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,7 @@ class InputProcessor:
         row: int | None = None,
         cells: Sequence[Span] = (),
         reads_as_0_1: bool = False,
+        checks_budget: bool = True,
     ) -> Request:
         """Return a request that is ready to run.
 
@@ -62,7 +65,9 @@ class InputProcessor:
             seed = next((s for s in (params.seed, default_seed) if s is not None), None)
             seed = secrets.randbits(63) if seed is None else seed
             seed = seed if row is None else random_key(seed, row)
-            if isinstance(params, ScoreParams):
+            if isinstance(params, ScoreParams) and params.echo is not None:
+                spec = self._echo_spec(cleaned, params.echo)
+            elif isinstance(params, ScoreParams):
                 spec = self._score_spec(cleaned, params)
             else:
                 spec = self._spec(cleaned, params, seed, cells, reads_as_0_1=reads_as_0_1)
@@ -73,11 +78,25 @@ class InputProcessor:
                 priority=check_priority(priority),
                 stream=stream,
             )
-            self._check_budget(request)
+            if checks_budget:
+                self.check_budget(request)
         except DFastLLMError as error:
             error.request_id = request_id
             raise
         return request
+
+    def check_budget(self, request: Request) -> None:
+        """Refuse a request that would not fit this engine even if it ran alone."""
+        if request.token_count() <= self._budget:
+            return
+        reason = (
+            f"the request needs {request.token_count()} tokens (its prompt, and max_tokens for "
+            f"each choice) and a batch holds {self._budget}: shorten it, or raise "
+            "--max-tokens-per-batch"
+        )
+        if (size := len(request.spec.canvas.prompt_ids)) >= self._budget:
+            raise prompt_too_long(reason, size)
+        raise ValidationError(reason, field="max_tokens", value=request.spec.params.max_tokens)
 
     def _spec(
         self,
@@ -91,12 +110,17 @@ class InputProcessor:
         model, family = self._model, self._model.family
         if reads_as_0_1:
             params = params.replace(allow_special_tokens=True)
-        self._refuse_huge_text(prompt, params.suffix)
+        shown_tools = params.tools if params.callable_tools else None
+        self._refuse_huge_text(prompt, params.suffix, shown_tools, params.chat_template_kwargs)
         is_chat = not isinstance(prompt, str) and isinstance(prompt[0], dict)
         for name in () if is_chat else _ONLY_FOR_CHATS:
             if getattr(params, name):
                 message = f"{name} needs chat messages, and this prompt has none"
                 raise ValidationError(message, field=name)
+        if params.callable_tools and not is_chat:
+            message = "tools need chat messages, and this prompt has none"
+            raise ValidationError(message, field="tools")
+        calls = CallFormat.of(model.tokenizer, params)
         options = params.chat_template_kwargs or {}
         prompt_ids, closing_ids = self._encode(prompt, params, cells)
         thought = Thought.behind(model, prompt_ids, is_chat=is_chat)
@@ -112,6 +136,7 @@ class InputProcessor:
         suffix_ids = model.tokenizer.encode(params.suffix) if params.suffix else []
         self._check_ids("prompt", suffix_ids)
         self._check_ids("stop_token_ids", params.stop_token_ids)
+        self._check_ids("logit_bias", list(params.logit_bias or ()))
         ends_in_text = isinstance(prompt, str) or params.continue_final_message
         if ends_in_text and params.grammar_field in ("one_of", "form"):
             prompt_ids = self._grammars.speller.without_last_space(prompt_ids)
@@ -125,7 +150,7 @@ class InputProcessor:
             canvas = self._canvas_for(prompt_ids, tail_ids, length, decoding, spare, num_lead)
         else:
             canvas = self._canvas(prompt_ids, tail_ids, params.max_tokens, decoding, num_lead)
-        grammar = self._grammars.compile(params)
+        grammar = self._grammars.compile(params, calls)
         if grammar and thought:
             grammar = ThinkingMatcher(grammar, thought, self._grammars.speller.is_text)
         stop_ids = model.stop_ids.union(params.stop_token_ids)
@@ -151,10 +176,25 @@ class InputProcessor:
             grammar=grammar,
             thought=thought,
             form=form,
+            calls=calls,
         )
 
+    def _echo_spec(self, prompt: CleanPrompt, num_top: int) -> RequestSpec:
+        model, family = self._model, self._model.family
+        if not (family.attention is Attention.CAUSAL or family.shifts_first):
+            raise ValidationError(
+                f"echo with logprobs needs a causal model, and {family.name} has no exact "
+                "probability for each token of a prompt: leave out echo or logprobs",
+                field="echo",
+            )
+        self._refuse_huge_text(prompt)
+        (first, *rest), _ = self._encode(prompt, SamplingParams())
+        self._check_ids("prompt", [first, *rest], model.tokenizer.size)
+        spec = self._scoring([first], [], max(1, len(rest)), num_top)
+        return replace(spec, score=(rest, 1), echoes=True)
+
     def _score_spec(self, prompt: CleanPrompt, asked: ScoreParams) -> RequestSpec:
-        model, text = self._model, asked.continuation
+        model, text = self._model, asked.continuation or ""
         if model.family.is_uniform:
             message = (
                 f"{model.family.name} cannot score a text: it has no masks, and no causal mode"
@@ -179,12 +219,26 @@ class InputProcessor:
         if not token_ids:
             raise invalid("continuations", text, "must each have a token")
         self._check_ids("continuations", token_ids, model.tokenizer.size)
+        spec = self._scoring(prompt_ids, tail_ids, len(token_ids), 0, asked.block_length)
+        seed = seed_for_prompt(asked.seed, prompt_ids)
+        return replace(spec, seed=seed, score=(token_ids, asked.samples))
+
+    def _scoring(
+        self,
+        prompt_ids: list[int],
+        tail_ids: list[int],
+        length: int,
+        num_top: int,
+        block_length: int | None = None,
+    ) -> RequestSpec:
+        """Return what scores and echoes have in common."""
+        model = self._model
         params = SamplingParams(
-            max_tokens=min(len(token_ids), model.context_length),
+            max_tokens=min(length, model.context_length),
             temperature=0,
-            logprobs=0,
+            logprobs=num_top,
             mode="standard",
-            block_length=1 if model.family.shifts_first else asked.block_length,
+            block_length=1 if model.family.shifts_first else block_length,
         )
         decoding = resolve_decoding(params, model.family, model.block_length)
         decoding = replace(decoding, edit_threshold=None)
@@ -192,11 +246,10 @@ class InputProcessor:
             model=model,
             params=params,
             decoding=decoding,
-            canvas=self._canvas_for(prompt_ids, tail_ids, len(token_ids), decoding),
-            seed=seed_for_prompt(asked.seed, prompt_ids),
+            canvas=self._canvas_for(prompt_ids, tail_ids, length, decoding),
+            seed=0,
             stop_ids=frozenset(),
             stops=Stops((), {}),
-            score=(token_ids, asked.samples),
         )
 
     def _encode(
@@ -275,43 +328,42 @@ class InputProcessor:
         """Return a canvas for an answer that cannot be cut short."""
         canvas = self._canvas(prompt_ids, tail_ids, length + spare, decoding, lead)
         if canvas.length < length:
-            raise ValidationError(
-                f"the prompt has {len(prompt_ids) + len(tail_ids)} tokens and what follows it "
+            raise prompt_too_long(
+                f"it has {len(prompt_ids) + len(tail_ids)} tokens and what follows it "
                 f"takes {length}, which does not fit the model's context of "
                 f"{self._model.context_length}: shorten one of them",
-                field="prompt",
-                value=len(prompt_ids),
+                len(prompt_ids),
             )
         return canvas
 
-    def _refuse_huge_text(self, prompt: CleanPrompt, suffix: str | None) -> None:
-        """Judge megabytes of text by their start: tokenizing them all takes seconds."""
-        parts = [prompt] if isinstance(prompt, str) else prompt
-        texts = [part["content"] if isinstance(part, dict) else part for part in [*parts, suffix]]
-        text = "".join(each for each in texts if isinstance(each, str))
-        context = self._model.context_length
+    def _refuse_huge_text(self, prompt: CleanPrompt, *more: object) -> None:
+        """Judge megabytes by their start: rendering and tokenizing them all takes seconds."""
+        context, parts = self._model.context_length, list(more)
+        if isinstance(prompt, str):
+            parts.insert(0, prompt)
+        elif messages := [each for each in prompt if isinstance(each, dict)]:
+            parts[:0] = (each.get(key) for each in messages for key in ("content", "tool_calls"))
+            if len(messages) > context:
+                reason = (
+                    f"it has {len(messages)} messages, and the model's context {context} tokens"
+                )
+                raise prompt_too_long(reason, len(messages))
+        text = "".join(
+            part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
+            for part in parts
+            if part
+        )
         start = text[: max(_SAMPLE_CHARACTERS, 16 * context)]
         if len(start) < len(text) and len(self._model.tokenizer.encode(start)) > 2 * context:
-            raise ValidationError(
-                f"the prompt has {len(text)} characters, which leaves no room for an answer in "
+            raise prompt_too_long(
+                f"it has {len(text)} characters, which leaves no room for an answer in "
                 f"the model's context of {context} tokens: shorten it",
-                field="prompt",
-                value=len(text),
+                len(text),
             )
 
     def _check_ids(self, field: str, token_ids: Sequence[int], end: int = 2**31) -> None:
         if (largest := max(token_ids, default=0)) >= (end := min(end, self._model.vocab_size)):
             raise invalid(field, largest, f"can only hold token ids below {end}")
-
-    def _check_budget(self, request: Request) -> None:
-        if request.token_count() > self._budget:
-            raise ValidationError(
-                f"the request needs {request.token_count()} tokens (its prompt, and max_tokens for "
-                f"each choice) and a batch holds {self._budget}: shorten it, or raise "
-                "--max-tokens-per-batch",
-                field="max_tokens",
-                value=request.spec.params.max_tokens,
-            )
 
 
 def _behind_a_thought(params: SamplingParams) -> SamplingParams:

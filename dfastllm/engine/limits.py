@@ -3,9 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from dfastllm.engine.kv.pool import bytes_per_token
-from dfastllm.engine.models.hardware import tokens_that_fit
-from dfastllm.engine.models.model import Model, kv_shapes
+from dfastllm.engine.models.model import Model
 from dfastllm.settings import DFastLLMConfig
 
 logger = logging.getLogger(__name__)
@@ -41,12 +39,8 @@ def resolve_limits(model: Model, config: DFastLLMConfig) -> Limits:
         batch_size = _GPU_BATCH_SIZE
     budget = config.max_tokens_per_batch
     if budget is None:
-        slot_bytes = bytes_per_token(kv_shapes(model.module.config), model.dtype)
-        slot_bytes += (
-            model.family.is_uniform * model.module.config.hidden_size * model.dtype.itemsize
-        )
         full_batch = max(batch_size * model.context_length, _FULL_BATCH_AT_LEAST)
-        budget = min(full_batch, tokens_that_fit(slot_bytes, device))
+        budget = min(full_batch, model.slots_that_fit())
         logger.info("A batch holds %d requests and %d tokens", batch_size, budget)
     pass_tokens = _CPU_PASS_TOKENS if device.type == "cpu" else _ACCELERATOR_PASS_TOKENS
     return Limits(

@@ -66,6 +66,9 @@ class Request:
         for choice in self.open_choices():
             choice.finish("abort")
         now, first, canvas = time.monotonic(), self.first_commit_at, self.spec.canvas
+        prompt_ids = list(canvas.prompt_ids[: len(canvas.prompt_ids) - canvas.lead])
+        if self.spec.score and self.spec.echoes:
+            prompt_ids += self.spec.score[0]
         metrics = RequestMetrics(
             forward_passes=max(choice.passes for choice in self.choices),
             queue_seconds=(self.started_at or now) - self.created_at,
@@ -76,7 +79,7 @@ class Request:
             request_id=self.request_id,
             model=self.spec.model.name,
             prompt=self.prompt,
-            prompt_token_ids=list(canvas.prompt_ids[: len(canvas.prompt_ids) - canvas.lead]),
+            prompt_token_ids=prompt_ids,
             outputs=[choice.output() for choice in self.choices],
             metrics=metrics,
         )

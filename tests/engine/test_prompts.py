@@ -53,7 +53,7 @@ def test_a_real_chat_keeps_the_makers_ids_around_quoted_markers():
 def test_cells_of_a_plain_prompt_are_text_and_the_templates_own_tokens_are_not():
     tokenizer = Tokenizer(Checkpoint(BERT), FAMILIES["llada"])
     shared = SharedMessage(greedy(), ["", " [SEP] ", "", ""], "Mind [CLS]")
-    row = shared.decode_row(shared.encode_values(["a [MASK]", "[SE", "P]"]), can_chat=False)
+    row = shared.decode_row(shared.encode_values(["a [MASK]", "[SE", "P]"], {}), can_chat=False)
     ids, _ = tokenizer.encode_prompt(row.prompt, row.params, row.cells)
     expected = "[CLS] mind [ cls ] a [ mask ] [SEP] [ sep ] [SEP]"
     assert ids == tokenizer.encode(expected)

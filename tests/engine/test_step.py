@@ -102,17 +102,10 @@ def test_an_error_that_shows_only_when_the_device_is_awaited_is_retried(models):
         ("cpu", {}, 32, 32 * 512),
     ],
 )
-def test_a_gpus_default_batch_is_256_within_what_fits(
-    llada, monkeypatch, device, given, batch_size, tokens
-):
+def test_a_gpus_default_batch_is_256_within_what_fits(device, given, batch_size, tokens):
     model = SimpleNamespace(
-        device=torch.device(device),
-        family=llada._core.model.family,
-        module=llada._core.model.module,
-        dtype=torch.bfloat16,
-        context_length=512,
+        device=torch.device(device), context_length=512, slots_that_fit=lambda: 100_000
     )
-    monkeypatch.setattr(limits, "tokens_that_fit", lambda *_: 100_000)
     resolved = limits.resolve_limits(model, DFastLLMConfig.load(model="m", **given))
     assert (resolved.batch_size, resolved.cache_tokens) == (batch_size, tokens)
 

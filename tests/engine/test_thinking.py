@@ -3,12 +3,10 @@
 import json
 
 import pytest
-import torch
 
 from dfastllm import ValidationError
 from dfastllm.broker import wire
 from dfastllm.chunks import ChunkAssembler
-from dfastllm.engine.models.model import Model
 from dfastllm.progress import Commit, StepRecord
 from dfastllm_producer.openai.replies import response_body
 from dfastllm_producer.openai.requests import CHAT_URL
@@ -16,6 +14,7 @@ from tests.engine.test_forms import finish
 from tests.support.checkpoints import random_checkpoint
 from tests.support.cores import add, core_on
 from tests.support.tiny import chat, greedy
+from tests.support.tool_models import say
 
 ON = {"chat_template_kwargs": {"enable_thinking": True}}
 
@@ -37,18 +36,6 @@ def thinker(engines, tmp_path_factory):
         "{{ messages[0].content }}:{{ '<think>\\n' if enable_thinking }}"
     )
     return engines(str(folder))._core.model
-
-
-def say(monkeypatch, model, script):
-    """Make the model write a script, wherever a grammar lets it."""
-    tokens = [*model.tokenizer.encode(script), min(model.stop_ids)]
-
-    def logits(_, hidden):
-        one = torch.zeros(1, model.vocab_size)
-        one[0, tokens.pop(0) if tokens else min(model.stop_ids)] = 30
-        return one
-
-    monkeypatch.setattr(Model, "logits", logits)
 
 
 def streamed(core):

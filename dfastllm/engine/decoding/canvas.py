@@ -8,7 +8,7 @@ import numpy as np
 from dfastllm.engine.decoding import schedules
 from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.engine.models.family import Attention
-from dfastllm.errors import ValidationError
+from dfastllm.validation import prompt_too_long
 
 # What a position holds. Its token cannot tell: a prompt may hold the mask token itself.
 PINNED, OPEN, COMMITTED = range(3)
@@ -90,11 +90,10 @@ class Canvas:
         self.total_length = start + self.length + len(tail_ids)
         if self.length < 1:
             rounding = f", in whole blocks of {size}" if self._on_fixed_grid else ""
-            raise ValidationError(
-                f"the prompt has {start + len(tail_ids)} tokens, which leaves no room for an "
+            raise prompt_too_long(
+                f"it has {start + len(tail_ids)} tokens, which leaves no room for an "
                 f"answer in the model's context of {context_length}{rounding}: shorten it",
-                field="prompt",
-                value=start + len(tail_ids),
+                start + len(tail_ids),
             )
 
     def draw(self, blank: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -73,6 +73,10 @@ class Detokenizer:
             self.num_tokens += 1
             return False
         self._held_token_starts.append(self._released_length + len(self._held_text))
+        return self.extend(data)
+
+    def extend(self, data: bytes) -> bool:
+        """Like `add`, for bytes whose tokens have been added without them."""
         self._held_text += self._decoder.decode(data)
         cut = self._find_stop(self._held_text)
         self._release(self._start_of_possible_stop(self._held_text) if cut is None else cut)

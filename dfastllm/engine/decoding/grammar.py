@@ -1,4 +1,4 @@
-"""Structured output: compile a schema, a pattern, a form or a list of labels."""
+"""Structured output: compile a schema, a pattern, tool calls, a form or a list of labels."""
 
 import json
 import threading
@@ -13,6 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from dfastllm.engine.decoding.form_layout import FormLayout, lay_out
 from dfastllm.engine.decoding.matchers import Matcher, one_line
 from dfastllm.engine.decoding.spelling import Speller
+from dfastllm.engine.decoding.tool_calls import CallFormat
 from dfastllm.engine.models.model import Model
 from dfastllm.errors import GenerationError, ValidationError
 from dfastllm.forms import BlankSpec, Form, parse_form
@@ -25,6 +26,9 @@ _MOST_BRANCHES = 1024
 # The parser keeps about four items for each optional property, and a step's time grows with them.
 _MOST_OPTIONAL_PROPERTIES = 1000
 _PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 100_000, "step_max_items": 5_000_000}
+# One optional space after a separator, which models are used to, and no other whitespace.
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 
 
 class GrammarCompiler:
@@ -40,7 +44,10 @@ class GrammarCompiler:
         """Return a request's form or labels in tokens, if it has any."""
         if (field := params.grammar_field) not in _FORM_FIELDS:
             return None
-        source, wants_space = _source(params, field), self.speller.wants_space(prompt_ids)
+        source, wants_space = (
+            _source(field, getattr(params, field)),
+            self.speller.wants_space(prompt_ids),
+        )
         layout = self._lay_out_cached(field, source, wants_space, params.probabilities)
         if isinstance(layout, str):
             raise ValidationError(f"{field} cannot be enforced: {layout}", field=field)
@@ -49,12 +56,15 @@ class GrammarCompiler:
             raise ValidationError(f"{message}: leave out probabilities", field="probabilities")
         return layout
 
-    def compile(self, params: SamplingParams) -> Matcher | None:
-        """Return a request's schema or pattern at its start, if it has one."""
+    def compile(self, params: SamplingParams, calls: CallFormat | None = None) -> Matcher | None:
+        """Return a request's schema, pattern or calls at their start, if it must have any."""
         field = params.grammar_field
         if field is None or field in _FORM_FIELDS:
             return None
-        source = _source(params, field)
+        value = getattr(params, field)
+        if calls:
+            field, value = "tools", _calls_or_answer(calls, params)
+        source = _source(field, value)
         # Failures are cached too, since every row of a job may carry the same bad schema. But a
         # compilation that was only late still counts once it ends.
         result, deadline = self._start_cached(field, source)
@@ -95,8 +105,36 @@ class GrammarCompiler:
         return LLTokenizer(TokenizerWrapper(_Vocabulary(self.speller)))
 
 
-def _source(params: SamplingParams, field: str) -> str:
-    source = json.dumps(getattr(params, field), ensure_ascii=False)
+def _calls_or_answer(calls: CallFormat, params: SamplingParams) -> dict[str, Any]:
+    """Return a grammar in llguidance's Lark, with the schemas that it names."""
+    syntax, schemas, options = calls.syntax, {}, []
+    for number, tool in enumerate(params.callable_tools):
+        name, parameters = tool["function"]["name"], tool["function"].get("parameters")
+        schemas[f"arguments_{number}"] = _arguments_schema(parameters)
+        head, tail = json.dumps(syntax.head % name), json.dumps(syntax.tail) * bool(syntax.tail)
+        options.append(f"{head} @arguments_{number} {tail}")
+    token_of = {text.decode(): f"<[{token_id}]>" for token_id, text in calls.special.items()}
+    first, last = (token_of.get(tag) or json.dumps(tag) for tag in (syntax.open, syntax.close))
+    start = "call" + f" ({json.dumps(syntax.gap) * bool(syntax.gap)} call)*" * calls.is_parallel
+    if params.grammar_field == "json_schema":
+        start, schemas["answer"] = f"{start} | @answer", params.json_schema or {}
+    rules = f"start: {start}\ncall: {first} ({' | '.join(options)}) {last}"
+    return {"rules": rules, "schemas": schemas}
+
+
+def _arguments_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
+    """A function takes only the arguments that it declares, unless its schema allows others."""
+    schema = {**(parameters or _NO_ARGUMENTS), "type": "object"}
+    if "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
+        required, declared = schema.get("required"), schema["properties"]
+        is_plain = isinstance(required, list) and isinstance(declared, dict)
+        if not is_plain or all(str(name) in declared for name in required or ()):
+            schema.setdefault("additionalProperties", False)
+    return schema
+
+
+def _source(field: str, value: Any) -> str:
+    source = json.dumps(value, ensure_ascii=False)
     if (size := len(source.encode())) > MAX_GRAMMAR_BYTES:
         message = f"{field} has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"
         raise ValidationError(message, field=field)
@@ -152,9 +190,9 @@ def _refuse_wide_objects(schema: Any) -> None:
 def _grammar(field: str, value: Any) -> str:
     if field == "regex":
         return LLMatcher.grammar_from_regex(value)
-    value.pop("x-guidance", None)  # it could switch enforcement off
-    # One optional space after a separator, which models are used to, and no other whitespace.
-    return LLMatcher.grammar_from_json_schema(
-        value,
-        overrides={"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"},
-    )
+    # A schema's own options are replaced: they could switch enforcement off.
+    style = {"x-guidance": _JSON_STYLE}
+    if field == "json_schema":
+        return json.dumps({"grammars": [{"json_schema": value | style}]})
+    parts = [{"name": name, "json_schema": each | style} for name, each in value["schemas"].items()]
+    return json.dumps({"grammars": [{"lark_grammar": value["rules"]}, *parts]})

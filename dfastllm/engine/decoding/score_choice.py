@@ -32,6 +32,7 @@ class ScoreChoice(QueryChoice):
         self._tokens, self._samples = spec.score
         self._logprobs = [0.0] * len(self._tokens)
         self._likelier: dict[int, Reading] = {}  # where greedy decoding first goes another way
+        self._tops: dict[int, tuple[tuple[int, float], ...]] = {}  # of an echo
         self._queries = self._ask()
         self._start(next(self._queries))
 
@@ -45,9 +46,12 @@ class ScoreChoice(QueryChoice):
 
     def output(self) -> CompletionOutput:
         """See `Choice`."""
-        tops = {offset: ((r.token_id, r.logprob),) for offset, r in self._likelier.items()}
+        likelier = {offset: ((r.token_id, r.logprob),) for offset, r in self._likelier.items()}
+        tops = self._tops if self.spec.echoes else likelier
         pairs = enumerate(zip(self._tokens, self._logprobs, strict=True))
         commits = [Commit(offset, *pair, tops.get(offset, ())) for offset, pair in pairs]
+        if self.spec.echoes:
+            commits = [Commit(-1, self.spec.canvas.prompt_ids[0], 0.0), *commits]
         commits = commits if self.finish_reason == "stop" else []
         spell = self.spec.model.tokenizer.spell
         text = b"".join(spell(commit.token_id) for commit in commits).decode(errors="replace")
@@ -56,8 +60,12 @@ class ScoreChoice(QueryChoice):
     def _ask(self) -> _Asking:
         if self.spec.model.mask_id is None or self.spec.model.family.shifts_first:
             offsets = range(len(self._tokens))
+            if not offsets:  # the echo of one token; but a request needs one pass
+                yield Query([0], [Read(0)])
+                return
             readings = yield Query(list(self._tokens), self._reads(offsets))
             self._count(offsets, readings, 1)
+            self._tops = {offset: reading.top for offset, reading in enumerate(readings)}
             wrong = [
                 offset for offset in offsets if readings[offset].token_id != self._tokens[offset]
             ]

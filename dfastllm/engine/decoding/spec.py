@@ -9,6 +9,7 @@ from dfastllm.engine.decoding.detokenizer import Stops
 from dfastllm.engine.decoding.form_layout import FormLayout
 from dfastllm.engine.decoding.matchers import Matcher
 from dfastllm.engine.decoding.thought import Thought
+from dfastllm.engine.decoding.tool_calls import CallFormat
 from dfastllm.engine.models.family import Attention
 from dfastllm.engine.models.model import Model
 from dfastllm.params import SamplingParams
@@ -30,6 +31,8 @@ class RequestSpec:
         thought: None if it cannot have one.
         form: For a form, and for `one_of`.
         score: The tokens to score, and the samples to take.
+        echoes: Those tokens are the rest of a prompt, whose first token is all that precedes them.
+        calls: How its tool calls are written, if it may make any.
         spells_special: A stop string, a message or a cell spells a special token, which release
             0.1 would read otherwise.
     """
@@ -45,6 +48,8 @@ class RequestSpec:
     thought: Thought | None = None
     form: FormLayout | None = None
     score: tuple[Sequence[int], int] | None = None
+    echoes: bool = False
+    calls: CallFormat | None = None
     spells_special: bool = False
 
     @property

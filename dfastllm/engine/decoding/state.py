@@ -46,6 +46,7 @@ _SETTINGS = [
     ("has_own_stops", bool),
     ("has_grammar", bool),
     ("is_query", bool),  # its choice is a `QueryChoice`
+    ("has_biases", bool),
     ("presence_penalty", float),
     ("frequency_penalty", float),
     ("repetition_penalty", float),
@@ -177,6 +178,7 @@ def _settings(spec: RequestSpec) -> dict[str, Any]:
         "ignores_stops": not spec.stop_ids,
         "has_own_stops": bool(spec.stop_ids) and spec.stop_ids != spec.model.stop_ids,
         "has_grammar": spec.grammar is not None,
+        "has_biases": params.logit_bias is not None,
         "presence_penalty": params.presence_penalty,
         "frequency_penalty": params.frequency_penalty,
         "repetition_penalty": params.repetition_penalty,

@@ -11,6 +11,7 @@ from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.decoding.state import AT_LENGTH, AT_STOP_TOKEN, initial_state
 from dfastllm.engine.decoding.table import SequenceTable
 from dfastllm.engine.decoding.thought import ThoughtReader
+from dfastllm.engine.decoding.tool_calls import CallReader
 from dfastllm.engine.decoding.uniform import denoiser_for
 from dfastllm.outputs import CompletionOutput, FinishReason
 from dfastllm.progress import Commit, StepRecord
@@ -28,6 +29,7 @@ class TextChoice(Choice):
         self._thought = None
         if spec.thought and not _shows_thought_as_text(spec, log):
             self._thought = ThoughtReader(spec.thought, trims_answer=spec.grammar is None)
+        self._calls = CallReader(spec.calls, self.key) if spec.calls else None
         opening: list[int] = []
         if spec.grammar:
             self.grammar = spec.grammar.fork()
@@ -55,6 +57,8 @@ class TextChoice(Choice):
 
     def finish(self, reason: FinishReason) -> None:
         """End the choice, giving out the text that was held back."""
+        if self._calls:
+            self._text.extend(self._calls.flush())
         self._text.flush()
         super().finish(reason)
 
@@ -73,6 +77,8 @@ class TextChoice(Choice):
             shown = [None if t is None else b"" if t in stop_ids else table[t] for t in tokens]
             if self._thought:
                 self._thought.preview(tokens, shown)
+            if self._calls:
+                self._calls.preview(tokens, shown)
             if marks := self.spec.stops.marks:
                 pairs = zip(tokens, shown, strict=True)
                 shown = [marks[t].encode() if t in marks else data for t, data in pairs]
@@ -81,14 +87,19 @@ class TextChoice(Choice):
         token_ids = list(record.token_ids)
         reasoning = self._thought.take_new_text() if self._thought else ""
         counts = total - num_open, total
-        return Delta(self.index, record.new_text, token_ids, preview, *counts, finished, reasoning)
+        delta = Delta(self.index, record.new_text, token_ids, preview, *counts, finished, reasoning)
+        delta.new_tool_calls = self._calls.take_new() if self._calls else []
+        return delta
 
     def output(self) -> CompletionOutput:
         """See `Choice`."""
         offsets = range(self._text.num_tokens)
         steps = [] if self.spec.params.logprobs is None else [self._step_of[o] for o in offsets]
         output = self._output_of(self._text.text, [self._commits[o] for o in offsets], steps)
-        output.reasoning = self._thought.text if self._thought else None
+        if self._thought and (reasoning := self._thought.text):
+            output.reasoning, output.num_reasoning_tokens = reasoning, self._thought.num_tokens
+        if self._calls and self._calls.calls:
+            output.tool_calls = self._calls.calls
         return output
 
     def _replay(self, log: Sequence[StepRecord]) -> None:
@@ -104,22 +115,32 @@ class TextChoice(Choice):
             self.apply(record.commits, 0, 0)
         num_final = int(state["final_end"] - state["answer_start"])
         self.apply(log[-1].commits, num_final, int(state["ending"]))
+        # Their chunks were saved with the log.
         if self._thought:
-            self._thought.take_new_text()  # its chunks were saved with the log
+            self._thought.take_new_text()
+        if self._calls:
+            self._calls.take_new()
 
     def _detokenize(self, num_final: int, ending: int) -> None:
         table, text = self.spec.model.tokenizer.token_bytes, self._text
-        marks = self.spec.stops.marks
+        marks, calls = self.spec.stops.marks, self._calls
         for offset in range(self._num_final, num_final):
             data = table[token_id := self._commits[offset].token_id]
-            is_marked = token_id in marks and not (self._thought and self._thought.is_inside)
+            is_thought = self._thought and self._thought.is_inside
             if self._thought:
                 data = self._thought.split(token_id, data)
-            if is_marked:
+            if token_id in marks and not is_thought and not (calls and calls.is_inside):
                 data = marks[token_id].encode()
             # A stop token is left out of the text, unless it completes a stop string.
             is_stop = ending == AT_STOP_TOKEN and offset == num_final - 1
-            if (is_stop and not text.would_stop(data)) or text.add(data):
+            if calls and not (is_thought or is_stop):
+                data = calls.split(token_id, data)
+            is_over = is_stop and (
+                (calls and text.extend(calls.flush())) or not text.would_stop(data)
+            )
+            if is_over or text.add(data) or (calls and calls.is_full):
+                if calls:
+                    calls.flush()  # what it holds lies past the end
                 self.finish("stop")
                 return
         self._num_final = num_final

@@ -10,7 +10,7 @@ from dfastllm.engine.decoding.matchers import Matcher
 from dfastllm.engine.models.model import Model
 
 _BEFORE, _INSIDE, _JUST_AFTER, _AFTER = range(4)
-_LAST_TOKENS = 4
+_LAST_TOKENS = 12
 
 
 class Thought(NamedTuple):
@@ -37,22 +37,29 @@ class Thought(NamedTuple):
             return None
         (open_id, close_id), tokenizer = model.thought_ids, model.tokenizer
         is_special, spell = open_id in tokenizer.special_ids, tokenizer.spell
-        ending = [t for t in prompt_ids[-_LAST_TOKENS:] if t >= tokenizer.size or spell(t).strip()]
-        thought = cls(
-            open_id, close_id, model.family.thought.header, ending[-1:] == [open_id], is_special
-        )
+        header, ending = model.family.thought.header, list(prompt_ids[-_LAST_TOKENS:])
+        is_open = False
+        if open_id in ending:
+            since = ending[len(ending) - ending[::-1].index(open_id) :]
+            text = b"".join(spell(t) if t < tokenizer.size else b"?" for t in since)
+            is_open = text.strip() in (b"", header.strip().encode())
+        thought = cls(open_id, close_id, header, is_open, is_special)
         return thought if is_chat or is_special else None
 
 
 class ThoughtReader:
-    """Takes an answer's tokens in order, and keeps those of its thought."""
+    """Takes an answer's tokens in order, and keeps those of its thought.
+
+    Attributes:
+        num_tokens: The thought's so far, with its tags.
+    """
 
     def __init__(self, thought: Thought, *, trims_answer: bool) -> None:
         self._thought, self._after = thought, _JUST_AFTER if trims_answer else _AFTER
         self._phase = _INSIDE if thought.is_open else _BEFORE
         self._decoder, self._start = Detokenizer(()), ""
         self._pieces: list[str] = []
-        self._num_taken = 0
+        self._num_taken = self.num_tokens = 0
 
     @property
     def text(self) -> str | None:
@@ -73,6 +80,7 @@ class ThoughtReader:
         """Take the next token, and return those of its bytes that are the answer's."""
         was_inside = self._phase == _INSIDE
         self._phase, answer = self._next(self._phase, token_id, data)
+        self.num_tokens += was_inside or self._phase == _INSIDE
         if was_inside and self._phase == _INSIDE:
             self._decoder.add(data)
             self._add(self._decoder.take_new_text())

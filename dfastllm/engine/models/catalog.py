@@ -232,7 +232,7 @@ DIFFUSION_GEMMA = Family(
         (r"^model\.decoder\.", "model."),
     ),
     unused_weights=r"\.(vision_tower|embed_vision)\.",
-    stop_tokens=("<turn|>",),
+    stop_tokens=("<turn|>", "<|tool_response>"),
     thought=ThoughtFormat("<|channel>", "<channel|>", "thought\n", "<|turn>model\n", "<|think|>"),
     defaults=FamilyDefaults(block_length=256, threshold=0.9),  # the threshold is for grammars
 )

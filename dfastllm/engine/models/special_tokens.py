@@ -28,7 +28,7 @@ class SpecialTokens:
         longest_first = sorted(self.id_of, key=len, reverse=True)
         self._spelling = re.compile("|".join(map(re.escape, longest_first)) or _NEVER)
         self._secret = secrets.token_hex(16)
-        self._hidden = re.compile(rf"{self._secret}h(\d+);")
+        self._hidden = re.compile(rf"{self._secret}h(\d+);", re.IGNORECASE)  # as after `| upper`
         # Such a token has other spellings too, as in upper case.
         self._is_loose = bool(backend.normalizer) and any(
             token.normalized for token in self._tokens.values()

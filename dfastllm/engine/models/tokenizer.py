@@ -16,6 +16,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.special_tokens import SpecialTokens
+from dfastllm.engine.models.tool_chats import map_texts, template_input, texts_in
+from dfastllm.engine.models.tool_syntax import PROBE_CHAT, PROBE_TOOLS, ToolSyntax, syntax_in
 from dfastllm.errors import ModelLoadError, ValidationError, describe
 from dfastllm.params import SamplingParams
 from dfastllm.prompts import CleanPrompt, Span
@@ -52,6 +54,14 @@ class Tokenizer:
         """Whether it can take chat messages."""
         return bool(self._template)
 
+    @cached_property
+    def tool_syntax(self) -> ToolSyntax | None:
+        """How the chat template writes a tool call; None if it does not, in any way known here."""
+        try:
+            return syntax_in(self._render(PROBE_CHAT, _DEFAULTS, PROBE_TOOLS))
+        except ValidationError:
+            return None
+
     def find(self, text: str | None) -> int | None:
         """Return the id of the token with this text, if there is one."""
         return self._backend.token_to_id(text) if text else None
@@ -77,8 +87,9 @@ class Tokenizer:
             return False
         if isinstance(prompt, str):
             return bool(cells) and self.specials.is_spelt_in(prompt, cells)
-        texts = (text for each in prompt if isinstance(each, dict) for text in each.values())
-        return any(map(self.specials.is_spelt_in, texts))
+        if not prompt or not isinstance(prompt[0], dict):
+            return False
+        return self._is_spelt_in(template_input(prompt, params, lambda: self.tool_syntax))
 
     def encode_prompt(
         self, prompt: CleanPrompt, params: SamplingParams = _DEFAULTS, cells: Sequence[Span] = ()
@@ -151,13 +162,18 @@ class Tokenizer:
         return list(encoding.ids)
 
     def _encode_chat(self, messages: list[Any], params: SamplingParams) -> list[int]:
-        if not self.quotes_special(messages, params):
-            return self.encode(self._render(messages, params))
-        hide = self.specials.hide
-        hidden = [{key: hide(text) for key, text in each.items()} for each in messages]
-        return self.specials.encode(self._render(hidden, params))
+        chat = template_input(messages, params, lambda: self.tool_syntax)
+        if params.allow_special_tokens or not self._is_spelt_in(chat):
+            return self.encode(self._render(chat.messages, params, chat.tools))
+        hidden, tools = (map_texts(self.specials.hide, part) for part in chat)
+        return self.specials.encode(self._render(hidden, params, tools))
 
-    def _render(self, messages: Sequence[Any], params: SamplingParams) -> str:
+    def _is_spelt_in(self, value: Any) -> bool:
+        return any(map(self.specials.is_spelt_in, texts_in(value)))
+
+    def _render(
+        self, messages: Sequence[Any], params: SamplingParams, tools: Sequence[Any] | None = None
+    ) -> str:
         options, goes_on = params.chat_template_kwargs or {}, params.continue_final_message
         if not self._template:
             raise ValidationError(
@@ -173,6 +189,7 @@ class Tokenizer:
             return str(
                 self._pretrained.apply_chat_template(
                     list(messages),
+                    tools=tools,
                     chat_template=None if self._pretrained.chat_template else self._template,
                     add_generation_prompt=not goes_on and params.add_generation_prompt is not False,
                     continue_final_message=goes_on,

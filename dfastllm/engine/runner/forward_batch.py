@@ -18,6 +18,7 @@ SAMPLING_SETTINGS = np.dtype(
     [
         ("temperature", np.float32),  # 0 is greedy
         ("top_p", np.float32),  # infinite if it is off
+        ("min_p", np.float32),
         ("top_k", np.int64),  # 0 if it is off
         ("num_top", np.int8),  # how many alternatives are returned
         ("score", np.int8),  # what ranks the positions
@@ -33,6 +34,7 @@ def sampling_settings(params: SamplingParams, decoding: DecodingConfig) -> tuple
     return (
         params.temperature if params.temperature >= _GREEDY_BELOW else 0,
         params.top_p if params.top_p < 1 else math.inf,
+        params.min_p,
         max(0, params.top_k),
         params.logprobs or 0,
         _SCORES.get(decoding.order, BY_CONFIDENCE),
@@ -86,6 +88,7 @@ class SamplingBatch:
         penalties: None if no row has any.
         candidates: Likewise.
         renoising: Likewise.
+        biases: Likewise. Each `logit_bias` is a cost with the other sign.
     """
 
     settings: np.ndarray
@@ -96,6 +99,7 @@ class SamplingBatch:
     penalties: Penalties | None
     candidates: Candidates | None = None
     renoising: Renoising | None = None
+    biases: Penalties | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """From the sequence table to a `ForwardBatch`."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,7 +158,20 @@ def _sampling_batch(model: Model, table: SequenceTable, targets: Positions) -> S
         penalties=_penalties(model, table, targets, state),
         candidates=Candidates(np.array(rows), np.array(candidates)) if rows else None,
         renoising=_renoising(model, table, targets),
+        biases=_biases(table, targets, state),
     )
+
+
+def _biases(table: SequenceTable, targets: Positions, state: np.ndarray) -> Penalties | None:
+    if not (is_biased := state["has_biases"]).any():
+        return None
+    each = [table.choices[row].spec.params.logit_bias or {} for row in targets.rows[is_biased]]
+    counts, owner = np.zeros(len(state), np.int64), targets.lists.owner
+    counts[is_biased] = list(map(len, each))
+    token_ids = np.fromiter(chain.from_iterable(each), np.int64)
+    costs = -np.fromiter(chain.from_iterable(biases.values() for biases in each), np.float64)
+    starts = counts.cumsum() - counts
+    return Penalties(starts[owner], counts[owner], token_ids, np.ones_like(costs), costs)
 
 
 def _penalties(

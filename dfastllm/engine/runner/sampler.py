@@ -6,7 +6,6 @@ import numpy as np
 import torch
 
 from dfastllm.engine.kernels.top_tokens import KeepTop
-from dfastllm.engine.models.diffusion_gemma import expected_embedding
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.ragged import ranges
 from dfastllm.engine.runner.draws import draw
@@ -69,8 +68,9 @@ class Sampler:
         top_logprobs, top_ids = logprobs.topk(num_top, dim=1) if num_top else [logits[:, :0]] * 2
 
         belief = logprobs  # the distribution that confidence is read from
-        if batch.penalties and batch.penalties.counts[tile].any():
-            _penalise(logits, batch.penalties, tile)
+        if changes := [p for p in (batch.biases, batch.penalties) if p and p.counts[tile].any()]:
+            for penalties in changes:
+                _penalise(logits, penalties, tile)
             belief = logits.log_softmax(dim=1)
         candidates = None
         if batch.candidates:
@@ -114,7 +114,7 @@ class Sampler:
         """Store each row's signal for its next step, and return its best token and its entropy."""
         assert self._signals is not None
         probs, places = logits.softmax(dim=1), upload(slots.astype(np.int64), logits.device)
-        self._signals[places] = expected_embedding(self._model.module, probs)
+        self._signals[places] = self._model.expected_embedding(probs)
         return logits.argmax(dim=1, keepdim=True), torch.special.entr(probs).sum(
             dim=1, keepdim=True
         )
@@ -154,13 +154,17 @@ def _column(values: np.ndarray, device: torch.device) -> torch.Tensor:
 
 def _is_filtered(settings: np.ndarray) -> np.ndarray:
     flags: np.ndarray = (settings["top_k"] > 0) | np.isfinite(settings["top_p"])
+    flags |= settings["min_p"] > 0
     return flags
 
 
 def shape_logits(logits: torch.Tensor, settings: np.ndarray, keep_top: KeepTop) -> torch.Tensor:
-    """Apply temperature, top-k and top-p, and return log-probabilities."""
+    """Apply temperature, min-p, top-k and top-p, as vLLM does, and return log-probabilities."""
     device, vocab, temperature = logits.device, logits.shape[1], settings["temperature"]
     logits = logits / _column(np.where(temperature > 0, temperature, 1), device)
+    if settings["min_p"].any():
+        floors = logits.amax(dim=1, keepdim=True) + _column(settings["min_p"], device).log()
+        logits.masked_fill_(logits < floors, -math.inf)
     top_k, top_p = settings["top_k"].astype(np.float32), settings["top_p"]
     has_top_k = (top_k > 0) & (top_k < vocab)
     for is_filtered, limits, by_mass in (
