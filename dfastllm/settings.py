@@ -209,12 +209,18 @@ class GatewaySettings(Settings):
     """The largest answer that a call may ask for, going by its max_tokens, n and logprobs."""
     max_upload_bytes: int = Field(200 * 2**20, ge=1)
     """The largest file."""
+    max_storage_bytes: int = Field(10 * 2**30, ge=0)
+    """The most of Redis's memory that a key's files and open batches may take."""
+    key_storage_bytes: Annotated[list[str], NoDecode] = Field([], repr=False)
+    """One key's own storage quota, as KEY=N; repeatable."""
     drain_seconds: float = Field(10, ge=0)
     """On SIGTERM, how long open requests get before they are aborted."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
 
-    @field_validator("gateway_queues", "api_key", "key_priority", mode="before")
+    @field_validator(
+        "gateway_queues", "api_key", "key_priority", "key_storage_bytes", mode="before"
+    )
     @classmethod
     def _split_at_commas(cls, value: Any, info: pydantic.ValidationInfo) -> list[str]:
         # Only a lone text is split: a part of a listed key must never be a key.
@@ -225,11 +231,12 @@ class GatewaySettings(Settings):
         name = str(info.field_name)
         raise ValidationError(f"each {name} must be text, and not empty", field=name)
 
-    @field_validator("key_priority")
+    @field_validator("key_priority", "key_storage_bytes")
     @classmethod
     def _check_own_limits(cls, entries: list[str], info: pydantic.ValidationInfo) -> list[str]:
         name = str(info.field_name)
-        digits, values = ("[0-9]", "from 0 to 9")
+        is_priority = name == "key_priority"
+        digits, values = ("[0-9]", "from 0 to 9") if is_priority else ("[0-9]{1,18}", "in bytes")
         keys = [entry.rpartition("=")[0] for entry in entries]
         for place, (entry, key) in enumerate(zip(entries, keys, strict=True), start=1):
             if not re.fullmatch(f".+={digits}", entry):

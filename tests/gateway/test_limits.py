@@ -1,18 +1,40 @@
 """What keeps one caller, with or without a key, from using up a gateway or its Redis."""
 
+import asyncio
 import json
+import random
 import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPResponse
 
+import openai
 import psutil
 import pytest
 
-from tests.gateway.support import CHAT, KEY, OTHER_KEY, GatewayProcess, upload
+from dfastllm import ValidationError
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.gateway.records import RecordStore, claim_batch
+from dfastllm.settings import GatewaySettings, QueueSettings
+from dfastllm_producer.files.records import MAX_ROW_CHARACTERS
+from tests.gateway.support import (
+    CHAT,
+    KEY,
+    OTHER_KEY,
+    GatewayProcess,
+    batch_when,
+    ended,
+    line,
+    lines_of,
+    question,
+    refused,
+    start_batch,
+    upload,
+)
 from tests.support.queues import Queue
 from tests.support.scraping import scrape
+from tests.support.server import Server
 from tests.support.waiting import until
 
 PROBE = b"GET /healthz HTTP/1.1\r\n"
@@ -20,6 +42,7 @@ POST = f"POST {CHAT} HTTP/1.1\r\n".encode()
 AUTHORIZED = f"Authorization: Bearer {KEY}\r\n".encode()
 CHUNKED = POST + AUTHORIZED + b"Transfer-Encoding: chunked\r\n\r\n"
 MOST_WAITING = 20
+QUOTA = 2_000_000
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +65,8 @@ def hasty(unserved):
 def limited(unserved):
     """A gateway on which no deadline passes during a test."""
     flags = ["--api-key", KEY, "--api-key", OTHER_KEY, "--header-timeout", 600]
+    flags += ["--most-urgent-priority", 8, "--key-priority", f"{KEY}=0"]
+    flags += ["--key-storage-bytes", f"{OTHER_KEY}={QUOTA}"]
     constants = {"gateway.protocol._MOST_WAITING": MOST_WAITING}
     with GatewayProcess(*unserved.flags, *flags, constants=constants) as gateway:
         yield gateway
@@ -182,3 +207,177 @@ def test_the_longest_waiting_connection_makes_room_but_never_a_call(limited):
         call.sendall(b"0\r\n\r\n")
         assert answer(newest)[0] == 200
         assert "not JSON" in answer(call)[1]["error"]["message"]
+
+
+def noise(size):
+    return random.Random(size).randbytes(size)
+
+
+def create(client, file, **fields):
+    return client.batches.create(
+        input_file_id=file.id, endpoint=CHAT, **{"completion_window": "24h", **fields}
+    )
+
+
+def in_progress(client, batch):
+    return batch_when(client, batch, lambda now: now.status == "in_progress")
+
+
+def cancelled(client, batch):
+    return ended(client, client.batches.cancel(batch.id))
+
+
+def lengths(queue):
+    found = {p: queue.redis.xlen(f"{queue.prefix}requests:{p}") for p in range(10)}
+    return {priority: length for priority, length in found.items() if length}
+
+
+def test_a_batch_gets_no_more_urgent_a_priority_than_its_keys(limited, unserved):
+    lines = [line("default"), *(line(str(p), question(priority=p)) for p in (0, "7", 9))]
+    client = limited.client_with(OTHER_KEY)
+    batch = in_progress(client, start_batch(client, lines))
+    assert lengths(unserved) == {8: 1, 9: 1}
+    errors = lines_of(client, cancelled(client, batch).error_file_id)
+    refusals = {each["custom_id"]: each["response"] for each in errors if each["response"]}
+    assert refusals.keys() == {"0", "7"}
+    assert "at least 8" in refusals["0"]["body"]["error"]["message"]
+
+    batch = in_progress(limited.client, start_batch(limited.client, lines))
+    assert lengths(unserved) == {0: 1, 7: 2, 9: 1}
+    cancelled(limited.client, batch)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"key_priority": f"{KEY}=10"}, "from 0 to 9"),
+        ({"key_priority": KEY}, "KEY=N"),
+        ({"key_storage_bytes": f"{KEY}=1GB"}, "in bytes"),
+        ({"key_storage_bytes": f"{KEY}x=1"}, "no api_key"),
+        ({"key_priority": f"{KEY}=1,{KEY}=2"}, "entry 2"),
+    ],
+)
+def test_a_keys_own_limit_that_would_not_apply_is_refused_without_the_key(settings, words):
+    message = refused(ValidationError, GatewaySettings, api_key=KEY, **settings).message
+    assert words in message and KEY not in message
+
+
+def test_a_quota_counts_files_and_open_batches_and_is_freed_with_them(limited, unserved):
+    client = limited.client_with(OTHER_KEY)
+    first = upload(client, noise(QUOTA * 6 // 10))
+    error = refused(openai.BadRequestError, upload, client, noise(QUOTA * 6 // 10))
+    assert (error.param, "quota of 2,000,000 bytes" in error.message) == ("file", True)
+    upload(limited.client, noise(QUOTA + 1))
+    client.files.delete(upload(client, noise(QUOTA * 3 // 10)).id)
+    client.files.delete(first.id)
+
+    source = upload(client, [line("a", question("a" * (QUOTA * 6 // 10)))])
+    once = {"extra_headers": {"Idempotency-Key": "once"}}
+    batch = in_progress(client, create(client, source, **once))
+    assert refused(openai.BadRequestError, create, client, source).param == "input_file_id"
+    assert create(client, source, **once).id == batch.id
+    cancelled(client, batch)
+    client.files.delete(upload(client, noise(QUOTA * 9 // 10)).id)
+
+
+async def test_a_quota_forgets_files_that_expire_and_keeps_those_that_a_batch_holds(queue):
+    connection = Connection(QueueSettings(redis_url=queue.url, queue=queue.name))
+    records = RecordStore(connection, "owner")
+
+    async def store(file_id, size):
+        await records.charge("file", file_id, size, quota=200_000)
+        await records.write_chunk(file_id, 0, b"data", 60, needs_room=True)
+        await records.add_file(file_id, b"file", 60, 1, None)
+
+    for number in range(190):  # several pages of the ledger
+        await store(str(number), 1)
+    with pytest.raises(ValidationError, match="194,750 are in use"):
+        await store("large", 190_000)
+    queue.redis.delete(*(f"{queue.prefix}file:owner:{number}" for number in range(190)))
+    due = f"{queue.prefix}storage:owner:due"
+    queue.redis.zadd(due, dict.fromkeys(queue.redis.zrange(due, 0, -1), 1))  # an hour later
+    await store("large", 190_000)
+
+    await records.add_batch("b", b"batch", 60, "large", None)
+    await records.delete_file("large")
+    with pytest.raises(ValidationError):
+        await store("next", 190_000)
+    lease = await claim_batch(connection, 60)
+    await lease.save(b"batch", needs_input=False, is_closed=False)
+    await asyncio.sleep(0.002)  # Redis's clock counts milliseconds
+    await store("next", 190_000)
+    await connection.close()
+
+
+def test_costly_files_hold_up_no_other_keys_batch(unserved):
+    with GatewayProcess(*unserved.flags, "--api-key", KEY, "--api-key", OTHER_KEY) as gateway:
+        hog, other = gateway.client, gateway.client_with(OTHER_KEY)
+        blank = ended(hog, start_batch(hog, b"\n" * 5_000_000 + b"no"))
+        assert blank.errors.data[0].line == 5_000_001
+
+        costly, small = upload(hog, b"\0\n" * 2**24), upload(other, [line("a")])
+        batches = [create(hog, costly) for _ in range(6)]
+        assert cancelled(other, in_progress(other, create(other, small))).status == "cancelled"
+        assert {hog.batches.retrieve(each.id).status for each in batches} == {"validating"}
+    unserved.redis.delete(f"{unserved.prefix}open-batches")
+
+
+async def test_a_claim_finds_another_keys_batch_behind_any_number_of_a_busy_keys(queue):
+    connection = Connection(QueueSettings(redis_url=queue.url, queue=queue.name))
+    keys = connection.keys
+    queue.redis.zadd(keys.open_batches, {keys.record("batch", "hog", n): 1 for n in range(1200)})
+    queue.redis.hset(keys.record("batch", "other", "b"), "info", "batch")
+    queue.redis.zadd(keys.open_batches, {keys.record("batch", "other", "b"): 2})
+    assert (await claim_batch(connection, 60, ["hog"])).owner == "other"
+    assert 0 < await claim_batch(connection, 60, ["hog"]) <= 60
+    await connection.close()
+
+
+def test_lines_keep_their_numbers_around_long_ones(limited):
+    long_line = json.dumps(line("a", question("a" * 40_000)))
+    text = "\n".join([long_line, "no", "x" * (MAX_ROW_CHARACTERS + 50_000), "", "no"])
+    faults = ended(limited.client, start_batch(limited.client, text.encode())).errors.data
+    assert [(f.line, "more than" in f.message) for f in faults] == [
+        (2, False),
+        (3, True),
+        (5, False),
+    ]
+
+
+def test_a_batch_waits_for_room_in_redis_within_its_window():
+    names = [str(number) for number in range(1200)]
+    with (
+        Server("--save", "", "--maxmemory", "6mb") as server,
+        Queue(server) as queue,
+        GatewayProcess(*queue.flags) as gateway,
+    ):
+        client = gateway.client
+        file = upload(client, [line(name, question("a" * 4000)) for name in names])
+
+        def error_lines(batch):
+            errors = lines_of(client, batch.error_file_id)
+            assert [each["custom_id"] for each in errors] == names
+            assert batch.request_counts.failed == batch.request_counts.total == len(names)
+            return batch.status, {each["error"]["code"] for each in errors}
+
+        expired = ended(client, create(client, file, completion_window="1s"))
+        assert error_lines(expired) == ("expired", {"batch_expired"})
+        until(lambda: not queue.leaks())
+
+        server.redis.set("ballast", b"x" * 1_000_000)
+        waiting = create(client, file)
+        until(lambda: lengths(queue))
+        # This one finds no room for a single row.
+        server.redis.config_set("maxmemory", int(server.redis.info()["used_memory"] / 0.72))
+        assert error_lines(cancelled(client, create(client, file))) == (
+            "cancelled",
+            {"batch_cancelled"},
+        )
+        assert client.batches.retrieve(waiting.id).status == "validating"
+        assert lengths(queue)[7] < len(names)
+
+        server.redis.config_set("maxmemory", "64mb")
+        in_progress(client, waiting)
+        assert lengths(queue) == {7: len(names)}
+        assert error_lines(cancelled(client, waiting)) == ("cancelled", {"batch_cancelled"})
+        until(lambda: not queue.leaks())

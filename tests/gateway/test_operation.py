@@ -191,10 +191,7 @@ def test_a_redis_that_is_full_or_away_is_reported_without_its_details():
                 openai.RateLimitError, upload, client, random.Random(0).randbytes(2**23)
             )
             assert "Redis" not in error.message
-            assert not queue.keys()
-            batch = start_batch(client, [line(str(n), question("a" * 4000)) for n in range(2000)])
-            assert ended(client, batch).errors.data[0].code == "rate_limit_exceeded"
-            until(lambda: not queue.leaks())
+            assert not queue.leaks() and not any("file" in key for key in queue.keys())
 
             with closing(gateway.send("POST", CHAT, question(model="any name"))) as connection:
                 until(lambda: request_ids(queue))

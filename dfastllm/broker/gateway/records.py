@@ -1,7 +1,7 @@
 """The gateway's files and batches. Their descriptions are opaque here, and a file is its chunks."""
 
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -9,11 +9,15 @@ from dfastllm.broker.connection import Argument, Connection, milliseconds
 from dfastllm.broker.gateway.callers import IdempotencyKey, reused_key
 from dfastllm.broker.jobs import MEMORY_SHARE
 from dfastllm.broker.requests import memory_full
-from dfastllm.errors import BrokerError, NotFoundError
+from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
 
 Kind: TypeAlias = Literal["file", "batch"]
 
 _LIST_PAGE = 100
+# Between the shares of jobs and of single requests, so that a batch can be opened, and wait.
+_OPEN_BATCH_SHARE = 0.75
+# Redis's own memory for a record and its index, roughly. Without it, tiny files would be free.
+_RECORD_BYTES = 1024
 
 
 class StoredRecord(NamedTuple):
@@ -50,6 +54,27 @@ class RecordStore:
             cursor, page = await self.connection.run("gateway/record_list", arguments)
             for reply in page:
                 yield _record(reply)
+
+    async def charge(self, kind: Kind, record_id: str, size: int, quota: int | None) -> None:
+        """Count a record that is about to have `size` bytes, in place of what it had before.
+
+        Raises:
+            ValidationError: If the owner's files and open batches would then pass `quota`.
+        """
+        size += _RECORD_BYTES
+        arguments: list[Argument] = [self._ledger, self._key(kind, record_id), size]
+        arguments.append("" if quota is None else quota)
+        status, details = b"again", [""]
+        while status == b"again":
+            status, *details = await self.connection.run(
+                "gateway/storage_charge", [*arguments, *details]
+            )
+        if status == b"full":
+            raise ValidationError(
+                f"this {kind} does not fit the API key's storage quota of {quota:,} bytes, of "
+                f"which {details[0]:,} are in use: delete files, or let open batches end",
+                field="file" if kind == "file" else "input_file_id",
+            )
 
     async def write_chunk(
         self, file_id: str, number: int, data: bytes, keep_seconds: float, *, needs_room: bool
@@ -92,7 +117,7 @@ class RecordStore:
         """Delete a file, published or not. A batch that has yet to read it still can."""
         index = self.connection.keys.index("file", self.owner)
         await self.connection.run(
-            "gateway/file_delete", [self._key("file", file_id), index, file_id]
+            "gateway/file_delete", [self._key("file", file_id), index, file_id, self._ledger]
         )
 
     async def add_batch(
@@ -102,9 +127,22 @@ class RecordStore:
         seconds: float,
         file_id: str,
         idempotency_key: IdempotencyKey | None,
+        input_bytes: int = 0,
+        quota: int | None = None,
     ) -> StoredRecord | None:
-        """Open a batch on a file; None if that is gone. For a retry, return the first batch."""
+        """Open a batch on a file; None if that is gone. For a retry, return the first batch.
+
+        Until it ends, it counts as its input's size before compression, about what its rows take.
+        """
         input_key = self._key("file", file_id)
+        try:
+            await self.charge("batch", batch_id, len(info) + input_bytes, quota)
+        except (ValidationError, QueueFullError):
+            # A retry needs no room, and the first try may have taken the last of it.
+            first = await self._add("batch", batch_id, info, 0, idempotency_key, only_retry=True)
+            if first is None:
+                raise
+            return first
         return await self._add(
             "batch", batch_id, info, seconds, idempotency_key, input_key=input_key
         )
@@ -114,6 +152,10 @@ class RecordStore:
         arguments = [self._key("batch", batch_id), self.connection.keys.open_batches]
         reply = await self.connection.run("gateway/batch_cancel", arguments)
         return _record(reply) if reply else None
+
+    @property
+    def _ledger(self) -> str:
+        return self.connection.keys.index("storage", self.owner)
 
     def _key(self, kind: Kind, record_id: str) -> str:
         return self.connection.keys.record(kind, self.owner, record_id)
@@ -128,6 +170,7 @@ class RecordStore:
         *,
         last_chunk: Argument = "",
         input_key: str = "",
+        only_retry: bool = False,
     ) -> StoredRecord | None:
         keys = self.connection.keys
         arguments: list[Argument] = [self._key(kind, record_id), keys.index(kind, self.owner)]
@@ -137,7 +180,8 @@ class RecordStore:
         else:
             arguments += ["", ""]
         arguments.append(milliseconds(self.connection.settings.retention_seconds))
-        arguments += [last_chunk, input_key, keys.open_batches, str(MEMORY_SHARE)]
+        arguments += [last_chunk, input_key, keys.open_batches, str(_OPEN_BATCH_SHARE)]
+        arguments += [self._ledger, int(only_retry)]
         status, *details = await self.connection.run("gateway/record_add", arguments)
         if status == b"conflict":
             raise reused_key()
@@ -154,6 +198,11 @@ class BatchLease:
     key: bytes
     token: str
     record: StoredRecord
+
+    @property
+    def owner(self) -> str:
+        """Whose batch it is."""
+        return self.key.decode().split(":")[-2]
 
     async def save(self, info: bytes, *, needs_input: bool, is_closed: bool) -> StoredRecord:
         """Store the batch's description. A closed batch can no longer be cancelled."""
@@ -173,14 +222,21 @@ class BatchLease:
         return bool(await self.connection.run("gateway/batch_hold", arguments))
 
 
-async def claim_batch(connection: Connection, lease_seconds: float) -> BatchLease | float:
+async def claim_batch(
+    connection: Connection, lease_seconds: float, busy_owners: Iterable[str] = ()
+) -> BatchLease | float:
     """Lease a batch that is due; or else return the seconds, perhaps infinite, until one is."""
-    token = secrets.token_hex(8)
-    arguments: list[Argument] = [connection.keys.open_batches, token, milliseconds(lease_seconds)]
-    wait_ms, *claim = await connection.run("gateway/batch_claim", arguments)
-    if claim:
-        return BatchLease(connection, claim[0], token, _record(claim[1:]))
-    return float("inf" if wait_ms < 0 else wait_ms / 1000)
+    keys, token = connection.keys, secrets.token_hex(8)
+    arguments: list[Argument] = [keys.open_batches, token, milliseconds(lease_seconds)]
+    passed_over = [keys.record("batch", owner, "") for owner in busy_owners]
+    status, details = b"again", list[Any]([0])
+    while status == b"again":
+        status, *details = await connection.run(
+            "gateway/batch_claim", [*arguments, *details, *passed_over]
+        )
+    if status == b"claimed":
+        return BatchLease(connection, details[0], token, _record(details[1:]))
+    return float(details[0] / 1000 if details else "inf")
 
 
 def _record(reply: list[Any]) -> StoredRecord:

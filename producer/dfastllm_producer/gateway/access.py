@@ -22,6 +22,7 @@ class KeyLimits:
     """What one key may use."""
 
     most_urgent_priority: int
+    storage_bytes: int | None = None
 
     def priority(self, asked: int | None, default: int = DEFAULT_PRIORITY) -> int:
         """Return a request's priority. Only the default is moved to fit; a wish is refused."""
@@ -59,7 +60,10 @@ class Keyring:
     def limits(self, owner: str, settings: GatewaySettings) -> KeyLimits:
         """Return the limits of an owner's key: its own, or else those for every key."""
         key = self._keys.get(owner)
-        return KeyLimits(_own(settings.key_priority, key, settings.most_urgent_priority))
+        return KeyLimits(
+            _own(settings.key_priority, key, settings.most_urgent_priority),
+            _own(settings.key_storage_bytes, key, settings.max_storage_bytes),
+        )
 
 
 def _own(entries: Sequence[str], key: str | None, default: int) -> int:

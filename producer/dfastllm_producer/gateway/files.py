@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from dfastllm.broker.gateway.callers import IdempotencyKey
 from dfastllm.broker.gateway.records import RecordStore
+from dfastllm.errors import QueueFullError
 from dfastllm_producer.gateway.stored import Stored
 from dfastllm_producer.openai.batches import FileObject
 
@@ -30,15 +31,19 @@ class FileWriter:
         records: Its owner's.
         file_id: Writing the same content under the same id again is harmless.
         needs_room: Refuse chunks once Redis has used the share of its memory that jobs may.
+        quota: Refuse chunks beyond this storage quota. With none, the file still counts towards it.
 
     Attributes:
         size: Bytes so far.
     """
 
-    def __init__(self, records: RecordStore, file_id: str, *, needs_room: bool) -> None:
+    def __init__(
+        self, records: RecordStore, file_id: str, *, needs_room: bool, quota: int | None = None
+    ) -> None:
+        self._quota = quota
         self._records, self._id, self._needs_room = records, file_id, needs_room
         self._buffer = bytearray()
-        self._num_chunks = 0
+        self._num_chunks = self._stored_bytes = 0
         self.size = 0
 
     async def write(self, data: bytes) -> None:
@@ -76,6 +81,12 @@ class FileWriter:
     async def _store_chunk(self) -> None:
         data = await asyncio.to_thread(zlib.compress, self._buffer[:_CHUNK_BYTES], 1)
         del self._buffer[:_CHUNK_BYTES]
+        self._stored_bytes += len(data)
+        try:
+            await self._records.charge("file", self._id, self._stored_bytes, self._quota)
+        except QueueFullError:
+            if self._needs_room:
+                raise
         await self._records.write_chunk(
             self._id, self._num_chunks, data, _DRAFT_SECONDS, needs_room=self._needs_room
         )

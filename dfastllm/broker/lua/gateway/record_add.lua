@@ -2,21 +2,25 @@
 -- Publish a file whose chunks are stored, or a batch, which keeps its `input` file until it has
 -- been read. `idempotency` is the Redis key of an Idempotency-Key, or empty.
 -- Returns {'ok', info, cancelled}, of the earlier record if this is a retry; {'conflict'};
--- {'lost'} if a chunk or the input is gone; or {'memory', used, limit}.
+-- {'lost'} if a chunk or the input is gone, or if `only_retry` is set and this is none;
+-- or {'memory', used, limit}.
 local key, index, id, info, ttl_ms = take(), take(), take(), take(), take_number()
 local idempotency, digest, idempotency_ttl_ms = take(), take(), take()
 local last_chunk, input, open_batches, memory_share = take(), take(), take(), take_number()
+local ledger, only_retry = take(), take() == '1'
 
 local function is_there(record) return tonumber(call('HGET', record, 'expires') or 0) > now end
 local function found(record) return {'ok', unpack(call('HMGET', record, 'info', 'cancelled'))} end
 
+-- Whether it is stored or not, the next charge sees what has become of it.
+call('ZADD', ledger .. ':due', 'XX', 0, key)
 if is_there(key) then return found(key) end
 if idempotency ~= '' then
   local first_digest, first = unpack(call('HMGET', idempotency, 'digest', 'record'))
   if first_digest and first_digest ~= digest then return {'conflict'} end
   if first and is_there(first) then return found(first) end
 end
-if last_chunk ~= '' and call('HEXISTS', key, last_chunk) == 0 then return {'lost'} end
+if only_retry or (last_chunk ~= '' and call('HEXISTS', key, last_chunk) == 0) then return {'lost'} end
 
 if input ~= '' then
   if not is_there(input) then return {'lost'} end

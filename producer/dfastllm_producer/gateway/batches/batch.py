@@ -24,6 +24,7 @@ class Batch(BatchObject, Stored):
         owner: Whose files it reads and writes.
         input_chunks: Kept here, since the input may be deleted before it is read.
         default_fields: Fixed at creation, so that every gateway makes the same rows.
+        most_urgent_priority: That of its key, fixed for the same reason.
         output_seconds: How long its output files are kept.
         queue: Where its job is; None until the input has been checked.
         is_alias: `model` is the operator's name, which stands for whichever model answers.
@@ -35,6 +36,7 @@ class Batch(BatchObject, Stored):
     input_chunks: int
     default_fields: dict[str, Any]
     output_seconds: int
+    most_urgent_priority: int = 0
     queue: str | None = None
     is_alias: bool = False
     result_file_ids: list[str] | None = None

@@ -5,29 +5,38 @@ import hashlib
 import io
 import json
 import tempfile
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import RecordStore
-from dfastllm.errors import ValidationError
+from dfastllm.broker.jobs import JobStatus, QueuedRow
+from dfastllm.broker.requests import MAX_CALL_ITEMS
+from dfastllm.broker.wire import Event
+from dfastllm.errors import QueueFullError, ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.validation import check_text, invalid
 from dfastllm_producer.files import encoding
 from dfastllm_producer.files.json_files import read_json_lines
-from dfastllm_producer.files.records import InputRecord
+from dfastllm_producer.files.records import MAX_ROW_CHARACTERS, InputRecord
+from dfastllm_producer.gateway.access import KeyLimits
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
+from dfastllm_producer.gateway.batches.turns import Turns
 from dfastllm_producer.gateway.files import read_content
+from dfastllm_producer.jobs.reader import ResultPage
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.rows import RowRules
-from dfastllm_producer.jobs.upload import Upload, job_header
+from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
+from dfastllm_producer.jobs.upload import RowSender, job_header
 from dfastllm_producer.openai.errors import batch_fault
 
 JOB_INFO = JobInfo(is_openai=True, place="line")
 
 _MOST_REQUESTS = 50_000
 _MOST_FAULTS = 20
+_BLOCK_CHARACTERS = 2**14
+_MOST_HALVINGS = MAX_CALL_ITEMS.bit_length()
 
 
 class InputSummary(NamedTuple):
@@ -37,62 +46,133 @@ class InputSummary(NamedTuple):
     total: int
 
 
+@dataclass(frozen=True)
+class BatchInput:
+    """A batch's input file, open as text."""
+
+    batch: Batch
+    text: IO[str]
+    turns: Turns
+
+    async def check(self) -> InputSummary:
+        """Find what spoils the file as a whole. A fault inside a `body` fails only its request.
+
+        Raises:
+            BatchFailedError: With the first faulty lines.
+        """
+        checker, faults = _LineChecker(self.batch.endpoint), []
+        steps = (record and checker.check(record) for record in self._records())
+        async with aclosing(self.turns.read(self.batch.owner, steps)) as pages:
+            async for found in pages:
+                faults += found
+                if len(faults) >= _MOST_FAULTS:
+                    break
+        if faults:
+            raise BatchFailedError(*faults[:_MOST_FAULTS])
+        if checker.model is None:
+            raise BatchFailedError(batch_fault("empty_file", "the file has no requests"))
+        return InputSummary(checker.model, checker.total)
+
+    async def upload(self, connection: Connection, num_queued: int, total: int) -> None:
+        """Send the requests behind the first `num_queued` to the batch's job, and end its upload.
+
+        Raises:
+            QueueFullError: If Redis has no room. The rows that it took stay.
+        """
+        sender = _sender(connection, self.batch)
+        async with aclosing(self._rows(num_queued)) as pages:
+            async for rows in pages:
+                sender.unsent = rows
+                for _ in range(_MOST_HALVINGS):  # a smaller call may still fit
+                    with suppress(QueueFullError):
+                        await sender.flush()
+                await sender.flush()
+        await sender.end(total)
+
+    async def as_aborted(self, job: JobStatus) -> AsyncGenerator[ResultPage]:
+        """Yield results for the requests that never reached the batch's job."""
+        async with aclosing(self._rows(job.submitted)) as pages:
+            async for rows in pages:
+                events: list[Event] = [{b"type": b"aborted", b"meta": row.meta} for row in rows]
+                yield ResultPage(job, JOB_INFO, rows[0].number, events)
+
+    def _rows(self, num_skipped: int) -> AsyncGenerator[list[QueuedRow]]:
+        rules, limits = _rules(self.batch), KeyLimits(self.batch.most_urgent_priority)
+
+        def steps() -> Iterator[QueuedRow | None]:
+            number = 0
+            for record in self._records():
+                number += record is not None
+                if record is None or number <= num_skipped:
+                    yield None
+                else:
+                    yield _within(limits, rules.prepare(number, record))
+
+        return self.turns.read(self.batch.owner, steps())
+
+    def _records(self) -> Iterator[InputRecord | None]:
+        """Yield the lines that are not blank, and None after each block, where a turn may end."""
+        self.text.seek(0)
+        lines_before = 0
+        while block := self.text.read(_BLOCK_CHARACTERS):
+            block += self.text.readline(MAX_ROW_CHARACTERS + 1)
+            if not block.isspace() or len(block) > MAX_ROW_CHARACTERS:
+                for record in read_json_lines(io.StringIO(block)):
+                    yield record._replace(line=lines_before + record.line)
+            lines_before += block.count("\n")
+            while not block.endswith("\n") and (block := self.text.readline(_BLOCK_CHARACTERS)):
+                lines_before += block.endswith("\n")  # the rest of a line that was too long
+                yield None
+            yield None
+
+
 @asynccontextmanager
-async def open_input(records: RecordStore, batch: Batch) -> AsyncIterator[IO[str]]:
-    """Yield the input as text. The copy has no name, so not even SIGKILL leaves it behind."""
+async def open_input(records: RecordStore, batch: Batch, turns: Turns) -> AsyncIterator[BatchInput]:
+    """Copy the input to disk. The copy has no name, so not even SIGKILL leaves it behind."""
     with tempfile.TemporaryFile() as copy:
         async for data in read_content(records, batch.input_file_id, batch.input_chunks):
             await asyncio.to_thread(copy.write, data)
         copy.seek(0)
         # JSON is Unicode. Guessing at a legacy encoding would garble prompts, with nobody to warn.
         with io.TextIOWrapper(copy, json.detect_encoding(copy.read(4)), encoding.ERRORS) as text:
-            yield text
+            yield BatchInput(batch, text, turns)
 
 
-def check_input(text: IO[str], endpoint: str) -> InputSummary:
-    """Find what spoils the file as a whole. A fault inside a `body` fails only its request.
-
-    Raises:
-        BatchFailedError: With the first faulty lines.
-    """
-    checker, faults, total = _LineChecker(endpoint), [], 0
-    for total, record in enumerate(_records(text), start=1):
-        if total > _MOST_REQUESTS:
-            message = f"the file has more than {_MOST_REQUESTS:,} requests: split it"
-            raise BatchFailedError(batch_fault("too_many_requests", message, record.line))
-        if found := checker.check(record):
-            faults.append(found)
-            if len(faults) == _MOST_FAULTS:
-                break
-    if faults:
-        raise BatchFailedError(*faults)
-    if checker.model is None:
-        raise BatchFailedError(batch_fault("empty_file", "the file has no requests"))
-    return InputSummary(checker.model, total)
+async def end_upload(connection: Connection, batch: Batch, num_queued: int) -> None:
+    """Let the batch's job finish with the rows that it has."""
+    await _sender(connection, batch).end(num_queued)
 
 
-async def upload_job(connection: Connection, batch: Batch, text: IO[str]) -> None:
-    """Send the requests as a job. Rows that an earlier try sent are left as they are."""
-    rules = RowRules(params=SamplingParams(**batch.default_fields), is_openai=True)
-    rows = (rules.prepare(number, record) for number, record in enumerate(_records(text), start=1))
-    upload = Upload(job_header(batch.id, rules, JOB_INFO), rows)
-    parts = upload.parts()
-    while part := await asyncio.to_thread(next, parts, None):
-        await upload.send(connection, part)
+def _rules(batch: Batch) -> RowRules:
+    priority = KeyLimits(batch.most_urgent_priority).priority(None, JOB_PRIORITY)
+    params = SamplingParams(**batch.default_fields)
+    return RowRules(params=params, priority=priority, is_openai=True)
 
 
-def _records(text: IO[str]) -> Iterator[InputRecord]:
-    text.seek(0)
-    return read_json_lines(text)
+def _sender(connection: Connection, batch: Batch) -> RowSender:
+    return RowSender(connection, job_header(batch.id, _rules(batch), JOB_INFO))
+
+
+def _within(limits: KeyLimits, row: QueuedRow) -> QueuedRow:
+    try:
+        limits.priority(row.priority)
+    except ValidationError as error:
+        return row._replace(payload=b"", rejection=error.message)
+    return row
 
 
 class _LineChecker:
     def __init__(self, endpoint: str) -> None:
         self.model: str | None = None
+        self.total = 0
         self._endpoint = endpoint
         self._lines_by_id: dict[bytes, int] = {}  # by digest, since an id may be huge
 
     def check(self, record: InputRecord) -> dict[str, Any] | None:
+        self.total += 1
+        if self.total > _MOST_REQUESTS:
+            message = f"the file has more than {_MOST_REQUESTS:,} requests: split it"
+            raise BatchFailedError(batch_fault("too_many_requests", message, record.line))
         if record.problem:
             advice = "the file must be UTF-8, with one JSON object on each line"
             cause = record.problem.partition(", such as")[0]  # its example is a job's row

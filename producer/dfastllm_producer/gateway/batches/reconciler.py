@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+from collections import Counter
 from contextlib import suppress
 
 from dfastllm.broker.gateway.records import BatchLease, claim_batch
 from dfastllm.errors import DFastLLMError
 from dfastllm_producer.gateway.batches.reconciliation import Reconciliation
+from dfastllm_producer.gateway.batches.turns import Turns
 from dfastllm_producer.gateway.metrics import Metrics
 from dfastllm_producer.gateway.queues import Queues
 
@@ -14,7 +16,8 @@ logger = logging.getLogger(__name__)
 
 _LEASE_SECONDS = 5.0
 _POLL_SECONDS = 1.0
-_MOST_AT_ONCE = 4
+# For each key, so that no key waits for a place that others hold.
+_MOST_AT_ONCE = 2
 
 
 class BatchReconciler:
@@ -23,7 +26,8 @@ class BatchReconciler:
     def __init__(self, queues: Queues, metrics: Metrics) -> None:
         self._queues, self._metrics = queues, metrics
         self._woken = asyncio.Event()
-        self._slots = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._passes_by_owner: Counter[str] = Counter()
+        self._turns = Turns()
 
     def wake(self) -> None:
         """Look for work now, rather than at the next poll."""
@@ -33,14 +37,16 @@ class BatchReconciler:
         """Reconcile batches until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             while True:
-                await self._slots.acquire()
-                tasks.create_task(self._hold_lease(await self._next_lease()))
+                lease = await self._next_lease()
+                self._passes_by_owner[lease.owner] += 1
+                tasks.create_task(self._hold_lease(lease))
 
     async def _next_lease(self) -> BatchLease:
         while True:
             self._woken.clear()
+            busy = [owner for owner, n in self._passes_by_owner.items() if n >= _MOST_AT_ONCE]
             try:
-                claim = await claim_batch(self._queues.home, _LEASE_SECONDS)
+                claim = await claim_batch(self._queues.home, _LEASE_SECONDS, busy)
             except DFastLLMError:  # the connection reports an outage itself
                 claim = _POLL_SECONDS
             if isinstance(claim, BatchLease):
@@ -64,11 +70,11 @@ class BatchReconciler:
             logger.exception("A batch is left for a later visit")
         finally:
             work.cancel()
-            self._slots.release()
+            self._passes_by_owner[lease.owner] -= 1
             self.wake()
 
     async def _reconcile(self, lease: BatchLease) -> None:
-        reconciliation = Reconciliation(self._queues, lease)
+        reconciliation = Reconciliation(self._queues, self._turns, lease)
         await reconciliation.run()
         if ending := reconciliation.batch.ending:
             self._metrics.batches.labels(ending).inc()

@@ -4,48 +4,58 @@ Each step is saved, and safe to repeat. So a gateway may die anywhere, and the n
 gateway, goes on from the last step.
 """
 
-import asyncio
 import logging
 import time
-from contextlib import suppress
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
+from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import BatchLease, RecordStore
+from dfastllm.broker.jobs import MEMORY_SHARE, JobStatus
+from dfastllm.broker.requests import memory_full
 from dfastllm.errors import BrokerError, ModelNotFoundError, NotFoundError, QueueFullError
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
-from dfastllm_producer.gateway.batches.inputs import check_input, open_input, upload_job
+from dfastllm_producer.gateway.batches.inputs import end_upload, open_input
 from dfastllm_producer.gateway.batches.results import write_results
+from dfastllm_producer.gateway.batches.turns import Turns
 from dfastllm_producer.gateway.queues import Queues
 from dfastllm_producer.gateway.stored import new_id
 from dfastllm_producer.jobs.job import AsyncJob
+from dfastllm_producer.jobs.reader import ResultPage
 from dfastllm_producer.openai.batches import BatchEnding
 from dfastllm_producer.openai.errors import INTERNAL_MESSAGE, batch_fault
 
 logger = logging.getLogger(__name__)
 
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
+# A pass that found no room may have read the whole input for nothing.
+_REST_PER_SECOND_SPENT = 4
 
 
 class Reconciliation:
     """Holds `batch` as it was last saved."""
 
-    def __init__(self, queues: Queues, lease: BatchLease) -> None:
-        self._queues, self._lease = queues, lease
+    def __init__(self, queues: Queues, turns: Turns, lease: BatchLease) -> None:
+        self._queues, self._turns, self._lease = queues, turns, lease
         self.batch = Batch.of(lease.record)
         self._records = RecordStore(queues.home, self.batch.owner)
 
     async def run(self) -> None:
         """Move the batch on, and give up the lease. After a `BrokerError` it just runs out."""
+        started, rest_seconds = time.monotonic(), 0.0
         try:
             if not self.batch.ending:
                 await self._advance()
+        except QueueFullError:
+            rest_seconds = _REST_PER_SECOND_SPENT * (time.monotonic() - started)
         except BrokerError:
             raise
         except Exception as error:
             await self._save(ending="failed", ended_at=_now(), faults=self._faults(error))
         if not self.batch.ending:
-            await self._lease.hold("release", self._pause_seconds())
+            await self._lease.hold("release", self._pause_seconds(rest_seconds))
             return
         if self.batch.queue:
             with suppress(NotFoundError):
@@ -57,33 +67,80 @@ class Reconciliation:
         assert self.batch.queue is not None
         return AsyncJob(self._queues.client(self.batch.queue)._session, self.batch.id)
 
+    @property
+    def _connection(self) -> Connection:
+        return self._job._session.connection
+
+    @property
+    def _must_stop(self) -> bool:
+        return bool(self.batch.cancelling_at) or _now() >= self.batch.expires_at
+
     async def _advance(self) -> None:
         if not self.batch.in_progress_at:
             await self._start()
         status = await self._job.status()
-        if not status.total == status.submitted == self.batch.total:  # it would never finish
+        is_short = bool(self.batch.in_progress_at) and status.total != self.batch.total
+        if is_short or status.total != status.submitted:  # it would never finish
             raise NotFoundError(f"Redis has lost part of job {self.batch.id}")
-        if not status.finished and (self.batch.cancelling_at or _now() >= self.batch.expires_at):
+        if not status.finished and self._must_stop:
             await self._job.abort()
             status = await self._job.status()
-        counts = {"completed": status.completed, "failed": status.failed + status.aborted}
-        if any(getattr(self.batch, name) != count for name, count in counts.items()):
-            await self._save(**counts)
+        await self._save_counts(status)
         if status.finished:
-            await self._finish(was_cut_short=status.aborted > 0)
+            await self._finish(status)
 
     async def _start(self) -> None:
+        """Queue all the rows, or those that have found room by the time the batch must stop.
+
+        Raises:
+            QueueFullError: If it has to wait for room.
+        """
+        status = None
+        if self.batch.queue:
+            with suppress(NotFoundError):
+                status = await self._job.status()
+        if status is None or status.total is None:
+            try:
+                await self._upload(status)
+            except QueueFullError:
+                await self._wait_or_end_upload()
+                return
+        elif status.total < self.batch.total:
+            return
+        await self._save(in_progress_at=_now())
+
+    async def _upload(self, status: JobStatus | None) -> None:
+        num_queued = status.submitted if status and status.submitted == status.last_row else 0
+        if num_queued < self.batch.total:  # not the first pass, so look before reading it all again
+            used, limit = await self._connection.memory()
+            if used >= MEMORY_SHARE * limit > 0:
+                raise memory_full(used, limit)
         # Even if it is already cancelled: then, too, every request gets its line.
-        async with open_input(self._records, self.batch) as text:
+        async with open_input(self._records, self.batch, self._turns) as source:
             if self.batch.queue is None:
-                model, total = await asyncio.to_thread(check_input, text, self.batch.endpoint)
+                model, total = await source.check()
                 route = await self._queues.route(model)
                 name, is_alias = route.shown_name(model), bool(route.aliases)
                 await self._save(queue=route.queue, model=name, is_alias=is_alias, total=total)
-            await upload_job(self._job._session.connection, self.batch, text)
-        await self._save(in_progress_at=_now())
+            await source.upload(self._connection, num_queued, self.batch.total)
 
-    async def _finish(self, *, was_cut_short: bool) -> None:
+    async def _wait_or_end_upload(self) -> None:
+        num_queued = 0
+        with suppress(NotFoundError):
+            status = await self._job.status()
+            num_queued = status.submitted
+            await self._save_counts(status)
+        if not self._must_stop:
+            raise QueueFullError("the batch waits for room")
+        await end_upload(self._connection, self.batch, num_queued)
+
+    async def _save_counts(self, status: JobStatus) -> None:
+        num_unqueued = 0 if status.total is None else self.batch.total - status.total
+        failed = status.failed + status.aborted + num_unqueued
+        if (self.batch.completed, self.batch.failed) != (status.completed, failed):
+            await self._save(completed=status.completed, failed=failed)
+
+    async def _finish(self, status: JobStatus) -> None:
         if not self.batch.finalizing_at:
             file_ids = [new_id("file-"), new_id("file-")]
             await self._save(finalizing_at=_now(), result_file_ids=file_ids)
@@ -92,12 +149,20 @@ class Reconciliation:
         ending: BatchEnding = "completed"
         if batch.cancelling_at:
             ending = "cancelled"
-        elif was_cut_short:  # by the window, or else by an operator's `dfastllm abort`
+        elif status.aborted or status.submitted < batch.total:
+            # By the window, or else by an operator's `dfastllm abort`.
             ending = "expired" if batch.finalizing_at >= batch.expires_at else "cancelled"
-        self.batch = await write_results(
-            self._records, self._job._session.connection, batch, ending
-        )
+        async with aclosing(self._unqueued(status)) as unqueued:
+            self.batch = await write_results(
+                self._records, self._connection, batch, ending, unqueued
+            )
         await self._save(ending=ending, ended_at=_now())
+
+    async def _unqueued(self, status: JobStatus) -> AsyncGenerator[ResultPage]:
+        if status.submitted < self.batch.total:
+            async with open_input(self._records, self.batch, self._turns) as source:
+                async for page in source.as_aborted(status):
+                    yield page
 
     async def _save(self, **changes: Any) -> None:
         batch = replace(self.batch, **changes)
@@ -108,11 +173,11 @@ class Reconciliation:
         )
         self.batch = Batch.of(record)
 
-    def _pause_seconds(self) -> float:
+    def _pause_seconds(self, at_least: float) -> float:
         """A young batch is checked often, and an old one at least when its window ends."""
         now = time.time()
-        pause = min((now - self.batch.created_at) / 20, self.batch.expires_at - now)
-        return min(max(pause, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        pause = max(min((now - self.batch.created_at) / 20, _LONGEST_PAUSE_SECONDS), at_least)
+        return max(min(pause, self.batch.expires_at - now), _SHORTEST_PAUSE_SECONDS)
 
     def _faults(self, error: Exception) -> list[dict[str, Any]]:
         match error:
@@ -120,9 +185,6 @@ class Reconciliation:
                 return error.faults
             case ModelNotFoundError():
                 return [batch_fault("model_not_found", error.message, param="body.model")]
-            case QueueFullError():
-                message = "the queue has no room for this batch: split it, or try again later"
-                return [batch_fault("rate_limit_exceeded", message)]
             case NotFoundError():
                 return [
                     batch_fault(

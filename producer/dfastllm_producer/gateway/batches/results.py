@@ -1,12 +1,12 @@
 """From a finished job's results to a batch's output file and error file."""
 
 import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
 from dataclasses import dataclass, replace
 
 from dfastllm.broker import wire
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import RecordStore
-from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, ValidationError
 from dfastllm.states import RequestState
 from dfastllm_producer.gateway.batches.batch import Batch
@@ -18,22 +18,25 @@ from dfastllm_producer.openai.errors import BATCH_EXPIRED, INTERNAL_MESSAGE
 
 
 async def write_results(
-    records: RecordStore, connection: Connection, batch: Batch, ending: BatchEnding
+    records: RecordStore,
+    connection: Connection,
+    batch: Batch,
+    ending: BatchEnding,
+    unqueued: AsyncIterable[ResultPage] | None = None,
 ) -> Batch:
-    """Publish the files that are not empty, and return the batch with them and its usage."""
+    """Publish the files that are not empty, and return the batch with them and its usage.
+
+    `unqueued` has the rows behind the job's own, for which Redis never had room.
+    """
     assert batch.result_file_ids is not None
-    # They need no room of their own: compressed, they take the place of the job.
+    # They need no room or quota of their own: compressed, they take the place of the job.
     writers = [FileWriter(records, each, needs_room=False) for each in batch.result_file_ids]
-    lines, number = _LineRenderer(batch, is_expired=ending == "expired"), 1
-    while number <= batch.total:
-        count = min(MAX_CALL_ITEMS, batch.total - number + 1)
-        page = await read_page(connection, batch.id, number, count)
-        if not all(page.events):
-            raise NotFoundError(f"job {batch.id} no longer has all its results")
-        texts = await asyncio.to_thread(lines.render, page)
-        for writer, text in zip(writers, texts, strict=True):
-            await writer.write(text)
-        number += len(page.events)
+    lines = _LineRenderer(batch, is_expired=ending == "expired")
+    for pages in filter(None, (_job_pages(connection, batch.id), unqueued)):
+        async for page in pages:
+            texts = await asyncio.to_thread(lines.render, page)
+            for writer, text in zip(writers, texts, strict=True):
+                await writer.write(text)
     output_id, error_id = [
         await _publish(writer, f"{batch.id}_{name}.jsonl", batch.output_seconds)
         for writer, name in zip(writers, ("output", "error"), strict=True)
@@ -45,6 +48,19 @@ async def write_results(
         input_tokens=lines.input_tokens,
         output_tokens=lines.output_tokens,
     )
+
+
+async def _job_pages(connection: Connection, job_id: str) -> AsyncIterator[ResultPage]:
+    number = 1
+    while True:
+        page = await read_page(connection, job_id, number)
+        del page.events[max(0, page.status.submitted - number + 1) :]
+        if not (page.status.finished and all(page.events)):
+            raise NotFoundError(f"job {job_id} no longer has all its results")
+        if not page.events:
+            return
+        yield page
+        number += len(page.events)
 
 
 async def _publish(writer: FileWriter, filename: str, seconds: int) -> str | None:

@@ -41,6 +41,7 @@ async def create_batch(context: Authorized) -> Response:
         completion_window=wanted.completion_window,
         metadata=wanted.metadata,
         default_fields=default_fields(wanted.endpoint, settings.chat_max_tokens),
+        most_urgent_priority=context.limits.most_urgent_priority,
         output_seconds=wanted.output_expires_after.seconds,
         created_at=now,
         expires_at=now + wanted.window_seconds,
@@ -48,7 +49,13 @@ async def create_batch(context: Authorized) -> Response:
     seconds = wanted.window_seconds + KEEP_SECONDS
     idempotency_key = context.idempotency_key(wanted.model_dump_json().encode())
     record = await context.records.add_batch(
-        batch.id, batch.encode(), seconds, file_id, idempotency_key
+        batch.id,
+        batch.encode(),
+        seconds,
+        file_id,
+        idempotency_key,
+        input_bytes=file.size if file else 0,
+        quota=context.limits.storage_bytes,
     )
     if record is None:
         raise ApiError(404, f"there is no file {file_id!r}", param="input_file_id")

@@ -28,8 +28,10 @@ _CLEANUP_SECONDS = 2.0
 async def create_file(context: Authorized) -> Response:
     """Upload the input of a batch."""
     file_id, file = new_id("file-"), None
+    quota = context.limits.storage_bytes
+    writer = FileWriter(context.records, file_id, needs_room=True, quota=quota)
     try:
-        file = await _receive(context, FileWriter(context.records, file_id, needs_room=True))
+        file = await _receive(context, writer)
     finally:
         if file is None or file.id != file_id:
             with suppress(BrokerError, TimeoutError):  # its chunks expire anyway
