@@ -1,6 +1,7 @@
 """The connection to Redis: scripts, retries, and its errors as ours."""
 
 import asyncio
+import hashlib
 import logging
 import random
 import time
@@ -10,11 +11,14 @@ from importlib.resources import files
 from typing import Any, TypeAlias, TypeVar
 
 from redis import exceptions
+from redis.asyncio import Redis
 from redis.asyncio.client import PubSub
-from redis.commands.core import AsyncScript
 
-from dfastllm.broker.endpoint import MAX_CONNECTIONS, Endpoint, redact
+from dfastllm.broker.endpoint import MAX_CONNECTIONS, Endpoint
 from dfastllm.broker.keys import Keys
+from dfastllm.broker.replication import ACCEPTING_SCRIPTS, UnreplicatedError, run_replicated
+from dfastllm.broker.sentinel import FailoverError
+from dfastllm.broker.server_check import ADVICE, check_info, missing_commands
 from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError
 from dfastllm.settings import QueueSettings
 
@@ -22,12 +26,14 @@ logger = logging.getLogger(__name__)
 
 Argument: TypeAlias = bytes | str | int
 T = TypeVar("T")
+Command: TypeAlias = Callable[[Redis], Awaitable[T]]
 
 _SILENCE_SECONDS = 5.0
 _SLOWEST_BYTES_PER_SECOND = 2**17
 _MOST_DOUBLINGS = 3
 # Too few replicas, a full disk, another client's slow script: each is refused before it runs.
-_PASSING_REFUSALS = ("NOREPLICAS ", "MISCONF ", "BUSY ")
+# And a WAIT is unblocked when its server becomes a replica.
+_PASSING_REFUSALS = ("NOREPLICAS ", "MISCONF ", "BUSY ", "UNBLOCKED ")
 _PASSING_FAULTS = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
@@ -35,7 +41,6 @@ _PASSING_FAULTS = (
     exceptions.AskError,  # and MOVED
     exceptions.TryAgainError,
     exceptions.ClusterDownError,
-    exceptions.RedisClusterException,
     OSError,
 )
 
@@ -59,80 +64,108 @@ class Connection:
     def __init__(self, settings: QueueSettings) -> None:
         self.settings = settings
         self.keys = Keys(settings.queue)
-        self.address = redact(settings.redis_url)
-        self._endpoint = Endpoint(settings)
-        self._primary: tuple[str, int] | None = None
-        self._redis = self._endpoint.open(None)
-        self._is_located = False
-        self._locating = asyncio.Lock()
-        self._scripts: dict[str, AsyncScript] = {}
-        self._is_checked = False
+        self._endpoint = Endpoint(settings, self.keys.prefix)
+        self.address = self._endpoint.address
+        self._hashes: dict[str, str] = {}
+        self._is_reached = self._is_checked = False
         self._quiet_until = 0.0
         self._checking = asyncio.Lock()
         self._call_slots = asyncio.Semaphore(MAX_CONNECTIONS - 1)  # one is for the notifier
+        self._wait_slots = asyncio.Semaphore(MAX_CONNECTIONS - 2)  # so that reads go on
+        self._last_failed_wait: BrokerError | None = None
+
+    @property
+    def is_cluster(self) -> bool:
+        """Whether the URL names a Cluster."""
+        return self._endpoint.kind == "cluster"
 
     async def run(self, script: str, arguments: Sequence[Argument]) -> Any:
-        """Run one of `lua/`."""
-        if script not in self._scripts:
-            self._scripts[script] = self._redis.register_script(script_source(script))
+        """Run one of `lua/`. One that accepts work also waits for `wait_for_replicas`."""
+        if script not in self._hashes:
+            source = script_source(script).encode()
+            self._hashes[script] = hashlib.sha1(source, usedforsecurity=False).hexdigest()
+        sha, key = self._hashes[script], self.keys.prefix
+        replicas = self.settings.wait_for_replicas if script in ACCEPTING_SCRIPTS else 0
+
+        def send(redis: Redis) -> Any:
+            if replicas:
+                return run_replicated(redis, sha, key, arguments, replicas)
+            return redis.execute_command("EVALSHA", sha, 1, key, *arguments)
+
+        async def command(redis: Redis) -> Any:
+            try:
+                return await send(redis)
+            except exceptions.NoScriptError:
+                await redis.script_load(script_source(script))
+                return await send(redis)
+
         size = sum(len(value) for value in arguments if not isinstance(value, int))
-        return await self._call(
-            lambda: self._scripts[script]([self.keys.prefix], arguments, self._redis), size
-        )
+        return await (self._call_and_wait if replicas else self._call)(command, size)
 
     async def exist(self, keys: Sequence[str]) -> list[bool]:
         """Return whether each string key exists."""
-        values = await self._call(lambda: self._redis.mget(keys))
+        values = await self._call(lambda redis: redis.mget(keys))
         return [value is not None for value in values]
 
     async def memory(self) -> tuple[int, int]:
         """Return Redis's bytes in use, and its limit or else its host's; 0 if hidden."""
-        info = await self._call(self._info)
+        info = await self._call(_info)
         return info.get("used_memory", 0), info.get("maxmemory") or info.get(
             "total_system_memory", 0
         )
 
     async def pubsub(self) -> PubSub:
-        """Return a subscriber, which takes a connection of its own."""
-        await self._locate()
-        subscriber: PubSub = self._redis.pubsub()
+        """Return a subscriber, which takes a connection of its own. A failover breaks that."""
+        subscriber: PubSub = (await self._endpoint.client()).pubsub()
         return subscriber
 
     async def close(self) -> None:
         """Close every connection."""
-        await self._redis.aclose()
+        await self._endpoint.close()
 
     async def check(self) -> None:
-        """Refuse, once, a server that is absent or could lose requests."""
+        """Refuse, once, a server that is absent, cannot run the scripts or could lose requests."""
         async with self._checking:
             if self._is_checked:
                 return
-            info = await self._attempt(self._info, size=0)
-            version = str(info.get("redis_version", "7"))
-            if int(version.partition(".")[0]) < 7:
-                raise BrokerError(f"Redis at {self.address} is {version}; 7.0 or later is needed")
-            policy = info.get("maxmemory_policy", "noeviction")
-            if policy != "noeviction" and not self.settings.allow_eviction:
-                raise BrokerError(
-                    f"Redis at {self.address} has maxmemory-policy {policy}, which can drop "
-                    "requests unseen: set it to noeviction, or pass --allow-eviction"
-                )
+            check_info(await self._attempt(_info, size=0), self.address, self.settings)
+            self._is_reached = True
+            await self._attempt(self._probe, size=0)
             self._is_checked = True
 
-    async def _info(self) -> dict[str, Any]:
+    async def _probe(self, redis: Redis) -> None:
         try:
-            return dict(await self._redis.info())
+            if not (missing := await missing_commands(redis, self.keys.prefix, self.settings)):
+                return
+            cause = f"it lacks {', '.join(missing)}"
         except exceptions.ResponseError as error:
-            if _is_passing_refusal(error):
+            if isinstance(error, _PASSING_FAULTS) or _is_passing_refusal(error):
                 raise
-            return {}  # a managed server may hide it
+            cause = _cause(error)
+        raise BrokerError(
+            f"the server at {self.address} cannot run the queue's scripts ({cause}): {ADVICE}, "
+            "with no command renamed or denied"
+        )
 
-    async def _call(self, command: Callable[[], Awaitable[T]], size: int = 0) -> T:
+    async def _call(self, command: Command[T], size: int = 0) -> T:
         if not self._is_checked:
             await self.check()
         return await self._attempt(command, size)
 
-    async def _attempt(self, command: Callable[[], Awaitable[T]], size: int) -> T:
+    async def _call_and_wait(self, command: Command[T], size: int) -> T:
+        """When one call gives up on the replicas, so do those in line: each would take as long."""
+        failed_before = self._last_failed_wait
+        async with self._wait_slots:
+            if (failed := self._last_failed_wait) and failed is not failed_before:
+                raise BrokerError(failed.message)
+            try:
+                return await self._call(command, size)
+            except BrokerError as error:
+                if isinstance(error.__cause__, UnreplicatedError):
+                    self._last_failed_wait = error
+                raise
+
+    async def _attempt(self, command: Command[T], size: int) -> T:
         pause, deadline, num_timeouts = 0.02, None, 0
         while True:
             # A reply's size is not known ahead, so a call that ran out of time gets more.
@@ -140,9 +173,7 @@ class Connection:
             limit += size / _SLOWEST_BYTES_PER_SECOND
             try:
                 async with self._call_slots, asyncio.timeout(limit):
-                    if not self._is_located:
-                        await self._locate()
-                    return await command()
+                    return await self._on_primary(command)
             except (exceptions.RedisError, *_PASSING_FAULTS) as error:
                 failure, may_pass = self._judge(error)
                 deadline = deadline or time.monotonic() + self.settings.reconnect_seconds
@@ -153,37 +184,62 @@ class Connection:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
             pause = min(2 * pause, 1.0)
 
+    async def _on_primary(self, command: Command[T]) -> T:
+        """A reply counts only if it came from the server that is still the primary."""
+        redis = await self._endpoint.client()
+        while True:
+            try:
+                reply = await command(redis)
+            except exceptions.ReadOnlyError:  # the host's name may lead elsewhere by now
+                await self._endpoint.drop_idle_connections()
+                raise
+            asked, redis = redis, await self._endpoint.client()
+            if redis is asked:
+                return reply
+
     def _judge(self, error: Exception) -> tuple[DFastLLMError, bool]:
         """Return a fault as our error, and whether trying again may help."""
         server = f"Redis at {self.address}"
         if isinstance(error, exceptions.AuthenticationError):
-            return BrokerError(f"{server} refused the login: {error}"), False
-        if isinstance(error, exceptions.AskError) and self._primary is None:
+            return BrokerError(f"{server} refused the login: {_cause(error)}"), False
+        if isinstance(error, exceptions.AskError) and not self.is_cluster:
             return BrokerError(f"{server} is a Cluster: use redis+cluster://"), False
         if isinstance(error, exceptions.OutOfMemoryError):
             return QueueFullError("Redis is at its maxmemory: try again later"), False
+        if isinstance(error, UnreplicatedError):
+            self._endpoint.doubt()  # a replica that was promoted confirms nothing
+            return BrokerError(
+                f"only {error} to {server}, so the work may run or be lost: bring the replicas "
+                "back or lower wait_for_replicas, and submit it again under the same id"
+            ), True
         if not isinstance(error, _PASSING_FAULTS):
-            return BrokerError(f"{server} refused a command: {error}"), _is_passing_refusal(error)
-        self._is_located = False
-        cause = str(error) or "no answer"
-        message = f"cannot reach {server} ({cause}): start it, or correct --redis-url"
-        return BrokerError(message), self._is_checked  # a wrong URL must fail at once
-
-    async def _locate(self) -> None:
-        async with self._locating:
-            if self._is_located:
-                return
-            primary, old = await self._endpoint.locate(self.keys.prefix), self._redis
-            self._is_located = True
-            if primary != self._primary:
-                self._primary, self._redis = primary, self._endpoint.open(primary)
-                await old.aclose()
+            message = f"{server} refused a command: {_cause(error)}"
+            return BrokerError(message), _is_passing_refusal(error)
+        self._endpoint.doubt()
+        if isinstance(error, FailoverError):
+            return BrokerError(f"{server} has no primary, because {error}: try again later"), True
+        message = f"cannot reach {server} ({_cause(error)}): start it, or correct --redis-url"
+        return BrokerError(message), self._is_reached  # a wrong URL must fail at once
 
     def _report_outage(self, error: Exception) -> None:
         if time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _SILENCE_SECONDS
-            cause = str(error) or "no answer"
-            logger.warning("Lost Redis at %s (%s); trying again", self.address, cause)
+            what = "Waiting for" if isinstance(error, UnreplicatedError) else "Lost"
+            logger.warning("%s Redis at %s (%s); trying again", what, self.address, _cause(error))
+
+
+async def _info(redis: Redis) -> dict[str, Any]:
+    try:
+        return dict(await redis.info())
+    except exceptions.ResponseError as error:
+        if _is_passing_refusal(error):
+            raise
+        return {}  # a managed server may hide it
+
+
+def _cause(error: Exception) -> str:
+    """A server quotes the arguments of a command that it does not know, and AUTH is one."""
+    return str(error).partition(", with args beginning with")[0] or "no answer"
 
 
 def _is_passing_refusal(error: Exception) -> bool:

@@ -1,100 +1,138 @@
 """Where the queue's server is: at one address, behind Sentinel, or in a Cluster.
 
 A queue lives on one primary in every case. So Sentinel and Cluster are only asked which that is,
-at the start and after each fault, and everything else is the same for all three.
+whenever it is in doubt, and everything else is the same for all three.
 """
 
-import re
-from contextlib import aclosing
+import asyncio
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
-from redis.asyncio import BlockingConnectionPool, Redis, RedisCluster, Sentinel
-from redis.asyncio.cluster import ClusterNode
-from redis.asyncio.connection import parse_url
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.connection import Connection, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from dfastllm.broker.lookup import LOOKUP_FAULTS, ClusterNodes, Lookup
+from dfastllm.broker.sentinel import Sentinels
+from dfastllm.broker.tasks import cancel_all
+from dfastllm.broker.url import Address, bad_url, read_url, redact
+from dfastllm.broker.wire import as_event
 from dfastllm.errors import ValidationError
 from dfastllm.settings import QueueSettings
 
 MAX_CONNECTIONS = 5
-_LOOKUP_SECONDS = 1.0
-_GROUP_URL = re.compile(r"(rediss?)\+(sentinel|cluster)://([^?]*@)?([^/?]+)(/[^/?]+)?(.*)")
-_DEFAULT_PORTS = {"sentinel": 26379, "cluster": 6379}
-
-
-def redact(url: str) -> str:
-    """Return a Redis URL without its credentials and options."""
-    without_options = re.sub(r"\?\w+=.*", "", url, flags=re.DOTALL)
-    return re.sub(r"^([\w+]+://)?.*@", r"\1", without_options, flags=re.DOTALL)
 
 
 class Endpoint:
-    """A Redis URL with its credentials.
+    """The primary that holds a key, and a pool of connections to it.
+
+    Attributes:
+        address: The URL, fit to be shown.
+        kind: "sentinel" or "cluster", or "" for one server.
 
     Raises:
         ValidationError: If the URL, or a file that the settings name, cannot be used.
     """
 
-    def __init__(self, settings: QueueSettings) -> None:
-        self._kind: str | None = None
-        self._seeds: list[tuple[str, int]] = []
-        self._service = ""
-        self._sentinel_password: str | None = None
-        try:
-            self._options = self._parse(settings.redis_url)
-            self._options |= _credentials(settings, has_password="password" in self._options)
-            self.open(None).connection_pool.make_connection()  # which refuses an unknown option
-        except (ValueError, TypeError) as error:
-            advice = "or has an option, such as a CA, that its scheme does not take"
-            message = (
-                f"{redact(settings.redis_url)!r} is not a URL like redis://host:6379, {advice}"
-            )
-            raise ValidationError(message, field="redis_url") from error
+    def __init__(self, settings: QueueSettings, key: str) -> None:
+        url = read_url(settings.redis_url)
+        self.address, self.kind = redact(settings.redis_url), url.kind
+        self._options = url.options | _credentials(settings, has_password="password" in url.options)
+        _check_tls(self._options)
+        self._group: Sentinels | ClusterNodes | None = None
+        if url.kind == "sentinel":
+            lookup = Lookup(self._options | {"username": None, "password": url.sentinel_password})
+            self._group = Sentinels(lookup, url.seeds, url.service, self._follow_news)
+            self._options["redis_connect_func"] = self._greet
+        elif url.kind == "cluster":
+            self._group = ClusterNodes(Lookup(self._options), url.seeds, key)
+        self._primary: Address | None = None
+        self._redis = self._open()
+        self._num_doubts, self._num_settled = 1, 0
+        self._locating = asyncio.Lock()
+        self._followers: set[asyncio.Task[None]] = set()
 
-    async def locate(self, key: str) -> tuple[str, int] | None:
-        """Return the primary that holds a key; None if the URL already names it."""
-        if self._kind is None:
-            return None
-        options = {n: v for n, v in self._options.items() if n.startswith(("ssl_", "user", "pass"))}
-        options |= {"ssl": "connection_class" in self._options, "protocol": 2}
-        options |= {"socket_timeout": _LOOKUP_SECONDS, "socket_connect_timeout": _LOOKUP_SECONDS}
-        if self._kind == "sentinel":
-            login = {"username": None, "password": self._sentinel_password}
-            async with aclosing(Sentinel(self._seeds, sentinel_kwargs=options | login)) as sentinel:
-                host, port = await sentinel.discover_master(self._service)
-            return host, int(port)
-        nodes = [ClusterNode(*seed) for seed in self._seeds]
-        async with RedisCluster(
-            startup_nodes=nodes, require_full_coverage=False, **options
-        ) as cluster:
-            node = cluster.get_node_from_key(key)
-            assert node is not None
-            return node.host, int(node.port)
+    async def client(self) -> Redis:
+        """Return the primary's client, after a lookup that began later than the last doubt."""
+        if self._group and (needed := self._num_doubts) > self._num_settled:
+            async with self._locating:
+                if needed > self._num_settled:
+                    needed, old = self._num_doubts, self._redis
+                    primary = await self._group.locate()
+                    self._num_settled = needed
+                    if primary != self._primary:
+                        self._primary = primary
+                        self._redis = self._open()
+                        await _disconnect(old)  # which sends its callers and subscribers here
+        return self._redis
 
-    def open(self, primary: tuple[str, int] | None) -> Redis:
-        """Return a client, which connects when it is first used."""
+    def doubt(self) -> None:
+        """Note that the primary may have changed."""
+        self._num_doubts += 1
+
+    async def drop_idle_connections(self) -> None:
+        """Make the next calls connect anew."""
+        await _disconnect(self._redis, in_use=False)
+
+    async def close(self) -> None:
+        """Close every connection."""
+        if isinstance(self._group, Sentinels):
+            await self._group.close()
+        await cancel_all(self._followers)
+        await self._redis.aclose()
+
+    def _open(self) -> Redis:
         options: dict[str, Any] = dict(self._options)
-        options |= {"host": primary[0], "port": primary[1]} if primary else {}
+        options |= {"host": self._primary[0], "port": self._primary[1]} if self._primary else {}
         # No socket timeout: with one, redis-py can swallow a cancellation on Python 3.11.
         options |= {"protocol": 2, "socket_timeout": None, "retry": Retry(NoBackoff(), 0)}
-        options |= {"max_connections": MAX_CONNECTIONS, "timeout": None, "decode_responses": False}
+        options |= {"max_connections": MAX_CONNECTIONS, "timeout": None}
+        options |= {"decode_responses": False, "encoding": "utf-8"}
         return Redis.from_pool(BlockingConnectionPool(**options))
 
-    def _parse(self, url: str) -> dict[str, Any]:
-        if not (match := _GROUP_URL.fullmatch(url)):
-            return dict(parse_url(url))
-        scheme, kind, login, hosts, service, rest = match.groups(default="")
-        if bool(service) != (kind == "sentinel"):
-            raise ValueError("only Sentinel has a service name, and it must")
-        self._kind, self._service = kind, unquote(service[1:])
-        for address in map(parse_url, (f"redis://{host}" for host in hosts.split(","))):
-            self._seeds.append((address["host"], address.get("port", _DEFAULT_PORTS[kind])))
-        options: dict[str, Any] = dict(parse_url(f"{scheme}://{login}primary{rest}"))
-        self._sentinel_password = options.pop("sentinel_password", None)
-        return options
+    async def _greet(self, connection: Connection) -> None:
+        """Under Sentinel, a new connection is a doubt: redis-py reconnects without a word."""
+        self.doubt()
+        if (connection.host, connection.port) != self._primary:
+            raise exceptions.ConnectionError("the primary has changed")
+        await connection.on_connect()
+        await connection.send_command("HELLO")  # ROLE needs an administrator's rights
+        if as_event(await connection.read_response())[b"role"] != b"master":
+            raise exceptions.ConnectionError("the server that the sentinels name is a replica")
+
+    def _follow_news(self) -> None:
+        """Look at once, for the sake of subscribers and of calls that hang on the old primary."""
+
+        async def look() -> None:
+            with suppress(*LOOKUP_FAULTS):
+                await self.client()
+
+        self.doubt()
+        if len(self._followers) < 2:  # one that is looking, and one that will look again
+            self._followers.add(task := asyncio.create_task(look()))
+            task.add_done_callback(self._followers.discard)
+
+
+async def _disconnect(redis: Redis, *, in_use: bool = True) -> None:
+    with suppress(*LOOKUP_FAULTS):
+        await redis.connection_pool.disconnect(inuse_connections=in_use)
+
+
+def _check_tls(options: dict[str, Any]) -> None:
+    """Load the certificates now. At a connection, their fault would pass for an outage."""
+    if not (tls := {name: value for name, value in options.items() if name.startswith("ssl_")}):
+        return
+    if options["connection_class"] is not SSLConnection:
+        raise bad_url("redis_ca_file is only for rediss://")
+    try:
+        SSLConnection(**tls).ssl_context.get()
+    except (OSError, ValueError, TypeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        message = f"cannot set up TLS with {', '.join(tls)} for Redis: {cause}"
+        raise ValidationError(message, field="redis_url") from None
 
 
 def _credentials(settings: QueueSettings, *, has_password: bool) -> dict[str, Any]:

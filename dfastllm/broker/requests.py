@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from dfastllm.broker import wire
 from dfastllm.broker.connection import Argument, Connection, milliseconds
-from dfastllm.errors import QueueFullError, ValidationError
+from dfastllm.errors import BrokerError, QueueFullError, ValidationError
 
 T = TypeVar("T", bound=Sequence[Any])
 
@@ -60,7 +60,12 @@ async def submit(
     arguments: list[Argument] = [priority, settings.max_pending, room_needed]
     arguments.append(milliseconds(settings.retention_seconds))
     arguments.append("" if expires_in is None else milliseconds(expires_in))
-    status, *details = await connection.run("submit", arguments + [v for r in requests for v in r])
+    arguments += [value for request in requests for value in request]
+    try:
+        status, *details = await connection.run("submit", arguments)
+    except BrokerError as error:  # it may have been accepted, so a retry needs its id
+        error.request_id = requests[0][0] if len(requests) == 1 else None
+        raise
     if status in (b"conflict", b"taken"):
         request_id = details[0].decode()
         how = "by a job" if status == b"taken" else "with other content"
@@ -86,8 +91,16 @@ async def read(connection: Connection, cursors: Sequence[tuple[str, str]]) -> li
     """Read each (request id, cursor). A cursor is an entry id, `FROM_START` or `TERMINAL_ONLY`."""
     arguments: list[Argument] = [READ_PAGE, *(value for pair in cursors for value in pair)]
     live_workers, replies = await connection.run("read", arguments)
+    if due := [c[0] for c, (status, _) in zip(cursors, replies, strict=True) if status == b"due"]:
+        # Aborted or expired, and no worker holds it. Reading writes nothing, so it is ended here.
+        await connection.run("settle", due)
+        live_workers, replies = await connection.run("read", arguments)
     return [
-        Reply(status.decode(), [(i.decode(), wire.as_event(f)) for i, f in entries], live_workers)
+        Reply(
+            "open" if status == b"due" else status.decode(),
+            [(entry_id.decode(), wire.as_event(fields)) for entry_id, fields in entries],
+            live_workers,
+        )
         for status, entries in replies
     ]
 

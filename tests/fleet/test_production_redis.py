@@ -1,15 +1,15 @@
-"""TLS, ACL users, Sentinel and Cluster, on real local servers."""
+"""TLS, ACL users, Cluster and unfit servers, on real local servers."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 import trustme
 
-from dfastllm import BrokerError, NotFoundError, ValidationError
+from dfastllm import BrokerError, ValidationError
+from dfastllm.broker import connection
 from dfastllm_producer import Client
-from tests.jobs.test_run import SHORT, copies, count_lines, read_rows, write_rows
+from tests.jobs.test_run import copies
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import chat, greedy, slow
@@ -88,63 +88,77 @@ def test_settings_that_cannot_work_are_refused(settings):
         Client(**settings)
 
 
-def test_a_sentinel_failover_under_load_loses_nothing_silently(tmp_path):
-    with ExitStack() as stack, ThreadPoolExecutor() as pool:
-        primary = stack.enter_context(Server("--repl-diskless-sync-delay", "0"))
-        replica = stack.enter_context(Server("--replicaof", "127.0.0.1", str(primary.port)))
-        until(lambda: replica.redis.info()["master_link_status"] == "up")
-        config = f"sentinel monitor main 127.0.0.1 {primary.port} 1\n"
-        config += "sentinel down-after-milliseconds main 1000\nrequirepass s3\n"
-        sentinel = stack.enter_context(Server("--sentinel", config=config, password="s3"))
-        until(
-            lambda: any(
-                r.get("master-link-status") == "ok" for r in sentinel.redis.sentinel_slaves("main")
-            )
-        )
-        url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{sentinel.port}/main?sentinel_password=s3"
-        queue = stack.enter_context(Queue(replica, url))
-        queue.worker("--max-batch-size", 4, "--lease-seconds", 2, step_seconds=0.05)
-
-        rows, out = (
-            write_rows(tmp_path / "in.jsonl", copies(range(100, 300))),
-            tmp_path / "out.jsonl",
-        )
-        run = pool.submit(queue.command, "run", rows, "-o", out, *SHORT, "--window", 16)
-        until(lambda: count_lines(out) > 10)
-        handles = queue.client.submit_batch([chat("copy 123")] * 4, slow(24), stream=True)
-        next(handles[0].stream())
-        primary.kill()
-
-        for handle in handles:
-            try:
-                assert "".join(chunk.new_text for chunk in handle.stream()) == "123"
-            except NotFoundError:  # replication is asynchronous, but a loss is reported
-                assert queue.events(handle.request_id) == []
-        assert run.result().returncode == 0
-        assert [row["text"] for row in read_rows(out)] == [str(n) for n in range(100, 300)]
-        exercise(queue)
+def test_a_password_needs_no_escaping_and_a_certificate_check_can_be_waived(tmp_path):
+    tool("redis-server")
+    port, own, password = free_port(), tmp_path / "own.pem", "/1?a#b@c:d"
+    trustme.CA().issue_cert("elsewhere").private_key_and_cert_chain_pem.write_to_path(own)
+    config = f"tls-port {port}\ntls-cert-file {own}\ntls-key-file {own}\ntls-auth-clients no\n"
+    with (
+        Server("--requirepass", password, config=config, password=password) as server,
+        Queue(server, f"rediss://:{password}@127.0.0.1:{port}/0?ssl_cert_reqs=CERT_NONE") as queue,
+    ):
+        assert f"request:{queue.client.submit('a').request_id}" in queue.keys()
 
 
-def test_a_cluster_serves_each_queue_from_the_shard_that_owns_its_slot():
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ("rename-command XADD ''\nrename-command TIME ''", "it lacks TIME, XADD"),
+        ("rename-command EVALSHA ''", "unknown command 'EVALSHA'"),
+        ("rename-command WAIT ''", "it lacks WAIT"),
+        ("rename-command TIME ''\nuser default on nopass ~* +@all -command -info", "Unknown"),
+        ("user default on nopass ~other:* +@all", "permissions"),
+    ],
+)
+def test_a_server_that_lacks_what_the_scripts_need_is_refused_at_the_start(config, cause):
+    with Server(config=config) as server, Queue(server, wait_for_replicas=1) as queue:
+        with pytest.raises(BrokerError, match=f"cannot run the queue's scripts .*{cause}"):
+            queue.client.submit("a")
+        assert server.redis.dbsize() == 0
+
+
+def test_a_worker_refuses_such_a_server_and_a_client_refuses_dragonfly(monkeypatch):
+    with Server("--rename-command", "ZRANGE", "") as server, Queue(server) as queue:
+        refused = queue.worker(wait=False)
+        assert (refused.wait(), "it lacks ZRANGE" in refused.log) == (2, True)
+
+        async def info(_):
+            return {"redis_version": "7.4.0", "dragonfly_version": "df-v1.30.0"}
+
+        monkeypatch.setattr(connection, "_info", info)
+        with pytest.raises(BrokerError, match="is Dragonfly"):
+            queue.client.submit("a")
+
+
+def test_a_password_that_the_server_quotes_is_not_shown():
+    with (
+        Server("--rename-command", "AUTH", "") as server,
+        Client(server.url.replace("//", "//:secret@")) as client,
+        pytest.raises(BrokerError, match="AUTH") as caught,
+    ):
+        client.submit("a")
+    assert "secret" not in caught.value.message
+
+
+def test_a_cluster_serves_a_queue_from_its_shard_and_follows_a_failover():
     with ExitStack() as stack:
-        buses = [free_port() for _ in range(2)]
-        nodes = [
-            stack.enter_context(Server("--cluster-enabled", "yes", "--cluster-port", str(bus)))
-            for bus in buses
-        ]
+        buses, options = [free_port() for _ in range(3)], ["--cluster-enabled", "yes"]
+        options += ["--repl-diskless-sync-delay", "0", "--cluster-port"]
+        *nodes, replica = [stack.enter_context(Server(*options, str(bus))) for bus in buses]
+
+        def cluster(node, *command):
+            return node.redis.execute_command("CLUSTER", *command)
+
         for node, slots in zip(nodes, [(0, 8191), (8192, 16383)], strict=True):
-            node.redis.execute_command("CLUSTER", "ADDSLOTSRANGE", *slots)
-        nodes[0].redis.execute_command("CLUSTER", "MEET", "127.0.0.1", nodes[1].port, buses[1])
-        until(
-            lambda: all(
-                b"cluster_state:ok" in node.redis.execute_command("CLUSTER", "INFO")
-                for node in nodes
-            )
-        )
+            cluster(node, "ADDSLOTSRANGE", *slots)
+            cluster(node, "MEET", "127.0.0.1", replica.port, buses[2])
+        cluster(nodes[0], "MEET", "127.0.0.1", nodes[1].port, buses[1])
+        until(lambda: all(b"state:ok" in cluster(node, "INFO") for node in (*nodes, replica)))
 
         queue = stack.enter_context(Queue(nodes[0], f"redis+cluster://127.0.0.1:{nodes[0].port}"))
-        owner = nodes[nodes[0].redis.execute_command("CLUSTER", "KEYSLOT", queue.prefix) // 8192]
+        owner = nodes[cluster(nodes[0], "KEYSLOT", queue.prefix) // 8192]
         other = nodes[owner is nodes[0]]
+        cluster(replica, "REPLICATE", cluster(owner, "MYID"))
         queue.worker(url=f"redis+cluster://127.0.0.1:{other.port}")
         exercise(queue)
         assert (owner.redis.dbsize() > 0, other.redis.dbsize()) == (True, 0)
@@ -153,3 +167,8 @@ def test_a_cluster_serves_each_queue_from_the_shard_that_owns_its_slot():
             pytest.raises(BrokerError, match=r"redis\+cluster"),
         ):
             client.submit("a")
+
+        handle = queue.new_client(wait_for_replicas=1).submit(chat("copy 123"), slow(8))
+        owner.kill()
+        cluster(replica, "FAILOVER", "TAKEOVER")
+        assert handle.result().outputs[0].text == "123"

@@ -4,7 +4,8 @@ import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import redis
 from redis.backoff import NoBackoff
@@ -21,8 +22,8 @@ class Server:
         self.port = port or free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self.folder = tempfile.mkdtemp(prefix="dfastllm-test-")
-        with open(f"{self.folder}/server.conf", "w") as file:  # noqa: PTH123
-            file.write(config)
+        self.config = Path(self.folder, "server.conf")
+        self.config.write_text(config)
         self._options = [*options]
         self.redis = redis.Redis("127.0.0.1", self.port, retry=Retry(NoBackoff(), 1), **login)
         self.start()
@@ -30,7 +31,7 @@ class Server:
     def start(self):
         basics = ["--port", str(self.port), "--bind", "127.0.0.1", "--dir", self.folder]
         self.process = subprocess.Popen(
-            [BINARY, f"{self.folder}/server.conf", *self._options, *basics],
+            [BINARY, self.config, *self._options, *basics],
             stdout=subprocess.DEVNULL,
         )
         until(self._answers)
@@ -56,3 +57,101 @@ class Server:
         with suppress(redis.ConnectionError):
             return self.redis.ping()
         return False
+
+
+class SentinelGroup(ExitStack):
+    """A primary with replicas and sentinels, all of which go by a faster clock than usual.
+
+    Attributes:
+        url: Names only the first sentinel, which never leads a planned failover.
+    """
+
+    def __init__(self, *options, replicas=1, sentinels=1, down_after_ms=1000, route=None):
+        """`route` gives the port under which a server is known, such as a proxy's."""
+        super().__init__()
+        with ExitStack() as stack:
+            self.servers = {}
+            for _ in range(1 + replicas):
+                port = free_port()
+                known_as = route(port) if route else port
+                config = f"replica-announce-port {known_as}\nrepl-diskless-sync-delay 0\n"
+                config += "".join(f"replicaof 127.0.0.1 {p}\n" for p in list(self.servers)[:1])
+                server = Server(*options, config=config, port=port)
+                self.servers[known_as] = stack.enter_context(server)
+            first, *others = self.servers
+            for port in others:
+                until(lambda port=port: _follows(self.servers[port], first))
+            config = (
+                f"sentinel monitor main 127.0.0.1 {first} {sentinels // 2 + 1}\n"
+                f"sentinel down-after-milliseconds main {down_after_ms}\n"
+                "sentinel failover-timeout main 3000\nrequirepass s3\n"
+            )
+            self.sentinels = [
+                stack.enter_context(Server("--sentinel", config=config, password="s3"))
+                for _ in range(sentinels)
+            ]
+            self.hurry()
+            self.url = (
+                f"redis+sentinel://127.0.0.1:{self.sentinels[0].port}/main?sentinel_password=s3"
+            )
+            self.wait_until_whole()
+            self.push(stack.pop_all())
+
+    def hurry(self):
+        periods = "INFO-PERIOD", 200, "PING-PERIOD", 200, "PUBLISH-PERIOD", 400
+        for sentinel in self.sentinels:
+            sentinel.redis.execute_command("SENTINEL", "DEBUG", *periods, "TILT-TRIGGER", 60_000)
+
+    @property
+    def primary(self):
+        return self.servers[self._view(self.sentinels[-1])["port"]]
+
+    @property
+    def replicas(self):
+        primary = self.primary
+        return [server for server in self.servers.values() if server is not primary]
+
+    @property
+    def redis(self):
+        return self.primary.redis
+
+    def fail_over(self):
+        """Run `SENTINEL FAILOVER`, and return when the new primary is known."""
+        old = self.primary
+
+        def has_moved():
+            if self.primary is not old:
+                return True
+            with suppress(redis.ResponseError):  # one is in progress, or no replica is fit yet
+                self.sentinels[-1].redis.execute_command("SENTINEL", "FAILOVER", "main")
+            until(lambda: "failover-state" not in self._view(self.sentinels[-1]))
+            return False
+
+        until(has_moved)
+
+    def crash(self):
+        """Kill the primary, and return it when another has taken over."""
+        old = self.primary
+        old.kill()
+        until(lambda: self.primary is not old)
+        return old
+
+    def wait_until_whole(self):
+        until(lambda: all(map(self._sees_all, self.sentinels)))
+
+    def _view(self, sentinel):
+        return sentinel.redis.sentinel_master("main")
+
+    def _sees_all(self, sentinel):
+        view, replicas = self._view(sentinel), sentinel.redis.sentinel_slaves("main")
+        fit = [r for r in replicas if r["flags"] == "slave" and r["master-link-status"] == "ok"]
+        return (
+            len(fit) == len(self.servers) - 1
+            and view["num-other-sentinels"] == len(self.sentinels) - 1
+            and all(_follows(self.servers[r["port"]], view["port"]) for r in fit)
+        )
+
+
+def _follows(replica, port):
+    info = replica.redis.info("replication")
+    return (info.get("master_port"), info.get("master_link_status")) == (port, "up")

@@ -1,0 +1,169 @@
+"""Asking the sentinels which server is the primary, and hearing from them when that changes.
+
+A primary that is failed over on purpose takes writes for ten more seconds, and so does one that
+comes back after a crash. Only the sentinels know that those writes will be thrown away. The one
+that leads a failover announces it before it detaches the replica, but the others hear of it a
+second later. So all are watched, and while one is switching, nobody is the primary.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from redis import exceptions
+from redis.asyncio.connection import Connection
+
+from dfastllm.broker.lookup import LOOKUP_FAULTS, Lookup
+from dfastllm.broker.tasks import cancel_all
+from dfastllm.broker.url import Address
+from dfastllm.broker.wire import as_event
+
+_EVENTS = (
+    "+failover-state-select-slave",
+    "+promoted-slave",
+    "+switch-master",
+    "+sentinel",
+)
+_SWITCHING = (b"select_slave", b"send_slaveof_noone", b"wait_promotion")
+_SWITCH_SECONDS = 3.0
+_POLL_SECONDS = 0.5
+_PING_SECONDS = 3.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8.0
+
+
+class FailoverError(exceptions.ConnectionError):
+    """The sentinels have not finished choosing a primary."""
+
+
+class _View(NamedTuple):
+    epoch: int
+    primary: Address
+    is_switching: bool
+    peers: list[Address]
+
+
+class Sentinels:
+    """The sentinels of one service: those of the URL, and those that they know.
+
+    Args:
+        lookup: Reaches them.
+        seeds: Those of the URL.
+        service: Their name for the primary.
+        on_news: Called whenever `locate` may have a new answer.
+    """
+
+    def __init__(
+        self, lookup: Lookup, seeds: list[Address], service: str, on_news: Callable[[], None]
+    ) -> None:
+        self._lookup = lookup
+        self._seeds = seeds
+        self._service = service
+        self._on_news = on_news
+        self._known = list(seeds)
+        self._faults: dict[Address, Exception] = {}
+        self._watchers: dict[Address, asyncio.Task[None]] = {}
+        self._has_news = asyncio.Event()
+        self._is_closed = False
+
+    async def locate(self) -> Address:
+        """Return the primary of the newest configuration, once no failover is under way."""
+        deadline = time.monotonic() + _SWITCH_SECONDS
+        while True:
+            self._has_news.clear()
+            views = await self._ask_all()
+            if not any(view.is_switching for view in views):
+                return max(views, key=lambda view: view.epoch).primary
+            if time.monotonic() >= deadline:
+                raise FailoverError("a failover is under way")
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._has_news.wait()
+
+    async def close(self) -> None:
+        """Stop watching."""
+        self._is_closed = True
+        await cancel_all(self._watchers.values())
+
+    async def _ask_all(self) -> list[_View]:
+        # One that has failed is not waited for again, until its watcher gets through.
+        failed = [address for address in self._known if address in self._faults]
+        views = await self._ask([a for a in self._known if a not in failed])
+        if not (views := views or await self._ask(failed)):
+            raise self._fault()
+        before = self._known
+        self._known = list(dict.fromkeys(self._seeds + [a for view in views for a in view.peers]))
+        for address in self._watchers.keys() - self._known:
+            self._watchers.pop(address).cancel()
+            self._faults.pop(address, None)
+        for address in self._known:
+            if address not in self._watchers and not self._is_closed:
+                self._watchers[address] = asyncio.create_task(self._watch(address))
+        return views + await self._ask([a for a in self._known if a not in before])
+
+    async def _ask(self, addresses: list[Address]) -> list[_View]:
+        return [view for view in await asyncio.gather(*map(self._view_of, addresses)) if view]
+
+    async def _view_of(self, address: Address) -> _View | None:
+        questions = "MASTER", "GET-MASTER-ADDR-BY-NAME", "SENTINELS"
+        try:
+            state, (host, port), peers = await self._lookup.ask(
+                address, *(["SENTINEL", question, self._service] for question in questions)
+            )
+        except LOOKUP_FAULTS as error:
+            self._faults[address] = error
+            return None
+        self._faults.pop(address, None)
+        state = as_event(state)
+        return _View(
+            epoch=int(state[b"config-epoch"]),
+            primary=(host.decode(), int(port)),
+            is_switching=state.get(b"failover-state") in _SWITCHING,
+            peers=[(p[b"ip"].decode(), int(p[b"port"])) for p in map(as_event, peers)],
+        )
+
+    def _fault(self) -> exceptions.ConnectionError:
+        faults = [self._faults[address] for address in self._known if address in self._faults]
+        if any(isinstance(fault, exceptions.AuthenticationError) for fault in faults):
+            cause = "the sentinels refused the login: give theirs as ?sentinel_password="
+        elif any("No such master" in str(fault) for fault in faults):
+            cause = f"the sentinels know no service {self._service}"
+        else:
+            cause = f"no sentinel answers: {next(filter(None, map(str, faults)), 'all are silent')}"
+        return exceptions.ConnectionError(cause)
+
+    async def _watch(self, address: Address) -> None:
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                async with self._lookup.send(address, ["SUBSCRIBE", *_EVENTS]) as connection:
+                    while reply := await _next_reply(connection):
+                        if self._is_news(reply):
+                            pause = _FIRST_PAUSE_SECONDS
+                            self._announce(address)
+            except exceptions.ResponseError:  # it may be asked, but not subscribed to
+                pause = _POLL_SECONDS
+                self._announce(address)
+            except LOOKUP_FAULTS:
+                pass
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def _is_news(self, reply: list[Any]) -> bool:
+        if reply[0] == b"subscribe":  # anything may have happened just before
+            return bool(reply[2] == len(_EVENTS))
+        return reply[0] == b"message" and self._service.encode() in reply[2].split()
+
+    def _announce(self, address: Address) -> None:
+        self._faults.pop(address, None)
+        self._has_news.set()
+        self._on_news()
+
+
+async def _next_reply(connection: Connection) -> Any:
+    """Return a subscriber's next message, or None if it does not even answer a ping."""
+    if reply := await connection.read_response(timeout=_PING_SECONDS):
+        return reply
+    await connection.send_command("PING")
+    return await connection.read_response(timeout=_PING_SECONDS)
