@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from tests.gateway.scripted_model import scripted_checkpoint
 from tests.gateway.support import KEY, OTHER_KEY, GatewayProcess
 from tests.support.queues import Queue
 from tests.support.waiting import until
@@ -31,6 +34,21 @@ def fleet(queues):
     ):
         yield first, second
         until(lambda: not any(queue.leaks() for queue in queues))
+
+
+@pytest.fixture(scope="package")
+def scripted(server, tmp_path_factory):
+    """A gateway whose model, "scripted", is causal, thinks and calls tools."""
+    folder = tmp_path_factory.mktemp("scripted") / "model"
+    stock = scripted_checkpoint(folder)
+    with Queue(server) as queue:
+        flags = ["--redis-url", queue.url, "--queue", f"scripted={queue.name}", "--api-key", KEY]
+        with GatewayProcess(*flags) as gateway:
+            queue.worker("--model", folder)
+            yield SimpleNamespace(
+                gateway=gateway, client=gateway.client, queue=queue, folder=folder, stock=stock
+            )
+            until(lambda: not queue.leaks())
 
 
 @pytest.fixture

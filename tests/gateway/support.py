@@ -19,7 +19,18 @@ from tests.support.tiny import LLADA, chat
 from tests.support.waiting import until
 
 KEY, OTHER_KEY = "sk-first-secret", "sk-second-secret"
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+ADD = {
+    "name": "add",
+    "description": "Add two numbers.",
+    "parameters": {
+        "type": "object",
+        "properties": {"a": {"enum": [1, 3]}, "b": {"enum": [2, 4]}},
+        "required": ["a", "b"],
+        "additionalProperties": False,
+    },
+}
+CHAT_TOOLS, FLAT_TOOLS = [{"type": "function", "function": ADD}], [{"type": "function", **ADD}]
 
 
 class GatewayProcess:
@@ -109,6 +120,11 @@ def question(text="sort 312", **fields):
 
 def ask(client, text="sort 312", **fields):
     return client.chat.completions.create(**question(text, **fields))
+
+
+def talk(scripted, messages=None, **fields):
+    create = scripted.client.chat.completions.create
+    return create(model="scripted", messages=messages or chat("hi"), **fields)
 
 
 def slowly(tokens=48):

@@ -59,9 +59,13 @@ def test_logprobs_come_whole_or_with_the_last_chunk(client):
 
 def test_a_suffix_and_our_own_fields_reach_the_worker(client, quick):
     fields = {"suffix": "34", "max_tokens": 4, "temperature": 0, "logprobs": 1}
-    ours = {"mode": "standard", "ignore_eos": True}
+    ours, kept = {"mode": "standard", "ignore_eos": True}, {"Idempotency-Key": "keep it in Redis"}
     answer = client.completions.create(
-        model=LLADA, prompt="copy 12", **fields, extra_body={**ours, "priority": 1}
+        model=LLADA,
+        prompt="copy 12",
+        **fields,
+        extra_body={**ours, "priority": 1},
+        extra_headers=kept,
     )
     [direct] = quick.client.generate("copy 12", greedy(**fields, **ours)).outputs
     assert answer.choices[0].text == direct.text
@@ -134,8 +138,16 @@ def test_concurrent_streams_keep_to_their_own_answers(client):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools"),
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"logit_bias": {"one": 5}}, "logit_bias"),
+        ({"verbosity": "low"}, "verbosity"),
+        ({"echo": True}, "echo"),
+        ({"best_of": 2}, "best_of"),
+        ({"max_completion_tokens": True}, "max_tokens"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"structured_outputs": {"grammar": "root ::= 'a'"}}, "grammar"),
+        ({"structured_outputs": {"regex": "a"}, "guided_regex": "b"}, "structured_outputs"),
         ({"temperature": -1}, "temperature"),
         ({"temprature": 1}, "temprature"),
         ({"self": 1}, "self"),
@@ -155,7 +167,7 @@ def test_a_bad_field_is_a_400_that_names_it_and_queues_nothing(client, quick, fi
     before = request_ids(quick)
     error = refused(openai.BadRequestError, ask, client, extra_body=fields)
     assert (error.code, error.type, error.param) == ("validation_error", "validation_error", param)
-    assert request_ids(quick) == before
+    assert request_ids(quick) <= before
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
-"""What gateways share about their callers: rate limits and Idempotency-Keys."""
+"""What gateways share about their callers: rate limits, Idempotency-Keys and replies."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from dfastllm.broker.connection import Argument, Connection, milliseconds
@@ -67,3 +68,11 @@ async def leave_group(
     key = idempotency_key.redis_key(connection.keys)
     ttl = milliseconds(connection.settings.retention_seconds)
     return bool(await connection.run("gateway/group_leave", [key, group_id, caller, ending, ttl]))
+
+
+async def expire_replies(connection: Connection, replies: Sequence[tuple[str, float]]) -> None:
+    """Shorten the life of each (request id, seconds). It counts from the request's end."""
+    arguments: list[Argument] = []
+    for request_id, seconds in replies:
+        arguments += [request_id, milliseconds(seconds)]
+    await connection.run("gateway/reply_expire", arguments)

@@ -74,6 +74,15 @@ class AsyncRequestHandle:
             _, terminal = await anext(events)
         return wire.decode_output(terminal, self.request_id)
 
+    async def _undecoded(self, *, with_chunks: bool) -> AsyncGenerator[wire.Event]:
+        """Yield the events up to the terminal one, or only that, with no time limit."""
+        cursor = requests.FROM_START if with_chunks else requests.TERMINAL_ONLY
+        async with aclosing(self._events(cursor, Deadline(self._session, None))) as events:
+            async for _, event in events:
+                yield event
+                if event[b"type"] != b"chunk":
+                    return
+
     async def _events(
         self, cursor: str, deadline: Deadline
     ) -> AsyncGenerator[tuple[str, wire.Event]]:

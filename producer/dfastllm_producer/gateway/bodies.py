@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -11,11 +11,9 @@ from starlette.responses import JSONResponse
 
 from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings
+from dfastllm_producer.gateway.encoding import encode
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.openai.replies import list_body
-
-# ASCII, because some readers of events split lines at U+2028, and an error may quote a surrogate.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class Json(JSONResponse):
@@ -23,12 +21,18 @@ class Json(JSONResponse):
 
     def render(self, content: Any) -> bytes:
         """Encode it."""
-        return _encode(content).encode()
+        return encode(content).encode()
 
 
-def event(content: Any) -> bytes:
+def event_text(content: dict[str, Any], encoder: Callable[[Any], str] = encode) -> str:
+    """Return a server-sent event. One that has a type is named by it."""
+    name = f"event: {content['type']}\n" if "type" in content else ""
+    return f"{name}data: {encoder(content)}\n\n"
+
+
+def event(content: dict[str, Any]) -> bytes:
     """Encode a server-sent event."""
-    return f"data: {_encode(content)}\n\n".encode()
+    return event_text(content).encode()
 
 
 async def page(items: AsyncGenerator[dict[str, Any]], limit: int) -> Json:

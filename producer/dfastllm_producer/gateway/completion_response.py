@@ -1,29 +1,27 @@
 """A completion's HTTP response: one JSON object, or a stream of events."""
 
 import asyncio
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import aclosing
+from itertools import chain, starmap
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dfastllm.chunks import StreamChunk
-from dfastllm.outputs import CompletionOutput, RequestOutput
-from dfastllm_producer.gateway.bodies import Json, event
+from dfastllm.chunks import Delta
+from dfastllm_producer.gateway.answers import StreamedAnswer, whole_body
+from dfastllm_producer.gateway.bodies import Json
 from dfastllm_producer.gateway.cancellation import while_caller_waits
 from dfastllm_producer.gateway.context import RequestContext
+from dfastllm_producer.gateway.encoding import LARGE_BYTES, blocks_of, object_pieces
 from dfastllm_producer.gateway.queues import ModelRoute
 from dfastllm_producer.gateway.request_group import RequestGroup
 from dfastllm_producer.openai.completion_request import CompletionRequest
-from dfastllm_producer.openai.replies import (
-    chunk_body,
-    chunk_choice,
-    opening_choice,
-    response_body,
-    usage_body,
-)
-from dfastllm_producer.openai.requests import CHAT_URL
+from dfastllm_producer.openai.replies import ReplyHead
 
 _KEEP_ALIVE_SECONDS = 15.0
+_DELTA_BYTES = 100  # of a result, that take as long to encode as a delta does
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -45,94 +43,93 @@ class CompletionResponse(Response):
             context.idempotency_key(completion.content()) if context.idempotency_header else None
         )
         caller = context.request.state.request_id
-        self.group = RequestGroup(
+        self._priority = context.limits.priority(completion.options.given_priority)
+        self._group = RequestGroup(
             context.gateway.queues, route.queue, completion, caller, idempotency_key
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Send the answer. An error is left to the middleware, which knows how far it got."""
-        group, is_stream = self.group, self._completion.options.stream
-        seconds = self._gateway.settings.request_timeout
-        async with while_caller_waits(receive, seconds, self._why_late), group.submitted(seconds):
+        group, is_stream = self._group, self._completion.options.stream
+        seconds, last = self._gateway.settings.request_timeout, b""
+        submitted = group.submitted(self._priority, seconds)
+        async with while_caller_waits(receive, seconds, self._why_late), submitted:
             if is_stream:
-                await self._stream(send)
-            while not group.is_answered:
-                await group.next_update()
+                last = await self._stream(scope, send)
+            else:
+                await group.until_answered()
 
-        outputs = [output for _, output in sorted(group.outputs.items())]
-        if is_stream:
-            usage = usage_body(*_prompt_tokens_and_choices(outputs))
-            last = self._chunk([], usage) if self._completion.wants_usage else b""
-            await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
-        else:
-            # The queue may have changed its model while the request waited.
-            model = self._model if self._is_alias else outputs[0].model
-            await Json(self.body_of(model, outputs))(scope, receive, send)
+        if not is_stream:
+            if self._size(output.size for output in group.outputs.values()) <= LARGE_BYTES:
+                await Json(self._whole_body())(scope, receive, send)
+                return
+            async with while_caller_waits(receive, seconds, self._why_late):
+                await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+                await _send_large(send, self._whole_pieces())
+        await send({"type": "http.response.body", "body": last})
 
-    def body_of(self, model: str, outputs: list[RequestOutput]) -> dict[str, Any]:
-        """Return the answer of a request that is not streamed."""
-        url, group = self._completion.url, self.group
-        return response_body(
-            url, group.id, model, *_prompt_tokens_and_choices(outputs), group.created
-        )
+    def _head(self, model: str) -> ReplyHead:
+        completion, group = self._completion, self._group
+        return ReplyHead(completion.url, group.id, model, group.created, completion.repeated)
+
+    def _whole_body(self) -> dict[str, object]:
+        outputs = self._group.outputs
+        # The queue may have changed its model while the request waited.
+        model = self._model if self._is_alias else outputs[0].split()[0].model
+        return whole_body(self._completion, self._head(model), outputs)
+
+    def _whole_pieces(self) -> Iterator[str]:
+        yield from object_pieces(self._whole_body())
+
+    def _size(self, sizes: Iterable[int]) -> int:
+        """Return the bytes of results that are to be decoded. Each choice repeats an echo."""
+        return sum(sizes) * (self._completion.n if self._completion.echo else 1)
 
     async def _why_late(self) -> str:
         is_unserved = await self._gateway.queues.lacks_workers(self._queue)
         return ", because no worker serves this model" if is_unserved else ""
 
-    async def _stream(self, send: Send) -> None:
-        events = await self._opening_events()
+    async def _stream(self, scope: Scope, send: Send) -> bytes:
+        """Send all but the stream's end, and return that."""
+        group = self._group
+        await group.until_accepted()
+        answer = StreamedAnswer(self._completion, self._head(self._model))
+        scope["state"]["error_event"] = answer.failure
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        while True:
-            await send({"type": "http.response.body", "body": events, "more_body": True})
-            if self.group.is_answered:
-                return
-            events = await self._later_events()
+        if self._completion.echo:
+            await _send_large(send, answer.opening(group.outputs))
+        else:
+            await _send_text(send, "".join(answer.opening(group.outputs)))
+        while not group.is_read:
+            await self._send_updates(send, answer)
+        return answer.closing()
 
-    async def _opening_events(self) -> bytes:
-        """Wait until a worker has accepted every prompt: only it can tell that one is invalid."""
-        completion, events = self._completion, []
-        if completion.url == CHAT_URL:
-            events = [self._chunk([opening_choice(i)]) for i in range(completion.n)]
-        unproven = set(range(len(completion.requests)))
-        while unproven:
-            number, item = await self.group.next_update()
-            events.append(self._events(number, item))
-            # A request that is aborted while it waits also has a last chunk.
-            if isinstance(item, RequestOutput) or not item.finished:
-                unproven.discard(number)
-        return b"".join(events)
-
-    async def _later_events(self) -> bytes:
-        """Wait for text or an ending; or, once proxies are due a sign of life, return a comment."""
-        limit, events = asyncio.timeout(_KEEP_ALIVE_SECONDS), b""
+    async def _send_updates(self, send: Send, answer: StreamedAnswer) -> None:
+        """Send text or endings; or, once proxies are due a sign of life, a comment."""
+        limit = asyncio.timeout(_KEEP_ALIVE_SECONDS)
         try:
             async with limit:
-                while not events:
-                    events = self._events(*await self.group.next_update())
+                updates = await self._group.next_updates()
         except TimeoutError:
             if not limit.expired():
                 raise
-        return events or b": keep-alive\n\n"
-
-    def _events(self, number: int, item: StreamChunk | RequestOutput) -> bytes:
-        """Return what a prompt's update adds to the stream. A step may have no new text."""
-        url, first = self._completion.url, number * self._completion.n
-        if isinstance(item, RequestOutput):
-            parts = [chunk_choice(url, first + each.index, "", each) for each in item.outputs]
+            await _send_text(send, ": keep-alive\n\n")
+            return
+        pieces = chain.from_iterable(starmap(answer.pieces, updates))
+        sizes = (_DELTA_BYTES if isinstance(each, Delta) else each.size for _, each in updates)
+        if self._size(sizes) > LARGE_BYTES:
+            await _send_large(send, pieces)
         else:
-            part = chunk_choice(url, first + item.index, item.new_text, None, item.new_reasoning)
-            parts = [part] if item.new_text or item.new_reasoning else []
-        return b"".join(self._chunk([part]) for part in parts)
-
-    def _chunk(self, choices: list[dict[str, Any]], usage: dict[str, int] | None = None) -> bytes:
-        completion, group = self._completion, self.group
-        extra = {"usage": usage} if completion.wants_usage else {}
-        return event(
-            chunk_body(completion.url, group.id, self._model, group.created, choices, **extra)
-        )
+            await _send_text(send, "".join(pieces))
 
 
-def _prompt_tokens_and_choices(outputs: list[RequestOutput]) -> tuple[int, list[CompletionOutput]]:
-    prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
-    return prompt_tokens, [choice for output in outputs for choice in output.outputs]
+async def _send_text(send: Send, text: str) -> None:
+    if text:
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
+
+async def _send_large(send: Send, pieces: Iterable[str]) -> None:
+    """Each `send` waits for the reader, so what it has not asked for is not yet encoded."""
+    async with aclosing(blocks_of(pieces)) as blocks:
+        async for block in blocks:
+            await send({"type": "http.response.body", "body": block, "more_body": True})

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from dfastllm import errors
-from dfastllm_producer.openai.errors import CODE_BY_STATUS, INTERNAL_MESSAGE, error_body
+from dfastllm_producer.openai.errors import PublicError, public_error
 
 
 class ApiError(Exception):
@@ -23,7 +22,7 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
         self.headers = headers
-        self.body: dict[str, Any] = error_body(message, code or CODE_BY_STATUS[status], param)
+        self.body: dict[str, Any] = PublicError(status, message, param, code).body()
 
 
 def retry_after(seconds: float) -> dict[str, str]:
@@ -32,19 +31,9 @@ def retry_after(seconds: float) -> dict[str, str]:
 
 
 def to_api_error(error: Exception) -> ApiError:
-    """Translate any error. Only messages that speak of the request itself get through."""
-    match error:
-        case ApiError():
-            return error
-        case errors.ValidationError():
-            return ApiError(400, error.message, param=error.field)
-        case errors.ModelNotFoundError():
-            return ApiError(404, error.message, code="model_not_found", param="model")
-        case errors.QueueFullError():
-            return ApiError(429, "the queue is full: try again later", headers=retry_after(1))
-        case errors.TimeoutError():
-            return ApiError(504, "the request timed out before a worker started it")
-        case errors.BrokerError() | errors.NotFoundError():
-            message = "the queue is unavailable: try again later"
-            return ApiError(503, message, headers=retry_after(1))
-    return ApiError(500, INTERNAL_MESSAGE)
+    """Return any error as an answer. One that will pass says when to come back."""
+    if isinstance(error, ApiError):
+        return error
+    status, message, param, code = public_error(error)
+    headers = retry_after(1) if status in (429, 503) else None
+    return ApiError(status, message, code=code, param=param, headers=headers)

@@ -5,6 +5,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from dfastllm.params import SamplingParams
+from dfastllm_producer.openai.chat_schemas import ChatBody, TextBody
+from dfastllm_producer.openai.responses_schemas import ResponsesBody
 from dfastllm_producer.openai.schemas import CompletionOptions, NewBatch, NewFile, ScoreRequest
 
 
@@ -37,30 +39,18 @@ def _inline(node: Any, root: dict[str, Any]) -> Any:
         return node
     if "$ref" in node:
         return _inline(root["$defs"][node["$ref"].rpartition("/")[2]], root)
-    return {name: _inline(value, root) for name, value in node.items()}
+    return {name: _inline(value, root) for name, value in node.items() if name != "discriminator"}
 
 
-_SHARED_FIELDS: dict[str, Any] = {
-    "max_completion_tokens": {"type": "integer", "description": "Overrides max_tokens."},
-    "response_format": {"type": "object", "description": "text, json_object or json_schema."},
-}
-TEXT_BODY = _documented(
-    CompletionOptions,
-    SamplingParams,
-    required="prompt",
-    prompt={"type": ["string", "array"], "description": "Text, token ids, or a list of either."},
-    **_SHARED_FIELDS,
-)
-CHAT_BODY = _documented(
-    CompletionOptions,
-    SamplingParams,
-    required="messages",
-    messages={"type": "array", "items": {"type": "object"}, "description": "Text only."},
-    max_tokens={"type": "integer", "description": "By default, the gateway's --chat-max-tokens."},
-    logprobs={"type": "boolean", "description": "Return each token's log-probability."},
-    top_logprobs={"type": "integer", "description": "Alternatives for each token, up to 20."},
-    **_SHARED_FIELDS,
-)
+def _generating(body: type[BaseModel], max_tokens: dict[str, Any]) -> dict[str, Any]:
+    """A body's own fields override sampling parameters, and the gateway's options both."""
+    return _documented(SamplingParams, body, CompletionOptions, max_tokens=max_tokens)
+
+
+_CHAT_LENGTH = {"type": "integer", "description": "By default, the gateway's --chat-max-tokens."}
+TEXT_BODY = _generating(TextBody, max_tokens={"type": "integer", "minimum": 0, "default": 16})
+CHAT_BODY = _generating(ChatBody, max_tokens=_CHAT_LENGTH)
+RESPONSES_BODY = _generating(ResponsesBody, max_tokens=_CHAT_LENGTH)
 FILE_BODY = _documented(
     NewFile,
     required="file",

@@ -11,7 +11,8 @@ from dfastllm.broker.stats import serving_workers
 from dfastllm.errors import BrokerError, ModelNotFoundError
 from dfastllm.settings import QueueSettings
 from dfastllm.validation import check_name, invalid
-from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm_producer.client.async_client import InternalClient
+from dfastllm_producer.gateway.reply_cleaner import ReplyCleaner
 
 _FRESH_SECONDS = 1.0
 
@@ -63,20 +64,29 @@ class Queues:
                 raise invalid("queue", entry, "must have a model name of its own before the '='")
             aliases = self._aliases.setdefault(check_name("queue", queue), [])
             aliases += [model] if has_model else []
-        self._clients: dict[str, AsyncClient] = {}
+        self._clients: dict[str, InternalClient] = {}
+        self._cleaners: dict[str, ReplyCleaner] = {}
         self._routes: list[ModelRoute] = []
         self._stale_at = 0.0
         self.home = self.connection(next(iter(self._aliases)))
 
-    def client(self, queue: str) -> AsyncClient:
+    def client(self, queue: str) -> InternalClient:
         """Return a queue's client."""
         if queue not in self._clients:
-            self._clients[queue] = AsyncClient(**self._settings.model_dump() | {"queue": queue})
+            self._clients[queue] = InternalClient(
+                self._settings.model_copy(update={"queue": queue})
+            )
         return self._clients[queue]
 
     def connection(self, queue: str) -> Connection:
         """Return the connection under a queue's client."""
-        return self.client(queue)._session.connection
+        return self.client(queue).session.connection
+
+    def cleaner(self, queue: str) -> ReplyCleaner:
+        """Return what frees a queue's replies."""
+        if queue not in self._cleaners:
+            self._cleaners[queue] = ReplyCleaner(self.connection(queue))
+        return self._cleaners[queue]
 
     async def routes(self) -> list[ModelRoute]:
         """Look at every queue."""
@@ -112,6 +122,7 @@ class Queues:
 
     async def close(self) -> None:
         """Close every client."""
+        await asyncio.gather(*(cleaner.close() for cleaner in self._cleaners.values()))
         await asyncio.gather(*(client.close() for client in self._clients.values()))
 
     async def _look(self, queue: str) -> ModelRoute:

@@ -1,5 +1,6 @@
 """OpenAI's format, for job files and the gateway alike. Nothing here needs a web framework.
 
-In: `requests` translates a body's fields, `schemas` checks those that are not sampling parameters,
-and `completion_request` joins the two. Out: `replies`, `batches` and `errors`.
+In: `chat_schemas`, `responses_schemas` and `schemas` are the bodies, as pydantic models. `requests`
+picks one by its URL, and `completion_request` turns a call into requests for the queue.
+Out: `replies`, `responses`, `streams`, `batches` and `errors`.
 """

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, get_args
 
-from dfastllm.errors import DFastLLMError, ValidationError
-from dfastllm_producer.openai.errors import BATCH_CANCELLED, error_body
+from dfastllm.errors import DFastLLMError
+from dfastllm_producer.openai.errors import BATCH_CANCELLED, line_error
 
 BatchEnding: TypeAlias = Literal["completed", "failed", "expired", "cancelled"]
 
@@ -100,10 +100,9 @@ def batch_line(
     line = {"id": f"batch_req_{line_id}", "custom_id": custom_id, "response": None, "error": None}
     if outcome is None:
         return line | {"error": BATCH_CANCELLED}
-    if isinstance(outcome, ValidationError):
-        status, body = 400, error_body(outcome.message, "invalid_request_error", outcome.field)
-    elif isinstance(outcome, DFastLLMError):
-        status, body = 500, error_body(outcome.message, "internal_error")
+    if isinstance(outcome, DFastLLMError):
+        error = line_error(outcome)
+        status, body = error.status, error.body()
     else:
         status, body = 200, outcome
     return line | {

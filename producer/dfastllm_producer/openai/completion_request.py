@@ -2,34 +2,68 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from dfastllm.broker.wire import RequestMessage, pack, params_fields
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
-from dfastllm.prompts import clean_prompt
-from dfastllm.scores import score_params
+from dfastllm.prompts import CleanPrompt, clean_prompt
+from dfastllm.scores import ScoreParams, score_params
 from dfastllm.settings import GatewaySettings
-from dfastllm_producer.openai.requests import CHAT_URL, parse_body
-from dfastllm_producer.openai.schemas import CompletionOptions, ScoreRequest, checked
+from dfastllm_producer.openai.answer_size import check_answer_size
+from dfastllm_producer.openai.chat_schemas import TextBody
+from dfastllm_producer.openai.requests import read_body
+from dfastllm_producer.openai.schemas import (
+    SCORE_URL,
+    TEXT_URL,
+    CompletionOptions,
+    ScoreRequest,
+    checked,
+)
 
-SCORE_URL = "/v1/score"
 _MOST_PROMPTS = 1024
 
 
 def default_fields(url: str, chat_max_tokens: int) -> dict[str, Any]:
     """Return what a body may leave out. A diffusion model needs a length, and a chat has none."""
-    return {"max_tokens": chat_max_tokens} if url == CHAT_URL else {}
+    return {} if url == TEXT_URL else {"max_tokens": chat_max_tokens}
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """The prompts that an answer repeats.
+
+    Attributes:
+        prompts: As they were given.
+        first_request: The number of the request that reads the first of them, if a worker must.
+        wants_logprobs: Whether each of their tokens is listed.
+    """
+
+    prompts: list[CleanPrompt]
+    first_request: int | None
+    wants_logprobs: bool
 
 
 @dataclass(frozen=True, slots=True)
 class CompletionRequest:
-    """What a caller asks for. Each prompt, or each continuation, is one request on the queue."""
+    """What a caller asks for.
+
+    Attributes:
+        url: The route.
+        requests: One for each prompt or continuation, and then any that `echo` needs.
+        options: What the gateway itself acts on.
+        n: The choices for each prompt.
+        repeated: What the answer repeats of the body.
+        echo: Its prompts, if it repeats those.
+    """
 
     url: str
     requests: list[RequestMessage]
     options: CompletionOptions
+    n: int = 1
+    repeated: Mapping[str, Any] = field(default_factory=dict)
+    echo: Echo | None = None
 
     @classmethod
     def parse(cls, url: str, body: Mapping[str, Any], settings: GatewaySettings) -> Self:
@@ -37,24 +71,31 @@ class CompletionRequest:
         options = checked(CompletionOptions, body)
         if options.stream_options and not options.stream:
             raise ValidationError("stream_options needs stream to be true", field="stream_options")
-        rest = {
-            name: value
-            for name, value in body.items()
-            if name not in CompletionOptions.model_fields
-        }
-        prompt, fields = parse_body(url, rest)
-        params = SamplingParams(**default_fields(url, settings.chat_max_tokens) | fields)
-
-        is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        prompts = prompt if is_several else [prompt]
-        if len(prompts) > _MOST_PROMPTS:
-            message = f"there are {len(prompts)} prompts, and the limit is {_MOST_PROMPTS}"
-            raise ValidationError(f"{message}: use a batch", field="prompt")
+        asked = read_body(url, {**body, "stream": None, "priority": None})
+        prompts = _each_prompt(asked.as_prompt())
+        fields = default_fields(url, settings.chat_max_tokens) | asked.settings()
+        is_echoed = isinstance(asked, TextBody) and asked.echo
+        is_scored = is_echoed and "logprobs" in fields
+        only_echoes = is_scored and fields.get("max_tokens") == 0
+        if only_echoes or (is_scored and fields.get("max_tokens") == 1):
+            # lm-eval drops the last entry unseen, so there must be one even if it is a stop token.
+            fields = {"ignore_eos": True, **fields, "max_tokens": 1}
+        params = SamplingParams(**fields)
         if len(prompts) > 1:
-            shared = params_fields(params)
-            _check_copies(shared, len(prompts), settings, "the parameters", "prompt")
-        requests = [RequestMessage(clean_prompt(each), params, options.stream) for each in prompts]
-        return cls(url, requests, options)
+            _check_copies(params_fields(params), len(prompts), settings, "the parameters", "prompt")
+        limit = settings.max_answer_bytes
+        check_answer_size(params, limit, len(prompts), prompts if is_echoed else ())
+
+        generated = [] if only_echoes else prompts
+        requests = [RequestMessage(each, params, options.stream) for each in generated]
+        if not is_echoed:
+            return cls(url, requests, options, params.n, asked.repeated())
+        needs_worker = is_scored or not all(isinstance(each, str) for each in prompts)
+        echo = Echo(prompts, len(requests) if needs_worker else None, is_scored)
+        if needs_worker:
+            reading = ScoreParams(echo=params.logprobs or 0)
+            requests += [RequestMessage(each, reading) for each in prompts]
+        return cls(url, requests, options, params.n, echo=echo)
 
     @classmethod
     def of_scores(cls, body: Mapping[str, Any], settings: GatewaySettings) -> Self:
@@ -65,14 +106,14 @@ class CompletionRequest:
         prompt = clean_prompt(asked.messages if asked.prompt is None else asked.prompt)
         each = score_params(asked.continuations, asked.samples, asked.seed, asked.block_length)
         _check_copies({"prompt": prompt}, len(each), settings, "the prompt's bytes", "continuation")
-        options = CompletionOptions(model=asked.model, priority=asked.priority)
+        options = checked(CompletionOptions, body)
         return cls(SCORE_URL, [RequestMessage(prompt, params) for params in each], options)
 
     @property
-    def n(self) -> int:
-        """The choices of each request."""
-        params = self.requests[0].params
-        return params.n if isinstance(params, SamplingParams) else 1
+    def num_generated(self) -> int:
+        """How many of its requests are not for `echo`."""
+        first = self.echo.first_request if self.echo else None
+        return len(self.requests) if first is None else first
 
     @property
     def wants_usage(self) -> bool:
@@ -86,7 +127,18 @@ class CompletionRequest:
         prompts = [request.prompt for request in self.requests]
         differing = self.requests if self.url == SCORE_URL else self.requests[:1]
         params = (params_fields(request.params) for request in differing)
-        return json.dumps([*options, prompts, *params]).encode()
+        echo = self.echo and [self.n, self.echo.wants_logprobs]
+        more = [each for each in (self.repeated, echo) if each]  # or 0.1's keys would not match
+        return json.dumps([*options, prompts, *params, *more]).encode()
+
+
+def _each_prompt(prompt: Any) -> list[CleanPrompt]:
+    is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    prompts = prompt if is_several else [prompt]
+    if len(prompts) > _MOST_PROMPTS:
+        message = f"there are {len(prompts)} prompts, and the limit is {_MOST_PROMPTS}"
+        raise ValidationError(f"{message}: use a batch", field="prompt")
+    return list(map(clean_prompt, prompts))
 
 
 def _check_copies(

@@ -1,11 +1,82 @@
-"""The bodies of replies: completions, their chunks, models and lists."""
+"""The bodies of whole replies: completions, scores, models and lists."""
 
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
 
-from dfastllm.outputs import CompletionOutput, TokenLogprob, optional_fields
-from dfastllm_producer.openai.requests import CHAT_URL
+from dfastllm.outputs import CompletionOutput, RequestOutput, ToolCall, optional_fields
+from dfastllm.scores import read_score
+from dfastllm_producer.openai.logprobs import behind, echo_of, logprobs_body
+from dfastllm_producer.openai.responses import ResponseObject
+from dfastllm_producer.openai.schemas import CHAT_URL, RESPONSES_URL
+
+_IN_THE_MESSAGE = ("reasoning", "tool_calls")
+
+
+class ReplyHead(NamedTuple):
+    """What a reply says before any text. `repeated` is what it repeats of the request."""
+
+    url: str
+    id: str
+    model: str
+    created: int
+    repeated: Mapping[str, Any]
+
+    def fields(self, *, is_chunk: bool = False) -> dict[str, Any]:
+        """Return the fields with which a completion, or a chunk of one, begins."""
+        is_chat = self.url == CHAT_URL
+        chat_object = "chat.completion.chunk" if is_chunk else "chat.completion"
+        return {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{self.id}",
+            "object": chat_object if is_chat else "text_completion",
+            "created": self.created,
+            "model": self.model,
+        }
+
+    def response(self) -> ResponseObject:
+        """Return the same for /v1/responses."""
+        return ResponseObject(self.id, self.model, self.created, self.repeated)
+
+
+class PromptAnswer(NamedTuple):
+    """One prompt's part of a reply."""
+
+    prompt_tokens: int
+    choices: Iterable[CompletionOutput]
+
+
+class Usage(dict[str, int]):
+    """A completion's token counts, as its body has them."""
+
+    def __init__(self) -> None:
+        super().__init__(prompt_tokens=0, completion_tokens=0, total_tokens=0)
+
+    def add(self, prompt_tokens: int = 0, completion_tokens: int = 0) -> None:
+        """Count more."""
+        self["prompt_tokens"] += prompt_tokens
+        self["completion_tokens"] += completion_tokens
+        self["total_tokens"] += prompt_tokens + completion_tokens
+
+
+def lazy_body(head: ReplyHead, answers: Iterable[PromptAnswer]) -> dict[str, Any]:
+    """Return a reply whose `choices` are made as they are read, and only then counted in `usage`.
+
+    So a huge answer is never held as objects all at once.
+    """
+    if head.url == RESPONSES_URL:
+        [(prompt_tokens, [choice])] = answers
+        return head.response().ended(prompt_tokens, choice)
+    usage, indexes = Usage(), count()
+
+    def choices() -> Iterator[dict[str, Any]]:
+        for answer in answers:
+            usage.add(prompt_tokens=answer.prompt_tokens)
+            yield from map(partial(_choice_body, head.url, usage), answer.choices, indexes)
+
+    return head.fields() | {"choices": choices(), "usage": usage}
 
 
 def response_body(
@@ -14,97 +85,43 @@ def response_body(
     model: str,
     prompt_tokens: int,
     choices: Sequence[CompletionOutput],
-    created: int | None = None,
+    repeated: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Return a chat completion or a text completion."""
-    is_chat = url == CHAT_URL
+    """Return the reply to a batch's line. `reply_shape` gives `url` and `repeated`."""
+    head = ReplyHead(url, response_id, model, int(time.time()), repeated or {})
+    if "prompt" in head.repeated:
+        choices = [behind(echo_of(head.repeated["prompt"]), choice) for choice in choices]
+    body = lazy_body(head, [PromptAnswer(prompt_tokens, choices)])
+    return body | {"choices": list(body["choices"])} if "choices" in body else body
+
+
+def scores_body(head: ReplyHead, outputs: Iterable[RequestOutput]) -> dict[str, Any]:
+    """Return the reply to /v1/score."""
+    usage = Usage()
+    data: list[dict[str, Any]] = []
+    for output in outputs:
+        score = read_score(output)
+        usage.add(len(output.prompt_token_ids), score.num_tokens)
+        data.append({"index": len(data), "object": "score", **asdict(score)})
+    names = {"id": f"score-{head.id}", "object": "list"}
+    return head.fields() | names | {"data": data, "usage": usage}
+
+
+def ending_fields(url: str, choice: CompletionOutput) -> dict[str, Any]:
+    """Return what a choice has besides its text, which a stream sends last."""
+    # OpenAI has no word for an abort; "length" is the one that says the text is cut.
+    reason = "tool_calls" if choice.tool_calls else "stop"
     return {
-        **_response_head(url, response_id, model, created),
-        "choices": [
-            {
-                "index": index,
-                **(
-                    {
-                        "message": {"role": "assistant", "content": choice.text, "refusal": None}
-                        | thought
-                    }
-                    if is_chat
-                    else {"text": choice.text} | thought
-                ),
-                "logprobs": logprobs_body(url, choice.logprobs),
-                "finish_reason": finish_reason(choice),
-                **_extras(choice),
-            }
-            for index, choice in enumerate(choices)
-            for thought in [_thought(choice.reasoning)]
-        ],
-        "usage": usage_body(prompt_tokens, choices),
+        "logprobs": logprobs_body(url, choice.logprobs),
+        "finish_reason": reason if choice.finish_reason == "stop" else "length",
+        **{n: value for n, value in optional_fields(choice).items() if n not in _IN_THE_MESSAGE},
     }
 
 
-def finish_reason(choice: CompletionOutput) -> str:
-    """OpenAI has no word for an abort; "length" is the one that says the text is cut."""
-    return "stop" if choice.finish_reason == "stop" else "length"
-
-
-def usage_body(prompt_tokens: int, choices: Sequence[CompletionOutput]) -> dict[str, int]:
-    """Return the token counts."""
-    completion_tokens = sum(len(choice.token_ids) for choice in choices)
-    return {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }
-
-
-def logprobs_body(url: str, entries: Sequence[TokenLogprob] | None) -> dict[str, Any] | None:
-    """Return log-probabilities in the shape that the route uses."""
-    if entries is None:
-        return None
-    if url == CHAT_URL:
-        content = [
-            _token(entry) | {"top_logprobs": list(map(_token, entry.top)), "step": entry.step}
-            for entry in entries
-        ]
-        return {"content": content, "refusal": None}
-    return {
-        "tokens": [entry.token for entry in entries],
-        "token_logprobs": [entry.logprob for entry in entries],
-        "top_logprobs": [{top.token: top.logprob for top in entry.top} for entry in entries],
-        "steps": [entry.step for entry in entries],
-    }
-
-
-def chunk_body(
-    url: str,
-    response_id: str,
-    model: str,
-    created: int,
-    choices: Sequence[dict[str, Any]],
-    **usage: dict[str, int] | None,
-) -> dict[str, Any]:
-    """Return one chunk of a stream. It has a `usage` field only if that is given."""
-    head = _response_head(url, response_id, model, created, is_chunk=True)
-    return {**head, "choices": choices, **usage}
-
-
-def opening_choice(index: int) -> dict[str, Any]:
-    """Return the part of a chunk that opens a chat's choice."""
-    return chunk_choice(CHAT_URL, index, "") | {"delta": {"role": "assistant", "content": ""}}
-
-
-def chunk_choice(
-    url: str, index: int, text: str, ended: CompletionOutput | None = None, reasoning: str = ""
-) -> dict[str, Any]:
-    """Return a choice's part of a chunk. Its last part is given the choice as it `ended`."""
-    thought = _thought(reasoning)
-    return {
-        "index": index,
-        **({"delta": {"content": text} | thought} if url == CHAT_URL else {"text": text} | thought),
-        "logprobs": logprobs_body(url, ended.logprobs) if ended else None,
-        "finish_reason": finish_reason(ended) if ended else None,
-        **(_extras(ended) if ended else {}),
-    }
+def tool_call_body(call: ToolCall) -> dict[str, Any]:
+    """Return a call as a chat's message has it."""
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def model_body(name: str, created: int, workers: int) -> dict[str, Any]:
@@ -120,27 +137,13 @@ def list_body(items: Sequence[dict[str, Any]], *, has_more: bool = False) -> dic
     return {"object": "list", "data": items, **ends}
 
 
-def _response_head(
-    url: str, response_id: str, model: str, created: int | None, *, is_chunk: bool = False
-) -> dict[str, Any]:
-    """Return the fields with which an answer, or a chunk of one, begins."""
-    is_chat = url == CHAT_URL
-    chat_object = "chat.completion.chunk" if is_chunk else "chat.completion"
-    return {
-        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{response_id}",
-        "object": chat_object if is_chat else "text_completion",
-        "created": int(time.time()) if created is None else created,
-        "model": model,
-    }
-
-
-def _thought(reasoning: str | None) -> dict[str, Any]:
-    return {"reasoning": reasoning} if reasoning else {}
-
-
-def _extras(choice: CompletionOutput) -> dict[str, Any]:
-    return {name: value for name, value in optional_fields(choice).items() if name != "reasoning"}
-
-
-def _token(entry: TokenLogprob) -> dict[str, Any]:
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": entry.token_bytes}
+def _choice_body(url: str, usage: Usage, choice: CompletionOutput, index: int) -> dict[str, Any]:
+    usage.add(completion_tokens=len(choice.token_ids))
+    thought = {"reasoning": choice.reasoning} if choice.reasoning else {}
+    if url != CHAT_URL:
+        return {"index": index, "text": choice.text, **thought, **ending_fields(url, choice)}
+    message: dict[str, Any] = {"role": "assistant", "content": choice.text, "refusal": None}
+    if choice.tool_calls:
+        calls = list(map(tool_call_body, choice.tool_calls))
+        message |= {"content": choice.text or None, "tool_calls": calls}
+    return {"index": index, "message": message | thought, **ending_fields(url, choice)}

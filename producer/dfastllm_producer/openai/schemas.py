@@ -1,10 +1,10 @@
-"""The fields of request bodies that are not a prompt or sampling parameters."""
+"""What all request bodies share, and those that ask for no generation."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
 
 from dfastllm.errors import ValidationError
 from dfastllm.scores import DEFAULT_SAMPLES
@@ -12,6 +12,8 @@ from dfastllm.validation import DEFAULT_PRIORITY, from_pydantic
 
 M = TypeVar("M", bound=BaseModel)
 
+CHAT_URL, TEXT_URL, RESPONSES_URL = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+SCORE_URL = "/v1/score"
 DAY_SECONDS = 86400
 KEEP_SECONDS = 30 * DAY_SECONDS
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": DAY_SECONDS}
@@ -19,11 +21,14 @@ _MetadataKey = Annotated[str, Field(max_length=64)]
 _MetadataValue = Annotated[str, Field(max_length=512)]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+class Body(BaseModel):
+    """A request's body, or an object inside one."""
+
+    # Built on first use: most commands read no such body.
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
     """What a stream holds besides its text."""
 
     include_usage: bool | None = None
@@ -32,7 +37,7 @@ class StreamOptions(_Body):
     """Chunks are never padded."""
 
 
-class CompletionOptions(_Body):
+class CompletionOptions(Body):
     """The fields of a completion that the gateway itself acts on."""
 
     model_config = ConfigDict(extra="ignore", strict=True)
@@ -45,8 +50,13 @@ class CompletionOptions(_Body):
     priority: int = Field(DEFAULT_PRIORITY, ge=0, le=9)
     """0 is the most urgent."""
 
+    @property
+    def given_priority(self) -> int | None:
+        """The priority, unless it is left to the default for the caller's key."""
+        return self.priority if "priority" in self.model_fields_set else None
 
-class ScoreRequest(_Body):
+
+class ScoreRequest(Body):
     """A prompt, and texts that could follow it."""
 
     model_config = ConfigDict(strict=True)
@@ -69,26 +79,26 @@ class ScoreRequest(_Body):
     """0 is the most urgent."""
 
 
-class Expiry(_Body):
+class Expiry(Body):
     """How long a file is kept."""
 
     anchor: Literal["created_at"]
     seconds: int = Field(ge=3600, le=KEEP_SECONDS)
 
 
-class NewFile(_Body):
+class NewFile(Body):
     """The fields that come with an uploaded file."""
 
     purpose: Literal["batch"]
     expires_after: Expiry = Expiry(anchor="created_at", seconds=KEEP_SECONDS)
 
 
-class NewBatch(_Body):
+class NewBatch(Body):
     """A batch to create."""
 
     input_file_id: str = Field(max_length=200)
     """A file that was uploaded with the purpose batch."""
-    endpoint: Literal["/v1/chat/completions", "/v1/completions"]
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
     completion_window: str = Field(max_length=10)
     """After this long, such as 24h or 90m, unfinished requests expire. At most 30d."""
     metadata: dict[_MetadataKey, _MetadataValue] | None = Field(None, max_length=16)
@@ -105,6 +115,17 @@ class NewBatch(_Body):
         if not 0 < _seconds(window) <= KEEP_SECONDS:
             raise ValueError("must be a time from 1s to 30d, such as 24h")
         return window
+
+
+def only(*harmless: Any, advice: str = "") -> AfterValidator:
+    """Accept a field that we lack only with a value that does nothing."""
+
+    def check(value: Any, info: pydantic.ValidationInfo) -> None:
+        if value is not None and value not in harmless:
+            message = f"{info.field_name} is not supported{advice and ': '}{advice}"
+            raise ValidationError(message, field=info.field_name)
+
+    return AfterValidator(check)
 
 
 def checked(model: type[M], fields: Mapping[str, Any]) -> M:

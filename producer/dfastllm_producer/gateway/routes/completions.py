@@ -1,13 +1,17 @@
-"""/v1/completions and /v1/chat/completions."""
+"""The routes that generate: /v1/chat/completions, /v1/completions and /v1/responses."""
+
+from typing import NoReturn
 
 from fastapi import APIRouter, Response
 
+from dfastllm.errors import ValidationError
 from dfastllm_producer.gateway.bodies import read_object
 from dfastllm_producer.gateway.completion_response import CompletionResponse
 from dfastllm_producer.gateway.context import Authorized, RequestContext
-from dfastllm_producer.gateway.openapi import CHAT_BODY, TEXT_BODY
+from dfastllm_producer.gateway.openapi import CHAT_BODY, RESPONSES_BODY, TEXT_BODY
 from dfastllm_producer.openai.completion_request import CompletionRequest
-from dfastllm_producer.openai.requests import CHAT_URL, TEXT_URL
+from dfastllm_producer.openai.responses_schemas import NOTHING_STORED
+from dfastllm_producer.openai.schemas import CHAT_URL, RESPONSES_URL, TEXT_URL
 
 router = APIRouter(tags=["completions"])
 
@@ -22,6 +26,23 @@ async def create_chat_completion(context: Authorized) -> Response:
 async def create_completion(context: Authorized) -> Response:
     """Continue one or more prompts, or fill the gap before a suffix."""
     return await _complete(context, TEXT_URL)
+
+
+@router.post(RESPONSES_URL, openapi_extra=RESPONSES_BODY)
+async def create_response(context: Authorized) -> Response:
+    """Answer a conversation in the Responses API's format. Nothing is stored."""
+    return await _complete(context, RESPONSES_URL)
+
+
+@router.api_route(
+    RESPONSES_URL + "/resp_{rest:path}",
+    methods=["GET", "POST", "DELETE"],
+    include_in_schema=False,
+    response_model=None,
+)
+async def stored_response(context: Authorized) -> NoReturn:
+    """Say why a response cannot be fetched, cancelled or deleted."""
+    raise ValidationError(f"{NOTHING_STORED}: keep the answer that /v1/responses gives")
 
 
 async def _complete(context: RequestContext, url: str) -> CompletionResponse:

@@ -1,0 +1,115 @@
+"""From what a call's requests return to its answer: one body, or a stream of events."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import chain, count
+from typing import Any
+
+from dfastllm.broker.lazy_output import LazyOutput
+from dfastllm.chunks import ChunkAssembler, Delta
+from dfastllm.outputs import CompletionOutput, RequestOutput
+from dfastllm_producer.gateway.bodies import event_text
+from dfastllm_producer.gateway.encoding import LARGE_BYTES, encode, encode_gently
+from dfastllm_producer.openai.completion_request import CompletionRequest, Echo
+from dfastllm_producer.openai.logprobs import behind, echo_of
+from dfastllm_producer.openai.replies import PromptAnswer, ReplyHead, lazy_body, scores_body
+from dfastllm_producer.openai.schemas import RESPONSES_URL, SCORE_URL
+from dfastllm_producer.openai.streams import CompletionStream, Event, ResponseStream
+
+
+def whole_body(
+    completion: CompletionRequest, head: ReplyHead, outputs: Mapping[int, LazyOutput]
+) -> dict[str, Any]:
+    """Return the answer to a call that is not streamed. Choices are decoded as they are read."""
+    if completion.url == SCORE_URL:
+        return scores_body(head, (outputs[number].whole() for number in range(len(outputs))))
+    if echo := completion.echo:
+        answer = partial(_echoed_answer, completion, echo, outputs)
+        return lazy_body(head, map(answer, range(len(echo.prompts))))
+    return lazy_body(head, (_answer(outputs[number]) for number in range(len(outputs))))
+
+
+def _answer(encoded: LazyOutput) -> PromptAnswer:
+    output, choices = encoded.split()
+    return PromptAnswer(len(output.prompt_token_ids), choices)
+
+
+def _echoed_answer(
+    completion: CompletionRequest, echo: Echo, outputs: Mapping[int, LazyOutput], number: int
+) -> PromptAnswer:
+    # Decoded anew for each choice, so that a reader who stops between two holds none of it.
+    prompts = (_prompt(echo, outputs, number) for _ in range(completion.n))
+    prompt_tokens, choices = _answer(outputs[number])
+    return PromptAnswer(
+        prompt_tokens, map(behind, prompts, choices) if completion.num_generated else prompts
+    )
+
+
+def _prompt(echo: Echo, outputs: Mapping[int, LazyOutput], number: int) -> CompletionOutput:
+    given = echo.prompts[number]
+    if echo.first_request is None:
+        return echo_of(str(given))
+    [read] = outputs[echo.first_request + number].whole().outputs
+    text = given if isinstance(given, str) else read.text
+    return echo_of(text, read.logprobs if echo.wants_logprobs else None)
+
+
+class StreamedAnswer:
+    """Turns a call's updates into the text of its events. No piece holds more than one choice."""
+
+    def __init__(self, completion: CompletionRequest, head: ReplyHead) -> None:
+        self._completion, self._assembler = completion, ChunkAssembler()
+        self._stream = (
+            ResponseStream(head)
+            if completion.url == RESPONSES_URL
+            else CompletionStream(head, wants_usage=completion.wants_usage)
+        )
+
+    def opening(self, outputs: Mapping[int, LazyOutput]) -> Iterator[str]:
+        """Yield what comes before any generated text. `outputs` has those that `echo` needs."""
+        completion, stream = self._completion, self._stream
+        yield _text(stream.opening(completion.n), encode)
+        if (echo := completion.echo) and isinstance(stream, CompletionStream):
+            for index in range(len(echo.prompts) * completion.n):
+                number = index // completion.n
+                yield _text([stream.echo(index, _prompt(echo, outputs, number))], encode_gently)
+
+    def pieces(self, number: int, update: Delta | LazyOutput) -> Iterator[str]:
+        """Yield what a request's delta or output adds. A delta's index counts over all prompts."""
+        completion = self._completion
+        if isinstance(update, Delta):
+            yield _text(self._stream.update(self._assembler.add("", update)), encode)
+            return
+        output, choices = update.split()
+        if not completion.num_generated:
+            choices = (replace(echo_of(""), index=index) for index in range(completion.n))
+        elif number >= completion.num_generated:
+            return
+        encoder = encode_gently if update.size > LARGE_BYTES else encode
+        ending = partial(self._ending, output, encoder)
+        yield from map(ending, choices, count(number * completion.n))
+
+    def closing(self) -> bytes:
+        """Return the end of a stream that is whole."""
+        return _text(self._stream.closing(), encode).encode() + self._stream.ending_mark
+
+    def failure(self, body: dict[str, Any]) -> bytes:
+        """Return the end of one that fails with this error."""
+        return event_text(self._stream.failure(body)).encode()
+
+    def _ending(
+        self,
+        output: RequestOutput,
+        encoder: Callable[[Any], str],
+        choice: CompletionOutput,
+        index: int,
+    ) -> str:
+        alone = replace(output, outputs=[replace(choice, index=index)])
+        unsent = chain.from_iterable(map(self._stream.update, self._assembler.close("", alone)))
+        last = self._stream.ending(index, len(output.prompt_token_ids), choice)
+        return _text(chain(unsent, last), encoder)
+
+
+def _text(events: Iterable[Event], encoder: Callable[[Any], str]) -> str:
+    return "".join(event_text(each, encoder) for each in events)

@@ -1,0 +1,53 @@
+"""How large an answer can be, judged before anything is generated."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dfastllm.errors import ValidationError
+from dfastllm.forms import parse_form
+from dfastllm.params import SamplingParams
+from dfastllm.prompts import CleanPrompt
+from dfastllm_producer.openai.requests import parse_body
+
+# Typical sizes in JSON. A logprob is a token with its number, whether chosen or an alternative.
+_TOKEN_BYTES, _LOGPROB_BYTES, _LABEL_BYTES = 8, 64, 32
+_CHARACTERS_PER_TOKEN = 3
+_MULTIPLIERS = frozenset({"n", "logprobs", "top_logprobs", "include"})
+
+
+def check_answer_size(
+    params: SamplingParams, limit: int, num_prompts: int = 1, echoed: Sequence[CleanPrompt] = ()
+) -> None:
+    """Refuse a request whose answer could take more than `limit` bytes."""
+    labels, length = params.one_of or [], params.max_tokens
+    if params.form is not None:
+        blanks = parse_form(params.form).blanks
+        labels = [label for blank in blanks for label in blank.labels]
+        length = _tokens(params.form) + sum(blank.max_tokens for blank in blanks)
+    elif labels:
+        length = max(length, *map(_tokens, labels))
+    num_logprobs = 0 if params.logprobs is None else 1 + params.logprobs
+    tokens = num_prompts * length + sum(map(_tokens, echoed))
+    size = tokens * (_TOKEN_BYTES + num_logprobs * _LOGPROB_BYTES)
+    if params.probabilities:
+        size += num_prompts * sum(len(label) + _LABEL_BYTES for label in labels)
+    if (size := size * params.n) > limit:
+        raise ValidationError(
+            f"the answer could take {size:,} bytes, and the limit is {limit:,}: lower max_tokens, "
+            "n or the number of logprobs, or send fewer prompts at a time",
+            field="max_tokens",
+        )
+
+
+def check_line_size(url: str, body: Any, defaults: SamplingParams, limit: int) -> None:
+    """Refuse a batch's line whose answer could be too large, or whose body is bad."""
+    if isinstance(body, Mapping) and not _MULTIPLIERS.isdisjoint(body):  # most are not read twice
+        prompt, fields = parse_body(url, body)
+        fields.pop("priority", None)
+        check_answer_size(
+            defaults.replace(**fields), limit, 1, [prompt] if body.get("echo") else ()
+        )
+
+
+def _tokens(prompt: CleanPrompt) -> int:
+    return len(prompt) // _CHARACTERS_PER_TOKEN + 1 if isinstance(prompt, str) else len(prompt)

@@ -1,0 +1,133 @@
+"""Large answers, and readers who stop reading."""
+
+import json
+import socket
+from contextlib import closing
+
+import openai
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dfastllm_producer.gateway.encoding import encode, object_pieces
+from tests.gateway.scripted_model import LONG
+from tests.gateway.support import TEXT, ask, ending_of, refused, request_ids, slowly, talk
+from tests.support.tiny import LLADA
+from tests.support.waiting import until
+
+
+def keys_of(queue, answer_id):
+    return {key for key in queue.keys() if answer_id in key}
+
+
+def peak_growth(gateway, action):
+    """Return an action's result, and the bytes that it added to the gateway at its peak."""
+    process = psutil.Process(gateway.process.pid)
+    sizes = [process.memory_info().rss]
+    result = action(lambda: sizes.append(process.memory_info().rss))
+    return result, max(sizes) - sizes[0]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"prompt": ["a"] * 4, "n": 128, "logprobs": 20, "max_tokens": 64},
+        {"prompt": ["a"] * 1024, "n": 128, "max_tokens": 64},
+        {"prompt": "a" * 300_000, "n": 128, "echo": True},
+        {"prompt": "a", "n": 128, "logprobs": 20, "extra_body": {"form": "a" * 900 + "[[b]]"}},
+        {
+            "prompt": "a",
+            "n": 128,
+            "extra_body": {"one_of": list(map(str, range(9999))), "probabilities": True},
+        },
+    ],
+    ids=["logprobs", "choices", "echo", "form", "labels"],
+)
+def test_a_call_whose_answer_could_be_huge_is_refused_at_once(client, quick, fields):
+    before = request_ids(quick)
+    error = refused(openai.BadRequestError, client.completions.create, model=LLADA, **fields)
+    assert ("33,554,432" in error.message, request_ids(quick) - before) == (True, set())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_large_answer_is_whole_and_never_held_as_objects(scripted, stream):
+    """Its 86,000 logprobs would take some 50 MB."""
+    fields = {"n": 64, "max_tokens": 64, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+    body = {"model": "scripted", "messages": [{"role": "user", "content": "a"}], **fields}
+
+    def read(note_memory):
+        request = ("POST", "/v1/chat/completions", body | {"stream": stream})
+        with closing(scripted.gateway.send(*request)) as connection:
+            response, pieces = connection.getresponse(), []
+            while piece := response.read(2**16):
+                pieces.append(piece)
+                note_memory()
+        return b"".join(pieces).decode()
+
+    talk(scripted)
+    text, growth = peak_growth(scripted.gateway, read)
+    parts = [each.removeprefix("data: ") for each in text.split("\n\n")[:-2]] if stream else [text]
+    choices = [c for part in parts for c in json.loads(part)["choices"] if c["finish_reason"]]
+    assert [(c["index"], len(c["logprobs"]["content"])) for c in choices] == [
+        (index, 64) for index in range(64)
+    ]
+    assert stream or json.loads(text)["usage"]["completion_tokens"] == 64 * 64
+    assert growth < 20e6
+
+
+values = st.recursive(
+    st.none() | st.text(max_size=3) | st.lists(st.integers(), min_size=60, max_size=130),
+    lambda inner: st.lists(inner, max_size=6) | st.dictionaries(st.text(max_size=3), inner),
+    max_leaves=6,
+)
+
+
+@given(values, st.lists(values, max_size=2))
+def test_pieces_join_to_the_plain_encoding(value, items):
+    whole = encode({"a": value, "b": items})
+    assert "".join(object_pieces({"a": value, "b": iter(items)})) == whole
+
+
+def test_a_reader_who_stops_costs_little_and_misses_nothing(scripted):
+    """With each step's whole text kept for it, these 8 MB took 2 GB."""
+    body = {"model": "scripted", "prompt": LONG, "n": 16, "max_tokens": 500, "stream": True}
+
+    def read_late(note_memory):
+        with closing(scripted.gateway.send("POST", TEXT, body)) as connection:
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
+            response = connection.getresponse()
+            request_id = f"{response.headers['x-request-id']}.0"
+            state = f"{scripted.queue.prefix}request:{request_id}"
+            until(lambda: note_memory() or scripted.queue.redis.hexists(state, "terminal"))
+            talk(scripted)  # so the gateway has caught up with Redis
+            note_memory()
+            return response.read().decode()
+
+    text, growth = peak_growth(scripted.gateway, read_late)
+    choices = [json.loads(each[6:])["choices"][0] for each in text.split("\n\n")[:-2]]
+    for index in range(16):
+        *parts, last = [choice for choice in choices if choice["index"] == index]
+        assert ("".join(p["text"] for p in parts), last["finish_reason"]) == (LONG * 500, "length")
+    assert len(choices) < 16 * 500
+    assert growth < 100e6
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_delivered_reply_is_freed_unless_a_retry_could_ask_for_it(client, quick, stream):
+    def answer_id(**headers):
+        answer = ask(client, stream=stream, extra_headers=headers)
+        return (list(answer)[-1] if stream else answer).id.removeprefix("chatcmpl-")
+
+    kept, freed = answer_id(**{"Idempotency-Key": f"keep {stream}"}), answer_id()
+    until(lambda: not keys_of(quick, freed))
+    assert keys_of(quick, kept) == {f"request:{kept}.0", f"reply:{kept}.0"}
+    assert quick.redis.ttl(f"{quick.prefix}reply:{kept}.0") > 3000
+
+
+def test_the_reply_of_a_caller_who_left_is_kept_only_briefly(client, slow):
+    with ask(client, model="slow", stream=True, extra_body=slowly(400)) as stream:
+        request_id = f"{stream.response.headers['x-request-id']}.0"
+    assert ending_of(slow, request_id) == "aborted"
+    names = [f"{slow.prefix}{kind}:{request_id}" for kind in ("request", "reply")]
+    until(lambda: all(0 < slow.redis.ttl(name) <= 60 for name in names))
