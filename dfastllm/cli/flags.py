@@ -38,7 +38,11 @@ def flags_from(
             text = f"{field.description}  [default: {default}]" if is_shown else field.description
             option = _option_kind(field.annotation)
             flag = name.replace("_", "-")
-            spelling = f"--{flag}/--no-{flag}" if default is True else f"--{flag}"
+            spelling = (
+                f"--{flag}/--no-{flag}"
+                if option.get("is_flag") and default is not False
+                else f"--{flag}"
+            )
             function = click.option(spelling, help=text, **option)(function)
         return function
 

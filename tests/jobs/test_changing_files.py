@@ -11,8 +11,8 @@ import pyarrow.parquet
 import pytest
 
 from dfastllm_producer.files.columns import TableLayout
+from dfastllm_producer.files.inputs import Inputs
 from dfastllm_producer.files.on_disk import StorageError
-from dfastllm_producer.files.source import Source
 from dfastllm_producer.files.writers import open_writer
 from tests.jobs.test_run import SHORT, copies, read_rows, start, write_rows
 from tests.support.queues import dfastllm
@@ -40,7 +40,7 @@ def test_no_row_is_read_from_a_changed_input_even_if_its_size_and_time_stay(tmp_
     prompts, path = [f"{n:01000}" for n in range(2000)], tmp_path / name
     path.write_bytes(saved(name, prompts))
     before, seen = path.stat(), []
-    with Source(str(path), ["prompt"]) as source:
+    with Inputs([str(path)], ["prompt"]) as source:
         source.digest()
         records = source.records()
         seen.append(next(records).fields["prompt"])
@@ -53,7 +53,7 @@ def test_no_row_is_read_from_a_changed_input_even_if_its_size_and_time_stay(tmp_
 
 def test_an_input_may_be_saved_unchanged_or_moved_but_not_replaced_or_added_to(tmp_path):
     (path := tmp_path / "a.txt").write_bytes(b"a\nb\n")
-    with Source(str(path), ["prompt"]) as source:
+    with Inputs([str(path)], ["prompt"]) as source:
         replace(path, b"a\nb\n")
         source.check_unchanged()
         path.unlink()

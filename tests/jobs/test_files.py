@@ -16,8 +16,8 @@ from dfastllm import SamplingParams, ValidationError
 from dfastllm_producer.commands.options import text_flag
 from dfastllm_producer.files import json_files
 from dfastllm_producer.files.columns import TableLayout
+from dfastllm_producer.files.inputs import Inputs
 from dfastllm_producer.files.records import MAX_ROW_CHARACTERS, InputRecord
-from dfastllm_producer.files.source import Source
 from dfastllm_producer.files.writers import is_start_of, open_writer
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
@@ -75,7 +75,7 @@ def read(tmp_path):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
         template = template and Template(template)
         wanted = template.columns if template else PROMPT_COLUMNS
-        with Source(str(tmp_path / name), wanted, encoding=encoding) as source:
+        with Inputs([str(tmp_path / name)], wanted, encoding=encoding) as source:
             file = JobFile(
                 source, RowRules(params=SamplingParams(), template=template, **rules), None
             )

@@ -4,7 +4,7 @@ import pytest
 
 from dfastllm import SamplingParams, ValidationError
 from dfastllm_producer.commands.options import text_flag
-from dfastllm_producer.files.source import Source
+from dfastllm_producer.files.inputs import Inputs
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
 from dfastllm_producer.jobs.template import Template
@@ -27,7 +27,7 @@ def sent(tmp_path):
         path = tmp_path / (name or ("a.csv" if isinstance(rows, str) else "a.jsonl"))
         path.write_text(rows if isinstance(rows, str) else "\n".join(map(json.dumps, rows)))
         template = template and Template(template)
-        with Source(str(path), template.columns if template else PROMPT_COLUMNS) as source:
+        with Inputs([str(path)], template.columns if template else PROMPT_COLUMNS) as source:
             rules = RowRules(params=SamplingParams(), template=template, **rules)
             file = JobFile(source, rules, None)
             decode = file.rules.shared.decode_row

@@ -45,7 +45,7 @@ _THREAD_SWITCH_SECONDS = 0.0002
 @options.input_flags()
 @options.queue_flags(also=("job_retention_seconds",))
 def submit(job_id: str | None, **flags: Any) -> None:
-    """Upload a file as a job, and print the job's id."""
+    """Upload some files, folders or URLs as a job, and print the job's id."""
     queue = options.read_queue(flags)
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     with options.read_job_file(flags) as file:
@@ -130,7 +130,7 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
         job = await client.get_job(job_id)
         status, info, *_ = await read_page(client.session.connection, job_id, count=0)
         summary = Summary()
-        format = output_format(output, is_openai=info.is_openai)
+        format = output_format(output, is_openai=info.is_openai, num_rows=status.last_row)
         layout = options.read_layout(flags, format, info)
         if output != "-" and has_digest(Path(output), info.input_digest):
             raise ValidationError(f"{output} is the job's input: choose another output")

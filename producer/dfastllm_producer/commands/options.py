@@ -7,7 +7,6 @@ import shlex
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -18,10 +17,13 @@ from dfastllm.errors import ValidationError
 from dfastllm.params import JSON_FIELDS, SamplingParams
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 from dfastllm.validation import check_seconds
-from dfastllm_producer.commands.console import show_warnings
+from dfastllm_producer.commands.console import say, show_warnings
 from dfastllm_producer.files.columns import TableLayout
+from dfastllm_producer.files.formats import InputFormat
+from dfastllm_producer.files.inputs import Inputs
+from dfastllm_producer.files.listing import would_be_listed
 from dfastllm_producer.files.on_disk import disk_full
-from dfastllm_producer.files.source import InputFormat, Source
+from dfastllm_producer.files.remote import is_url
 from dfastllm_producer.files.writers import OutputFormat
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo
@@ -83,7 +85,7 @@ def request_flags(priority: int, *, skip: tuple[str, ...] = ()) -> Callable[[F],
 def input_flags() -> Callable[[F], F]:
     """Add the argument and the flags that describe a job file."""
     return _all(
-        click.argument("input_file", metavar="IN"),
+        click.argument("inputs", nargs=-1, required=True, metavar="IN..."),
         click.option("--template", metavar="TEXT", help="A prompt with {column} slots, or @FILE."),
         click.option("--chat", is_flag=True, help="Send each row's prompt as a user's message."),
         click.option("--id-column", default="id", metavar="NAME", help="The column of row ids."),
@@ -92,6 +94,7 @@ def input_flags() -> Callable[[F], F]:
         click.option("--limit", type=click.IntRange(min=1), help="Take only the first rows."),
         click.option("--input-format", type=click.Choice(get_args(InputFormat))),
         click.option("--encoding", metavar="NAME", help="The input's, if it is not detected."),
+        click.option("--sheet", metavar="NAME", help="The sheet to read, in a workbook."),
         request_flags(JOB_PRIORITY),
     )
 
@@ -103,6 +106,11 @@ def output_flags() -> Callable[[F], F]:
             "--no-formula-guard",
             is_flag=True,
             help="In a sheet, put no ' before cells that start with =, +, - or @.",
+        ),
+        click.option(
+            "--keep-types",
+            is_flag=True,
+            help="In Parquet, give ids and copied columns the types that they had.",
         ),
     )
 
@@ -122,7 +130,18 @@ def read_layout(flags: Flags, format: OutputFormat, info: JobInfo) -> TableLayou
     """Return the shape of a job's output."""
     if flags["no_formula_guard"] and format not in ("csv", "tsv"):
         raise ValidationError("--no-formula-guard is for a .csv or .tsv output", field="output")
-    return info.layout._replace(guards_formulas=not flags["no_formula_guard"])
+    layout = info.layout._replace(guards_formulas=not flags["no_formula_guard"])
+    if not flags["keep_types"]:
+        return layout
+    if format != "parquet":
+        raise ValidationError("--keep-types is for a .parquet output", field="output")
+    if info.id_type is None:
+        raise ValidationError(
+            "--keep-types needs the input's types, which are not known for a job that release 0.1 "
+            "or a program submitted, or that has a thousand columns",
+            field="output",
+        )
+    return layout._replace(id_type=info.id_type, input_types=info.input_types)
 
 
 def file_flag(value: Any) -> Any:
@@ -181,6 +200,8 @@ def as_flags(fields: Flags) -> str:
         for each in value if isinstance(value, list) else [value]:
             if each is True:
                 words.append(flag)
+            elif each is False and SamplingParams.model_fields[name].default is not False:
+                words.append(f"--no-{flag[2:]}")
             elif each is not None and each is not False:
                 text = each if isinstance(each, str) else json.dumps(each)
                 if name not in _VERBATIM:
@@ -210,23 +231,32 @@ def read_job_file(flags: Flags) -> Iterator[JobFile]:
         keep_columns=keep and [name.strip() for name in re.split("[,\n]", keep) if name.strip()],
     )
     wanted = rules.template.columns if rules.template else PROMPT_COLUMNS
-    with Source(flags["input_file"], wanted, flags["input_format"], flags["encoding"]) as source:
+    how = flags["input_format"], flags["encoding"], flags["sheet"]
+    with Inputs(flags["inputs"], wanted, *how) as source:
+        if len(files := source.sources) > 1:
+            say(f"Reading {len(files):,} files, from {files[0].name} to {files[-1].name}")
         try:
             file = JobFile(source, rules, flags["limit"])
         except sqlite3.OperationalError as error:
             raise disk_full("a temporary file of the rows' ids", error) from None
         source.check_unchanged()
-        file.info = replace(file.info, has_bom=source.has_bom)
         yield file
 
 
 def check_output(output: str, *inputs: str) -> None:
     """Refuse an output that cannot be a file, or that is an input under any name."""
+    if is_url(output):
+        raise ValidationError(
+            "the output must be a local file: upload it afterwards", field="output"
+        )
     path = Path(output)
     if not path.absolute().parent.is_dir():
         raise ValidationError(f"there is no folder {path.parent}: create it", field="output")
     if path.exists() and not path.is_file():
         raise ValidationError(f"{output} is not a plain file", field="output")
+    if holder := would_be_listed(path, inputs):
+        message = f"{output} would become part of the input {holder}: write it elsewhere"
+        raise ValidationError(message, field="output")
     for name in inputs:
         source = Path("/dev/stdin" if name == "-" else name)
         if path.exists() and source.exists() and path.samefile(source):

@@ -31,7 +31,9 @@ _RESUME_ADVICE = "run the same command again to go on"
 
 
 @click.command()
-@click.option("-o", "--output", required=True, metavar="OUT", help=".jsonl, .csv, .tsv or .parquet")
+@click.option(
+    "-o", "--output", required=True, metavar="OUT", help=".jsonl, .csv, .tsv, .xlsx or .parquet"
+)
 @click.option("--overwrite", is_flag=True, help="Start anew, instead of resuming.")
 @click.option("--retry-failed", is_flag=True, help="Run the failed rows again.")
 @click.option(
@@ -47,7 +49,7 @@ _RESUME_ADVICE = "run the same command again to go on"
 @options.worker_timeout_flag()
 @options.queue_flags()
 def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: Any) -> Exit:
-    """Answer every row of a file. Run it again and it resumes.
+    """Answer every row of some files, folders or URLs. Run it again and it resumes.
 
     With --model it starts a private server and a worker. With only --redis-url it uses the workers
     that are there.
@@ -56,11 +58,11 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
     if output == "-":
         raise ValidationError("run needs a file to resume from: give -o a name", field="output")
     for name in (output, output + SUFFIX):
-        options.check_output(name, flags["input_file"])
+        options.check_output(name, *flags["inputs"])
     job = None
     try:
         with options.read_job_file(flags) as file:
-            format = output_format(output, is_openai=file.info.is_openai)
+            format = output_format(output, is_openai=file.info.is_openai, num_rows=file.total)
             layout = options.read_layout(flags, format, file.info)
             with open_resume_file(Path(output), overwrite=overwrite) as resume_file:
                 identity = _identity(file, deployment)
@@ -92,7 +94,7 @@ def _identity(file: JobFile, deployment: Deployment) -> dict[str, Any]:
     if deployment.engine and deployment.engine.adapter:
         model["adapter"] = deployment.engine.adapter
     return {
-        "input": [file.info.input_digest, file.source.format, file.source.encoding],
+        "input": [file.info.input_digest, *file.source.reading],
         "template": rules.template and [rules.template.pieces, rules.template.columns],
         "system": rules.system,
         "chat": rules.chat or None,
@@ -181,7 +183,7 @@ class _ResumableJob:
         with progress_bar(file.total, num_done) as advance:
             async with aclosing(windowed_job.results()) as batches:
                 async for batch in batches:
-                    file.source.check_unchanged()
+                    file.source.check_unchanged(is_quick=True)
                     ended = [result for result in batch if result.state != RequestState.ABORTED]
                     resume_file.store(ended, windowed_job.fingerprint)
                     self._write_ready_rows(writer)
@@ -193,6 +195,7 @@ class _ResumableJob:
                     if file.may_warn:
                         workers, _ = await serving_workers(session.connection)
                         file.warn_of_plain_text(workers)
+        file.source.check_unchanged()
         if tokens:
             seconds = time.monotonic() - started
             say(f"{tokens:,} tokens in {duration(seconds)}, {tokens / seconds:,.0f} tokens/s")

@@ -6,7 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 ColumnType: TypeAlias = Literal["text", "integer", "number", "boolean"]
-_PARTS = ("reasoning", "fields", "probabilities", "label_mass")
+USAGE = ("prompt_tokens", "completion_tokens", "forward_passes")
+_PARTS = ("reasoning", "tool_calls", "fields", "probabilities", "label_mass")
 
 
 class AnswerColumn(NamedTuple):
@@ -33,12 +34,16 @@ class TableLayout(NamedTuple):
         answers: The answers' columns.
         has_bom: A sheet starts with a byte order mark, without which Excel misreads UTF-8.
         guards_formulas: In a sheet, a cell that would open as a formula gets a leading `'`.
+        id_type: In Parquet, the `InputType` of the ids, if it is not text.
+        input_types: Likewise for the input's columns.
     """
 
     inputs: Sequence[str] | None
     answers: Sequence[AnswerColumn] = ()
     has_bom: bool = False
     guards_formulas: bool = True
+    id_type: str | None = None
+    input_types: Mapping[str, str] | None = None
 
     def answer_names(self, taken: Iterable[str]) -> list[str]:
         """Return the names of the answers' columns, beside those that a format always has."""

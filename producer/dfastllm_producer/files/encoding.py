@@ -30,7 +30,7 @@ def detect_encoding(stream: IO[bytes]) -> str:
     """Tell UTF-8, UTF-16, UTF-32 and Windows-1252 apart. The last takes the whole file to tell."""
     head = stream.read(_CHUNK_BYTES)
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise unreadable("it is a workbook or a zip file: save the sheet as CSV")
+        raise unreadable("it is an old workbook or a zip file: save the sheet as .xlsx or CSV")
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding

@@ -4,8 +4,10 @@ import errno
 import io
 import os
 import sys
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from dfastllm.errors import DFastLLMError
 
@@ -27,7 +29,80 @@ def write_error(name: object, error: OSError) -> Exception:
     return disk_full(name, error.strerror) if error.errno in _NO_ROOM else error
 
 
-class InputFile(io.RawIOBase):
+class _Window(io.RawIOBase):
+    """Reads a fixed number of bytes."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "it is too short")
+        self._position = position
+        return position
+
+
+class Spool:
+    """Holds copies of any number of files in one that has no name, so that none is left behind."""
+
+    def __init__(self) -> None:
+        self._file: IO[bytes] | None = None
+
+    def add(self, write: Callable[[IO[bytes]], None]) -> IO[bytes]:
+        """Keep what a function writes, and return it as a file."""
+        try:
+            # Unbuffered, so that a full disk fails this call and no later one.
+            self._file = file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            start = os.fstat(file.fileno()).st_size
+            with io.BufferedWriter(_Appender(file, start)) as appender:
+                write(appender)
+            return io.BufferedReader(_Copy(file, start, os.fstat(file.fileno()).st_size - start))
+        except OSError as error:
+            raise write_error(f"a copy of the input in {tempfile.gettempdir()}", error) from None
+
+    def close(self) -> None:
+        """Free them all."""
+        if self._file:
+            self._file.close()
+
+
+class _Appender(io.RawIOBase):
+    """Keeps its own place, since one copy may be read while another is written."""
+
+    def __init__(self, file: IO[bytes], start: int) -> None:
+        self._file, self._end = file, start
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._file.seek(self._end)
+        count = self._file.write(data)
+        self._end += count
+        return count
+
+
+class _Copy(_Window):
+    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
+        super().__init__(size)
+        self._file, self._start = file, start
+
+    def readinto(self, buffer: Any) -> int:
+        self._file.seek(self._start + self._position)
+        data = self._file.read(max(0, min(len(buffer), self._size - self._position)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class InputFile(_Window):
     """Gives the same bytes at every reading, or raises `StorageError`.
 
     Each block is compared by its hash, since a file's times can miss a change.
@@ -35,25 +110,22 @@ class InputFile(io.RawIOBase):
 
     def __init__(self, name: str, file: io.FileIO) -> None:
         self._name = name
-        self._file = file
+        self._file: io.FileIO | None = file
         self._seen = os.fstat(file.fileno())
-        self._size = self._seen.st_size
+        super().__init__(self._seen.st_size)
         self._hashes: dict[int, int] = {}
-        self._position = 0
         self._start, self._block = -1, b""
 
-    def readable(self) -> bool:
-        """It is."""
-        return True
+    def release(self) -> None:
+        """Close the descriptor. The next reading opens the file by its name."""
+        if self._file:
+            self._file.close()
+        self._file, self._start, self._block = None, -1, b""
 
-    def seekable(self) -> bool:
-        """It is."""
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        """Move within the size that the file had when it was opened."""
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
+    def close(self) -> None:
+        """Close it for good."""
+        self.release()
+        super().close()
 
     def readinto(self, buffer: Any) -> int:
         """Read no further than the end of a block."""
@@ -61,6 +133,7 @@ class InputFile(io.RawIOBase):
             return 0
         skip = self._position % _BLOCK_BYTES
         if (start := self._position - skip) != self._start:
+            self._file = self._file or self._reopen()
             self._start, self._block = start, self._read_block(self._file, start)
         data = self._block[skip : skip + len(buffer)]
         buffer[: len(data)] = data
@@ -81,9 +154,21 @@ class InputFile(io.RawIOBase):
         except FileNotFoundError:
             return
 
+    def _reopen(self) -> io.FileIO:
+        try:
+            file = io.FileIO(self._name)
+        except OSError as error:
+            message = f"{self._name} can no longer be read ({error.strerror}): put it back"
+            raise StorageError(message) from None
+        if os.fstat(file.fileno()).st_size != self._size:
+            file.close()
+            raise self._changed()
+        return file
+
     def _read_block(self, file: io.FileIO, start: int) -> bytes:
         size, block = min(_BLOCK_BYTES, self._size - start), b""
-        while more := os.pread(file.fileno(), size - len(block), start + len(block)):
+        file.seek(start)
+        while more := file.read(size - len(block)):
             block += more
         if len(block) < size or self._hashes.setdefault(start, hash(block)) != hash(block):
             raise self._changed()

@@ -12,6 +12,7 @@ from dfastllm.errors import ValidationError
 MAX_ROW_CHARACTERS = 4 * 2**20
 MAX_NESTING = 100
 TOO_LONG = f"the row has more than {MAX_ROW_CHARACTERS:,} characters"
+_BYTE_ESCAPE = re.compile(rb"\\x(5c|[89a-f][0-9a-f])")
 UNDECODED = "it holds bytes that are not in the file's encoding"
 
 
@@ -22,11 +23,18 @@ class InputRecord(NamedTuple):
         line: Where it starts; in Parquet, its number.
         fields: Its columns.
         problem: Why it could not be read, if it could not.
+        file: Its file's name, if the input has several.
     """
 
     line: int
     fields: dict[str, Any]
     problem: str | None = None
+    file: str | None = None
+
+    @property
+    def place(self) -> int | str:
+        """What follows "line" or "row" in a message."""
+        return self.line if self.file is None else f"{self.line} of {self.file}"
 
 
 @lru_cache(maxsize=4096)
@@ -51,8 +59,14 @@ def plain_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain_value(item) for item in value]
     if isinstance(value, bytes):
-        return value.decode(errors="backslashreplace")
+        # So that `as_bytes` can undo it, what only looks like an escape is escaped too.
+        return _BYTE_ESCAPE.sub(rb"\\x5cx\1", value).decode(errors="backslashreplace")
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
+def as_bytes(text: str) -> bytes:
+    """Return the bytes that `plain_value` made this text of."""
+    return _BYTE_ESCAPE.sub(lambda match: bytes.fromhex(match[1].decode()), text.encode())
 
 
 def check_distinct(names: Sequence[str]) -> None:

@@ -1,9 +1,10 @@
 """CSV and TSV, as spreadsheets save them. Every cell stays text."""
 
 import csv
+import logging
 import re
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 from typing import IO, NamedTuple
 
@@ -19,9 +20,11 @@ from dfastllm_producer.files.records import (
     unreadable,
 )
 
+logger = logging.getLogger(__name__)
+
 _NO_DELIMITER = "\x1f"
 _DELIMITERS = (_NO_DELIMITER, ",", ";", "\t", "|")
-_HEADER_WITHIN_LINES = 50
+HEADER_WITHIN_LINES = 50
 _ROWS_TO_JUDGE_BY = 50
 _LONGEST_HEADER = 2**16
 _SEPARATOR_HINT = re.compile(r'"?sep=.?"?', re.IGNORECASE)
@@ -47,33 +50,58 @@ class Header(NamedTuple):
     has_title: bool
 
 
+class Candidate(NamedTuple):
+    """A line that may be the header, split in one way."""
+
+    line: int
+    delimiter: str
+    cells: list[str]
+    is_spaced: bool = False
+
+
 def find_header(stream: IO[str], wanted: Collection[str]) -> Header | None:
     """Find the line, and the delimiter, that give the most of the wanted columns.
 
     Failing that, the widest line. It must be wider than every line above it, which are a title.
     """
+    return choose_header(_candidates(stream), wanted)
+
+
+def choose_header(candidates: Iterable[Candidate], wanted: Collection[str]) -> Header | None:
+    """See `find_header`."""
     keys = {column_key(name) for name in wanted}
     best, best_rank = None, (0, 0, 0)
-    widest_above = dict.fromkeys(_DELIMITERS, 0)
-    for number, line in enumerate(islice(bounded_lines(stream), _HEADER_WITHIN_LINES), start=1):
+    widest_above: Counter[str] = Counter()
+    for number, delimiter, cells, is_spaced in candidates:
+        names = [cell.strip("\ufeff\u200b").strip().lower() for cell in cells]
+        found = {column_key(n): i for i, n in enumerate(names, 1) if column_key(n) in keys}
+        rank = (len(found), sum(map(bool, names)), len(names))
+        # With no more of what is wanted, a later line wins only over a one-cell title. A lone
+        # wanted name is no title, unless a spreadsheet has padded it to the sheet's width.
+        is_title = best_rank[1] == 1 and (not best_rank[0] or best_rank[2] > 1)
+        may_win = best is None or best.line == number or is_title or rank[0] > best_rank[0]
+        if may_win and rank > best_rank and rank[1] > widest_above[delimiter]:
+            needed, has_title = max(found.values(), default=0), widest_above[delimiter] > 0
+            best = Header(number, delimiter, names, is_spaced, needed, has_title)
+            best_rank = rank
+        widest_above[delimiter] = max(widest_above[delimiter], rank[1])
+    return best
+
+
+def _candidates(stream: IO[str]) -> Iterator[Candidate]:
+    for number, line in enumerate(islice(bounded_lines(stream), HEADER_WITHIN_LINES), start=1):
         if len(line) >= _LONGEST_HEADER:
             break
         for delimiter in () if _SEPARATOR_HINT.fullmatch(line.strip()) else _DELIMITERS:
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [cell.strip("\ufeff\u200b").strip().lower() for cell in cells]
-            found = {column_key(n): i for i, n in enumerate(names, 1) if column_key(n) in keys}
-            rank = (len(found), sum(map(bool, names)), len(names))
-            # With no more of what is wanted, a later line wins only over a one-cell title. A lone
-            # wanted name is no title, unless a spreadsheet has padded it to the sheet's width.
-            is_title = best_rank[1] == 1 and (not best_rank[0] or best_rank[2] > 1)
-            may_win = best is None or best.line == number or is_title or rank[0] > best_rank[0]
-            if may_win and rank > best_rank and rank[1] > widest_above[delimiter]:
-                is_spaced = len(cells) > 1 and line.count(f"{delimiter} ") == len(cells) - 1
-                needed, has_title = max(found.values(), default=0), widest_above[delimiter] > 0
-                best = Header(number, delimiter, names, is_spaced, needed, has_title)
-                best_rank = rank
-            widest_above[delimiter] = max(widest_above[delimiter], rank[1])
-    return best
+            is_spaced = len(cells) > 1 and line.count(f"{delimiter} ") == len(cells) - 1
+            yield Candidate(number, delimiter, cells, is_spaced)
+
+
+def warn_of_title(header: Header | None, place: str) -> None:
+    """Say so if there is text above the header."""
+    if header and header.has_title and header.cells_needed:
+        logger.warning("%s %d is the header, so the text above it is skipped", place, header.line)
 
 
 def has_even_rows(stream: IO[str], header: Header) -> bool:
@@ -93,10 +121,17 @@ def read_sheet(
 
     `on_stray_quote` gets each line in which an opening quote is taken for text.
     """
+    return as_records(_rows(stream, header, on_stray_quote), header)
+
+
+def as_records(
+    rows: Iterable[tuple[int, list[str] | str]], header: Header
+) -> Iterator[InputRecord]:
+    """Name the cells of numbered rows. A row that is text is a problem."""
     keys = [column_key(name) for name in header.names]
     check_distinct(keys)
     names = [name or f"column_{i}" for i, name in enumerate(header.names, start=1)]
-    for line, cells in _rows(stream, header, on_stray_quote):
+    for line, cells in rows:
         if isinstance(cells, str):
             yield InputRecord(line, {}, cells)
         elif not any(cell.strip().strip("\x1a") for cell in cells) or _repeats(cells, header):

@@ -8,85 +8,88 @@ import logging
 import re
 import shutil
 import sys
-import tempfile
 import zlib
 from collections.abc import Collection, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import IO, Literal, Self, TypeAlias, cast
+from typing import IO, cast
 
 from dfastllm.errors import ValidationError
 from dfastllm.validation import invalid
 from dfastllm_producer.files import encoding as text_files
+from dfastllm_producer.files.arrow_files import read_table, table_types
+from dfastllm_producer.files.column_types import InputType
+from dfastllm_producer.files.formats import InputFormat, binary_format, named_format
 from dfastllm_producer.files.json_files import (
     check_is_not_indented,
     read_json_lines,
     read_json_values,
 )
-from dfastllm_producer.files.on_disk import InputFile, write_error
-from dfastllm_producer.files.parquet import read_parquet
+from dfastllm_producer.files.listing import ListedFile
+from dfastllm_producer.files.on_disk import InputFile, Spool
 from dfastllm_producer.files.records import TOO_LONG, UNDECODED, InputRecord, unreadable
-from dfastllm_producer.files.sheets import Header, find_header, has_even_rows, read_sheet
+from dfastllm_producer.files.sheets import (
+    Header,
+    find_header,
+    has_even_rows,
+    read_sheet,
+    warn_of_title,
+)
+from dfastllm_producer.files.workbooks import Worksheet
 
 logger = logging.getLogger(__name__)
 
-InputFormat: TypeAlias = Literal["jsonl", "json", "csv", "parquet", "text"]
-
-_BY_EXTENSION: dict[str, InputFormat] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".tab": "csv",
-    ".parquet": "parquet",
-    ".txt": "text",
-}
 _PEEK_CHARACTERS = 2**16
 # More than a bracket, because prompts begin with those too: [INST], {name}.
 _JSON_START = re.compile(r"""\[\s*[{"\]]|\{\s*["'}]|\{.*\n\s*\{\s*["]""")
 
 
 class Source:
-    """A job's input. Standard input and pipes are first copied to a temporary file.
+    """One file. Standard input, pipes and remote files are first copied to the spool.
 
     Args:
-        name: A path, or "-" for standard input.
+        file: What to read.
+        spool: Where copies go.
         wanted: The columns that tell a sheet's header.
         format: Overrides the extension and the content.
         encoding: Overrides detection.
+        sheet: Which of a workbook's sheets to read.
+
+    Attributes:
+        types: Those of its columns, if the format states them.
     """
 
     def __init__(
         self,
-        name: str,
+        file: ListedFile,
+        spool: Spool,
         wanted: Collection[str],
         format: InputFormat | None = None,
         encoding: str | None = None,
+        sheet: str | None = None,
     ) -> None:
-        self.name = "standard input" if name == "-" else name
+        self.name = "standard input" if file.name == "-" else file.name
+        self.encoding, self.sheet = _check_encoding(encoding), sheet
+        self.types: dict[str, InputType] = {}
         self._header: Header | None = None
         self._has_warned_of_quote = False
-        self.encoding = _check_encoding(encoding)
-        with ExitStack() as stack:
-            self._file, self._on_disk = _open_seekable(name, stack)
-            magic = self._file.read(4)
-            self._is_gzip = magic.startswith(b"\x1f\x8b")
-            named = _BY_EXTENSION.get(Path(name.lower().removesuffix(".gz")).suffix)
+        self._file, self._on_disk = _open_seekable(file, spool)
+        try:
             with self._naming_the_file():
-                self.has_bom = text_files.has_bom(self._bytes())
-                if (format or ("parquet" if magic == b"PAR1" else named)) == "parquet":
-                    self.format: InputFormat = "parquet"
-                else:
-                    self.encoding = self.encoding or text_files.detect_encoding(self._bytes())
-                    self.format = self._settle_format(format, named, wanted)
-            self._stack = stack.pop_all()
+                self._inspect(spool, wanted, format, named_format(file.name))
+        except BaseException:
+            self.close()
+            raise
 
-    def __enter__(self) -> Self:
-        return self
+    def close(self) -> None:
+        """Close the file."""
+        self._file.close()
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+    def release(self) -> None:
+        """Give up the file's descriptor until it is next read."""
+        if self._on_disk:
+            self._on_disk.release()
 
     def digest(self) -> str:
         """Hash the file's bytes."""
@@ -104,8 +107,11 @@ class Source:
     def records(self) -> Generator[InputRecord]:
         """Read from the start. Only one reading can go on at a time."""
         with self._naming_the_file():
-            if self.format == "parquet":
-                yield from read_parquet(self._bytes())
+            if self.format in ("parquet", "arrow"):
+                yield from read_table(self._bytes(), self.format)
+                return
+            if self.format == "xlsx":
+                yield from self._worksheet.records()
                 return
             with self._text() as text:
                 if self.format == "csv":
@@ -114,6 +120,29 @@ class Source:
                 else:
                     readers = {"jsonl": read_json_lines, "json": read_json_values, "text": _prompts}
                     yield from readers[self.format](text)
+
+    def _inspect(
+        self,
+        spool: Spool,
+        wanted: Collection[str],
+        chosen: InputFormat | None,
+        named: InputFormat | None,
+    ) -> None:
+        self._is_gzip = self._file.read(2) == b"\x1f\x8b"
+        self.has_bom = text_files.has_bom(self._bytes())
+        format = chosen or binary_format(self._bytes().read(8)) or named
+        if self.sheet is not None and format != "xlsx":
+            raise unreadable("--sheet is for a workbook, and this is none")
+        if format in ("parquet", "arrow"):
+            self.format: InputFormat = format
+            self.types = table_types(self._bytes(), format)
+        elif format == "xlsx":
+            self.format = format
+            self._worksheet = Worksheet(self._bytes(), self.sheet, wanted, spool)
+            self.sheet = self._worksheet.title
+        else:
+            self.encoding = self.encoding or text_files.detect_encoding(self._bytes())
+            self.format = self._settle_format(chosen, named, wanted)
 
     def _settle_format(
         self, chosen: InputFormat | None, named: InputFormat | None, wanted: Collection[str]
@@ -128,8 +157,7 @@ class Source:
             self._header = header = find_header(text, wanted)
         if (chosen or named) != "csv" and not self._is_sheet(is_named_text=named == "text"):
             return "text"
-        if header and header.has_title and header.cells_needed:
-            logger.warning("line %d is the header, so the text above it is skipped", header.line)
+        warn_of_title(header, "line")
         return "csv"
 
     def _is_sheet(self, *, is_named_text: bool) -> bool:
@@ -193,23 +221,20 @@ def _check_encoding(name: str | None) -> str | None:
         raise invalid("encoding", name, "must be a name such as utf-8, cp1251 or gbk") from None
 
 
-def _open_seekable(name: str, stack: ExitStack) -> tuple[IO[bytes], InputFile | None]:
+def _open_seekable(file: ListedFile, spool: Spool) -> tuple[IO[bytes], InputFile | None]:
+    if file.download:
+        return spool.add(file.download), None
+    if file.name == "-":
+        return spool.add(partial(shutil.copyfileobj, sys.stdin.buffer)), None
     try:
-        stream = sys.stdin.buffer if name == "-" else stack.enter_context(io.FileIO(name))
+        stream = io.FileIO(file.name)
     except OSError as error:
-        raise unreadable(f"cannot read {name}: {error.strerror}") from None
-    if isinstance(stream, io.FileIO) and stream.seekable():
-        on_disk = InputFile(name, stream)
-        return stack.enter_context(io.BufferedReader(on_disk)), on_disk
-    try:
-        with ExitStack() as until_copied:
-            copy = until_copied.enter_context(tempfile.TemporaryFile())
-            shutil.copyfileobj(stream, copy)
-            copy.seek(0)
-            stack.push(until_copied.pop_all())
-    except OSError as error:
-        raise write_error(f"a copy of the input in {tempfile.gettempdir()}", error) from None
-    return copy, None
+        raise unreadable(f"cannot read {file.name}: {error.strerror}") from None
+    if not stream.seekable():
+        with stream:
+            return spool.add(partial(shutil.copyfileobj, stream)), None
+    on_disk = InputFile(file.name, stream)
+    return io.BufferedReader(on_disk), on_disk
 
 
 def _json_format(start: str, named: InputFormat | None) -> InputFormat:

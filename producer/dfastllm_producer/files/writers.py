@@ -1,10 +1,7 @@
-"""Output files: JSONL, CSV and Parquet. Each takes output rows as lines of JSON."""
+"""Output files: JSONL, sheets and Parquet. Each takes output rows as lines of JSON."""
 
-import codecs
-import csv
 import io
-import json
-import re
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,23 +9,23 @@ from typing import IO, Any, Literal, Protocol, TypeAlias, cast
 
 from dfastllm.errors import ValidationError
 from dfastllm.extras import require_extra
-from dfastllm_producer.files.columns import TableLayout, as_text, free_name, typed_cell
+from dfastllm_producer.files.columns import TableLayout
 from dfastllm_producer.files.on_disk import OutputFile
+from dfastllm_producer.files.parquet_writer import ParquetWriter
+from dfastllm_producer.files.sheet_writers import MOST_WORKBOOK_ROWS, CsvWriter, WorkbookWriter
 
-OutputFormat: TypeAlias = Literal["jsonl", "csv", "tsv", "parquet"]
+logger = logging.getLogger(__name__)
+
+OutputFormat: TypeAlias = Literal["jsonl", "csv", "tsv", "xlsx", "parquet"]
 
 _BY_EXTENSION: dict[str, OutputFormat] = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
     ".csv": "csv",
     ".tsv": "tsv",
+    ".xlsx": "xlsx",
     ".parquet": "parquet",
 }
-_USAGE = ("prompt_tokens", "completion_tokens", "forward_passes")
-_SHEET_COLUMNS = ("id", "text", "finish_reason", *_USAGE, "error", "choices")
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?(e[+-]?[0-9]+)?")
-_ROW_GROUP_BYTES = 4 * 2**20
 
 
 class Writer(Protocol):
@@ -41,16 +38,21 @@ class Writer(Protocol):
         """Complete the file."""
 
 
-def output_format(name: str, *, is_openai: bool) -> OutputFormat:
+def output_format(name: str, *, is_openai: bool, num_rows: int) -> OutputFormat:
     """Return the format that an output's extension asks for; JSONL for "-"."""
     format = "jsonl" if name == "-" else _BY_EXTENSION.get(Path(name).suffix.lower())
     if format is None:
-        message = f"cannot tell a format from {name}: end it with .jsonl, .csv, .tsv or .parquet"
+        message = (
+            f"cannot tell a format from {name}: end it with .jsonl, .csv, .tsv, .xlsx or .parquet"
+        )
         raise ValidationError(message, field="output")
     if is_openai and format != "jsonl":
         raise ValidationError("OpenAI Batch lines are answered in a .jsonl file", field="output")
-    if format == "parquet":
-        require_extra("parquet")
+    if format in ("parquet", "xlsx"):
+        require_extra("parquet" if format == "parquet" else "excel")
+    if format == "xlsx" and num_rows > MOST_WORKBOOK_ROWS:
+        message = f"a workbook holds {MOST_WORKBOOK_ROWS:,} rows, and the job has {num_rows:,}"
+        raise ValidationError(f"{message}: write .csv or .parquet", field="output")
     return format
 
 
@@ -63,6 +65,12 @@ def open_writer(name: str, format: OutputFormat, layout: TableLayout) -> Iterato
     ):
         yield _CheckedWriter(writer, file)
     file.check()
+    if isinstance(writer, WorkbookWriter) and writer.num_cut:
+        logger.warning(
+            "%d cells of %s were too long for Excel, and are cut and marked: other formats hold "
+            "them whole",
+            *(writer.num_cut, name),
+        )
 
 
 class _CheckedWriter:
@@ -117,8 +125,10 @@ def _writer(file: IO[bytes], format: OutputFormat, layout: TableLayout) -> Write
     if format == "jsonl":
         return _JsonLinesWriter(file)
     if format == "parquet":
-        return _ParquetWriter(file, layout)
-    return _SheetWriter(file, layout, "," if format == "csv" else "\t")
+        return ParquetWriter(file, layout)
+    if format == "xlsx":
+        return WorkbookWriter(file, layout)
+    return CsvWriter(file, layout, "," if format == "csv" else "\t")
 
 
 class _JsonLinesWriter:
@@ -130,96 +140,3 @@ class _JsonLinesWriter:
 
     def close(self) -> None:
         """Every write is complete in itself."""
-
-
-class _SheetWriter:
-    def __init__(self, file: IO[bytes], layout: TableLayout, delimiter: str) -> None:
-        self._file = file
-        self._layout = layout
-        self._delimiter = delimiter
-        header = [*_SHEET_COLUMNS, *layout.answer_names(_SHEET_COLUMNS)]
-        for name in ["input"] if layout.inputs is None else layout.inputs:
-            header.append(free_name(name, header, "input_"))
-        if layout.has_bom:
-            file.write(codecs.BOM_UTF8)
-        self._write_cells([header])
-
-    def write(self, lines: Sequence[str]) -> None:
-        self._write_cells([self._cells(json.loads(line)) for line in lines])
-
-    def close(self) -> None:
-        """Every write is complete in itself."""
-
-    def _cells(self, row: dict[str, Any]) -> list[Any]:
-        error = row["error"] and f"{row['error']['type']}: {row['error']['message']}"
-        cells = [row["id"], row["text"], row["finish_reason"], *map(row["usage"].get, _USAGE)]
-        inputs, answers = self._layout.inputs, self._layout.answers
-        kept = [row["input"]] if inputs is None else map(row["input"].get, inputs)
-        parts = (column.value(row) for column in answers)
-        return [*cells, error, self._layout.choices_of(row), *parts, *kept]
-
-    def _write_cells(self, rows: list[list[Any]]) -> None:
-        text = io.StringIO()
-        # All quoted, so that a spreadsheet that splits at ";" cannot start a formula inside a cell.
-        writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
-        guard = _inert if self._layout.guards_formulas else str
-        writer.writerows([guard(as_text(cell) or "") for cell in row] for row in rows)
-        self._file.write(text.getvalue().encode())
-
-
-class _ParquetWriter:
-    def __init__(self, file: IO[bytes], layout: TableLayout) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet
-
-        text, columns, self._layout = pa.string(), layout.inputs, layout
-        self._schema = pa.schema(
-            {
-                "id": text,
-                "text": text,
-                "finish_reason": text,
-                "usage": pa.struct({name: pa.int64() for name in _USAGE}),
-                "error": pa.struct({"type": text, "message": text}),
-                "input": pa.struct(dict.fromkeys(columns, text)) if columns else text,
-                "choices": text,
-            }
-        )
-        types = {"text": text, "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
-        self._answers = dict(
-            zip(layout.answer_names(self._schema.names), layout.answers, strict=True)
-        )
-        for name, column in self._answers.items():
-            self._schema = self._schema.append(pa.field(name, types[column.type]))
-        self._to_table = pa.Table.from_pylist
-        self._writer = pyarrow.parquet.ParquetWriter(file, self._schema)
-        self._lines: list[str] = []
-        self._size = 0
-
-    def write(self, lines: Sequence[str]) -> None:
-        for line in lines:  # one by one, so that the same rows always give the same bytes
-            self._lines.append(line)
-            self._size += len(line)
-            if self._size >= _ROW_GROUP_BYTES:
-                self._write_row_group()
-
-    def close(self) -> None:
-        self._write_row_group()
-        self._writer.close()
-
-    def _write_row_group(self) -> None:
-        rows = [json.loads(line) for line in self._lines]
-        for row in rows:
-            row["id"], row["choices"] = as_text(row["id"]), as_text(self._layout.choices_of(row))
-            row |= {
-                name: typed_cell(each.value(row), each.type) for name, each in self._answers.items()
-            }
-            cells = {name: as_text(value) for name, value in row["input"].items()}
-            row["input"] = cells if self._layout.inputs else as_text(row["input"])
-        if rows:
-            self._writer.write_table(self._to_table(rows, self._schema))
-        self._lines, self._size = [], 0
-
-
-def _inert(cell: str) -> str:
-    """Keep a spreadsheet from running a cell as a formula."""
-    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

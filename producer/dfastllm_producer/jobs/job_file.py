@@ -3,6 +3,7 @@
 import json
 import logging
 import sqlite3
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -13,43 +14,50 @@ from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
+from dfastllm_producer.files.column_types import kind_of, of_kinds
 from dfastllm_producer.files.columns import AnswerColumn, merge_columns
-from dfastllm_producer.files.records import InputRecord
-from dfastllm_producer.files.source import Source
+from dfastllm_producer.files.inputs import Inputs
+from dfastllm_producer.files.records import InputRecord, column_key
 from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.column_checks import check_columns, require_column
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
+from dfastllm_producer.jobs.template import find_column
 
 logger = logging.getLogger(__name__)
 
 _MOST_COLUMNS = 1000
 _OPENAI_WITHIN_ROWS = 20
 _PLAIN_TEXT_WITHIN_ROWS = 1000
+_FIRST_REPEAT = """
+SELECT id, line FROM ids WHERE id = (SELECT id FROM ids GROUP BY id HAVING count(*) > 1 LIMIT 1)
+ORDER BY line LIMIT 2
+"""
 
 
 class JobFile:
-    """Reads a file once, in bounded memory, to count its rows and find what would spoil them all.
+    """Reads an input once, in bounded memory, to count its rows and find what would spoil them all.
 
     Attributes:
-        source: The file.
+        source: The files.
         rules: The caller's, completed by what the file turned out to be.
         total: Rows, after `limit`.
         info: What the output needs to know.
         may_warn: Some rows are plain text, and no worker has been seen yet.
     """
 
-    def __init__(self, source: Source, rules: RowRules, limit: int | None) -> None:
+    def __init__(self, source: Inputs, rules: RowRules, limit: int | None) -> None:
         self.source = source
         self._limit = limit
         with closing(source.records()) as records:
             first = islice(records, _OPENAI_WITHIN_ROWS)
             is_openai = any(_is_batch_line(record.fields, rules) for record in first)
-        self.rules = replace(rules, is_sheet=source.format == "csv", is_openai=is_openai)
+        self.rules = replace(rules, is_sheet=source.is_sheet, is_openai=is_openai)
         self.total = self._num_ids = 0
         self.may_warn = False
         self._columns: dict[str, Any] = {}
         self._answers: dict[tuple[str, ...], AnswerColumn] = {}
+        self._kinds: set[tuple[str, str]] = set()
         self._has_schema = False
         self._note_params(rules.params)
         # An unnamed database lives in a temporary file, so ids take no memory.
@@ -58,18 +66,19 @@ class JobFile:
             ids.executemany("INSERT INTO ids VALUES (?, ?)", self._scan())
             if 0 < self._num_ids < self.total and not is_openai:
                 ids.executemany("INSERT INTO ids VALUES (?, ?)", self._numbers_as_ids())
-            repeats = "SELECT id, min(line), max(line) FROM ids GROUP BY id HAVING count(*) > 1"
-            repeat = ids.execute(f"{repeats} LIMIT 1").fetchone()
+            repeat = ids.execute(_FIRST_REPEAT).fetchall()
 
-        place = "row" if source.format == "parquet" else "line"
+        place = source.place
         self.rules = self.rules.for_columns(() if is_openai else self._columns)
         self._check_columns()
         if repeat:
-            self._report_repeat(f"{repeat[0][:80]} is at {place}s {repeat[1]} and {repeat[2]}")
+            (row_id, one), (_, other) = repeat
+            self._report_repeat(f"{row_id[:80]} is at {place}s {one} and {other}")
         is_known = len(self._columns) < _MOST_COLUMNS
         kept = [name for name in self.rules.kept(self._columns) if _is_text(name)]
         columns, answers = kept if is_known else None, [*self._answers.values()]
-        self.info = JobInfo(is_openai, columns, place, source.digest(), answers=answers)
+        info = JobInfo(is_openai, columns, place, source.digest(), answers=answers)
+        self.info = info if is_openai else self._with_output_hints(info)
 
     def records(self) -> Iterator[tuple[int, InputRecord]]:
         """Yield the records, numbered from 1."""
@@ -87,30 +96,51 @@ class JobFile:
         """Raise unless some row has a column."""
         require_column(self._columns, column, self.source.name)
 
+    def _with_output_hints(self, info: JobInfo) -> JobInfo:
+        declared, kinds = self.source.declared_types(), defaultdict[str, set[str]](set)
+        for name, kind in self._kinds:
+            kinds[column_key(name)].add(kind)
+
+        def type_of(name: str, *more_kinds: str) -> str:
+            if (column := find_column(declared, name)) is not None:
+                return declared[column]
+            return of_kinds({*kinds[column_key(name)], *more_kinds})
+
+        types = {name: kind for name in info.columns or () if (kind := type_of(name)) != "text"}
+        numbers = ["integer"] * (self._num_ids < self.total)  # stand in for the missing ids
+        id_type = type_of(self.rules.id_column, *numbers) if self._num_ids else "integer"
+        if len(self._columns) >= _MOST_COLUMNS:
+            return replace(info, has_bom=self.source.has_bom)
+        return replace(info, has_bom=self.source.has_bom, id_type=id_type, input_types=types)
+
     def _note_params(self, params: SamplingParams) -> None:
         self._has_schema |= params.json_schema is not None
         if len(self._answers) < _MOST_COLUMNS:
             merge_columns(self._answers, answer_columns(params, expand=self.rules.expand))
 
-    def _scan(self) -> Iterable[tuple[str, int]]:
+    def _scan(self) -> Iterable[tuple[str, int | str]]:
         for self.total, record in self.records():  # noqa: B020
             if (
                 not record.fields.keys() <= self._columns.keys()
                 and len(self._columns) < _MOST_COLUMNS
             ):
                 self._columns.update(dict.fromkeys(record.fields))
+            if len(self._columns) < _MOST_COLUMNS:
+                self._kinds.update(
+                    zip(record.fields, map(kind_of, record.fields.values()), strict=True)
+                )
             if self.total <= _PLAIN_TEXT_WITHIN_ROWS:
                 self.may_warn |= self.rules.is_plain_text(record.fields)
             if params := self.rules.own_params(record.fields):
                 self._note_params(params)
             if (row_id := self.rules.row_id(record.fields)) is not None:
                 self._num_ids += 1
-                yield ascii(row_id) if isinstance(row_id, str) else json.dumps(row_id), record.line
+                yield ascii(row_id) if isinstance(row_id, str) else json.dumps(row_id), record.place
 
-    def _numbers_as_ids(self) -> Iterable[tuple[str, int]]:
+    def _numbers_as_ids(self) -> Iterable[tuple[str, int | str]]:
         for number, record in self.records():
             if self.rules.row_id(record.fields) is None:
-                yield ascii(str(number) if self.rules.is_sheet else number), record.line
+                yield ascii(str(number) if self.rules.is_sheet else number), record.place
 
     def _check_columns(self) -> None:
         rules, name = self.rules, self.source.name

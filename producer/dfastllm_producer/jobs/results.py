@@ -35,6 +35,8 @@ class JobInfo:
         answers: The columns that a table has for parts of the answers.
         expand: A JSON answer's top-level properties become the row's `fields`.
         has_bom: The input starts with a byte order mark.
+        id_type: The `InputType` of the rows' ids, if it is known.
+        input_types: Those of `columns`, where they are not text.
     """
 
     is_openai: bool = False
@@ -45,6 +47,8 @@ class JobInfo:
     answers: Sequence[AnswerColumn] = ()
     expand: bool = False
     has_bom: bool = False
+    id_type: str | None = None
+    input_types: dict[str, str] | None = None
 
     @property
     def layout(self) -> TableLayout:
@@ -53,12 +57,13 @@ class JobInfo:
 
     def without_output_hints(self) -> "JobInfo":
         """Return it without what only shapes an output, which release 0.1 did not record."""
-        return replace(self, has_bom=False)
+        return replace(self, has_bom=False, id_type=None, input_types=None)
 
     def encode(self) -> bytes:
         """Return it as it is stored."""
         # Without what 0.1 lacked, where that is unused: an upload goes on only with the same bytes.
-        unused = [name for name in ("answers", "expand", "has_bom") if not getattr(self, name)]
+        added = ("answers", "expand", "has_bom", "id_type", "input_types")
+        unused = [name for name in added if not getattr(self, name)]
         return wire.pack({name: value for name, value in vars(self).items() if name not in unused})
 
     @classmethod

@@ -190,9 +190,9 @@ class RowRules:
         """Return a row, with a rejection if it is bad. Its `meta` is what its output row needs."""
         fields = record.fields
         row_id = self.row_id(fields)
-        meta = [number if row_id is None else row_id, record.line, self.kept(fields)]
+        meta = [number if row_id is None else row_id, record.place, self.kept(fields)]
         if self.is_openai:
-            meta = [row_id, record.line, {}, endpoint_of(fields.get("url"), fields.get("body"))]
+            meta = [row_id, record.place, {}, endpoint_of(fields.get("url"), fields.get("body"))]
         try:
             if record.problem:
                 raise ValidationError(record.problem)

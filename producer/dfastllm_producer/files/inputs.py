@@ -1,0 +1,140 @@
+"""A job's whole input: one file or many, read as one run of rows."""
+
+import hashlib
+import json
+from collections import deque
+from collections.abc import Collection, Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from typing import Self
+
+from dfastllm_producer.files.column_types import InputType, common_type
+from dfastllm_producer.files.formats import InputFormat
+from dfastllm_producer.files.listing import list_files
+from dfastllm_producer.files.on_disk import Spool
+from dfastllm_producer.files.records import InputRecord, column_key, unreadable
+from dfastllm_producer.files.source import Source
+
+_KINDS = {"json": "jsonl", "arrow": "parquet", "xlsx": "csv"}  # whose rows are alike
+_FILES_PER_CHECK = 16
+
+
+class Inputs:
+    """Files, folders, globs and URLs. See `Source` for the other arguments.
+
+    Attributes:
+        name: What messages call it.
+        sources: Its files, in order.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        wanted: Collection[str],
+        format: InputFormat | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+    ) -> None:
+        self._files = list_files(names, any_extension=format is not None)
+        self._has_several = len(self._files) > 1
+        self.sources: list[Source] = []
+        with ExitStack() as stack:
+            spool = stack.enter_context(closing(Spool()))
+            for file in self._files:
+                source = Source(file, spool, wanted, format, encoding, sheet)
+                self.sources.append(stack.enter_context(closing(source)))
+                self._rest(source)
+            self._check_alike()
+            self._stack = stack.pop_all()
+        self.name = "the input" if self._has_several else self.sources[0].name
+        self._unchecked = deque(self.sources)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def is_sheet(self) -> bool:
+        """Whether every cell is text."""
+        return any(source.format in ("csv", "xlsx") for source in self.sources)
+
+    @property
+    def has_bom(self) -> bool:
+        """Whether it seems to come from Excel, which needs a byte order mark to read UTF-8."""
+        return any(source.has_bom or source.format == "xlsx" for source in self.sources)
+
+    @property
+    def place(self) -> str:
+        """What its records are counted in."""
+        return "row" if self.sources[0].format in ("parquet", "arrow", "xlsx") else "line"
+
+    @property
+    def reading(self) -> list[str | None]:
+        """How its bytes are read, so that a job is not resumed with other rows."""
+        ways = (
+            (each.format, each.sheet if each.format == "xlsx" else each.encoding)
+            for each in self.sources
+        )
+        return [fact for way in dict.fromkeys(ways) for fact in way]
+
+    def declared_types(self) -> dict[str, InputType]:
+        """Return the columns' types, as far as the files state them."""
+        types: dict[str, InputType] = {}
+        for source in self.sources:
+            for name, kind in source.types.items():
+                types[name] = common_type(types.get(name, kind), kind)
+        return types
+
+    def digest(self) -> str:
+        """Hash its bytes. Several files are hashed in their order, whatever their names."""
+        digests = []
+        for source, file in zip(self.sources, self._files, strict=True):
+            digests.append([source.digest(), *sorted(file.partition.items())])
+            self._rest(source)
+        if len(digests) == len(digests[0]) == 1:
+            return str(digests[0][0])
+        return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+
+    def check_unchanged(self, *, is_quick: bool = False) -> None:
+        """See `Source.check_unchanged`. A quick check takes the next few files in turn."""
+        for _ in range(min(_FILES_PER_CHECK, len(self.sources)) if is_quick else len(self.sources)):
+            self._unchecked[0].check_unchanged()
+            self._unchecked.rotate(-1)
+
+    def records(self) -> Generator[InputRecord]:
+        """Read from the start. Only one reading can go on at a time."""
+        for source, file in zip(self.sources, self._files, strict=True):
+            try:
+                with closing(source.records()) as records:
+                    if self._has_several or file.partition:
+                        name = source.name.encode(errors="backslashreplace").decode()
+                        yield from (_placed(each, name, file.partition) for each in records)
+                    else:
+                        yield from records
+            finally:
+                self._rest(source)
+
+    def _rest(self, source: Source) -> None:
+        """There may be more files than a process can have open."""
+        if self._has_several:
+            source.release()
+
+    def _check_alike(self) -> None:
+        by_kind: dict[str, Source] = {}
+        for source in self.sources:
+            by_kind.setdefault(_KINDS.get(source.format, source.format), source)
+        if len(by_kind) > 1:
+            first, other, *_ = by_kind.values()
+            raise unreadable(
+                f"{first.name} is {first.format} and {other.name} is {other.format}, but a job "
+                "reads one kind: choose the files with a glob, such as 'data/*.parquet'"
+            )
+
+
+def _placed(record: InputRecord, file: str, partition: Mapping[str, str | None]) -> InputRecord:
+    line, fields, problem, _ = record
+    if partition and fields:
+        own = set(map(column_key, fields))
+        fields |= {name: value for name, value in partition.items() if column_key(name) not in own}
+    return InputRecord(line, fields, problem, file)

@@ -1,0 +1,88 @@
+"""A Parquet output."""
+
+import json
+from collections.abc import Sequence
+from typing import IO, Any
+
+from dfastllm_producer.files.column_types import KeptType, kept_type
+from dfastllm_producer.files.columns import USAGE, TableLayout, as_text, typed_cell
+
+_ROW_GROUP_BYTES = 4 * 2**20
+
+
+class ParquetWriter:
+    """See `Writer`."""
+
+    def __init__(self, file: IO[bytes], layout: TableLayout) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet
+
+        text, columns, self._layout = pa.string(), layout.inputs, layout
+        self._id = kept_type(layout.id_type or "text")
+        self._inputs = {
+            n: kept_type((layout.input_types or {}).get(n, "text")) for n in columns or ()
+        }
+        inputs = pa.struct({name: kept.type for name, kept in self._inputs.items()})
+        self._schema = pa.schema(
+            {
+                "id": self._id.type,
+                "text": text,
+                "finish_reason": text,
+                "usage": pa.struct({name: pa.int64() for name in USAGE}),
+                "error": pa.struct({"type": text, "message": text}),
+                "input": inputs if columns else text,
+                "choices": text,
+            }
+        )
+        types = {"text": text, "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
+        self._answers = dict(
+            zip(layout.answer_names(self._schema.names), layout.answers, strict=True)
+        )
+        for name, column in self._answers.items():
+            self._schema = self._schema.append(pa.field(name, types[column.type]))
+        self._to_table = pa.Table.from_pylist
+        self._writer = pyarrow.parquet.ParquetWriter(file, self._schema)
+        self._lines: list[str] = []
+        self._size = 0
+
+    def write(self, lines: Sequence[str]) -> None:
+        """See `Writer`."""
+        for line in lines:  # one by one, so that the same rows always give the same bytes
+            self._lines.append(line)
+            self._size += len(line)
+            if self._size >= _ROW_GROUP_BYTES:
+                self._write_row_group()
+
+    def close(self) -> None:
+        """See `Writer`."""
+        self._write_row_group()
+        self._writer.close()
+
+    def _write_row_group(self) -> None:
+        rows = [json.loads(line) for line in self._lines]
+        for row in rows:
+            row["id"], row["choices"] = (
+                _restored_id(self._id, row["id"]),
+                as_text(self._layout.choices_of(row)),
+            )
+            row |= {
+                name: typed_cell(each.value(row), each.type) for name, each in self._answers.items()
+            }
+            cells = {n: kept.restore(row["input"].get(n)) for n, kept in self._inputs.items()}
+            row["input"] = cells if self._layout.inputs else as_text(row["input"])
+        if rows:
+            self._writer.write_table(self._to_table(rows, self._schema))
+        self._lines, self._size = [], 0
+
+
+def _restored_id(kept: KeptType, row_id: Any) -> Any:
+    """A row without an id has its number, which a column of times or UUIDs cannot hold."""
+    import pyarrow as pa
+
+    try:
+        value = kept.restore(row_id)
+        if type(row_id) is int:
+            pa.scalar(value, kept.type)
+    except (AttributeError, TypeError, ValueError, OverflowError):
+        return None
+    return value

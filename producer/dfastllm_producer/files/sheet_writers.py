@@ -1,0 +1,138 @@
+"""Outputs that a spreadsheet opens: CSV, TSV and Excel's workbooks."""
+
+import codecs
+import csv
+import datetime
+import io
+import json
+import re
+import zipfile
+from collections.abc import Sequence
+from typing import IO, Any
+
+from dfastllm_producer.files.columns import USAGE, TableLayout, as_text, free_name
+from dfastllm_producer.files.on_disk import write_error
+
+MOST_WORKBOOK_ROWS = 2**20 - 1
+
+_COLUMNS = ("id", "text", "finish_reason", *USAGE, "error", "choices")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"-[0-9]+([.,][0-9]+)?(e[+-]?[0-9]+)?")
+_LONGEST_CELL = 32_767
+_CUT_MARK = "… [cut: too long for Excel]"
+# What XML cannot hold, or would change; and text that Excel would take for such an escape.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_NO_TIME = datetime.datetime(1980, 1, 1)
+
+
+class CsvWriter:
+    """See `Writer`."""
+
+    def __init__(self, file: IO[bytes], layout: TableLayout, delimiter: str) -> None:
+        self._file = file
+        self._layout = layout
+        self._delimiter = delimiter
+        if layout.has_bom:
+            file.write(codecs.BOM_UTF8)
+        self._write_cells([_header(layout)])
+
+    def write(self, lines: Sequence[str]) -> None:
+        """See `Writer`."""
+        self._write_cells([_cells(self._layout, json.loads(line)) for line in lines])
+
+    def close(self) -> None:
+        """Every write is complete in itself."""
+
+    def _write_cells(self, rows: list[list[Any]]) -> None:
+        text = io.StringIO()
+        # All quoted, so that a spreadsheet that splits at ";" cannot start a formula inside a cell.
+        writer = csv.writer(text, delimiter=self._delimiter, quoting=csv.QUOTE_ALL)
+        guard = _inert if self._layout.guards_formulas else str
+        writer.writerows([guard(as_text(cell) or "") for cell in row] for row in rows)
+        self._file.write(text.getvalue().encode())
+
+
+class WorkbookWriter:
+    """See `Writer`. The same rows always give the same bytes, by which a resume sees an edit."""
+
+    def __init__(self, file: IO[bytes], layout: TableLayout) -> None:
+        import openpyxl
+        from openpyxl.cell import WriteOnlyCell
+
+        self._file = file
+        self._layout = layout
+        self._book = openpyxl.Workbook(write_only=True)
+        self._book.properties.created = self._book.properties.modified = _NO_TIME
+        self._sheet = self._book.create_sheet("answers")
+        self._sheet.freeze_panes = "A2"
+        self._new_cell = WriteOnlyCell
+        self._fault: Exception | None = None
+        self.num_cut = 0
+        self._append(_header(layout))
+
+    def write(self, lines: Sequence[str]) -> None:
+        """See `Writer`."""
+        for line in lines:
+            self._append(_cells(self._layout, json.loads(line)))
+
+    def close(self) -> None:
+        """Pack the rows, which have waited in a temporary file."""
+        from openpyxl.writer.excel import ExcelWriter
+
+        if not self._fault:
+            try:
+                with _TimelessZip(self._file, "w", zipfile.ZIP_DEFLATED) as archive:
+                    ExcelWriter(self._book, archive).save()
+            except OSError as error:
+                raise write_error("the workbook's temporary file", error) from None
+
+    def _append(self, values: Sequence[Any]) -> None:
+        try:
+            self._sheet.append([self._cell(value) for value in values])
+        except OSError as error:
+            self._fault = write_error("the workbook's temporary file", error)
+            raise self._fault from None
+
+    def _cell(self, value: Any) -> Any:
+        # Excel keeps 15 digits, which would change a longer id.
+        if (
+            value is None
+            or isinstance(value, float)
+            or (isinstance(value, int) and abs(value) < 1e15)
+        ):
+            return value
+        text = _UNSAFE.sub(lambda match: f"_x{ord(match[0]):04X}_", as_text(value) or "")
+        if len(units := text.encode("utf-16-le")) > 2 * _LONGEST_CELL:
+            kept = units[: 2 * (_LONGEST_CELL - len(_CUT_MARK))]
+            text = kept.decode("utf-16-le", errors="ignore") + _CUT_MARK
+            self.num_cut += 1
+        cell = self._new_cell(self._sheet, text)
+        cell.data_type = "s"  # never a formula
+        return cell
+
+
+class _TimelessZip(zipfile.ZipFile):
+    def open(self, name: Any, *arguments: Any, **options: Any) -> IO[bytes]:
+        if isinstance(name, zipfile.ZipInfo):
+            name.date_time = _NO_TIME.timetuple()[:6]
+        return super().open(name, *arguments, **options)
+
+
+def _header(layout: TableLayout) -> list[str]:
+    header = [*_COLUMNS, *layout.answer_names(_COLUMNS)]
+    for name in ["input"] if layout.inputs is None else layout.inputs:
+        header.append(free_name(name, header, "input_"))
+    return header
+
+
+def _cells(layout: TableLayout, row: dict[str, Any]) -> list[Any]:
+    error = row["error"] and f"{row['error']['type']}: {row['error']['message']}"
+    cells = [row["id"], row["text"], row["finish_reason"], *map(row["usage"].get, USAGE)]
+    kept = [row["input"]] if layout.inputs is None else map(row["input"].get, layout.inputs)
+    parts = (column.value(row) for column in layout.answers)
+    return [*cells, error, layout.choices_of(row), *parts, *kept]
+
+
+def _inert(cell: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell

@@ -1,0 +1,172 @@
+"""An output joins back to its input: Parquet's types, and Excel's cells."""
+
+import datetime
+import decimal
+import json
+import uuid
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from dfastllm import SamplingParams, ValidationError
+from dfastllm_producer.commands.options import read_layout
+from dfastllm_producer.files.columns import TableLayout
+from dfastllm_producer.files.inputs import Inputs
+from dfastllm_producer.files.records import as_bytes, plain_value
+from dfastllm_producer.files.writers import is_start_of, open_writer, output_format
+from dfastllm_producer.jobs.job_file import JobFile
+from dfastllm_producer.jobs.results import JobInfo, build_result
+from dfastllm_producer.jobs.rows import RowRules
+from tests.jobs.test_run import SHORT
+
+KEEP = {"keep_types": True, "no_formula_guard": False}
+NOON = datetime.datetime(2026, 1, 2, 12, 0, 0, 5000)
+COLUMNS = {
+    "small": pa.array([-3, None], pa.int8()),
+    "huge": pa.array([2**64 - 1, 0], pa.uint64()),
+    "single": pa.array([0.1, float("-inf")], pa.float32()),
+    "flag": pa.array([True, None]),
+    "code": pa.array(["007", "null"], pa.large_string()),
+    "price": pa.array([decimal.Decimal("1.10"), decimal.Decimal("0E-9")], pa.decimal128(20, 9)),
+    "day": pa.array([NOON.date(), None]),
+    "clock": pa.array([NOON.time(), None]),
+    "naive": pa.array([NOON, None], pa.timestamp("ms")),
+    "exact": pa.array([1_767_355_200_000_000_001, -1], pa.timestamp("ns", "Europe/Berlin")),
+    "span": pa.array([datetime.timedelta(-2, 3, 4), datetime.timedelta(hours=5)]),
+    "blob": pa.array([b"\xff\\xff", b""]),
+    "key": pa.array([uuid.UUID(int=2**127 + 1).bytes, None], pa.binary(16)),
+    "team": pa.array(["a", "b"]).dictionary_encode(),
+    "tags": pa.array([[{"at": NOON, "n": 1}], []]),
+    "pairs": pa.array([[(1, b"\x80")], None], pa.map_(pa.int32(), pa.binary())),
+    "nothing": pa.array([None, None]),
+}
+
+
+def through(tmp_path, *names, **rules):
+    """Return the Parquet output of a job whose rows all fail."""
+    with Inputs([str(tmp_path / name) for name in names], ["prompt"]) as source:
+        file = JobFile(source, RowRules(params=SamplingParams(), **rules), None)
+        info = JobInfo.decode(file.info.encode())
+        results = [
+            build_result("j", info, r.number, r.meta, ValidationError("no")) for r in file.rows()
+        ]
+    with open_writer(
+        str(tmp_path / "out"), "parquet", read_layout(KEEP, "parquet", info)
+    ) as writer:
+        writer.write([result.line() for result in results])
+    return pq.read_table(tmp_path / "out")
+
+
+def test_copied_columns_keep_their_types_and_values(tmp_path):
+    pq.write_table(pa.table({"prompt": ["a", "b"], **COLUMNS}), tmp_path / "a")
+    before, after = pq.read_table(tmp_path / "a"), through(tmp_path, "a").flatten()
+    assert [name for name in COLUMNS if after[f"input.{name}"] != before[name]] == []
+    assert after["id"] == pa.chunked_array([[1, 2]])
+
+
+@pytest.mark.parametrize("name", ["huge", "code", "exact", "price"])
+def test_ids_keep_theirs(tmp_path, name):
+    pq.write_table(pa.table({"prompt": ["a", "b"], name: COLUMNS[name]}), tmp_path / "a")
+    assert through(tmp_path, "a", id_column=name)["id"] == pa.chunked_array([COLUMNS[name]])
+
+
+@pytest.mark.parametrize("name", ["key", "day", "flag"])
+def test_a_missing_id_that_no_number_can_stand_for_stays_missing(tmp_path, name):
+    pq.write_table(pa.table({"prompt": ["a", "b"], "id": COLUMNS[name]}), tmp_path / "a")
+    assert through(tmp_path, "a")["id"] == pa.chunked_array([COLUMNS[name]])
+
+
+def test_shards_that_differ_get_a_type_that_holds_both(tmp_path):
+    one = {"prompt": ["a"], "n": pa.array([1], pa.int8()), "late": [None], "odd": [2**60 + 1]}
+    pq.write_table(pa.table(one), tmp_path / "a")
+    pq.write_table(
+        pa.table({"prompt": ["b"], "n": [300], "late": [1.5], "odd": [0.5]}), tmp_path / "b"
+    )
+    assert through(tmp_path, "a", "b")["input"].to_pylist() == [
+        {"n": 1, "late": None, "odd": str(2**60 + 1)},
+        {"n": 300, "late": 1.5, "odd": "0.5"},
+    ]
+
+
+def test_json_gives_the_type_that_all_of_a_columns_values_have(tmp_path):
+    rows = [
+        {"id": 2**60, "prompt": "a", "score": 1, "flag": True, "mixed": 1, "list": [1]},
+        {"prompt": "b", "score": 0.5, "flag": None, "mixed": "x"},
+    ]
+    (tmp_path / "a.json").write_text(json.dumps(rows))
+    table = through(tmp_path, "a.json")
+    assert table["id"].to_pylist() == [2**60, 2]
+    assert table["input"].to_pylist() == [
+        {"score": 1.0, "flag": True, "mixed": "1", "list": "[1]"},
+        {"score": 0.5, "flag": None, "mixed": "x", "list": None},
+    ]
+
+
+@given(st.lists(st.sampled_from([b"\\", b"x", b"5c", b"ff", b"\xff", "é".encode(), b"a"])))
+@example([b"\\", b"\xff"])
+def test_bytes_come_back_from_their_text(pieces):
+    assert as_bytes(plain_value(b"".join(pieces))) == b"".join(pieces)
+
+
+def test_the_commands_keep_types_also_when_a_run_was_begun_without(served, tmp_path):
+    table = pa.table({"id": pa.array([7, 8], pa.int16()), "n": [123, 456]})
+    pq.write_table(table, source := tmp_path / "in.parquet")
+    job = source, "--template", "copy {n}", *SHORT
+    served.command("run", *job, "-o", tmp_path / "a.parquet", "--limit", 1)
+    served.command("run", *job, "-o", tmp_path / "a.parquet", "--keep-types")
+    job_id = served.command("submit", *job).stdout.strip()
+    served.command("results", job_id, "--wait", "-o", tmp_path / "b.parquet", "--keep-types")
+    for name in ("a.parquet", "b.parquet"):
+        answers = pq.read_table(tmp_path / name, columns=["id", "text"])
+        assert table.join(answers, "id").sort_by("id")["text"].to_pylist() == ["123", "456"]
+
+
+def test_types_are_refused_where_they_cannot_be_kept():
+    for format, message in {"csv": "is for a .parquet", "parquet": "are not known"}.items():
+        with pytest.raises(ValidationError, match=message):
+            read_layout(KEEP, format, JobInfo())
+
+
+def line(row_id, text):
+    row = {"id": row_id, "text": text, "finish_reason": "stop", "error": None, "input": {}}
+    return json.dumps(row | {"usage": {"prompt_tokens": 3}})
+
+
+def test_a_workbook_holds_text_as_text_and_reads_back_the_same(tmp_path, caplog):
+    texts = ["=1+1", "@you", "007", "#N/A", "a\r\nb\x00\x1b", "_x000D_", " padded ", "😀" * 20_000]
+    with open_writer(str(path := tmp_path / "a.xlsx"), "xlsx", TableLayout([])) as writer:
+        writer.write([line(2**60 + number, text) for number, text in enumerate(texts)])
+    sheet = openpyxl.load_workbook(path).active
+    assert {cell.data_type for cell in sheet["A"] + sheet["B"]} == {"s"} and sheet["D2"].value == 3
+    with Inputs([str(path)], ["text"]) as source:
+        *whole, cut = [record.fields["text"] for record in source.records()]
+    assert whole == texts[:-1]
+    assert cut.endswith("too long for Excel]") and "1 cells" in caplog.text
+
+
+def test_a_workbook_is_known_again_until_it_is_edited(tmp_path, monkeypatch):
+    path, layout, lines = tmp_path / "a.xlsx", TableLayout([]), [line(1, "a")]
+    with open_writer(str(path), "xlsx", layout) as writer:
+        writer.write(lines)
+    monkeypatch.setattr("time.localtime", lambda *_: (2030, 1, 2, 3, 4, 6, 0, 0, 0))
+    assert is_start_of(path, "xlsx", layout, [lines])
+    assert not is_start_of(path, "xlsx", layout, [[line(1, "b")]])
+    with pytest.raises(ValidationError, match="holds 1,048,575 rows"):
+        output_format("a.xlsx", is_openai=False, num_rows=2**20)
+
+
+def test_a_run_from_a_workbook_to_a_workbook_resumes(served, tmp_path):
+    book = openpyxl.Workbook()
+    for cells in (["N"], [123], [456]):
+        book.active.append(cells)
+    book.create_sheet("notes").append(["not rows"])
+    book.save(tmp_path / "in.xlsx")
+    command = "run", tmp_path / "in.xlsx", "--sheet", "Sheet", "--template", "copy {n}", *SHORT
+    served.command(*command, "-o", tmp_path / "out.xlsx", "--limit", 1)
+    assert "Resuming: 1 of 2" in served.command(*command, "-o", tmp_path / "out.xlsx").stderr
+    sheet = openpyxl.load_workbook(tmp_path / "out.xlsx").active
+    assert [cell.value for cell in sheet["B"]] == ["text", "123", "456"]
