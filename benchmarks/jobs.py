@@ -1,15 +1,16 @@
 """Large jobs, with a trivial responder for a model: `python -m benchmarks.jobs --help`."""
 
 import asyncio
+import csv
 import json
 import multiprocessing
-import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 import click
@@ -31,6 +32,10 @@ _CLAIM_ROWS = 128
 _SIZED_ROWS = 20_000
 _LONG_CALL_MS = 50
 _VOCABULARY = 126_000
+# A child's peak memory includes its parent's, and this process holds torch.
+_LAUNCHER = """import os, sys
+_, status, usage = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)
+print(status, usage.ru_utime + usage.ru_stime, usage.ru_maxrss)"""
 
 
 def ticket(number: int) -> dict[str, str]:
@@ -78,8 +83,9 @@ def _measure(meter: RedisMeter, num_rows: int, *arguments: str | Path) -> Row:
     meter.slow_calls_ms()
     redis_before, started_at = meter.cpu_seconds(), time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
+        launcher = [sys.executable, "-S", "-c", _LAUNCHER, *command]
+        facts = subprocess.run(launcher, stdout=subprocess.PIPE, stderr=log, check=True).stdout
+        status, cpu_seconds, peak = map(float, facts.split()[-3:])
         wall, redis_cpu = time.perf_counter() - started_at, meter.cpu_seconds() - redis_before
         log.seek(0)
         if status:
@@ -90,19 +96,32 @@ def _measure(meter: RedisMeter, num_rows: int, *arguments: str | Path) -> Row:
         f"{num_rows:,}",
         f"{wall:.1f}",
         f"{num_rows / wall:,.0f}",
-        f"{usage.ru_utime + usage.ru_stime:.1f}",
+        f"{cpu_seconds:.1f}",
         f"{redis_cpu:.1f}",
-        f"{usage.ru_maxrss / (1e6 if sys.platform == 'darwin' else 1e6 / 1024):.0f}",
+        f"{peak / (1e6 if sys.platform == 'darwin' else 1e6 / 1024):.0f}",
         f"{calls[-1]:.0f}" if calls else f"under {LOGGED_MS}",
         sum(call > _LONG_CALL_MS for call in calls),
     )
 
 
-def commands(folder: Path, num_rows: int, skipped: Collection[str]) -> Iterator[Row]:
+def _write_rows(path: Path, num_rows: int) -> None:
+    rows = map(ticket, range(num_rows))
+    if path.suffix == ".parquet":
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), path)
+        return
+    with path.open("w") as file:
+        if path.suffix == ".csv":
+            csv.writer(file).writerows(chain([ticket(0)], (row.values() for row in rows)))
+        else:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def commands(folder: Path, format: str, num_rows: int, skipped: Collection[str]) -> Iterator[Row]:
     """Take a file through `run`, and through a detached job's life without a worker."""
-    rows, output = folder / "in.jsonl", folder / f"out-{num_rows}.jsonl"
-    with rows.open("w") as file:
-        file.writelines(json.dumps(ticket(number)) + "\n" for number in range(num_rows))
+    rows, output = folder / f"in.{format}", folder / f"out-{num_rows}.{format}"
+    _write_rows(rows, num_rows)
     tokens = f"--max-tokens={ANSWER_TOKENS}"
     if "run" not in skipped:
         with metered_server() as meter, responder(meter.url, ANSWER_TOKENS):
@@ -129,7 +148,8 @@ def memory(tokens: int) -> Row:
 @click.command()
 @click.option("--rows", multiple=True, type=click.IntRange(1), default=[100_000, 1_000_000])
 @click.option("--skip", multiple=True, type=click.Choice(["run", "abort", "retry", "delete"]))
-def main(rows: list[int], skip: list[str]) -> None:
+@click.option("--format", type=click.Choice(["jsonl", "csv", "parquet"]), default="jsonl")
+def main(rows: list[int], format: str, skip: list[str]) -> None:
     """Time the real commands. Redis times its calls by the clock, so use a quiet machine."""
     print_machine()
     with metered_server() as meter:
@@ -140,7 +160,7 @@ def main(rows: list[int], skip: list[str]) -> None:
     header = ["Command", "Rows", "Wall s", "Rows/s", "Its CPU s", "Redis CPU s", "Its peak MB"]
     header += ["Longest call, ms", f"Calls over {_LONG_CALL_MS} ms"]
     with tempfile.TemporaryDirectory() as folder:
-        measured = (row for n in rows for row in commands(Path(folder), n, skip))
+        measured = (row for n in rows for row in commands(Path(folder), format, n, skip))
         print_table(header, measured)
 
 

@@ -253,7 +253,8 @@ async def test_a_resumed_run_keeps_what_finished_anywhere_in_its_window(queue, c
         worker.kill()
         async with asyncio.timeout(30):
             batches = [
-                each async for each in WindowedJob(client._session, header, rows, 2000).results()
+                each
+                async for each in WindowedJob(client._session, header, rows, 1200, 2000).results()
             ]
     assert (sum(map(len, batches)), "lost" in caplog.text) == (1200, False)
 

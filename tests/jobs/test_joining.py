@@ -81,14 +81,14 @@ def test_a_missing_id_that_no_number_can_stand_for_stays_missing(tmp_path, name)
 
 
 def test_shards_that_differ_get_a_type_that_holds_both(tmp_path):
-    one = {"prompt": ["a"], "n": pa.array([1], pa.int8()), "late": [None], "odd": [2**60 + 1]}
+    one = {"prompt": ["a"], "k": pa.array([1], pa.int8()), "late": [None], "odd": [2**60 + 1]}
     pq.write_table(pa.table(one), tmp_path / "a")
     pq.write_table(
-        pa.table({"prompt": ["b"], "n": [300], "late": [1.5], "odd": [0.5]}), tmp_path / "b"
+        pa.table({"prompt": ["b"], "k": [300], "late": [1.5], "odd": [0.5]}), tmp_path / "b"
     )
     assert through(tmp_path, "a", "b")["input"].to_pylist() == [
-        {"n": 1, "late": None, "odd": str(2**60 + 1)},
-        {"n": 300, "late": 1.5, "odd": "0.5"},
+        {"k": 1, "late": None, "odd": str(2**60 + 1)},
+        {"k": 300, "late": 1.5, "odd": "0.5"},
     ]
 
 

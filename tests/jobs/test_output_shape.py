@@ -41,7 +41,7 @@ def test_a_detached_job_keeps_the_mark_unless_an_older_release_began_it(served, 
     assert ".csv or .tsv" in served.command("results", job_id, "--no-formula-guard").stderr
 
     info = wire.unpack(served.redis.hget(key := f"{served.prefix}job:{job_id}", "info"))
-    del info["has_bom"]
+    del info["has_bom"], info["id_type"]
     served.redis.hset(key, "info", wire.pack(info))
     assert served.command("submit", source, *FLAGS, "--job-id", job_id).returncode == 0
     served.client.get_job(job_id).delete()

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from tests.jobs.test_run import SHORT, copies, write_rows
+from tests.jobs.test_run import SHORT, copies, start, write_rows
 from tests.support.queues import Queue, dfastllm
 from tests.support.server import Server
+from tests.support.waiting import until
 
 
 @pytest.mark.parametrize(
@@ -40,3 +41,19 @@ def test_status_shows_every_queue():
 def test_a_mistyped_command_suggests_the_right_one():
     done = dfastllm("staus")
     assert (done.returncode, "'status'" in done.stderr) == (2, True)
+
+
+def test_a_runs_job_shows_what_is_left_and_sends_a_reader_to_its_output(queue, tmp_path):
+    (source := tmp_path / "in.txt").write_text("a\n" * 50)
+    with start(
+        "run", source, "-o", tmp_path / "out.jsonl", "--window", 10, *queue.flags
+    ) as running:
+        try:
+            [job_id] = until(lambda: [key[4:] for key in queue.keys() if key.startswith("job:")])
+            job = queue.client.get_job(job_id)
+            assert (job.status().pending, job.status().unsent) == (10, 40)
+            assert "incomplete" not in queue.command("status", job_id).stdout
+            refused = queue.command("results", job_id, "--partial")
+        finally:
+            running.terminate()
+    assert (refused.returncode, "that run's output" in refused.stderr) == (2, True)

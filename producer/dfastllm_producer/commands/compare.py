@@ -28,7 +28,7 @@ from dfastllm_producer.files.records import InputRecord
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.upload import job_header
-from dfastllm_producer.jobs.windowed_job import DEFAULT_WINDOW, WindowedJob
+from dfastllm_producer.jobs.windowed_job import WindowedJob
 from dfastllm_producer.progress import duration
 
 _WARM_UP_ROWS, _MOST_VARIANTS = 4, 64
@@ -134,7 +134,7 @@ async def _run(
     rules = replace(file.rules, params=params, forced=forced)
     header = job_header(None, rules, file.info)
     rows = [rules.prepare(*numbered) for numbered in enumerate(records, start=1)]
-    windowed_job, started = WindowedJob(session, header, rows, DEFAULT_WINDOW), time.monotonic()
+    windowed_job, started = WindowedJob(session, header, rows, len(rows)), time.monotonic()
     async with aclosing(windowed_job.results()) as batches:
         results = [result async for batch in batches for result in batch]
     return sorted(results, key=lambda result: result.number), time.monotonic() - started

@@ -177,7 +177,7 @@ class _ResumableJob:
         rows = (
             file.rules.prepare(*numbered) for numbered in resume_file.unfinished(file.records())
         )
-        windowed_job = WindowedJob(session, header, rows, self.window)
+        windowed_job = WindowedJob(session, header, rows, file.total - num_done, self.window)
         windowed_job.fingerprint = fingerprint
         started, tokens = time.monotonic(), 0
         with progress_bar(file.total, num_done) as advance:

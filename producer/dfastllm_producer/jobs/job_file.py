@@ -27,6 +27,7 @@ from dfastllm_producer.jobs.template import find_column
 logger = logging.getLogger(__name__)
 
 _MOST_COLUMNS = 1000
+_MOST_SHAPES = 64
 _OPENAI_WITHIN_ROWS = 20
 _PLAIN_TEXT_WITHIN_ROWS = 1000
 _FIRST_REPEAT = """
@@ -118,20 +119,25 @@ class JobFile:
         if len(self._answers) < _MOST_COLUMNS:
             merge_columns(self._answers, answer_columns(params, expand=self.rules.expand))
 
+    def _note_columns(self, fields: Mapping[str, Any]) -> bool:
+        """Return whether they may give the row answer columns of its own."""
+        if len(self._columns) < _MOST_COLUMNS:
+            self._columns.update(dict.fromkeys(fields))
+            self._kinds.update((name, kind_of(value)) for name, value in fields.items())
+        return any(map(self.rules.shapes_answer, fields))
+
     def _scan(self) -> Iterable[tuple[str, int | str]]:
+        shapes: dict[tuple[str, ...], bool] = {}  # most inputs have few, so most rows are quick
         for self.total, record in self.records():  # noqa: B020
-            if (
-                not record.fields.keys() <= self._columns.keys()
-                and len(self._columns) < _MOST_COLUMNS
-            ):
-                self._columns.update(dict.fromkeys(record.fields))
-            if len(self._columns) < _MOST_COLUMNS:
-                self._kinds.update(
-                    zip(record.fields, map(kind_of, record.fields.values()), strict=True)
-                )
+            fields = record.fields
+            shape = (*fields, *map(kind_of, fields.values()))
+            if (has_own_params := shapes.get(shape)) is None:
+                has_own_params = self._note_columns(fields)
+                if len(shapes) < _MOST_SHAPES:
+                    shapes[shape] = has_own_params
             if self.total <= _PLAIN_TEXT_WITHIN_ROWS:
-                self.may_warn |= self.rules.is_plain_text(record.fields)
-            if params := self.rules.own_params(record.fields):
+                self.may_warn |= self.rules.is_plain_text(fields)
+            if has_own_params and (params := self.rules.own_params(fields)):
                 self._note_params(params)
             if (row_id := self.rules.row_id(record.fields)) is not None:
                 self._num_ids += 1

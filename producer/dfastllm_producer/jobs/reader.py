@@ -46,7 +46,7 @@ async def read_page(
     """
     status, info, events = await jobs.read_rows(connection, job_id, first, count)
     # Release 0.1 did not mark such a job, but its rows have no `meta`.
-    if any(event and not event.get(b"meta") for event in events):
+    if status.is_windowed or any(event and not event.get(b"meta") for event in events):
         raise ValidationError(
             f"job {job_id} belongs to a run, which takes its results out of Redis as they come: "
             "they are in that run's output",

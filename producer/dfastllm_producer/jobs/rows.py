@@ -56,6 +56,7 @@ _OTHER_NAMES = {
     "system_prompt": "system",
     "conversations": "conversations",
 }
+_FIELDS = _OTHER_NAMES | {name: name for name in REQUEST_COLUMNS}
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -147,8 +148,7 @@ class RowRules:
         return any(find_slot([column], slot) for slot in slots)
 
     def _field(self, column: str) -> str | None:
-        name = self._key(column)
-        return name if name in REQUEST_COLUMNS else _OTHER_NAMES.get(name)
+        return _FIELDS.get(column_key(column) if self.is_sheet else column)
 
     def _key(self, column: str) -> str:
         return column_key(column) if self.is_sheet else column
@@ -162,7 +162,7 @@ class RowRules:
 
     def own_params(self, fields: Mapping[str, Any]) -> SamplingParams | None:
         """Return a row's parameters if they are valid, and may give it columns of its own."""
-        if self.is_openai or not any(map(self._shapes_answer, fields)):
+        if self.is_openai or not any(map(self.shapes_answer, fields)):
             return None
         with suppress(ValidationError):
             settings = self._settings(fields)
@@ -170,7 +170,8 @@ class RowRules:
             return self.params.replace(**own)
         return None
 
-    def _shapes_answer(self, column: str) -> bool:
+    def shapes_answer(self, column: str) -> bool:
+        """Return whether a column may give a row's answer columns of its own."""
         return self.request_field(column) in (NESTED_PARAMS, "one_of", *JSON_FIELDS)
 
     def as_record(self, number: int, row: Row) -> InputRecord:
@@ -225,7 +226,8 @@ class RowRules:
             if len(prompts) != 1:
                 raise ValidationError("a row needs either prompt or messages", field="prompt")
             [prompt] = prompts
-        priority = _read_priority(settings.pop("priority", self.priority))
+        has_priority = "priority" in settings
+        priority = _read_priority(settings.pop("priority")) if has_priority else self.priority
         settings.update(self.forced or {})
         is_message = self.chat and isinstance(prompt, str) and prompt.strip()
         prompt = clean_prompt([{"role": "user", "content": prompt}] if is_message else prompt)

@@ -23,7 +23,7 @@ from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.tables import RowList, as_table
 from dfastllm_producer.jobs.upload import job_header
-from dfastllm_producer.jobs.windowed_job import DEFAULT_WINDOW, WindowedJob
+from dfastllm_producer.jobs.windowed_job import WindowedJob
 
 _ALWAYS = ("text", "finish_reason", "error", "choices")
 
@@ -52,7 +52,7 @@ class TableJob:
         rows = (self._prepare(*each) for each in enumerate(self._table.rows(self._used), start=1))
         has_warned = False
         async with aclosing(
-            WindowedJob(session, self._header, rows, DEFAULT_WINDOW).results()
+            WindowedJob(session, self._header, rows, self.total).results()
         ) as batches:
             async for batch in batches:
                 if any(result.state == RequestState.ABORTED for result in batch):

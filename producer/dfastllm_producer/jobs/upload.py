@@ -43,12 +43,17 @@ class RowSender:
         self._call_rows = MAX_CALL_ITEMS
         self.unsent: list[QueuedRow] = []
 
-    async def flush(self) -> None:
-        """Send them all. After a `QueueFullError`, it can be called again."""
+    async def flush(self, num_unread: int | None = None) -> None:
+        """Send them all. After a `QueueFullError`, it can be called again.
+
+        Args:
+            num_unread: For a windowed job, the rows that are still to come after these.
+        """
         while self.unsent:
             call = next(in_calls(self.unsent[: self._call_rows]))
+            left = None if num_unread is None else num_unread + len(self.unsent) - len(call)
             try:
-                await jobs.add_rows(self._connection, self._header, call)
+                await jobs.add_rows(self._connection, self._header, call, unsent=left)
             except QueueFullError:
                 # Redis counts the call itself, so a large one might be refused for ever.
                 self._call_rows = max(1, len(call) // 2)

@@ -29,6 +29,7 @@ class WindowedJob:
         session: The queue.
         header: The job.
         rows: What to run.
+        num_rows: How many they are, so that an autoscaler sees all the work that is left.
         window: The most rows in flight.
 
     Attributes:
@@ -36,12 +37,18 @@ class WindowedJob:
     """
 
     def __init__(
-        self, session: Session, header: JobHeader, rows: Iterable[QueuedRow], window: int
+        self,
+        session: Session,
+        header: JobHeader,
+        rows: Iterable[QueuedRow],
+        num_rows: int,
+        window: int = DEFAULT_WINDOW,
     ) -> None:
         self._session = session
         self._header = header
         self._info = JobInfo.decode(header.info)
         self._rows = iter(rows)
+        self._num_unread = num_rows
         self._window = window
         self._in_flight: dict[int, QueuedRow] = {}
         self._sender = RowSender(session.connection, header)
@@ -75,7 +82,10 @@ class WindowedJob:
                 notified.clear()
                 rejected = self._read_rows()
                 await self._send()
-                pending, workers, events = await jobs.drain(connection, job_id, stored)
+                unsent = self._num_unread + len(self._sender.unsent)
+                pending, workers, events = await jobs.drain(
+                    connection, job_id, stored, unsent=unsent
+                )
                 stored = [int(event[b"row"]) for event in events]
                 if events or workers:
                     self._session.note_served()
@@ -106,6 +116,7 @@ class WindowedJob:
             if (row := next(self._rows, None)) is None:
                 self._has_more = False
                 break
+            self._num_unread -= 1
             count, size = count - 1, size + _size(row)
             if row.rejection:
                 rejected.append(self._result(row, ValidationError(row.rejection)))
@@ -117,7 +128,7 @@ class WindowedJob:
 
     async def _send(self) -> None:
         try:
-            await self._sender.flush()
+            await self._sender.flush(self._num_unread)
         except QueueFullError as error:
             if not self._is_refused and len(self._sender.unsent) == len(self._in_flight):
                 logger.warning("waiting for room: %s", error.message)
