@@ -1,5 +1,6 @@
 """Decides what runs: who is admitted, who gives way, and what fits a pass. It has no tensors."""
 
+import math
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,9 @@ from dfastllm.validation import PRIORITIES
 _LOOKAHEAD_BATCHES = 4
 # Finding what a request needs is a lookup in the prefix cache, so only a few are tried at once.
 _CANDIDATES = 8
+_SLICE_SHARE = 1 / 15  # of `starvation_seconds`
+_FREE_PREEMPTIONS = 2
+_MOST_REMEMBERED = 4096  # a preempted request may end elsewhere, and never be seen again
 
 
 class Sized(Protocol):
@@ -26,6 +30,7 @@ class Sized(Protocol):
 class Schedulable(Sized, Protocol):
     """What the scheduler needs to know of a request. Its `token_count` is the most it can take."""
 
+    request_id: str
     priority: int
     starved: bool
     started_at: float | None
@@ -50,6 +55,9 @@ class Memory(Protocol[R]):
 
     def allocate(self, request: R) -> None:
         """Give a request its room."""
+
+    def progress_of(self, request: R) -> int:
+        """Return a number that changes when a running request gains what an eviction keeps."""
 
     def free(self, request: R) -> list[R]:
         """Take a request's room back, and return the requests that cannot run without it."""
@@ -109,12 +117,22 @@ class _Candidate(NamedTuple, Generic[R]):
         return self.tokens
 
 
+class _Slice(NamedTuple):
+    ends_at: float
+    first_progress: int
+
+
 class Scheduler(Generic[R]):
     """Priority first, with `form_batch` inside each priority, and two guards against starving.
 
     An urgent request that finds no room evicts less urgent ones. A request that a whole batch of
     later ones has overtaken is overdue: its priority admits nothing else until it fits. A priority
-    that has waited `starvation_seconds` gets the next place, and no newcomer can take that.
+    that has waited `starvation_seconds` gets the next place.
+
+    It keeps that place for a time slice, during which the request is marked `starved`. So does a
+    request that starts again after two preemptions. A slice bounds both how long urgent work waits
+    and how often a request is preempted. It goes on until the request has gained something that it
+    keeps, or one with a long prefill would never end.
 
     Attributes:
         max_tokens: The token budget.
@@ -141,7 +159,12 @@ class Scheduler(Generic[R]):
         self.mean_tokens = max_tokens / max_batch_size
         self._memory = memory
         self._starvation_seconds = starvation_seconds
+        self._slice_seconds = starvation_seconds * _SLICE_SHARE
         self._clock = clock
+        self._slices: dict[R, _Slice] = {}
+        self._preemptions: dict[str, int] = {}  # by id: from Redis it returns as another object
+        self._saving_room_since: float | None = None
+        self._handed_back_at = [-math.inf for _ in PRIORITIES]
         # Each line maps a request to the number of later ones that have overtaken it.
         self._lines: list[OrderedDict[R, int]] = [OrderedDict() for _ in PRIORITIES]
         self._unserved_since = [0.0 for _ in PRIORITIES]
@@ -166,11 +189,11 @@ class Scheduler(Generic[R]):
 
     def add(self, request: R) -> None:
         """Put a request, which must fit an empty batch, in line; first, if it has run before."""
-        line = self._lines[request.priority]
+        line, now = self._lines[request.priority], self._clock()
         if request.starved:
-            self._unserved_since[request.priority] = self._clock() - self._starvation_seconds
-        elif not line:
-            self._unserved_since[request.priority] = self._clock()
+            self._unserved_since[request.priority] = now - self._starvation_seconds
+        elif not line and now - self._handed_back_at[request.priority] > self._starvation_seconds:
+            self._unserved_since[request.priority] = now
         line[request] = 0
         line.move_to_end(request, last=request.started_at is None)
         self._waiting_tokens += request.token_count()
@@ -179,6 +202,7 @@ class Scheduler(Generic[R]):
         """Forget a request, and return whether it was running, waiting or just evicted."""
         if request in self.running:
             del self.running[request]
+            self._slices.pop(request, None)
             self._num_running[request.priority] -= 1
             for orphan in self._memory.free(request):
                 self.evict(orphan)
@@ -192,6 +216,8 @@ class Scheduler(Generic[R]):
 
     def evict(self, request: R) -> None:
         """Take a request out with its tokens kept, to be given back to its owner."""
+        if request in self._lines[request.priority]:  # its priority's wait goes on
+            self._handed_back_at[request.priority] = self._clock()
         if self.remove(request):
             self._evicted[request] = None
 
@@ -206,6 +232,7 @@ class Scheduler(Generic[R]):
 
     def admit(self) -> None:
         """Start whatever may start now, and evict what must give way."""
+        self._end_slices()
         may_fill = self._serve_starved()  # if not, free room is being saved for a starved priority
         for priority, line in enumerate(self._lines):
             if any(request.priority <= priority for request in self._evicted):
@@ -234,6 +261,13 @@ class Scheduler(Generic[R]):
                 self.evict(request)
         self.publish_room()
 
+    def _end_slices(self) -> None:
+        now = self._clock()
+        for request, (ends_at, first_progress) in list(self._slices.items()):
+            if now >= ends_at and self._memory.progress_of(request) != first_progress:
+                del self._slices[request]
+                request.starved = False
+
     def _serve_starved(self) -> bool:
         """Give each starved priority a place, and return whether all of them got one."""
         now = self._clock()
@@ -244,23 +278,40 @@ class Scheduler(Generic[R]):
         for priority in sorted(waiting, key=self._unserved_since.__getitem__):
             oldest = next(iter(self._lines[priority]))
             if self._unserved_since[priority] <= due and (oldest.starved or priority > waiting[0]):
-                if not self._start_oldest(self._lines[priority]):
+                if not self._find_room_for_starved(oldest, now):
                     return False
-                oldest.starved = True
+                oldest.starved, self._saving_room_since = True, None
+                self._start(oldest)
+        self._saving_room_since = None
         return True
 
+    def _find_room_for_starved(self, request: R, now: float) -> bool:
+        """Nothing else starts meanwhile, so it waits only for a slice, and then takes the room."""
+        if self._saving_room_since is None:
+            self._saving_room_since = now
+        if now - self._saving_room_since >= self._slice_seconds:
+            self._preempt(request, [each for each in self.running if not each.starved])
+        return self._fits(request)
+
     def _preempt_for(self, urgent: R) -> bool:
-        """Evict the least urgent, newest requests, if that makes enough room."""
         if max(+self._num_running, default=0) <= urgent.priority:
             return False
         weaker = [r for r in self.running if r.priority > urgent.priority and not r.starved]
-        if not weaker or self._fits(urgent):
+        return self._preempt(urgent, weaker)
+
+    def _preempt(self, request: R, victims: list[R]) -> bool:
+        """Evict the least urgent and newest of some running requests, if that makes enough room."""
+        if not victims or self._fits(request):
             return False
-        if self._memory.tokens_needed_with(urgent, self.running.keys() - weaker) > self.max_tokens:
+        others = self.running.keys() - victims
+        if self._memory.tokens_needed_with(request, others) > self.max_tokens:
             return False
-        weaker.sort(key=lambda request: request.priority)
-        while weaker and not self._fits(urgent):
-            self.evict(weaker.pop())
+        victims.sort(key=lambda each: each.priority)
+        while victims and not self._fits(request):
+            self.evict(victim := victims.pop())
+            self._preemptions[victim.request_id] = self._preemptions.pop(victim.request_id, 0) + 1
+            if len(self._preemptions) > _MOST_REMEMBERED:
+                del self._preemptions[next(iter(self._preemptions))]
         return True
 
     def _fits(self, request: R) -> bool:
@@ -310,6 +361,7 @@ class Scheduler(Generic[R]):
 
     def _start(self, request: R) -> None:
         self.remove(request)
+        request.starved |= self._preemptions.get(request.request_id, 0) >= _FREE_PREEMPTIONS
         before = self._memory.tokens_promised
         self._memory.allocate(request)
         self.mean_tokens += (self._memory.tokens_promised - before - self.mean_tokens) / 4
@@ -317,3 +369,6 @@ class Scheduler(Generic[R]):
         self._num_running[request.priority] += 1
         self._unserved_since[request.priority] = self._clock()
         request.started_at = request.started_at or time.monotonic()
+        if request.starved:
+            ends_at = self._clock() + self._slice_seconds
+            self._slices[request] = _Slice(ends_at, self._memory.progress_of(request))

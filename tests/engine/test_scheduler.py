@@ -1,10 +1,13 @@
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dfastllm.engine.scheduler import Scheduler, form_batch
+from tests.support.cores import PREAMBLE, add, core_on, params_for, step
+from tests.support.tiny import greedy
 
 
 @dataclass(eq=False)
@@ -13,6 +16,8 @@ class Item:
     priority: int = 5
     starved: bool = False
     started_at: float | None = None
+    request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    steps_done: int = 0
 
     def token_count(self):
         return self.size
@@ -33,6 +38,9 @@ class Memory(set):
 
     def tokens_needed_with(self, item, others):
         return item.size + sum(other.size for other in others)
+
+    def progress_of(self, item):
+        return item.steps_done
 
     def free(self, item):
         self.remove(item)
@@ -175,3 +183,99 @@ def test_what_waits_for_tokens_beyond_the_limit_is_given_back_least_urgent_first
     scheduler.max_waiting = 1
     scheduler.admit()
     assert (scheduler.take_evicted(), scheduler.num_waiting) == (excess, 1)
+
+
+STEPS_PER_SECOND, SLICE_SECONDS = 10, 2
+
+
+def run_beside_live_traffic(large, seconds, every, live_steps=6, prefill_steps=1):
+    """A live request comes `every` so many steps. Each start costs `large` a prefill.
+
+    Returns the live requests' longest wait, in seconds, and how often `large` was preempted.
+    """
+    clock, waiting_since, longest, preemptions, warm_steps = Clock(), {}, 0, 0, 0
+    scheduler = scheduler_with([], clock=clock)
+    scheduler.add(large)
+    for number in range(seconds * STEPS_PER_SECOND):
+        clock.now = number / STEPS_PER_SECOND
+        if number % every == 0:
+            scheduler.add(live := Item(10, 0))
+            waiting_since[live] = clock.now
+        evicted = admit(scheduler)
+        preemptions += large in evicted
+        waiting_since |= {item: clock.now for item in evicted if item is not large}
+        warm_steps = warm_steps + 1 if large in scheduler.running else 0
+        large.steps_done += warm_steps > prefill_steps
+        for live in [item for item in scheduler.running if item is not large]:
+            waiting_since.pop(live, None)
+            live.steps_done += 1
+            if live.steps_done == live_steps:
+                scheduler.remove(live)
+        longest = max(longest, clock.now - min(waiting_since.values(), default=clock.now))
+    return longest, preemptions
+
+
+@pytest.mark.parametrize(("every", "live_steps", "slices"), [(3, 6, 4), (200, 600, 3)])
+def test_a_large_starved_request_gets_its_share_and_holds_nobody_up_for_long(
+    every, live_steps, slices
+):
+    large = Item(100, 9)
+    longest_wait, preemptions = run_beside_live_traffic(large, 145, every, live_steps)
+    assert longest_wait <= 2 * SLICE_SECONDS + 0.2
+    assert large.steps_done >= slices * (SLICE_SECONDS * STEPS_PER_SECOND - 1)
+    assert preemptions == slices
+
+
+@pytest.mark.parametrize("prefill_steps", [0, 5])
+def test_gaps_in_live_traffic_cost_one_preemption_for_each_slice_and_are_used(prefill_steps):
+    large = Item(100, 9)
+    longest_wait, preemptions = run_beside_live_traffic(large, 30, 3, 1, prefill_steps)
+    assert longest_wait <= SLICE_SECONDS + 0.1
+    assert preemptions <= 2 + 30 / SLICE_SECONDS
+    assert large.steps_done > 15 * STEPS_PER_SECOND
+
+
+def test_a_slice_lasts_until_there_is_something_to_keep():
+    large = Item(100, 9)
+    assert run_beside_live_traffic(large, 75, 3, prefill_steps=50)[1] == large.steps_done == 2
+
+
+def test_a_priority_that_is_handed_back_unserved_still_starves():
+    clock, live = Clock(), Item(60, 0)
+    scheduler = scheduler_with([live, Item(60, 0)], clock=clock)
+    for clock.now in range(0, 40, 3):  # as a worker claims it anew, and finds no room for it
+        scheduler.add(large := Item(100, 9))
+        admit(scheduler)
+        clock.now += SLICE_SECONDS
+        admit(scheduler)
+        if large in scheduler.running:
+            break
+        scheduler.evict(large)
+        scheduler.take_evicted()
+    assert (list(scheduler.running), clock.now) == ([large], 32)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "is_preempted"),
+    [
+        ("causal", {"max_tokens": 3}, True),
+        ("bd3lm", {"max_tokens": 24, "n": 2}, True),
+        ("tiny-diffusion-gemma", {"max_tokens": 48, "block_length": None}, True),
+        ("causal", {"form": "[[a: 1|2]] and [[b: 3|4]] and [[c: 5|6]]", "ignore_eos": False}, True),
+        ("causal", {"one_of": ["123", "124"], "ignore_eos": False}, False),
+    ],
+)
+def test_a_slice_outlasts_a_prefill_and_all_that_would_be_lost(models, name, fields, is_preempted):
+    core = core_on(models(name), max_batch_size=1, max_tokens_per_pass=16, starvation_seconds=1e-9)
+    large = core.input_processor.prepare(
+        "large", PREAMBLE[:40], params_for(name, **fields), priority=9
+    )
+    large.starved = True
+    core.add(large)
+    core.step()
+    add(core, [1], greedy(), priority=0)
+    updates = []
+    while not (updates and updates[-1].is_last):
+        updates += [update for update in step(core) if update.request is large]
+    assert updates[-1].evicted == is_preempted
+    assert any(record.commits for update in updates for record in update.records)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dfastllm.engine.decoding.canvas import COMMITTED
 from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.decoding.state import SequenceState, blocks_of
 from dfastllm.engine.decoding.table import NO_SLOT, Positions, SequenceTable
@@ -94,6 +95,15 @@ class KVCache:
             leader = first if is_fork or len(slots) else -1
             row = self._add_row(request, choice, PrefixMatch(slots.copy(), leader))
             table.state["is_fork"][row] = is_fork
+
+    def progress_of(self, request: Request) -> int:
+        """Return the open choices' committed tokens, or a form's passes; 0 if it has no log."""
+        table, rows = self._table, self.rows_of([request])
+        if not request.spec.is_resumable:
+            return 0
+        if request.spec.form:
+            return int(table.state["step"][rows].sum())
+        return sum(int((table.status[table.span(row)] == COMMITTED).sum()) for row in rows.tolist())
 
     def free(self, request: Request) -> list[Request]:
         """Take a request out, keeping its tokens. Return those that waited for its prefill."""
