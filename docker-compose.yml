@@ -1,4 +1,7 @@
 # Needs REDIS_PASSWORD and MODEL, in the environment or in .env. See docs/operations.md.
+# `up` with no service also starts the CPU worker, so beside a GPU, name the services:
+#   docker compose --profile gpu up -d worker-gpu gateway
+#   docker compose --profile monitoring up -d prometheus grafana
 
 x-queue: &queue
   DFASTLLM_REDIS_URL: redis://redis:6379

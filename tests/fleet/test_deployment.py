@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +16,8 @@ import pytest
 import yaml
 
 from dfastllm.cli.root import cli
+from dfastllm.settings import GatewaySettings, QueueSettings
+from tests.gateway.support import GatewayProcess
 from tests.support.queues import COMMAND, Queue
 from tests.support.scraping import fetch
 from tests.support.server import Server
@@ -57,6 +61,26 @@ def test_compose_publishes_only_on_loopback_and_names_files_that_exist(services)
         for path in re.findall(r"- (\./\S+?):", (ROOT / "docker-compose.yml").read_text())
     )
     assert not re.search(r"worker|\ball\b|torch", (ROOT / "producer/Dockerfile").read_text())
+
+
+def test_no_documented_command_for_a_gpu_or_for_monitoring_starts_the_cpu_worker(services):
+    text = "".join((ROOT / page).read_text() for page in ("docker-compose.yml",))
+    commands = re.findall(r"docker compose --profile \w+ up -d(.*)", text)
+    assert len(commands) >= 2
+    for command in commands:
+        named = shlex.split(command, comments=True)
+        needed = [other for name in named for other in services[name].get("depends_on", ())]
+        assert named and "worker" not in named + needed, command
+
+
+def test_prometheus_scrapes_the_ports_of_the_workers_and_the_gateway(services):
+    jobs = yaml.safe_load((MONITORING / "prometheus.yml").read_text())["scrape_configs"]
+    found = [each for job in jobs for each in job["dns_sd_configs"]]
+    ports = {name: str(each["port"]) for each in found for name in each["names"]}
+    assert ports.keys() == {"worker", "worker-gpu", "gateway"}
+    for name, port in ports.items():
+        flags = parse_flags(services[name]["command"])
+        assert port == flags["gateway_port" if name == "gateway" else "metrics_port"]
 
 
 def test_each_service_runs_as_a_plain_process(services):
@@ -112,17 +136,53 @@ def check_gateway(service, process):
     assert gateway.returncode == 0
 
 
-def test_a_real_prometheus_has_every_metric_of_the_dashboard_and_the_alerts(queue, tmp_path):
+def firing(tmp_path, *pages):
+    """Return the alerts that promtool finds after 15 minutes in which these pages stay the same."""
+    samples = [line.rpartition(" ") for page in pages for line in page.splitlines()]
+    series = [
+        {"series": name, "values": f"{float(value):f}+0x15"}
+        for name, _, value in samples
+        if name.startswith("dfastllm_")
+    ]
+    none_fires = {"expr": 'ALERTS{alertstate="firing"}', "eval_time": "15m", "exp_samples": []}
+    test = {"interval": "1m", "input_series": series, "promql_expr_test": [none_fires]}
+    path = tmp_path / "rules.yml"
+    path.write_text(json.dumps({"rule_files": [str(MONITORING / "alerts.yml")], "tests": [test]}))
+    done = subprocess.run(
+        [tool("promtool"), "test", "rules", path], capture_output=True, text=True, check=False
+    )
+    names = set(re.findall(r'alertname="Dfastllm(\w+)"', done.stdout + done.stderr))
+    assert bool(names) == bool(done.returncode), done.stdout + done.stderr
+    return names
+
+
+@pytest.fixture
+def gateway(queue):
+    with GatewayProcess(*queue.flags, constants={"gateway.metrics._FRESH_SECONDS": 0}) as process:
+        yield process
+
+
+def test_the_alerts_and_the_dashboard_work_on_real_metrics(queue, gateway, tmp_path):
     check(tool("promtool"), "check", "config", MONITORING / "prometheus.yml")
     worker_port, port = free_port(), free_port()
-    queue.worker("--metrics-port", worker_port)
-    queue.client.generate(chat("copy 123"), greedy())
-    check(tool("promtool"), "check", "metrics", input=fetch(worker_port, "/metrics")[1])
+
+    def alerts():
+        return firing(tmp_path, fetch(gateway.port, "/metrics")[1])
+
+    assert (firing(tmp_path), alerts()) == ({"NoWorkers"}, set())
+    handle = queue.client.submit(chat("copy 123"), greedy())
+    assert alerts() == {"NoWorkerReady"}
+    queue.worker("--metrics-port", worker_port, "--priorities", "0-5")
+    assert handle.result() and not alerts()
+    queue.client.submit(chat("copy 123"), greedy(), priority=6)
+    assert alerts() == {"NoWorkerReady"}
+    for each in (worker_port, gateway.port):
+        check(tool("promtool"), "check", "metrics", input=fetch(each, "/metrics")[1])
 
     target = {
         "job_name": "w",
         "scrape_interval": "1s",
-        "static_configs": [{"targets": [f"127.0.0.1:{worker_port}"]}],
+        "static_configs": [{"targets": [f"127.0.0.1:{worker_port}", f"127.0.0.1:{gateway.port}"]}],
     }
     (tmp_path / "config.yml").write_text(json.dumps({"scrape_configs": [target]}))
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
@@ -141,6 +201,7 @@ def test_a_real_prometheus_has_every_metric_of_the_dashboard_and_the_alerts(queu
     ) as prometheus:
         try:
             until(lambda: query("dfastllm_backlog_requests"))
+            until(lambda: query("dfastllm_gateway_backlog_requests"))
             for expression in expressions:
                 assert query(expression) is not None, expression
                 assert all(query(name) for name in re.findall(r"dfastllm_\w+", expression)), (
@@ -150,11 +211,31 @@ def test_a_real_prometheus_has_every_metric_of_the_dashboard_and_the_alerts(queu
             prometheus.terminate()
 
 
+def manifest(name):
+    """Return a file's documents by kind. Kubernetes has no schemas for KEDA's."""
+    documents = [*yaml.safe_load_all((DEPLOY / "kubernetes" / f"{name}.yaml").read_text())]
+    for document in documents:
+        if "keda" not in document["apiVersion"]:
+            kubernetes_validate.validate(document, "1.33", strict=True)
+    return {document["kind"]: document for document in documents}
+
+
+def test_the_gateways_manifest_leads_from_its_service_to_its_port():
+    documents = manifest("gateway")
+    service, pod = documents["Service"]["spec"], documents["Deployment"]["spec"]["template"]
+    [container] = pod["spec"]["containers"]
+    [port] = container["ports"]
+    assert service["selector"] == pod["metadata"]["labels"]
+    assert service["ports"][0]["targetPort"] == port["name"]
+    flags = parse_flags(container["args"])
+    scraped = pod["metadata"]["annotations"]["prometheus.io/port"]
+    assert flags["gateway_port"] == scraped == str(port["containerPort"])
+    names = {each["name"].removeprefix("DFASTLLM_").lower() for each in container["env"]}
+    assert {"api_key"} < names <= {*GatewaySettings.model_fields, *QueueSettings.model_fields}
+
+
 def test_the_manifests_fit_kubernetes_and_the_scaler_watches_the_real_streams(server):
-    files = sorted((DEPLOY / "kubernetes").iterdir())
-    documents = {d["kind"]: d for file in files for d in yaml.safe_load_all(file.read_text())}
-    for kind in ("Service", "StatefulSet", "Deployment"):
-        kubernetes_validate.validate(documents[kind], "1.33", strict=True)
+    documents = manifest("redis") | manifest("worker") | manifest("autoscaler")
     [container] = documents["Deployment"]["spec"]["template"]["spec"]["containers"]
     assert parse_flags(container["args"])["metrics_port"] == str(
         container["ports"][0]["containerPort"]
@@ -169,12 +250,60 @@ def test_the_manifests_fit_kubernetes_and_the_scaler_watches_the_real_streams(se
         streams = [
             t["metadata"]["stream"].replace("{default}", f"{{{queue.name}}}")
             for t in scaler["triggers"]
+            if t["type"] == "redis-streams"
         ]
         handles = [queue.client.submit("a", priority=priority) for priority in range(10)]
         assert [queue.redis.xlen(stream) for stream in streams] == [1] * 10
         queue.worker()
         assert all(handle.result() for handle in handles)
         assert [queue.redis.xlen(stream) for stream in streams] == [0] * 10
+
+
+def test_the_scaler_sees_what_a_run_has_yet_to_send(queue, tmp_path):
+    triggers = manifest("autoscaler")["ScaledObject"]["spec"]["triggers"]
+    [name] = [each["metadata"]["listName"] for each in triggers if each["type"] == "redis"]
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n' * 2500)
+    arguments = ["run", "in.jsonl", "-o", "out.jsonl", "--window", "10", *queue.flags]
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path) as run:
+        try:
+            until(lambda: queue.redis.llen(name.replace("default", queue.name)) == 3)
+        finally:
+            run.kill()
+
+
+@pytest.mark.parametrize(
+    ("signal_name", "variables", "calls", "status"),
+    [
+        ("USR1", {}, ["requeue 7"], 0),
+        ("USR1", {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}, ["requeue 7_2"], 0),
+        ("USR1", {"SCONTROL_STATUS": "1"}, ["requeue 7"], 1),
+        ("TERM", {}, [], 3),
+    ],
+)
+def test_the_slurm_script_drains_and_requeues_at_its_time_limit_but_not_when_cancelled(
+    tmp_path, signal_name, variables, calls, status
+):
+    script, log = DEPLOY / "slurm/workers.sbatch", tmp_path / "log"
+    assert "#SBATCH --signal=B:USR1@" in script.read_text()
+    mocks = {
+        "dfastllm": "trap 'sleep 0.1; echo drained; exit 3' TERM; echo started\n"
+        "for _ in {1..1000}; do sleep 0.05; done",
+        "scontrol": 'echo "$@"; exit "${SCONTROL_STATUS:-0}"',
+    }
+    for name, text in mocks.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": "7", **variables}
+    with (
+        log.open("w") as out,
+        subprocess.Popen(["bash", script], env=environment, stdout=out) as job,
+    ):
+        until(log.read_text)
+        job.send_signal(signal.Signals[f"SIG{signal_name}"])
+    assert (log.read_text().splitlines(), job.returncode) == (
+        ["started", "drained", *calls],
+        status,
+    )
 
 
 def test_the_slurm_script_works_a_job_off_and_exits(queue):

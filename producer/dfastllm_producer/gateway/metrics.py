@@ -1,8 +1,19 @@
 """What a gateway counts. No label holds anything that a caller chose."""
 
+import asyncio
+import time
+from contextlib import suppress
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from dfastllm.broker.stats import QueueStats, queue_stats
+from dfastllm.errors import BrokerError
+from dfastllm_producer.gateway.queues import Queues
+
 _SECONDS = (0.002, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+# /metrics needs no key, so its callers must not decide how much Redis works.
+_FRESH_SECONDS = 1.0
+_LOOK_SECONDS = 2.0
 
 
 class Metrics:
@@ -29,3 +40,30 @@ class Metrics:
         self.batches = Counter(
             "batches", "Batches that ended here.", ["status"], space, registry=registry
         )
+        labels = ["queue", "priority"]
+        self._backlog = Gauge(
+            "backlog_requests", "Waiting, or yet to be sent.", labels, space, registry=registry
+        )
+        self._ready_workers = Gauge(
+            "ready_workers", "Workers that take requests.", labels, space, registry=registry
+        )
+        self._stale_at = 0.0
+
+    async def look_at(self, queues: Queues) -> None:
+        """Show each queue's state, which with no worker nobody else does; none if Redis is away."""
+        if time.monotonic() < self._stale_at:
+            return
+        self._stale_at = time.monotonic() + _FRESH_SECONDS
+        found: dict[str, QueueStats] = {}
+        with suppress(BrokerError, TimeoutError):
+            async with asyncio.timeout(_LOOK_SECONDS):
+                for route in await queues.routes():
+                    found[route.queue] = await queue_stats(queues.connection(route.queue))
+        self._backlog.clear()
+        self._ready_workers.clear()
+        for name, queue in found.items():
+            ready = [worker for worker in queue.workers if worker.state == "ready"]
+            for priority, backlog in enumerate(queue.backlogs):
+                self._backlog.labels(name, priority).set(backlog.waiting + backlog.unsent)
+                count = sum(priority in worker.priorities for worker in ready)
+                self._ready_workers.labels(name, priority).set(count)

@@ -3,6 +3,7 @@
 # An entry is deleted when its request ends, so a stream's length is its waiting and running work.
 # Leave out `consumerGroup`: the queue has none, and only the length can start a pool from zero.
 # `streamLength` is the work for one replica: a batch for live traffic, and more for jobs.
+# The list `unsent` has an item for each 1,000 rows that `dfastllm run` has yet to send.
 apiVersion: keda.sh/v1alpha1
 kind: TriggerAuthentication
 metadata:
@@ -52,4 +53,7 @@ spec:
       authenticationRef: {name: dfastllm-redis}
     - type: redis-streams
       metadata: {address: "redis.default:6379", stream: "dfastllm:{default}:requests:9", streamLength: "2048"}
+      authenticationRef: {name: dfastllm-redis}
+    - type: redis
+      metadata: {address: "redis.default:6379", listName: "dfastllm:{default}:unsent", listLength: "2"}
       authenticationRef: {name: dfastllm-redis}

@@ -1,12 +1,19 @@
-# Every worker reports the whole queue's backlog, so those gauges take max, not sum.
+# Every worker and gateway reports the whole queue's backlog, so those gauges take max, not sum.
+# A fleet that scales to zero needs a gateway: with no worker, only that can tell if work waits.
 groups:
   - name: dfastllm
     rules:
       - alert: DfastllmNoWorkers
-        expr: absent(dfastllm_token_budget_used_ratio)
+        expr: absent(dfastllm_token_budget_used_ratio) and absent(dfastllm_gateway_backlog_requests)
         for: 10m
         annotations:
-          summary: No worker is reporting. Drop this rule if the fleet scales to zero.
+          summary: No worker is reporting, and no gateway can tell whether work waits.
+      - alert: DfastllmNoWorkerReady
+        expr: >-
+          max by (queue) (dfastllm_gateway_backlog_requests > 0 and dfastllm_gateway_ready_workers == 0)
+        for: 5m
+        annotations:
+          summary: Requests wait and no ready worker serves them. `dfastllm status` says why.
       - alert: DfastllmStalled
         expr: max(dfastllm_backlog_requests) > 0 and sum(rate(dfastllm_step_duration_seconds_count[5m])) == 0
         for: 5m
@@ -22,6 +29,13 @@ groups:
         for: 10m
         annotations:
           summary: Over 5% of requests fail.
+      - alert: DfastllmGatewayErrors
+        expr: >-
+          sum(rate(dfastllm_gateway_requests_total{route=~".* /v1/.*", status=~"5.."}[10m]))
+          / sum(rate(dfastllm_gateway_requests_total{route=~".* /v1/.*"}[10m])) > 0.05
+        for: 10m
+        annotations:
+          summary: Over 5% of the gateways' calls end with a server error.
       - alert: DfastllmDeadLetters
         expr: max(dfastllm_dead_letters) > 0
         annotations:

@@ -8,3 +8,8 @@ scrape_configs:
       - names: [worker, worker-gpu]
         type: A
         port: 9400
+  - job_name: dfastllm-gateway
+    dns_sd_configs:
+      - names: [gateway]
+        type: A
+        port: 8000

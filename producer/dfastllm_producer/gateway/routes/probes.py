@@ -32,6 +32,7 @@ async def readiness(request: Request) -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    """Return this process's metrics, for Prometheus."""
-    registry = request.app.state.gateway.metrics.registry
-    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+    """Return this process's metrics and its queues' state, for Prometheus."""
+    gateway = request.app.state.gateway
+    await gateway.metrics.look_at(gateway.queues)
+    return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_LATEST)
