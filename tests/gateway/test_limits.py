@@ -23,6 +23,7 @@ from tests.gateway.support import (
     KEY,
     OTHER_KEY,
     GatewayProcess,
+    ask,
     batch_when,
     ended,
     line,
@@ -245,6 +246,25 @@ def test_a_batch_gets_no_more_urgent_a_priority_than_its_keys(limited, unserved)
     batch = in_progress(limited.client, start_batch(limited.client, lines))
     assert lengths(unserved) == {0: 1, 7: 2, 9: 1}
     cancelled(limited.client, batch)
+
+
+def test_a_completion_gets_no_more_urgent_a_priority_than_its_keys(limited, unserved):
+    client = limited.client_with(OTHER_KEY)
+    error = refused(openai.BadRequestError, ask, client, extra_body={"priority": 7})
+    assert error.param == "priority"
+    for key, priority in ((OTHER_KEY, 8), (KEY, 5)):
+        with closing(limited.send("POST", CHAT, question(), Authorization=f"Bearer {key}")):
+            assert until(lambda: lengths(unserved)) == {priority: 1}
+        until(lambda: not lengths(unserved))
+
+
+def test_a_line_whose_answer_could_be_too_large_fails_alone(limited):
+    large = question(n=128, max_tokens=256, logprobs=True, top_logprobs=20)
+    batch = start_batch(limited.client, [line("large", large), line("small", question(n=2))])
+    batch = cancelled(limited.client, batch)
+    first, second = lines_of(limited.client, batch.error_file_id)
+    assert "the answer could take" in first["response"]["body"]["error"]["message"]
+    assert second["error"]["code"] == "batch_cancelled"
 
 
 @pytest.mark.parametrize(

@@ -183,7 +183,7 @@ class BoundedProtocol(HttpToolsProtocol):
             self.transport.abort()
         else:
             message = f"the headers did not arrive within {seconds:g} s"
-            self._refuse(ApiError(408, message, code="timeout"))
+            self._refuse(ApiError(408, message))
 
     def _refuse(self, error: ApiError) -> None:
         self._is_refused = True
@@ -204,4 +204,4 @@ class BoundedProtocol(HttpToolsProtocol):
 
 
 def _too_large(fault: str) -> ApiError:
-    return ApiError(431, f"the headers {fault}", code="request_too_large")
+    return ApiError(431, f"the headers {fault}")

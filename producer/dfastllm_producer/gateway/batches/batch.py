@@ -25,6 +25,7 @@ class Batch(BatchObject, Stored):
         input_chunks: Kept here, since the input may be deleted before it is read.
         default_fields: Fixed at creation, so that every gateway makes the same rows.
         most_urgent_priority: That of its key, fixed for the same reason.
+        max_answer_bytes: For each line, and fixed likewise. Release 0.1's batches have none.
         output_seconds: How long its output files are kept.
         queue: Where its job is; None until the input has been checked.
         is_alias: `model` is the operator's name, which stands for whichever model answers.
@@ -37,6 +38,7 @@ class Batch(BatchObject, Stored):
     default_fields: dict[str, Any]
     output_seconds: int
     most_urgent_priority: int = 0
+    max_answer_bytes: int | None = None
     queue: str | None = None
     is_alias: bool = False
     result_file_ids: list[str] | None = None

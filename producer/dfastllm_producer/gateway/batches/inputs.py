@@ -29,6 +29,7 @@ from dfastllm_producer.jobs.reader import ResultPage
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
 from dfastllm_producer.jobs.upload import RowSender, job_header
+from dfastllm_producer.openai.answer_size import check_line_size
 from dfastllm_producer.openai.errors import batch_fault
 
 JOB_INFO = JobInfo(is_openai=True, place="line")
@@ -97,7 +98,7 @@ class BatchInput:
                 yield ResultPage(job, JOB_INFO, rows[0].number, events)
 
     def _rows(self, num_skipped: int) -> AsyncGenerator[list[QueuedRow]]:
-        rules, limits = _rules(self.batch), KeyLimits(self.batch.most_urgent_priority)
+        rules = _rules(self.batch)
 
         def steps() -> Iterator[QueuedRow | None]:
             number = 0
@@ -106,7 +107,7 @@ class BatchInput:
                 if record is None or number <= num_skipped:
                     yield None
                 else:
-                    yield _within(limits, rules.prepare(number, record))
+                    yield _row_within_limits(self.batch, rules, number, record)
 
         return self.turns.read(self.batch.owner, steps())
 
@@ -153,9 +154,13 @@ def _sender(connection: Connection, batch: Batch) -> RowSender:
     return RowSender(connection, job_header(batch.id, _rules(batch), JOB_INFO))
 
 
-def _within(limits: KeyLimits, row: QueuedRow) -> QueuedRow:
+def _row_within_limits(batch: Batch, rules: RowRules, number: int, line: InputRecord) -> QueuedRow:
+    row = rules.prepare(number, line)
     try:
-        limits.priority(row.priority)
+        KeyLimits(batch.most_urgent_priority).priority(row.priority)
+        if batch.max_answer_bytes and not row.rejection:
+            body = line.fields.get("body")
+            check_line_size(batch.endpoint, body, rules.params, batch.max_answer_bytes)
     except ValidationError as error:
         return row._replace(payload=b"", rejection=error.message)
     return row

@@ -15,7 +15,7 @@ from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import BatchLease, RecordStore
 from dfastllm.broker.jobs import MEMORY_SHARE, JobStatus
 from dfastllm.broker.requests import memory_full
-from dfastllm.errors import BrokerError, ModelNotFoundError, NotFoundError, QueueFullError
+from dfastllm.errors import BrokerError, NotFoundError, QueueFullError
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
 from dfastllm_producer.gateway.batches.inputs import end_upload, open_input
 from dfastllm_producer.gateway.batches.results import write_results
@@ -25,7 +25,7 @@ from dfastllm_producer.gateway.stored import new_id
 from dfastllm_producer.jobs.job import AsyncJob
 from dfastllm_producer.jobs.reader import ResultPage
 from dfastllm_producer.openai.batches import BatchEnding
-from dfastllm_producer.openai.errors import INTERNAL_MESSAGE, batch_fault
+from dfastllm_producer.openai.errors import fault_of
 
 logger = logging.getLogger(__name__)
 
@@ -65,11 +65,12 @@ class Reconciliation:
     @property
     def _job(self) -> AsyncJob:
         assert self.batch.queue is not None
-        return AsyncJob(self._queues.client(self.batch.queue)._session, self.batch.id)
+        return AsyncJob(self._queues.client(self.batch.queue).session, self.batch.id)
 
     @property
     def _connection(self) -> Connection:
-        return self._job._session.connection
+        assert self.batch.queue is not None
+        return self._queues.connection(self.batch.queue)
 
     @property
     def _must_stop(self) -> bool:
@@ -180,19 +181,12 @@ class Reconciliation:
         return max(min(pause, self.batch.expires_at - now), _SHORTEST_PAUSE_SECONDS)
 
     def _faults(self, error: Exception) -> list[dict[str, Any]]:
-        match error:
-            case BatchFailedError():
-                return error.faults
-            case ModelNotFoundError():
-                return [batch_fault("model_not_found", error.message, param="body.model")]
-            case NotFoundError():
-                return [
-                    batch_fault(
-                        "not_found", "the batch's data was deleted or lost: create it again"
-                    )
-                ]
-        logger.error("%s failed", self.batch.id, exc_info=error)
-        return [batch_fault("internal_error", INTERNAL_MESSAGE)]
+        if isinstance(error, BatchFailedError):
+            return error.faults
+        fault = fault_of(error)
+        if fault["code"] == "internal_error":
+            logger.error("%s failed", self.batch.id, exc_info=error)
+        return [fault]
 
 
 def _now() -> int:

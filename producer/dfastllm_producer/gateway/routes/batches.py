@@ -42,6 +42,7 @@ async def create_batch(context: Authorized) -> Response:
         metadata=wanted.metadata,
         default_fields=default_fields(wanted.endpoint, settings.chat_max_tokens),
         most_urgent_priority=context.limits.most_urgent_priority,
+        max_answer_bytes=settings.max_answer_bytes,
         output_seconds=wanted.output_expires_after.seconds,
         created_at=now,
         expires_at=now + wanted.window_seconds,
