@@ -85,6 +85,8 @@ def cli() -> None:
 
 def main() -> None:
     """Run the command line."""
+    # Arrow's own allocator keeps some 70 MB more, for no gain on one thread.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         sys.exit(cli.main(prog_name="dfastllm", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

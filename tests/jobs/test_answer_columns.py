@@ -200,3 +200,11 @@ def test_five_losses_and_no_win_are_measurable_and_four_are_not():
         False,
         True,
     ]
+
+
+def test_tool_calls_get_a_column(served):
+    tool = {"name": "ping", "parameters": {"type": "object", "properties": {}}}
+    tools = [{"type": "function", "function": tool}]
+    params = SamplingParams(tools=tools, tool_choice="required", max_tokens=64, temperature=0)
+    [row] = served.client.run(["a"], params.replace(parallel_tool_calls=False), chat=True)
+    assert [call["name"] for call in json.loads(row["tool_calls"])] == ["ping"]

@@ -115,7 +115,7 @@ def test_rows_come_out_in_order_and_bad_ones_fail_alone(served, tmp_path, out):
         list("123")
     ] * 2
     assert "4 completed, 3 failed, 1 cut off by max_tokens, 1 empty" in done.stderr
-    assert "1 like: the prompt has 600 tokens" in done.stderr
+    assert "1 like: the prompt is too long: it has 600 tokens" in done.stderr
     assert done.stderr.count("--chat makes it a message") == 1
     assert not [key for key in served.keys() if key.startswith("job:run-")]
 
@@ -171,7 +171,7 @@ def test_openai_batch_lines_are_answered_in_kind(served, tmp_path, out):
             stop=None,
         ),
         line("b", "/v1/completions", prompt="a", max_tokens=8, response_format=schema, logprobs=0),
-        line("c", messages=chat("a"), tools=[{"type": "function"}]),
+        line("c", messages=chat("a"), functions=[{"name": "f"}]),
     ]
     assert served.command("run", write_rows(tmp_path / "in.jsonl", rows), "-o", out).returncode == 1
     first, second, third = (row["response"] for row in read_rows(out))
@@ -185,7 +185,7 @@ def test_openai_batch_lines_are_answered_in_kind(served, tmp_path, out):
     assert Completion.model_validate(second["body"]).choices[0].text == "12"
     assert (third["status_code"], third["body"]["error"]["message"]) == (
         400,
-        "line 3: tools is not supported",
+        "line 3: functions is not supported: give tools",
     )
     assert [row["custom_id"] for row in read_rows(out)] == ["a", "b", "c"]
 

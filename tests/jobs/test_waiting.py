@@ -49,7 +49,9 @@ def test_a_runs_job_shows_what_is_left_and_sends_a_reader_to_its_output(queue, t
         "run", source, "-o", tmp_path / "out.jsonl", "--window", 10, *queue.flags
     ) as running:
         try:
-            [job_id] = until(lambda: [key[4:] for key in queue.keys() if key.startswith("job:")])
+            [job_id] = until(
+                lambda: {k.split(":")[1] for k in queue.keys() if k.startswith("job:")}
+            )
             job = queue.client.get_job(job_id)
             assert (job.status().pending, job.status().unsent) == (10, 40)
             assert "incomplete" not in queue.command("status", job_id).stdout

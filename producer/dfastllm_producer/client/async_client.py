@@ -285,6 +285,5 @@ class InternalClient(AsyncClient):
     def __init__(self, settings: QueueSettings) -> None:
         self.session = self._session = Session(settings)
 
-    async def abandon(self, request_id: str) -> None:
-        """Abort a request that nobody will read. It raises nothing."""
-        await self._abandon([request_id])
+    submit_message = AsyncClient._submit
+    abandon = AsyncClient._abandon

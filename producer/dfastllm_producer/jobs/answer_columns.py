@@ -16,6 +16,8 @@ def answer_columns(params: SamplingParams, *, expand: bool) -> Iterator[AnswerCo
     """Yield the columns that an answer to these parameters fills."""
     if (params.chat_template_kwargs or {}).get("enable_thinking"):
         yield AnswerColumn("reasoning", ("reasoning",), "text")
+    if params.callable_tools:
+        yield AnswerColumn("tool_calls", ("tool_calls",), "text")
     if params.form is not None:
         for blank in parse_form(params.form).blanks:
             yield AnswerColumn(blank.name, ("fields", blank.name), "text")

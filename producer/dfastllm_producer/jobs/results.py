@@ -151,7 +151,7 @@ def build_result(
         row = batch_line(row_id, line_id, None)
     else:
         model, prompt_tokens = outcome.model, outcome.prompt_tokens
-        body = response_body(url[0], line_id, model, prompt_tokens, choices)
+        body = response_body(url[0], line_id, model, prompt_tokens, choices, *url[1:])
         row = batch_line(row_id, line_id, body)
     return RowResult(
         number,
@@ -159,7 +159,8 @@ def build_result(
         RequestState.ABORTED if is_aborted else RequestState.COMPLETED,
         tokens=sum(len(choice.token_ids) for choice in choices),
         is_cut_off=any(choice.finish_reason == "length" for choice in choices),
-        is_empty=not is_aborted and any(not choice.text.strip() for choice in choices),
+        is_empty=not is_aborted
+        and any(not (each.text.strip() or each.tool_calls) for each in choices),
         texts=tuple(choice.text for choice in choices),
     )
 

@@ -30,7 +30,7 @@ from dfastllm_producer.jobs.template import (
     slot_value,
     slots_in,
 )
-from dfastllm_producer.openai.requests import endpoint_of, parse_body, schema_of
+from dfastllm_producer.openai.requests import endpoint_of, parse_body, reply_shape, schema_of
 
 Row: TypeAlias = Prompt | Mapping[str, Any]
 
@@ -193,7 +193,7 @@ class RowRules:
         row_id = self.row_id(fields)
         meta = [number if row_id is None else row_id, record.place, self.kept(fields)]
         if self.is_openai:
-            meta = [row_id, record.place, {}, endpoint_of(fields.get("url"), fields.get("body"))]
+            meta = [row_id, record.place, {}, *reply_shape(fields.get("url"), fields.get("body"))]
         try:
             if record.problem:
                 raise ValidationError(record.problem)
@@ -217,7 +217,9 @@ class RowRules:
             if not isinstance(fields.get("custom_id"), str):
                 raise ValidationError("custom_id is required, as text", field="custom_id")
             body = fields.get("body")
-            prompt, settings = parse_body(endpoint_of(fields.get("url"), body), body)
+            prompt, settings = parse_body(
+                endpoint_of(fields.get("url"), body), body, job_has_tools=bool(self.params.tools)
+            )
         else:
             settings = self._settings(fields)
             prompts = [settings.pop(name) for name in PROMPT_COLUMNS if name in settings]

@@ -106,14 +106,6 @@ class Upload:
                 sending.cancel()
         await sender.end(total)
 
-    def parts(self) -> Iterator[tuple[list[QueuedRow], int | None]]:
-        """Read the rows, and yield what to send."""
-        total = 0
-        for rows in in_calls(self.rows):
-            total += len(rows)
-            yield rows, None
-        yield [], total
-
     @contextmanager
     def naming_its_job(self) -> Iterator[None]:
         """Tell whoever gets an error which job is left half sent, since its id may be our own."""
@@ -126,7 +118,3 @@ class Upload:
             if not (isinstance(error, ValidationError) and error.field == "job_id"):
                 error.add_note(f"Submit again with job_id={job_id!r} to go on, or delete that job.")
             raise
-
-    async def send(self, connection: Connection, part: tuple[list[QueuedRow], int | None]) -> None:
-        """Send one part."""
-        await jobs.add_rows(connection, self.header, *part)
