@@ -6,7 +6,7 @@ from dataclasses import asdict, is_dataclass
 from typing import Any, TypeAlias
 
 from dfastllm.errors import ValidationError
-from dfastllm.validation import check_text, invalid
+from dfastllm.validation import check_depth, check_text, invalid
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 Message: TypeAlias = dict[str, Any]
@@ -99,6 +99,7 @@ def _clean_call(call: Any) -> dict[str, Any]:
         text = ""
     if not text.startswith("{"):
         raise invalid("messages", arguments, "must have a JSON object as a tool call's arguments")
+    check_depth("messages", arguments)
     clean = {"name": _text(function, "name"), "arguments": check_text("messages", text)}
     known_as = {"id": _text(call, "id")} if call.get("id") else {}
     return {**known_as, "type": "function", "function": clean}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dfastllm.errors import ValidationError
-from dfastllm.validation import invalid
+from dfastllm.validation import check_depth, invalid
 
 MOST_TOOLS = 512
 NAME = r"[A-Za-z0-9_.-]{1,128}"
@@ -65,6 +65,7 @@ def _function(tool: Any) -> dict[str, Any]:
         if not isinstance(value, _FUNCTION_FIELDS.get(key, ())):
             rule = "can only have a name, a description, a schema as parameters, and strict"
             raise invalid("tools", {key: value}, rule)
+    check_depth("tools", function)
     if not re.fullmatch(NAME, name := function.get("name", "")):
         raise invalid("tools", name, "must have names of 1 to 128 letters, digits, '_', '.' or '-'")
     if function.get("parameters", {}).get("type", "object") != "object":

@@ -14,6 +14,7 @@ from dfastllm.errors import ValidationError
 PRIORITIES = range(10)
 DEFAULT_PRIORITY = 5
 
+_MOST_LEVELS = 128
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
 
@@ -68,6 +69,17 @@ def check_seconds(field: str, value: Any) -> float | None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < 1e10:
         raise invalid(field, value, "must be a number of seconds, or None")
     return float(value)
+
+
+def check_depth(field: str, value: Any) -> None:
+    """Refuse JSON that is nested too deeply for the code that recurses into it."""
+    level = [value]
+    for _ in range(_MOST_LEVELS):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for each in inner for item in each if isinstance(item, dict | list)]
+        if not level:
+            return
+    raise ValidationError(f"{field} has JSON nested over {_MOST_LEVELS} deep", field=field)
 
 
 def check_text(field: str, text: str) -> str:

@@ -342,7 +342,7 @@ class InputProcessor:
         if isinstance(prompt, str):
             parts.insert(0, prompt)
         elif messages := [each for each in prompt if isinstance(each, dict)]:
-            parts[:0] = (each.get(key) for each in messages for key in ("content", "tool_calls"))
+            parts[:0] = (value for each in messages for value in each.values())
             if len(messages) > context:
                 reason = (
                     f"it has {len(messages)} messages, and the model's context {context} tokens"

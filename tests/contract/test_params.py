@@ -1,11 +1,15 @@
+import json
 import pickle
 
 import pytest
 
 import dfastllm
 from dfastllm import DFastLLMConfig, SamplingParams, ValidationError
+from dfastllm.broker.wire import RequestMessage
 from dfastllm.prompts import clean_prompt
 from dfastllm.settings import GatewaySettings, QueueSettings, WorkerSettings
+
+DEEP = {"a": json.loads("[" * 300 + "]" * 300)}
 
 
 def test_defaults():
@@ -44,6 +48,24 @@ def test_defaults():
         ("steps", 0),
         ("confidence_threshold", 1.5),
         ("cache", "all"),
+        ("min_p", 1.1),
+        ("logit_bias", {"word": 1}),
+        ("logit_bias", {1: 101}),
+        ("logit_bias", {1: True}),
+        ("logit_bias", dict.fromkeys(range(1025), 1)),
+        ("tools", "{"),
+        ("tools", ["{"]),
+        ("tools", [{"type": "web_search"}]),
+        ("tools", [{"function": {"name": 'a"b'}}]),
+        ("tools", [{"function": {"name": "f", "paramters": {}}}]),
+        ("tools", [{"function": {"name": "f", "parameters": {"type": "string"}}}]),
+        ("tools", [{"function": {"name": "f", "description": "\ud800"}}]),
+        ("tools", [{"function": {"name": "f"}}] * 2),
+        ("tools", [{"function": {"name": f"f{n}"}} for n in range(513)]),
+        ("tools", [{"function": {"name": "f", "parameters": DEEP}}]),
+        ("tool_choice", "any"),
+        ("tool_choice", "required"),
+        ("tool_choice", {"type": "function", "function": {"name": "absent"}}),
     ],
 )
 def test_a_bad_value_names_its_field_in_one_line(field, value):
@@ -70,6 +92,31 @@ def test_openai_params_keep_zero_and_drop_none():
     assert params == SamplingParams(temperature=0, seed=0)
 
 
+def test_tools_are_the_same_as_objects_as_flags_and_on_the_wire():
+    f, g = ({"type": "function", "function": {"name": name}} for name in "fg")
+    params = SamplingParams(tools=[f, g], tool_choice=g, logit_bias={2: 1, 1: -1})
+    typed = {"tool_choice": json.dumps(g), "logit_bias": '{"1": -1, "2": 1}'}
+    assert SamplingParams(tools=[json.dumps([f]), json.dumps(g)], **typed) == params
+    params = params.replace(tools=[{"function": {"name": "f", "parameters": {"a": 2**70}}}, g])
+    assert RequestMessage.decode(RequestMessage("a", params).encode()).params == params
+    assert (params.callable_tools, params.grammar_field) == ([g], "tools")
+    assert SamplingParams(tools=[], logit_bias={}) == SamplingParams()
+    assert params.replace(tool_choice="none", regex="a").callable_tools == []
+    with pytest.raises(ValidationError, match="regex cannot be used with tools"):
+        params.replace(regex="a")
+
+
+def test_a_reply_can_be_sent_back_as_a_message():
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    reply = {"role": "assistant", "content": None, "reasoning": "so", "parsed": {"a": 1}}
+    expected = [
+        {"role": "assistant", "content": "", "reasoning_content": "so", "tool_calls": [call]}
+    ]
+    for given in (call | {"index": 0}, dfastllm.ToolCall("c", "f", "")):
+        assert clean_prompt([reply | {"tool_calls": [given]}]) == expected
+    assert clean_prompt(expected) == expected
+
+
 def test_messages_take_text_parts():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     assert clean_prompt([{"role": "user", "content": parts}]) == [{"role": "user", "content": "ab"}]
@@ -87,6 +134,11 @@ def test_messages_take_text_parts():
         [{"role": "user"}],
         [{"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}],
         [{"role": "assistant", "content": "", "tool_calls": [1]}],
+        [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "[1]"}}]}],
+        [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
+        [{"role": "user", "content": "", "tool_calls": [{"function": {"name": "f"}}]}],
+        [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": DEEP}}]}],
+        [{"role": "assistant", "content": None}],
     ],
 )
 def test_a_bad_prompt_is_refused(prompt):

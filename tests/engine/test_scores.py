@@ -5,8 +5,11 @@ from itertools import permutations
 import pytest
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ValidationError
+from dfastllm.broker.wire import RequestMessage
+from dfastllm.scores import ScoreParams
 from tests.support.checkpoints import MASK, dense_probs, random_checkpoint
-from tests.support.tiny import TRAINED, chat
+from tests.support.cores import core_on, run
+from tests.support.tiny import TRAINED, chat, greedy
 
 PROMPT, TEXT = [5, 9, 2, 44, 7], [11, 3, 60, 3]
 # The base, the stored type and architecture, the shift, and the block of each position.
@@ -71,6 +74,34 @@ def test_fewer_samples_are_seeded_and_unbiased_and_more_are_less_noisy(family):
         return
     assert 0 < statistics.stdev(more) < statistics.stdev(few) / 1.5, block_of
     assert abs(statistics.mean(more) - exact.logprob) < 3 * statistics.stdev(more) / 30**0.5
+
+
+@pytest.mark.parametrize("ids", [[7], PROMPT, [*range(90), *range(38)]], ids=len)
+def test_an_echo_is_the_chain_rule_on_a_causal_model_and_refused_elsewhere(family, ids):
+    engine, stock, _, block_of = family
+    core = core_on(engine._core.model, max_tokens_per_pass=32)
+    asked = RequestMessage.decode(RequestMessage(ids, ScoreParams(echo=2)).encode())
+    if engine.get_health().family != "autoregressive":
+        with pytest.raises(ValidationError, match="echo with logprobs needs a causal model"):
+            run(core, [ids], asked.params)
+        return
+    [output] = run(core, [ids], asked.params)
+    first, *rest = output.outputs[0].logprobs
+    assert output.prompt_token_ids == output.outputs[0].token_ids == ids
+    assert (first.token_id, first.logprob, first.top) == (ids[0], 0, [])
+    for entry, expected in zip(rest, dense_probs(stock, ids, block_of).log()[:-1], strict=True):
+        assert entry.logprob == pytest.approx(expected[entry.token_id].item(), abs=1e-3)
+        best = [token for token in expected.topk(2).indices.tolist() if token < 105]
+        assert [top.token_id for top in entry.top] == best
+
+
+def test_nemotron_echoes_what_it_would_write_causally(models):
+    core = core_on(models("recorded/nemotron"))
+    params = greedy(max_tokens=4, block_length=1, logprobs=0, ignore_eos=True)
+    [written] = run(core, [PROMPT], params)[0].outputs
+    [echo] = run(core, [PROMPT + written.token_ids], ScoreParams(echo=0))[0].outputs
+    expected = [entry.logprob for entry in written.logprobs]
+    assert [entry.logprob for entry in echo.logprobs[-4:]] == pytest.approx(expected, abs=1e-3)
 
 
 def test_one_token_takes_one_pass(family):

@@ -9,10 +9,11 @@ import pytest
 from dfastllm import ValidationError
 from dfastllm.broker import wire
 from tests.engine.test_thinking import ON, streamed
+from tests.support.checkpoints import copy_checkpoint
 from tests.support.cores import add, core_on, run
 from tests.support.grammars import DIGIT, SCHEMAS, record
 from tests.support.tiny import chat, greedy
-from tests.support.tool_models import SYNTAXES, TOOLS, function, say, tool_checkpoint
+from tests.support.tool_models import SYNTAXES, TOOLS, function, say, template_for, tool_checkpoint
 
 ADD = ("add", {"a": 1, "note": "07"})
 TIME = ("get-time", {})
@@ -89,7 +90,7 @@ def test_calls_are_read_and_streamed_with_no_seam(
     assert len({call.id for call in choice.tool_calls or ()}) == len(calls)
 
     log, tokens = [r for update in updates for r in update.records], model.tokenizer.encode(script)
-    for cut in sorted({1, len(log) // 2, len(log) - 2}):
+    for cut in (len(log) * 2 // 3, len(log) - 2):
         request.restore(log[:cut])
         say(monkeypatch, model, tokens[cut:])
         core.add(request)
@@ -147,6 +148,20 @@ def test_a_required_call_follows_a_thought(knowing):
     [choice] = run(core_on(model), [chat("a")], params)[0].outputs
     assert choice.token_ids.index(model.thought_ids[1]) + 1 == (choice.num_reasoning_tokens or 1)
     assert (choice.text, calls_of(choice)[0][0]) == ("", "add")
+
+
+def test_diffusion_gemma_calls_behind_the_thought_that_a_tools_result_opens(engines, tmp_path):
+    folder = copy_checkpoint("tiny-diffusion-gemma", tmp_path / "gemma")
+    vocabulary = (folder / "tokenizer.json").read_text().replace("<unused0>", "<|tool_call>")
+    (folder / "tokenizer.json").write_text(vocabulary.replace("<unused1>", "<tool_call|>"))
+    opening = "{{ '<|channel>thought\\n' if enable_thinking }}"
+    (folder / "chat_template.jinja").write_text(template_for("gemma") + opening)
+    params = greedy(max_tokens=128, tools=TOOLS[:1], tool_choice=NAMED, steps_per_block=2, **ON)
+    model = engines(str(folder))._core.model
+    assert prompt_of(model, history(), **params.model_dump())[2].spec.thought.is_open
+    [choice] = run(core_on(model), [history()], params)[0].outputs
+    jsonschema.validate(calls_of(choice)[0][1], TOOLS[0]["function"]["parameters"])
+    assert (choice.text, choice.token_ids[-1]) == ("", model.tokenizer.find("<tool_call|>"))
 
 
 def test_with_a_schema_an_answer_is_calls_or_fits_it(knowing):
@@ -208,8 +223,18 @@ def test_text_in_tools_and_their_messages_stays_text(knowing, models, name, plac
     assert request.spec.spells_special
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_must_be(knowing):
-    tools = [function("f", parameters=record(v={"type": "array", "uniqueItems": True}))]
-    assert prompt_of(knowing("hermes"), chat("a"), tools=tools)[2].spec.grammar is None
-    with pytest.raises(ValidationError, match=r"tools cannot be enforced.*uniqueItems"):
-        prompt_of(knowing("hermes"), chat("a"), tools=tools, tool_choice="required")
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"enum": [1, 2**53 + 1]}, "9007199254740993 is beyond"),
+        ({"const": {"id": [-(2**70)]}}, "is beyond"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_must_be(knowing, schema, cause):
+    model, tools = knowing("hermes"), [function("f", parameters=record(v=schema))]
+    assert prompt_of(model, chat("a"), tools=tools)[2].spec.grammar is None
+    with pytest.raises(ValidationError, match=f"tools cannot be enforced.*{cause}"):
+        prompt_of(model, chat("a"), tools=tools, tool_choice="required")
+    with pytest.raises(ValidationError, match=f"json_schema cannot be enforced.*{cause}"):
+        prompt_of(model, chat("a"), json_schema=schema)

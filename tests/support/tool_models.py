@@ -46,25 +46,24 @@ def function(name, **fields):
 TOOLS = [function("add", parameters=record(a=DIGIT, note=WORD)), function("get-time")]
 
 
-def teach_tools(folder, syntax, first_id, tags=()):
-    """Give a checkpoint the template and the tokens of a syntax, and some plain tags."""
-    call, own, is_special = SYNTAXES[syntax]
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    like = tokenizer["added_tokens"][-1]
-    kinds = dict.fromkeys(own, is_special) | dict.fromkeys(tags, False)
-    tokenizer["added_tokens"] += [
-        like | {"id": first_id + number, "content": tag, "special": special}
-        for number, (tag, special) in enumerate(kinds.items())
-    ]
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "chat_template.jinja").write_text(_TURNS.replace("CALL", call))
-    return folder
+def template_for(syntax):
+    return _TURNS.replace("CALL", SYNTAXES[syntax][0])
 
 
 def tool_checkpoint(folder, syntax):
     stored = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
     random_checkpoint(folder, "qwen2", {"max_position_embeddings": 1024}, stored)
-    return teach_tools(folder, syntax, 105, ["<think>", "</think>"])
+    _, own, is_special = SYNTAXES[syntax]
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    like = tokenizer["added_tokens"][-1]
+    kinds = dict.fromkeys(own, is_special) | {"<think>": False, "</think>": False}
+    tokenizer["added_tokens"] += [
+        like | {"id": 105 + number, "content": tag, "special": special}
+        for number, (tag, special) in enumerate(kinds.items())
+    ]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "chat_template.jinja").write_text(template_for(syntax))
+    return folder
 
 
 def say(monkeypatch, model, script):

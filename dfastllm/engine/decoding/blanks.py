@@ -41,6 +41,7 @@ class BlankFiller(ABC):
         self._layout, self._offset, self._key = spec.form.blanks[number], -1 - number, key
         self.commits: list[Commit] = []
         self.steps: list[int] = []
+        self._data = bytearray()  # the text of `commits`, while it is open
         self.result: Blank | None = None
         self.has_shrunk = False
 
@@ -74,11 +75,12 @@ class BlankFiller(ABC):
         """Carry out a decision."""
 
     def _raw_text(self) -> str:
-        return self._speller.bytes_of([c.token_id for c in self.commits]).decode(errors="ignore")
+        return self._data.decode(errors="ignore")
 
     def _add(self, commit: Commit, step: int) -> None:
         self.commits.append(commit)
         self.steps.append(step)
+        self._data += self._speller.bytes_of([commit.token_id])
 
     def _draw_key(self, depth: int) -> int:
         return random_key(self._key, self._offset, depth)
@@ -119,10 +121,13 @@ class TextFiller(BlankFiller):
 
     def apply(self, commit: Commit, step: int) -> None:
         """See `BlankFiller`."""
+        # A new match is white space and some of the pattern, and reaches the new text.
+        ending, before = self._layout.ending, self._raw_text()
+        first = len(before[: -len(ending.pattern)].rstrip())
         if not (has_stopped := commit.token_id in self._spec.stop_ids):
             self._add(commit, step)
         text, is_last = self._raw_text(), has_stopped or not self.num_open
-        match = self._layout.ending.search(f"{text}\n" if is_last else text)
+        match = ending.search(f"{text}\n" if is_last else text, first)
         if match or is_last:
             kept = text[: match.start() if match else 0].rstrip()
             has_stopped |= match is not None and match.end() <= len(text)

@@ -8,7 +8,7 @@ import numpy as np
 from dfastllm.engine.decoding import schedules
 from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.engine.models.family import Attention
-from dfastllm.validation import prompt_too_long
+from dfastllm.validation import invalid, prompt_too_long
 
 # What a position holds. Its token cannot tell: a prompt may hold the mask token itself.
 PINNED, OPEN, COMMITTED = range(3)
@@ -83,6 +83,8 @@ class Canvas:
 
         limit, end = context_length - len(tail_ids), start + max_tokens
         if self._on_fixed_grid:
+            if size > context_length:
+                raise invalid("block_length", size, f"cannot exceed the context, {context_length}")
             limit, end = self.blocks.start(limit), self.blocks.end(end - 1)
         end += (start - lead - end) % decoding.length_step
         self.length: int = min(end, limit) - start

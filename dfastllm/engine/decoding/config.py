@@ -14,6 +14,7 @@ _CONFIDENT = 0.9
 _LOOKAHEAD = 96  # as in Streaming-dLLM (arXiv 2601.17917)
 _DEFAULT_BLOCK_LENGTH = 32
 _NARROWED_CANVAS_STEP = 4
+_MOST_UNIFORM_STEPS = 256  # a block that never settles takes them all, however short it is
 _DIFFUSION_FIELDS = (
     "steps",
     "steps_per_block",
@@ -169,6 +170,10 @@ def _check_applicable(params: SamplingParams, family: Family, model_block: int |
         )
         _refuse(params, _NOT_FOR_UNIFORM, f"{sampler}: steps_per_block limits those passes")
         _refuse(params, () if params.grammar_field else _ONLY_FROM_THE_LEFT, sampler)
+        if (params.steps_per_block or 0) > _MOST_UNIFORM_STEPS:
+            _refuse(
+                params, ["steps_per_block"], f"cannot exceed {_MOST_UNIFORM_STEPS} on this model"
+            )
         if model_block and (params.block_length or 0) > model_block:
             _refuse(params, ["block_length"], f"cannot exceed this model's canvas of {model_block}")
 

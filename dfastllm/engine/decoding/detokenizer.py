@@ -2,6 +2,7 @@
 
 import codecs
 import sys
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -50,7 +51,8 @@ class Detokenizer:
 
     def __init__(self, stop_strings: Sequence[str], marks: Iterable[str] = ()) -> None:
         self._unmark = dict.fromkeys(map(ord, marks))
-        self._stop_strings = stop_strings
+        self._stop_strings = sorted(stop_strings)
+        self._longest_stop = max(map(len, stop_strings), default=0)
         self._decoder = _Decoder(errors="replace")
         self._pieces: list[str] = []
         self._pieces_taken = 0
@@ -135,14 +137,13 @@ class Detokenizer:
         return min((i for stop in self._stop_strings if (i := text.find(stop)) >= 0), default=None)
 
     def _start_of_possible_stop(self, text: str) -> int:
-        earliest = len(text)
-        for stop in self._stop_strings:
-            start = text.find(stop[0], max(0, len(text) - len(stop)))
-            while 0 <= start < earliest and not stop.startswith(text[start:]):
-                start = text.find(stop[0], start + 1)
-            if 0 <= start < earliest:
-                earliest = start
-        return earliest
+        """Each start that fails here is released, so the work is linear in the text."""
+        stops = self._stop_strings
+        for start in range(max(0, len(text) - self._longest_stop), len(text)):
+            nearest = bisect_left(stops, ending := text[start:])
+            if nearest < len(stops) and stops[nearest].startswith(ending):
+                return start
+        return len(text)
 
     def _hide_stops(self, text: str, *, after_gap: bool) -> str:
         """Drop whatever of a run could turn out to be part of a stop string."""

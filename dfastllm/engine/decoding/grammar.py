@@ -1,6 +1,7 @@
 """Structured output: compile a schema, a pattern, tool calls, a form or a list of labels."""
 
 import json
+import reprlib
 import threading
 import time
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_COMPILE_SECONDS = 5.0
 _FORM_FIELDS = ("one_of", "form")
 _MOST_BRANCHES = 1024
+_MOST_PROBABILITIES = 2**16  # they are all worked out in one step
 # The parser keeps about four items for each optional property, and a step's time grows with them.
 _MOST_OPTIONAL_PROPERTIES = 1000
 _PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 100_000, "step_max_items": 5_000_000}
@@ -54,6 +56,10 @@ class GrammarCompiler:
         if params.probabilities and sum(len(b.branches) for b in layout.blanks) > _MOST_BRANCHES:
             message = f"the labels part in over {_MOST_BRANCHES} places, and each takes a pass"
             raise ValidationError(f"{message}: leave out probabilities", field="probabilities")
+        count = params.n * sum(len(blank.spec.labels) for blank in layout.blanks)
+        if params.probabilities and params.n > 1 and count > _MOST_PROBABILITIES:
+            message = f"n choices of these labels have over {_MOST_PROBABILITIES} probabilities"
+            raise ValidationError(f"{message}: lower n", field="n", value=params.n)
         return layout
 
     def compile(self, params: SamplingParams, calls: CallFormat | None = None) -> Matcher | None:
@@ -160,6 +166,7 @@ class _Vocabulary:
 
 def _build(field: str, value: Any, vocabulary: LLTokenizer, vocab_size: int) -> Matcher:
     _refuse_wide_objects(value)
+    _refuse_long_integers(value)
     limits = LLParserLimits(verbose_errors=False, **_PARSER_LIMITS)
     parser = LLMatcher(vocabulary, _grammar(field, value), log_level=0, limits=limits)
     if problem := parser.get_error() or " ".join(parser.get_grammar_warnings()):
@@ -185,6 +192,22 @@ def _refuse_wide_objects(schema: Any) -> None:
                 raise ValueError(
                     f"an object has over {_MOST_OPTIONAL_PROPERTIES} optional properties"
                 )
+
+
+def _refuse_long_integers(schema: Any) -> None:
+    """The compiler reads numbers as floats, so it would force a neighbour of such a value."""
+    parts = [(schema, False)]
+    while parts:
+        part, is_value = parts.pop()
+        if isinstance(part, list):
+            parts += ((item, is_value) for item in part)
+        elif isinstance(part, dict):
+            for key, item in part.items():
+                are_names = key == "properties" and isinstance(item, dict)
+                inner = list(item.values()) if are_names else item
+                parts.append((inner, is_value or key in ("const", "enum")))
+        elif is_value and isinstance(part, int) and abs(part) > 2**53:
+            raise ValueError(f"{reprlib.repr(part)} is beyond 2^53: give it as a string")
 
 
 def _grammar(field: str, value: Any) -> str:
