@@ -20,7 +20,8 @@ from tests.support.full_size import FULL_SIZE
 
 ROOT = Path(__file__).parents[1]
 REPORT = ROOT / "build/gpu-check.md"
-_TOTAL_SECONDS = 465
+_TOTAL_SECONDS, _SECONDS_FOR_TWO_GPUS = 465, 360
+_PARALLEL_TESTS = "tests/kernels/test_parallel.py"
 _LINES_OF_A_FAILURE = 150
 _SDAR, _LLADA = (FULL_SIZE[name][2] for name in ("SDAR-8B-Chat", "LLaDA-8B-Instruct"))
 
@@ -54,7 +55,11 @@ def steps_for_this_gpu(folder: Path) -> Iterator[Step]:
     flags += ["--dtype", "float16"] if card.major < 8 else []
     flags += ["--quantization", "int8"] if card.total_memory < 20 * 2**30 else []
     yield bench_step("SDAR-8B", folder / "SDAR-8B", _SDAR, *flags)
-    yield tests_step("tests/kernels")
+    yield tests_step("tests/kernels", "--ignore", _PARALLEL_TESTS)
+    if torch.cuda.device_count() >= 2:
+        yield tests_step(_PARALLEL_TESTS)._replace(title="Tests on two GPUs")
+        split = ["--tensor-parallel", "2", "--batch-size", "1", "--batch-size", "64"]
+        yield bench_step("SDAR-8B on two GPUs", folder / "SDAR-8B", _SDAR, *flags, *split)
     sizes = ["--batch-size", "1", "--batch-size", "16"]
     yield bench_step("LLaDA-8B", folder / "LLaDA-8B", _LLADA, *flags, *sizes)
     if (card.major, card.minor) >= (8, 9):
@@ -107,8 +112,9 @@ def main() -> None:
     """Exit with 0 only if there is a GPU, and every step passed."""
     if not torch.cuda.is_available():
         sys.exit(f"No GPU: torch {torch.__version__} sees no CUDA device, so nothing was checked.")
+    seconds = _TOTAL_SECONDS + _SECONDS_FOR_TWO_GPUS * (torch.cuda.device_count() >= 2)
     with tempfile.TemporaryDirectory() as folder:
-        passed = run_steps(list(steps_for_this_gpu(Path(folder))), "cuda", REPORT, _TOTAL_SECONDS)
+        passed = run_steps(list(steps_for_this_gpu(Path(folder))), "cuda", REPORT, seconds)
     print(f"The report is in {REPORT}")
     sys.exit(not passed)
 

@@ -139,7 +139,7 @@ def count_flops(model: Model, tokens_fed: int, tokens_read: int) -> float:
 
 @torch.inference_mode()
 def best_matrix_rate(model: Model) -> float:
-    """Return the FLOP/s of torch's fastest product on the shape of the model's MLP."""
+    """Return the FLOP/s of torch's fastest product on the MLP's shape, times the ranks."""
     config, is_cpu = model.module.config, model.device.type == "cpu"
     depth = config.hidden_size
     width = getattr(config, "intermediate_size", None) or 4 * depth
@@ -156,7 +156,7 @@ def best_matrix_rate(model: Model) -> float:
         inputs = quantize_rows(new(rows, largest.weight.shape[1]))
         elapsed = seconds(partial(largest.scaled_product, inputs, model.dtype))
         rate = max(rate, 2 * rows * largest.weight.numel() / elapsed)
-    return float(rate)
+    return float(rate) * model.num_ranks
 
 
 def device_name(device: torch.device) -> str:

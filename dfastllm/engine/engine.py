@@ -98,10 +98,13 @@ class DFastLLMEngine:
             self._state, self._error = EngineState.ERROR, error.message
             raise
         with self._lock:
+            if self._state is not EngineState.LOADING:
+                core.model.close()
             self._require(EngineState.LOADING)
             max_wait_seconds = self.config.max_wait_time_ms / 1000
             self._loop = EngineLoop(core, max_wait_seconds, self._deliver, self._fail_all)
             self._core, self._state = core, EngineState.READY
+        core.model.on_rank_lost(self._note_error)
 
     def generate(
         self,
@@ -277,6 +280,8 @@ class DFastLLMEngine:
             self._abandon(calls)
             if loop:
                 loop.stop()
+            if core := self._core:
+                core.model.close()
             self._final_stats = self.get_stats()
             self._core, self._loop, self._state = None, None, EngineState.SHUTDOWN
 
@@ -370,6 +375,12 @@ class DFastLLMEngine:
                 loop.submit([update.request])
             if call.listener:
                 call.listener(update)
+
+    def _note_error(self, reason: str) -> None:
+        """Refuse new requests. Those that are running fail at their next pass."""
+        with self._lock:
+            if self._state is EngineState.READY:
+                self._state, self._error = EngineState.ERROR, reason
 
     def _fail_all(self, error: Exception) -> None:
         with self._lock:

@@ -98,13 +98,19 @@ def test_the_checks_steps_run_at_a_tiny_size_and_a_failure_is_reported(tmp_path)
     assert all(t in report.read_text() for t in ("Broken: failed", "ZeroDiv", "Hung: out of time"))
 
 
-@pytest.mark.parametrize(("card", "gigabytes", "count"), [((7, 5), 15, 3), ((9, 0), 80, 4)])
+@pytest.mark.parametrize(
+    ("card", "gigabytes", "gpus", "count"), [((7, 5), 15, 1, 3), ((9, 0), 80, 2, 6)]
+)
 def test_the_check_gives_each_card_flags_that_the_command_takes(
-    tmp_path, monkeypatch, card, gigabytes, count
+    tmp_path, monkeypatch, card, gigabytes, gpus, count
 ):
     properties = SimpleNamespace(major=card[0], minor=card[1], total_memory=gigabytes * 2**30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     steps = list(gpu_check.steps_for_this_gpu(tmp_path))
-    flags = [bench.make_context("", s.arguments[3:]).params for s in steps if s.title != "Tests"]
+    flags = [
+        bench.make_context("", s.arguments[3:]).params for s in steps if "bench" in s.arguments
+    ]
+    assert max(int(each["tensor_parallel"] or 1) for each in flags) == gpus
     assert len(steps) == count
     assert flags[-1]["quantization"] == ("int8" if card < (8, 0) else "fp8")

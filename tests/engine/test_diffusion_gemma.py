@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import numpy as np
@@ -55,8 +56,8 @@ def test_the_logits_of_a_first_and_a_self_conditioned_pass_match(core, monkeypat
         torch.testing.assert_close(logits[entry["positions"]], expected, atol=1e-4, rtol=0)
 
 
-@pytest.fixture(scope="module")
-def stock():
+@cache
+def load_stock():
     return DiffusionGemmaForBlockDiffusion.from_pretrained(FIXTURES / NAME, dtype=torch.float32)
 
 
@@ -65,8 +66,15 @@ def stock():
     [("json alice 42", 0, False), (LONG, 1, False), ("hello", 0, True), ("what is " * 5, 2, True)],
 )
 def test_with_the_same_draws_the_tokens_are_those_of_transformers(
-    gemma, stock, monkeypatch, text, seed, most_steps
+    gemma, monkeypatch, text, seed, most_steps
 ):
+    counts = check_against_transformers(gemma, monkeypatch, text, seed)
+    assert not most_steps or 48 in counts
+
+
+def check_against_transformers(gemma, monkeypatch, text, seed):
+    """Return the steps of each block."""
+    stock = load_stock()
     params = SamplingParams(mode="standard", max_tokens=48, seed=seed, ignore_eos=True, logprobs=0)
     output, canvases, steps = gemma.generate(chat(text), params), count(), []
     key = random_key(seed_for_prompt(seed, output.prompt_token_ids), 0)
@@ -95,7 +103,7 @@ def test_with_the_same_draws_the_tokens_are_those_of_transformers(
     assert output.outputs[0].token_ids == expected[0, -48:].tolist()
     counts = [taken for _, taken in steps]
     assert [entry.step for entry in output.outputs[0].logprobs[::16]] == np.cumsum(counts).tolist()
-    assert not most_steps or 48 in counts
+    return counts
 
 
 def test_the_default_mode_is_right_alone_and_in_a_mixed_batch(gemma):
@@ -252,8 +260,9 @@ def test_self_conditioning_keeps_one_vector_for_each_slot_and_nothing_of_the_voc
 
 @pytest.mark.parametrize("settings", [{"quantization": "fp8"}, {"attention_backend": "triton"}])
 def test_it_runs_quantized_and_on_our_kernel_from_a_config_that_transformers_saved(
-    tmp_path, stock, settings
+    tmp_path, settings
 ):
+    stock = load_stock()
     stock.config.save_pretrained(folder := copy_checkpoint(NAME, tmp_path / "saved"))
     assert "per_layer_config" in (folder / "config.json").read_text()
     with DFastLLMEngine(

@@ -7,15 +7,16 @@ import torch
 
 from dfastllm import DFastLLMConfig
 from dfastllm.engine.core import EngineCore
-from dfastllm.engine.kernels import fp8, triton_layers, triton_trials
+from dfastllm.engine.kernels import triton_layers, triton_trials
 from dfastllm.engine.kernels.triton_attention import StaticAttention
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.runner import graphs, kernel_choice, warm_up
+from dfastllm.engine.runner import warm_up
 from dfastllm.engine.runner.fast_paths import FastPaths
 from dfastllm.engine.runner.sample_pass import SamplePass
 from tests.support.cores import core_on, run, tokens_of
-from tests.support.kernels import DEVICE, DTYPES, IS_GPU, Recording, needs_fp8, scaled_product
+from tests.support.gpu_stand_ins import stand_in_for_a_gpu, try_kernels_in_this_process
+from tests.support.kernels import DEVICE, DTYPES, IS_GPU, needs_fp8
 from tests.support.tiny import FIXTURES, TRAINED, chat, greedy
 
 ALWAYS = {"TritonAttention", "Layer kernels", "Top-p without a sort", "CUDA graphs"}
@@ -27,30 +28,12 @@ LIMITS = {"max_tokens_per_pass": 4096 if IS_GPU else 8, "max_tokens_per_batch": 
 
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
-    if IS_GPU:
-        return
-    monkeypatch.setattr(Model, "is_cuda", True)
-    monkeypatch.setattr(graphs, "CudaRecorder", lambda: Recording.of)
-    monkeypatch.setattr(fp8, "has_scaled_product", lambda _: True)
-    monkeypatch.setattr(torch, "_scaled_mm", scaled_product)
-    monkeypatch.setattr(warm_up, "_MANY_TOKENS", 18)
-    monkeypatch.setattr(warm_up, "_SAMPLE_TOKENS", 6)
-    monkeypatch.setattr("dfastllm.engine.core.meet_peak_memory", lambda *_: None)
+    stand_in_for_a_gpu(monkeypatch)
 
 
 @pytest.fixture
 def in_this_process(monkeypatch):
-    """A child takes seconds to start, and would not see what a test has patched."""
-
-    def attempt(function, arguments):
-        try:
-            return function(*arguments)
-        except ValueError as error:
-            return str(error)
-
-    monkeypatch.setattr(
-        kernel_choice, "run_in_child", lambda _, jobs: {n: attempt(*j) for n, j in jobs.items()}
-    )
+    try_kernels_in_this_process(monkeypatch)
 
 
 def load(name, **settings):

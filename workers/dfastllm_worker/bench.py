@@ -83,6 +83,7 @@ def _measure(settings: DFastLLMConfig, sizes: list[int], flags: dict[str, Any]) 
         "threads": torch.get_num_threads(),
         "dtype": model.dtype_name,
         "quantization": settings.quantization,
+        "tensor_parallel": settings.tensor_parallel,
         "versions": {name: version(name) for name in ("dfastllm", "torch", "transformers")},
         "workload": asdict(workload),
         "tokens_per_second": best.tokens_per_second,
@@ -98,6 +99,7 @@ def as_markdown(report: dict[str, Any]) -> str:
     versions = ", ".join(f"{name} {number}" for name, number in report["versions"].items())
     traits = [report["family"], report["dtype"], report["quantization"]]
     traits += ["random weights"] * report["random_weights"]
+    traits += [f"split over {report['tensor_parallel']} ranks"] * (report["tensor_parallel"] > 1)
     paths = [
         [
             path["name"],

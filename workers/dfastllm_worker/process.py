@@ -38,8 +38,7 @@ def run_worker(
     try:
         asyncio.run(_serve(config, queue, settings, metrics))
     except GenerationError as error:
-        logger.error("Exiting, because %s. Its requests will go to other workers", error.message)
-        _exit(Exit.FAILED)
+        _give_up(error.message)
     _exit(Exit.OK)
 
 
@@ -65,7 +64,9 @@ async def _serve(
             max_attempts=settings.max_attempts,
             priorities=settings.priority_range,
         )
-        worker = Worker(EngineCore.load(config), leases, metrics, config, settings)
+        core = EngineCore.load(config)
+        core.model.on_rank_lost(_give_up)
+        worker = Worker(core, leases, metrics, config, settings)
         _tune_interpreter()
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, worker.stop)
@@ -83,6 +84,11 @@ def _tune_interpreter() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # When a pass ends, the engine's thread waits this long for the one that talks to Redis.
     sys.setswitchinterval(_SWITCH_SECONDS)
+
+
+def _give_up(reason: str) -> NoReturn:
+    logger.error("Exiting, because %s. Its requests will go to other workers", reason)
+    _exit(Exit.FAILED)
 
 
 def _exit(status: Exit) -> NoReturn:

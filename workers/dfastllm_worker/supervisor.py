@@ -1,4 +1,4 @@
-"""One worker process for each device, restarted when it dies or hangs."""
+"""One worker process for each device or group of devices, restarted when it dies or hangs."""
 
 import logging
 import multiprocessing
@@ -100,7 +100,7 @@ def supervise(config: DFastLLMConfig, queue: QueueSettings, settings: WorkerSett
     """Run until every process has ended for good, and return the exit status."""
     if config.device != "auto":
         raise ValidationError("give --device or --devices, not both", field="devices")
-    devices = _device_names(settings.devices or "")
+    devices = _groups(settings.devices or "", config.tensor_parallel)
     slots: list[_Slot] = []
     if settings.metrics_port:
         serve_monitor(settings, lambda: _merge(slots), lambda: [slot.health for slot in slots])
@@ -124,6 +124,20 @@ def supervise(config: DFastLLMConfig, queue: QueueSettings, settings: WorkerSett
             slot.tend(may_restart=kill_at is None)
         time.sleep(0.05)
     return max(slot.final_status or 0 for slot in slots)
+
+
+def _groups(devices: str, size: int) -> list[str]:
+    """Return each worker's `--device`. A worker starts and ends its other ranks itself."""
+    names = _device_names(devices)
+    if names == [devices]:  # a lone name means what it does to --device
+        return names
+    if len(names) % size:
+        raise ValidationError(
+            f"--tensor-parallel {size} needs a multiple of {size} devices, and --devices "
+            f"{devices} gives {len(names)}",
+            field="devices",
+        )
+    return [",".join(names[first : first + size]) for first in range(0, len(names), size)]
 
 
 def _device_names(devices: str) -> list[str]:

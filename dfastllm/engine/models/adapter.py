@@ -75,12 +75,12 @@ class Adapter:
                     f"the model has no weight {name} of its shape, so its base is another"
                 )
 
-    def merge(self, name: str, first_row: int, rows: torch.Tensor) -> torch.Tensor:
-        """Return some rows of a weight, with their change if they have one."""
+    def merge(self, name: str, rows: slice, columns: slice, values: torch.Tensor) -> torch.Tensor:
+        """Return the values at some rows and columns of a weight, with any change to them."""
         if name not in self._factors:
-            return rows
-        left, right = (factor.to(rows.device) for factor in self._factors[name])
-        return torch.addmm(rows.float(), left[first_row : first_row + len(rows)], right)
+            return values
+        left, right = (factor.to(values.device) for factor in self._factors[name])
+        return torch.addmm(values.float(), left[rows], right[:, columns])
 
 
 def _check_config(config: Mapping[str, Any], name: str, family: Family) -> None:

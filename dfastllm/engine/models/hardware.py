@@ -1,5 +1,6 @@
 """Choose a device and a dtype, and see whether a model fits."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -73,8 +74,13 @@ def check_fit(
     dtype: torch.dtype,
     *,
     is_quantized: bool,
+    num_ranks: int = 1,
+    splits: Sequence[int] = (),
 ) -> None:
-    """Refuse a model whose weights and full cache exceed the device's free memory."""
+    """Refuse a model whose weights and full cache exceed the device's free memory.
+
+    It is split over `num_ranks`, and could be over any of `splits`.
+    """
     free = free_memory(device)
     if weight_bytes + cache_bytes <= free:
         return
@@ -84,10 +90,18 @@ def check_fit(
         cures.append(f"--dtype {'float16' if lacks_bfloat16 else 'bfloat16'}, which halves both")
     if not is_quantized:
         cures.append(f"--quantization {'fp8' if has_scaled_product(device) else 'int8'}")
+    if larger := [size for size in splits if size > num_ranks]:
+        if device.type == "cuda":
+            total, room = (weight_bytes + cache_bytes) * num_ranks, free - _GPU_RESERVE_BYTES
+            size = next((size for size in larger if total / size <= room), larger[-1])
+            cures.append(f"--tensor-parallel {size}, which splits it over {size} GPUs")
+        else:
+            cures.append("--tensor-parallel on a machine with several GPUs")
     cures.append("a smaller model or a larger device")
+    who = "each rank" if num_ranks > 1 and device.type == "cuda" else "it"
     raise ModelLoadError(
-        f"it needs {weight_bytes / 1e9:.1f} GB for weights and {cache_bytes / 1e9:.1f} GB for the "
-        f"cache, and {device} has {free / 1e9:.1f} GB free. Try {', or '.join(cures)}"
+        f"{who} needs {weight_bytes / 1e9:.1f} GB for weights and {cache_bytes / 1e9:.1f} GB for "
+        f"the cache, and {device} has {free / 1e9:.1f} GB free. Try {', or '.join(cures)}"
     )
 
 

@@ -20,15 +20,19 @@ from dfastllm.engine.models.model import Model, build_module, kv_shapes, stock_b
 from dfastllm.engine.models.quantization import Quantizer, quantizable
 from dfastllm.engine.models.tokenizer import Tokenizer, has_tokenizer
 from dfastllm.engine.models.weights import load_weights, randomise
+from dfastllm.engine.parallel.axes import possible_splits
+from dfastllm.engine.parallel.shard import Shard
 from dfastllm.errors import DFastLLMError, ModelLoadError, describe
 from dfastllm.extras import require_extra
 from dfastllm.settings import DFastLLMConfig
 
 logger = logging.getLogger(__name__)
 
+_META = torch.device("meta")
 
-def load_model(config: DFastLLMConfig) -> Model:
-    """Load the configured model.
+
+def load_model(config: DFastLLMConfig, shard: Shard | None = None) -> Model:
+    """Load the configured model, or one rank's part of it.
 
     Raises:
         ModelLoadError: For any failure.
@@ -42,7 +46,7 @@ def load_model(config: DFastLLMConfig) -> Model:
         family = detect_family(
             fields, checkpoint.name, config.family, is_own_name=checkpoint.has_own_name
         )
-        return _load(config, checkpoint, lora, fields, family)
+        return _load(config, checkpoint, lora, fields, family, shard)
     except Exception as error:  # torch, safetensors and transformers each raise their own
         raise load_failure(config, family, error) from error
 
@@ -79,6 +83,7 @@ def _load(
     lora: Checkpoint | None,
     fields: Mapping[str, Any],
     family: Family,
+    shard: Shard | None,
 ) -> Model:
     if config.threads:
         torch.set_num_threads(config.threads)
@@ -88,15 +93,24 @@ def _load(
     quantization = _quantization(config, stored_fp8, device)
 
     # Everything that can refuse the model comes before the download of its weights.
-    outline = build_module(family, base, torch.device("meta"), dtype)
-    weight_bytes = sum(weight.nbytes for weight in outline.parameters())
+    build, num_ranks = (shard.build_module, shard.num_ranks) if shard else (build_module, 1)
+    outline = build_module(family, base, _META, dtype)
+    held = build(family, base, _META, dtype) if shard else outline
+    weight_bytes = sum(weight.nbytes for weight in held.parameters())
     if quantization:
-        weight_bytes -= (dtype.itemsize - 1) * sum(
-            getattr(*p).numel() for p in quantizable(outline)
-        )
+        weight_bytes -= (dtype.itemsize - 1) * sum(getattr(*p).numel() for p in quantizable(held))
     cache_tokens = config.max_tokens_per_batch or SMALLEST_BUDGET
-    cache_bytes = bytes_per_token(kv_shapes(base), dtype) * cache_tokens
-    check_fit(weight_bytes, cache_bytes, device, dtype, is_quantized=bool(quantization))
+    cache_bytes = bytes_per_token(kv_shapes(base, num_ranks), dtype) * cache_tokens
+    parts = shard.parts_to_fit(device) if shard else 1
+    check_fit(
+        weight_bytes * parts,
+        cache_bytes * parts,
+        device,
+        dtype,
+        is_quantized=bool(quantization),
+        num_ranks=num_ranks,
+        splits=possible_splits(outline),
+    )
     if lora and config.random_weights:
         raise ModelLoadError("an adapter cannot be merged into --random-weights")
     if family.is_uniform and config.speculative_depth:
@@ -116,8 +130,10 @@ def _load(
     banned_ids |= set() if mask_id is None else {mask_id}
 
     files = [] if config.random_weights else checkpoint.weight_files()
+    if shard:
+        shard.before_reading()
     # To be quantized, it is built on the host, which commits no memory until a weight is read.
-    module = build_module(family, base, torch.device("cpu") if quantization else device, dtype)
+    module = build(family, base, torch.device("cpu") if quantization else device, dtype)
     quantizer = None
     if quantization:
         is_ready = bool(
@@ -128,7 +144,8 @@ def _load(
         logger.warning("The weights are random, so answers mean nothing")
         digest = randomise(module, device, quantizer)
     else:
-        digest = load_weights(module, family, files, quantizer, stored_fp8, adapter)
+        whole, locate = (outline, shard.locator(outline, module)) if shard else (module, None)
+        digest = load_weights(whole, family, files, quantizer, stored_fp8, adapter, locate)
         digest += adapter.digest if adapter else ""
     torch.nn.Module.to(module, device)
     identity = hashlib.sha256(f"{family.name} {digest}".encode())
@@ -145,6 +162,7 @@ def _load(
         mask_id=mask_id,
         stop_ids=frozenset(i for i in stop_ids if i < base.vocab_size),
         banned_ids=frozenset(i for i in banned_ids if i < base.vocab_size),
+        num_ranks=num_ranks,
     )
 
 

@@ -62,17 +62,19 @@ def stock_body(module: PreTrainedModel) -> Body:
     return body
 
 
-def kv_shapes(config: PreTrainedConfig) -> list[KVShape]:
-    """Return what each layer of the cache holds for one token."""
+def kv_shapes(config: PreTrainedConfig, num_ranks: int = 1) -> list[KVShape]:
+    """Return what each layer of the cache holds for one token, on each rank."""
     layers = range(config.num_hidden_layers)
     is_mixed = getattr(config, "is_heterogeneous", False)
-    return [_kv_shape(config.per_layer_config[n] if is_mixed else config) for n in layers]
+    return [
+        _kv_shape(config.per_layer_config[n] if is_mixed else config, num_ranks) for n in layers
+    ]
 
 
-def _kv_shape(config: Any) -> KVShape:
+def _kv_shape(config: Any, num_ranks: int) -> KVShape:
     heads = config.num_attention_heads
     return KVShape(
-        heads=getattr(config, "num_key_value_heads", None) or heads,
+        heads=max(1, (getattr(config, "num_key_value_heads", None) or heads) // num_ranks),
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
     )
 
@@ -99,6 +101,7 @@ class Model:
         noise_schedule: The sampler's settings, if its noise is not masks.
         stop_ids: The tokens that end an answer.
         banned_ids: Tokens that are never generated.
+        num_ranks: How many processes share its heads, MLPs and vocabulary. `module` is one's part.
     """
 
     name: str
@@ -113,6 +116,7 @@ class Model:
     noise_schedule: diffusion_gemma.NoiseSchedule | None = None
     stop_ids: frozenset[int]
     banned_ids: frozenset[int]
+    num_ranks: int = 1
 
     @cached_property
     def device(self) -> torch.device:
@@ -166,11 +170,20 @@ class Model:
         return None if first is None or last is None else (first, last)
 
     @cached_property
+    def num_heads(self) -> int:
+        """The query heads that are computed here."""
+        return int(self.module.config.num_attention_heads) // self.num_ranks
+
+    @cached_property
+    def kv_shapes(self) -> list[KVShape]:
+        """What each layer of the cache holds here for one token."""
+        return kv_shapes(self.module.config, self.num_ranks)
+
+    @cached_property
     def slot_bytes(self) -> int:
         """The size of one slot of the pool."""
         signal = self.module.config.hidden_size if self.family.is_uniform else 0
-        keys_and_values = bytes_per_token(kv_shapes(self.module.config), self.dtype)
-        return keys_and_values + signal * self.dtype.itemsize
+        return bytes_per_token(self.kv_shapes, self.dtype) + signal * self.dtype.itemsize
 
     def slots_that_fit(self) -> int:
         """Return how large a pool the free memory allows."""
@@ -178,7 +191,7 @@ class Model:
 
     def new_pool(self, num_slots: int) -> KVPool:
         """Reserve memory for keys and values; and last, for any self-conditioning signals."""
-        pool = new_pool(kv_shapes(self.module.config), num_slots, self.dtype, self.device)
+        pool = new_pool(self.kv_shapes, num_slots, self.dtype, self.device)
         if self.family.is_uniform:
             pool.append(pool[0].new_empty(num_slots, self.module.config.hidden_size))
         return pool
@@ -219,6 +232,12 @@ class Model:
     def expected_embedding(self, probs: torch.Tensor) -> torch.Tensor:
         """Return what DiffusionGemma's next step is conditioned on: [rows, hidden]."""
         return diffusion_gemma.expected_embedding(self.module, probs)
+
+    def check_ranks(self) -> None:
+        """Raise if a process that held another part of the model is gone."""
+
+    def on_rank_lost(self, callback: Callable[[str], object]) -> None:
+        """If that ever happens, have some thread call back with the reason."""
 
     def close(self) -> None:
         """End any processes that hold other parts of the model."""

@@ -23,6 +23,7 @@ _UNUSED = re.compile(
 )
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _COPY_ELEMENTS = 2**22
+_DIGEST_ELEMENTS = 256  # from the start of each piece
 _RANDOM_DEVIATION = 0.02
 
 # Takes each weight once it is whole, and the scale of each of its rows if they were stored in FP8.
@@ -71,11 +72,34 @@ class Placement:
         return [(self._tensors[each], self._tensors[each]) for each in names]
 
 
-class _Piece(NamedTuple):
-    name: str
-    first_row: int
+class Part(NamedTuple):
+    """Some of a piece's numbers, and the view of a weight that they fill."""
+
+    source: tuple[slice, ...]
     destination: torch.Tensor
-    whole: torch.Tensor
+    weight: torch.Tensor
+
+
+# Given a weight of the whole model and a piece of it, says what this process holds of that piece.
+Locate = Callable[[torch.Tensor, torch.Tensor], list[Part]]
+
+
+def _in_place(whole: torch.Tensor, piece: torch.Tensor) -> list[Part]:
+    return [Part((slice(0, len(piece)),), piece, whole)]
+
+
+class _Piece(NamedTuple):
+    """Some rows of a stored tensor, whose whole shape is given."""
+
+    name: str
+    shape: list[int]
+    rows: slice
+    parts: list[Part]
+
+    def rows_and_columns(self, source: tuple[slice, ...]) -> tuple[slice, slice]:
+        """Return where some of its numbers lie in the stored matrix."""
+        rows = range(self.rows.start, self.rows.stop)[source[0]]
+        return slice(rows.start, rows.stop), source[1] if len(source) == 2 else slice(None)
 
 
 class _Scales:
@@ -90,21 +114,26 @@ class _Scales:
                 names = [name for name in shard.offset_keys() if name.endswith(".weight_scale")]
                 self._stored |= {name: shard.get_tensor(name).clone() for name in names}
 
-    def expand(self, piece: _Piece, values: torch.Tensor, shape: list[int]) -> torch.Tensor:
-        """Return the numbers that a piece's stored values stand for."""
-        scales = self._stored.get(f"{piece.name}_scale")
+    def expand(
+        self, piece: _Piece, stored: torch.Tensor, source: tuple[slice, ...], part: Part | None
+    ) -> torch.Tensor:
+        """Return the numbers that some of a piece's values stand for. They may be a part's."""
+        scales, values = self._stored.get(f"{piece.name}_scale"), stored[source]
         if (scales is None) == (values.itemsize == 1):
             has = "has 8 bits and no scales" if scales is None else f"has scales, in {values.dtype}"
             raise ModelLoadError(f"its weight {piece.name} {has}")
         if scales is None:
             return values
-        rows, whole = slice(piece.first_row, piece.first_row + len(values)), piece.whole
-        scales = self._layout.scales_of(piece.name, shape, scales, rows)
-        if self._layout.block is None:
-            known = self._of_rows.setdefault(id(whole), torch.zeros(*whole.shape[:-1], 1))
-            first = (piece.destination.storage_offset() - whole.storage_offset()) // shape[-1]
+        rows, columns = piece.rows_and_columns(source)
+        scales = self._layout.scales_of(piece.name, piece.shape, scales, rows)
+        scales = scales if scales.shape[1] == 1 else scales[:, columns]
+        if part and self._layout.block is None:
+            weight = part.weight
+            known = self._of_rows.setdefault(id(weight), torch.zeros(*weight.shape[:-1], 1))
+            offset = part.destination.storage_offset() - weight.storage_offset()
+            first = offset // weight.shape[-1]
             known.view(-1, 1)[first : first + len(values)] = scales
-        device = piece.destination.device if piece.destination.is_cuda else None
+        device = part.destination.device if part and part.destination.is_cuda else None
         return values.to(device).float() * scales.to(device)
 
     def take(self, whole: torch.Tensor) -> torch.Tensor | None:
@@ -135,44 +164,55 @@ def load_weights(
     on_filled: OnFilled | None = None,
     fp8: Fp8Format | None = None,
     adapter: Adapter | None = None,
+    locate: Locate | None = None,
 ) -> str:
-    """Fill the module, and return a digest that tells these weights from others."""
+    """Fill the module, and return a digest that tells these weights from others.
+
+    With `locate`, the module is only an outline of the whole model. The digest is the same.
+    """
     placement, scales = Placement(module, family), _Scales(files, fp8) if fp8 else None
-    plans = {path: deque(_plan_shard(path, placement, is_fp8=bool(fp8))) for path in files}
+    plans = {
+        path: deque(_plan_shard(path, placement, locate or _in_place, is_fp8=bool(fp8)))
+        for path in files
+    }
     placement.check_complete()
     if adapter:
         adapter.check_fit(_shapes(files, family), _tied_names(module))
     samples: dict[str, bytes] = {}
 
-    def values_of(piece: _Piece, stored: torch.Tensor, shape: list[int]) -> torch.Tensor:
-        stored = scales.expand(piece, stored, shape) if scales else stored
+    def copy(piece: _Piece, stored: torch.Tensor) -> None:
         # Taken before the cast, so that workers with different dtypes agree.
-        sample = stored.flatten()[:256].float().cpu().numpy().tobytes()
+        first_rows = (slice(0, -(-_DIGEST_ELEMENTS // stored[0].numel())),)
+        values = scales.expand(piece, stored, first_rows, None) if scales else stored
+        sample = values.flatten()[:_DIGEST_ELEMENTS].float().numpy().tobytes()
         samples[piece.name] = hashlib.sha256(samples.get(piece.name, b"") + sample).digest()
-        return (
-            adapter.merge(family.renamed(piece.name), piece.first_row, stored)
-            if adapter
-            else stored
-        )
+        for part in piece.parts:
+            source = part.source
+            values = scales.expand(piece, stored, source, part) if scales else stored[source]
+            if adapter:
+                name = family.renamed(piece.name)
+                values = adapter.merge(name, *piece.rows_and_columns(source), values)
+            part.destination.copy_(values)
 
-    pieces_left = Counter(id(piece.whole) for plan in plans.values() for piece in plan)
-    total = sum(piece.destination.nbytes for plan in plans.values() for piece in plan)
+    parts = [part for plan in plans.values() for piece in plan for part in piece.parts]
+    parts_left = Counter(id(part.weight) for part in parts)
+    total = sum(part.destination.nbytes for part in parts)
+    del parts  # their views would keep each weight's memory after it has been quantized
     bar = tqdm(desc="Loading", total=total, unit="B", unit_scale=True, leave=False, disable=None)
     with bar as progress:
         for path, pieces in plans.items():
             while pieces:
-                for piece in _copy_some(path, pieces, values_of):
-                    progress.update(piece.destination.nbytes)
-                    pieces_left[id(piece.whole)] -= 1
-                    if on_filled and not pieces_left[id(piece.whole)]:
-                        on_filled(
-                            piece.whole,
-                            scales.take(piece.whole) if scales and not adapter else None,
-                        )
+                for _, destination, weight in _copy_some(path, pieces, copy):
+                    progress.update(destination.nbytes)
+                    parts_left[id(weight)] -= 1
+                    if on_filled and not parts_left[id(weight)]:
+                        on_filled(weight, scales.take(weight) if scales and not adapter else None)
     return hashlib.sha256(b"".join(samples[name] for name in sorted(samples))).hexdigest()
 
 
-def _plan_shard(path: Path, placement: Placement, *, is_fp8: bool) -> Iterator[_Piece]:
+def _plan_shard(
+    path: Path, placement: Placement, locate: Locate, *, is_fp8: bool
+) -> Iterator[_Piece]:
     with safe_open(path, framework="pt") as shard:
         for name in shard.offset_keys():
             if (is_fp8 and AUXILIARY.search(name)) or not (places := placement.claim(name)):
@@ -186,9 +226,9 @@ def _plan_shard(path: Path, placement: Placement, *, is_fp8: bool) -> Iterator[_
                 )
             rows_per_piece, row = max(1, _COPY_ELEMENTS // views[0][0].numel()), 0
             for whole, view in places:
-                for destination in view.split(rows_per_piece):
-                    yield _Piece(name, row, destination, whole)
-                    row += len(destination)
+                for rows in view.split(rows_per_piece):
+                    yield _Piece(name, shape, slice(row, row + len(rows)), locate(whole, rows))
+                    row += len(rows)
 
 
 def _shapes(files: Sequence[Path], family: Family) -> dict[str, list[int]]:
@@ -208,17 +248,15 @@ def _tied_names(module: PreTrainedModel) -> set[str]:
 
 
 def _copy_some(
-    path: Path,
-    pieces: deque[_Piece],
-    values_of: Callable[[_Piece, torch.Tensor, list[int]], torch.Tensor],
-) -> list[_Piece]:
+    path: Path, pieces: deque[_Piece], copy: Callable[[_Piece, torch.Tensor], None]
+) -> list[Part]:
     """Copy a few pieces, then unmap the shard, or it would stay resident beside its copy."""
     elements, copied = 0, []
     with safe_open(path, framework="pt") as shard:
         while pieces and elements < _COPY_ELEMENTS:
-            copied.append(piece := pieces.popleft())
-            source, row = shard.get_slice(piece.name), piece.first_row
-            stored = source[row : row + len(piece.destination)]
-            piece.destination.copy_(values_of(piece, stored, source.get_shape()))
-            elements += piece.destination.numel()
+            piece = pieces.popleft()
+            stored = shard.get_slice(piece.name)[piece.rows]  # a view: nothing has been read yet
+            copy(piece, stored)
+            elements += stored.numel()
+            copied += piece.parts
     return copied

@@ -11,7 +11,7 @@ from dfastllm.engine.kernels.attention_trial import Trial, try_backend
 from dfastllm.engine.kernels.child import run_in_child
 from dfastllm.engine.kernels.metadata import AttentionBackend
 from dfastllm.engine.kernels.plain import PlainAttention
-from dfastllm.engine.models.model import Model, kv_shapes
+from dfastllm.engine.models.model import Model
 from dfastllm.engine.runner.fast_paths import FastPaths
 from dfastllm.errors import ModelLoadError, describe
 
@@ -73,10 +73,8 @@ def _checked(trial: Trial, name: str, paths: FastPaths) -> type[AttentionBackend
 
 def trial_of(model: Model) -> Trial:
     """Return a trial at a model's shapes."""
-    config = model.module.config
-    shapes = sorted(set(kv_shapes(config)))
-    heads, block_length = config.num_attention_heads, model.block_length or 32
-    return Trial(str(model.device), model.dtype_name, heads, shapes, block_length)
+    shapes, block_length = sorted(set(model.kv_shapes)), model.block_length or 32
+    return Trial(str(model.device), model.dtype_name, model.num_heads, shapes, block_length)
 
 
 def fastest_first(trial: Trial, names: Sequence[str], paths: FastPaths) -> list[str]:

@@ -42,4 +42,9 @@ class Executor:
             else:
                 hidden = self._model.hidden_states(*inputs, self.pool)
             table = self._sampler.sample(hidden, batch.sampling)
-            return partial(fetch, table, batch.sampling.candidates)
+            return partial(self._wait, table, batch)
+
+    def _wait(self, table: torch.Tensor, batch: ForwardBatch) -> Sampled:
+        sampled = fetch(table, batch.sampling.candidates)
+        self._model.check_ranks()  # a GPU that was waiting for a lost rank returns garbage
+        return sampled

@@ -7,7 +7,7 @@ import torch
 from dfastllm.engine.kernels import fp8, triton_trials
 from dfastllm.engine.kernels.child import Job, run_in_child
 from dfastllm.engine.kernels.fused_layers import has_fused_body
-from dfastllm.engine.models.model import Model, kv_shapes
+from dfastllm.engine.models.model import Model
 from dfastllm.engine.models.quantization import stored_weight
 from dfastllm.engine.runner.fast_paths import FastPaths
 from dfastllm.settings import DFastLLMConfig
@@ -46,9 +46,9 @@ def _jobs(model: Model) -> dict[str, Job]:
     jobs: dict[str, Job] = {TOP_TOKENS: (triton_trials.try_top_tokens, [device, model.vocab_size])}
     if has_fused_body(model.module):
         base: Any = model.module.base_model
-        heads = config.num_attention_heads, *kv_shapes(config)[0]
+        heads = model.num_heads, *model.kv_shapes[0]
         rotated = 2 * len(base.rotary_emb.inv_freq)
-        sizes = [config.hidden_size, config.intermediate_size, *heads, rotated]
+        sizes = [config.hidden_size, config.intermediate_size // model.num_ranks, *heads, rotated]
         has_head_norms = hasattr(base.layers[0].self_attn, "q_norm")
         to_fp8 = bool(fp8_linears(model)) and fp8.has_scaled_product(model.device)
         arguments = [device, dtype, sizes, has_head_norms, to_fp8]

@@ -15,6 +15,10 @@ def start_model(config: DFastLLMConfig, paths: FastPaths) -> Model:
     Raises:
         ModelLoadError: For any failure.
     """
+    if config.tensor_parallel > 1:
+        from dfastllm.engine.parallel.leader import start_split_model
+
+        return start_split_model(config, paths)
     model = load_model(config)
     try:
         with torch.accelerator.device_index(model.device.index):

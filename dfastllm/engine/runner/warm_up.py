@@ -86,6 +86,8 @@ def record_graphs(
 def _obstacle_to_graphs(model: Model, config: DFastLLMConfig) -> str | None:
     if not config.cuda_graphs:
         return "--no-cuda-graphs was given"
+    if model.num_ranks > 1:
+        return "they are not recorded under --tensor-parallel"
     if not model.is_cuda:
         return "they need a CUDA GPU"
     if model.attention.__name__ != "TritonAttention":

@@ -1,0 +1,151 @@
+"""The followers' processes, as the leader sees them. If one dies or freezes, all are ended."""
+
+import pickle
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.connection import wait as readable
+from typing import Any
+
+from dfastllm.engine.parallel import process
+from dfastllm.errors import describe
+
+# Imports and compilers can hold a follower's interpreter, and with it the heartbeat.
+_SILENCE_SECONDS, _LOADING_SILENCE_SECONDS = 20.0, 300.0
+_TICK_SECONDS, _EXIT_SECONDS = 0.1, 1.0
+
+
+class GroupError(RuntimeError):
+    """The ranks have ended."""
+
+
+class _Member:
+    """One follower's process, and the leader's ends of its sockets."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank, self.silent_seconds, self._last_words = rank, 0.0, b""
+        (calls, their_calls), (self.lifeline, theirs) = socket.socketpair(), socket.socketpair()
+        for each in (calls, their_calls, self.lifeline, theirs):
+            each.setblocking(True)  # whatever default timeout the program has set
+        self.calls = Connection(calls.detach())
+        with their_calls, theirs:
+            self.process = process.start_process(their_calls, theirs)
+
+    def listen(self) -> str | None:
+        """Read the lifeline, and say how the process has ended if it has."""
+        with suppress(OSError):
+            if data := self.lifeline.recv(4096):
+                self.silent_seconds = 0
+                self._last_words += data.replace(process.HEARTBEAT, b"")
+                return None
+        if self._last_words:
+            return f"rank {self.rank} failed ({self._last_words.decode(errors='replace')})"
+        return f"rank {self.rank} died (status {self.reap()})"
+
+    def reap(self) -> int:
+        """Give the process a moment to exit, kill it, and return its status."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_EXIT_SECONDS)
+        self.process.kill()
+        return self.process.wait()
+
+
+class Group:
+    """Starts and watches ranks 1 and up.
+
+    Attributes:
+        ending: Gets the reason why the group has ended, before any rank is stopped.
+        is_closed: Whether that was `close`.
+        is_loading: While it is, a follower may be silent for longer.
+        on_end: Called once the followers have been stopped.
+    """
+
+    def __init__(self, num_ranks: int) -> None:
+        self.ending: Future[str] = Future()
+        self.is_closed, self.is_loading = False, True
+        self.on_end: Callable[[], None] = lambda: None
+        self._num_ranks = num_ranks
+        self._members: list[_Member] = []
+        self._lock, self._has_started = threading.RLock(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="dfastllm-ranks", daemon=True)
+
+    @property
+    def pids(self) -> list[int]:
+        """The followers' processes, by rank."""
+        return [member.process.pid for member in self._members]
+
+    def start(self) -> None:
+        """Start the processes."""
+        self._thread.start()
+        self._has_started.wait()
+        self.check()
+
+    def send(self, name: str, *arguments: Any, rank: int | None = None) -> None:
+        """Call a method of every `Follower`, or of one. `receive` must follow."""
+        message = pickle.dumps((name, arguments))
+        for member in self._members if rank is None else [self._members[rank - 1]]:
+            member.calls.send_bytes(message)
+
+    def receive(self) -> list[Any]:
+        """Wait for each follower's answer."""
+        return [member.calls.recv() for member in self._members]
+
+    def check(self) -> None:
+        """Raise a `GroupError` if the group has ended."""
+        if self.ending.done():
+            raise GroupError(self.ending.result())
+
+    def fail(self, error: BaseException) -> GroupError:
+        """End the group because the leader is out of step with it, and return the cause."""
+        wait([self.ending], _EXIT_SECONDS)  # a follower's death would explain it better
+        self._end(f"rank 0 failed ({describe(error)})")
+        return GroupError(self.ending.result())
+
+    def close(self) -> None:
+        """End the group, and wait until its processes are gone."""
+        with self._lock:
+            self.is_closed |= not self.ending.done()
+            self._end("the model has been closed")
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _end(self, reason: str) -> None:
+        with self._lock:
+            if not self.ending.done():
+                self.ending.set_result(reason)
+
+    def _run(self) -> None:
+        try:
+            for rank in range(1, self._num_ranks):
+                self._members.append(_Member(rank))
+            self._has_started.set()
+            self._watch()
+        except Exception as error:
+            self._end(f"the ranks could not be run ({describe(error)})")
+        self._has_started.set()
+        for member in self._members:
+            member.lifeline.close()
+            if not self.is_closed:
+                member.process.kill()
+        self.on_end()
+        for member in self._members:
+            member.reap()
+
+    def _watch(self) -> None:
+        while not self.ending.done():
+            started_at = time.monotonic()
+            heard = readable([member.lifeline for member in self._members], _TICK_SECONDS)
+            # Capped, or a group that was suspended as a whole would seem hung when it wakes.
+            elapsed = min(time.monotonic() - started_at, 2 * _TICK_SECONDS)
+            limit = _LOADING_SILENCE_SECONDS if self.is_loading else _SILENCE_SECONDS
+            for member in self._members:
+                member.silent_seconds += elapsed
+                if member.lifeline in heard and (fate := member.listen()):
+                    self._end(fate)
+                elif member.silent_seconds > limit:
+                    self._end(f"rank {member.rank} has been silent for {limit:g} s")

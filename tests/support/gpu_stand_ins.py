@@ -1,0 +1,40 @@
+"""Patches under which a CPU takes a GPU's fast paths."""
+
+import pytest
+import torch
+
+from dfastllm.engine.kernels import fp8
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.runner import graphs, kernel_choice, warm_up
+from tests.support.kernels import IS_GPU, Recording, scaled_product
+
+
+def stand_in_for_a_gpu(monkeypatch):
+    if IS_GPU:
+        return
+    monkeypatch.setattr(Model, "is_cuda", True)
+    monkeypatch.setattr(graphs, "CudaRecorder", lambda: Recording.of)
+    monkeypatch.setattr(fp8, "has_scaled_product", lambda _: True)
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_product)
+    monkeypatch.setattr(warm_up, "_MANY_TOKENS", 18)
+    monkeypatch.setattr(warm_up, "_SAMPLE_TOKENS", 6)
+    monkeypatch.setattr("dfastllm.engine.core.meet_peak_memory", lambda *_: None)
+
+
+def try_kernels_in_this_process(monkeypatch):
+    """A child takes seconds to start, and would not see what a test has patched."""
+
+    def attempt(function, arguments):
+        try:
+            return function(*arguments)
+        except ValueError as error:
+            return str(error)
+
+    monkeypatch.setattr(
+        kernel_choice, "run_in_child", lambda _, jobs: {n: attempt(*j) for n, j in jobs.items()}
+    )
+
+
+def patch_a_follower():
+    stand_in_for_a_gpu(monkeypatch := pytest.MonkeyPatch())
+    try_kernels_in_this_process(monkeypatch)
