@@ -19,7 +19,7 @@ from benchmarks.redis_meter import LOGGED_MS, RedisMeter, metered_server
 from benchmarks.support import print_machine, print_table
 from dfastllm import CompletionOutput, RequestMetrics, RequestOutput, SamplingParams
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.leases import Leases, Room, Write
+from dfastllm.broker.leases import Heartbeat, Leases, Room, Write
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm.settings import QueueSettings
 from dfastllm_producer import Client
@@ -56,11 +56,12 @@ async def _respond(url: str, tokens: int) -> None:
     token_ids = [round(_VOCABULARY ** ((i + 1) / tokens)) for i in range(tokens)]
     choice = CompletionOutput(0, "word" * tokens, token_ids, -1.5, None, "stop")
     output = RequestOutput("", MODEL.model, "", [0] * 25, [choice], RequestMetrics(tokens))
-    await leases.register(MODEL)
+    await leases.sync(heartbeat=Heartbeat(MODEL))
+    writes: list[Write] = []
     while True:
-        claims, _ = await leases.claim(Room(_CLAIM_ROWS))
-        await leases.finish([(Write(claim, 1), output) for claim in claims])
-        await asyncio.sleep(0 if claims else 0.01)
+        synced = await leases.sync(writes=writes, room=Room(_CLAIM_ROWS))
+        writes = [Write(claim, 1).finishing(output) for claim in synced.claims]
+        await asyncio.sleep(0 if writes else 0.01)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 
 import redis
 
+from dfastllm.broker.keys import Keys
 from dfastllm_producer.local.processes import private_server
 
 LOGGED_MS = 8
@@ -30,6 +31,14 @@ class RedisMeter:
         """Return its CPU time so far, user and system."""
         info = self._redis.info("cpu")
         return float(info["used_cpu_user"] + info["used_cpu_sys"])
+
+    def script_calls(self) -> int:
+        """Return how many scripts it has run."""
+        return int(self._redis.info("commandstats").get("cmdstat_evalsha", {}).get("calls", 0))
+
+    def live_workers(self) -> int:
+        """Return how many workers the default queue has."""
+        return int(self._redis.zcard(f"{Keys('default').prefix}workers"))
 
     def data_bytes(self) -> int:
         """Return the memory in use, less the buffers that come and go."""

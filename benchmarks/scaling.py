@@ -2,12 +2,15 @@
 
 import asyncio
 import multiprocessing
+import os
 import random
+import resource
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
+from itertools import count, product
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import click
@@ -17,9 +20,15 @@ from benchmarks.redis_meter import RedisMeter, metered_server
 from benchmarks.stand_in import TOKENS_PER_STEP, Device
 from benchmarks.support import print_machine, print_table
 from dfastllm import SamplingParams
+from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.row_wire import SharedMessage
+from dfastllm.settings import QueueSettings
 from dfastllm_producer import AsyncClient, Client
+from dfastllm_producer.client.session import Session
+from dfastllm_producer.jobs.results import JobInfo
+from dfastllm_producer.jobs.windowed_job import WindowedJob
 
-Load: TypeAlias = Literal["job rows", "unstreamed", "streamed"]
+Load: TypeAlias = Literal["one long job", "small jobs", "unstreamed", "streamed"]
 Row = tuple[object, ...]
 
 PROMPT = "word" * 100
@@ -27,7 +36,6 @@ PROMPT = "word" * 100
 LENGTHS = [SamplingParams(max_tokens=tokens) for tokens in range(64, 193, TOKENS_PER_STEP)]
 MEAN_STEPS = statistics.mean(params.max_tokens for params in LENGTHS) / TOKENS_PER_STEP
 _SAFE_SHARE = 0.5  # of Redis's one thread
-_COST_WORKERS = 8
 
 
 class Usage(NamedTuple):
@@ -36,6 +44,7 @@ class Usage(NamedTuple):
     request_steps: float
     redis_cpu: float
     workers_cpu: float
+    calls: float
 
     @property
     def requests(self) -> float:
@@ -55,39 +64,51 @@ class Fleet:
         """Measure, once every worker is busy and the first requests have begun to end."""
         while not all(self.counts):  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        await asyncio.sleep(MEAN_STEPS * step_seconds)
-        before, started_at = await self._usage_after_a_step()
+        await asyncio.sleep(1.5 * MEAN_STEPS * step_seconds)
+        before = await self._usage_after_a_step()
         await asyncio.sleep(seconds)
-        after, ended_at = await self._usage_after_a_step()
-        return Usage(
-            *((a - b) / (ended_at - started_at) for a, b in zip(after, before, strict=True))
-        )
+        return _rates(before, await self._usage_after_a_step())
 
     async def _usage_after_a_step(self) -> tuple[Usage, float]:
-        count = self.counts[0]  # or a lone worker's rate would be off by up to a step
-        while self.counts[0] == count:  # noqa: ASYNC110
+        steps = self.counts[0]  # or a lone worker's rate would be off by up to a step
+        while self.counts[0] == steps:  # noqa: ASYNC110
             await asyncio.sleep(0.001)
+        return self.usage()
+
+    def usage(self) -> tuple[Usage, float]:
+        """Read the counters, and the time."""
         steps, now = sum(self.counts), time.perf_counter()
         workers_cpu = sum(sum(process.cpu_times()[:2]) for process in self.processes)
-        return Usage(steps, self.meter.cpu_seconds(), workers_cpu), now
+        return Usage(steps, self.meter.cpu_seconds(), workers_cpu, self.meter.script_calls()), now
+
+
+def _rates(before: tuple[Usage, float], after: tuple[Usage, float]) -> Usage:
+    seconds = after[1] - before[1]
+    return Usage(*((a - b) / seconds for a, b in zip(after[0], before[0], strict=True)))
 
 
 @contextmanager
 def fleet(meter: RedisMeter, device: Device, size: int) -> Iterator[Fleet]:
-    """Run workers."""
-    context = multiprocessing.get_context("fork")
+    """Run workers, in a process for each core."""
+    context, num_processes = multiprocessing.get_context("fork"), min(size, os.cpu_count() or 1)
     counts: Any = context.RawArray("q", size)
-    workers = [
-        context.Process(target=device.serve, args=(meter.url, counts, i)) for i in range(size)
+    processes = [
+        context.Process(
+            target=device.serve, args=(meter.url, counts, range(i, size, num_processes))
+        )
+        for i in range(num_processes)
     ]
-    for worker in workers:
-        worker.start()
+    for process in processes:
+        process.start()
     try:
-        yield Fleet(meter, counts, [psutil.Process(worker.pid) for worker in workers])
+        while meter.live_workers() < size:
+            assert all(process.is_alive() for process in processes)
+            time.sleep(0.1)
+        yield Fleet(meter, counts, [psutil.Process(process.pid) for process in processes])
     finally:
-        for worker in workers:
-            worker.kill()
-            worker.join()
+        for process in processes:
+            process.kill()
+            process.join()
 
 
 def scaling(device: Device, sizes: Sequence[int], seconds: float, load: Load) -> Iterator[Row]:
@@ -98,7 +119,7 @@ def scaling(device: Device, sizes: Sequence[int], seconds: float, load: Load) ->
         params = random.Random(0).choices(LENGTHS, k=int(size * device.batch_size * batches))
         with metered_server() as meter:
             with Client(meter.url, max_pending=len(params)) as client:
-                if load == "job rows":
+                if load == "one long job":
                     client.submit_job(_rows(params))
                 else:
                     client.submit_batch([PROMPT] * len(params), params, stream=load == "streamed")
@@ -109,30 +130,42 @@ def scaling(device: Device, sizes: Sequence[int], seconds: float, load: Load) ->
         yield load, size, f"{rate.requests:.1f}", *(f"{share:.1%}" for share in shares)
 
 
-def costs(device: Device, seconds: float) -> Iterator[Row]:
+def costs(
+    device: Device, sizes: Sequence[int], seconds: float, loads: Sequence[Load]
+) -> Iterator[Row]:
     """Count Redis's time over a request's whole life, with its producer and its reader."""
-    cost_ms: dict[Load, float] = {}
-    for load in get_args(Load):
-        with metered_server() as meter, fleet(meter, device, _COST_WORKERS) as workers:
+    for load, size in product(loads, sizes):
+        with metered_server() as meter, fleet(meter, device, size) as workers:
             rate = asyncio.run(_under_load(workers, device, seconds, load))
-        cost_ms[load] = 1000 * rate.redis_cpu / rate.requests
-        chunk_ms = load == "streamed" and (cost_ms[load] - cost_ms["unstreamed"]) / MEAN_STEPS
+        # By the request, so that workers which the machine has slowed down do not look cheap.
+        cost, full_rate = rate.redis_cpu / rate.requests, device.batch_size / device.step_seconds
         yield (
-            load,
-            f"{rate.requests:.1f}",
-            f"{cost_ms[load]:.2f}",
-            f"{chunk_ms:.3f}" if chunk_ms else "",
-            f"{rate.redis_cpu / _COST_WORKERS:.2%}",
-            int(_SAFE_SHARE * _COST_WORKERS / rate.redis_cpu),
+            *(load, size, f"{rate.requests:.1f}", f"{rate.calls / size:.1f}"),
+            *(f"{rate.redis_cpu:.1%}", f"{1000 * cost:.3f}"),
+            int(_SAFE_SHARE / (cost * full_rate / MEAN_STEPS)),
         )
 
 
+def idle(device: Device, sizes: Sequence[int], seconds: float) -> Iterator[Row]:
+    """Count Redis's time for workers that have nothing to do."""
+    for size in sizes:
+        with metered_server() as meter, fleet(meter, device, size) as workers:
+            time.sleep(seconds / 2)
+            before = workers.usage()
+            time.sleep(seconds)
+            rate = _rates(before, workers.usage())
+            assert meter.live_workers() == size
+        yield size, f"{rate.calls / size:.2f}", f"{rate.redis_cpu:.1%}"
+
+
 async def _under_load(workers: Fleet, device: Device, seconds: float, load: Load) -> Usage:
-    rng = random.Random(0)
+    rng, places = random.Random(0), len(workers.counts) * device.batch_size
 
     async def call(client: AsyncClient) -> None:
         while True:
-            if load == "job rows":
+            if load == "one long job":
+                await _run_without_end(workers.meter.url, window=4 * places)
+            elif load == "small jobs":
                 job = await client.submit_job(_rows(rng.choices(LENGTHS, k=device.batch_size)))
                 async for _ in job.results():
                     pass
@@ -142,8 +175,11 @@ async def _under_load(workers: Fleet, device: Device, seconds: float, load: Load
             else:
                 await client.generate(PROMPT, rng.choice(LENGTHS))
 
-    num_callers = 2 * _COST_WORKERS * (1 if load == "job rows" else device.batch_size)
-    async with AsyncClient(workers.meter.url) as client, asyncio.TaskGroup() as group:
+    num_callers = {"one long job": 1, "small jobs": 2 * len(workers.counts)}.get(load, 2 * places)
+    async with (
+        AsyncClient(workers.meter.url, max_pending=num_callers) as client,
+        asyncio.TaskGroup() as group,
+    ):
         callers = [group.create_task(call(client)) for _ in range(num_callers)]
         rate = await workers.rates(seconds, device.step_seconds)
         for caller in callers:
@@ -151,30 +187,65 @@ async def _under_load(workers: Fleet, device: Device, seconds: float, load: Load
     return rate
 
 
+async def _run_without_end(url: str, window: int) -> None:
+    """Upload rows and read their results as `dfastllm run` does."""
+    rng, shared = random.Random(0), SharedMessage(SamplingParams())
+    payloads = [shared.encode_row(PROMPT, {"max_tokens": each.max_tokens}) for each in LENGTHS]
+    meta = b"[0, 0, {}]"  # its id, line and kept columns
+    rows = (QueuedRow(number, 7, rng.choice(payloads), meta) for number in count(1))
+    session = Session(QueueSettings(redis_url=url))
+    header = JobHeader("endless", shared.encode(), JobInfo().encode())
+    try:
+        async with aclosing(WindowedJob(session, header, rows, window).results()) as batches:
+            async for batch in batches:
+                assert all(result.state == "completed" for result in batch)
+    finally:
+        await session.close()
+
+
 def _rows(params: Sequence[SamplingParams]) -> list[dict[str, Any]]:
     return [{"prompt": PROMPT, "max_tokens": each.max_tokens} for each in params]
 
 
 @click.command()
-@click.option("--workers", multiple=True, type=click.IntRange(1), default=[1, 2, 4, 8, 16, 32])
+@click.option("--only", multiple=True, type=click.Choice(["scaling", "costs", "idle"]))
+@click.option("--workers", multiple=True, type=click.IntRange(1), help="Sizes of the fleet.")
+@click.option("--load", "loads", multiple=True, type=click.Choice(get_args(Load)))
 @click.option("--batch-size", default=32, show_default=True)
 @click.option("--step-ms", default=100.0, show_default=True)
 @click.option("--seconds", default=8.0, show_default=True, help="The length of each measurement.")
-def main(workers: list[int], batch_size: int, step_ms: float, seconds: float) -> None:
+def main(
+    only: list[str],
+    workers: list[int],
+    loads: list[Load],
+    batch_size: int,
+    step_ms: float,
+    seconds: float,
+) -> None:
     """CPU figures are CPU seconds for each second, so 100% is one core."""
-    device = Device(batch_size, step_ms / 1000)
+    device, most_files = (
+        Device(batch_size, step_ms / 1000),
+        resource.getrlimit(resource.RLIMIT_NOFILE)[1],
+    )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**16), most_files))
     print_machine()
     with metered_server() as meter:
         print(f"{meter.version()} on a Unix socket, with an append-only file")
     print(f"Batches of {batch_size}, {step_ms:g} ms a step, {MEAN_STEPS:g} steps a request\n")
-    loads: tuple[Load, ...] = ("job rows", "streamed")
-    print_table(
-        ["Load", "Workers", "Requests/s", "Of linear", "Redis CPU", "Workers' CPU"],
-        (row for load in loads for row in scaling(device, workers, seconds, load)),
-    )
-    header = ["Load", "Requests/s", "Redis CPU ms a request", "Of that, a chunk"]
-    header += ["Redis CPU a worker", f"Workers at {_SAFE_SHARE:.0%} of a core"]
-    print_table(header, costs(device, 2 * seconds))
+    if not only or "scaling" in only:
+        backlogs: list[Load] = ["one long job", "streamed"]
+        sizes = workers or [1, 2, 4, 8, 16, 32]
+        print_table(
+            ["Load", "Workers", "Requests/s", "Of linear", "Redis CPU", "Workers' CPU"],
+            (row for load in backlogs for row in scaling(device, sizes, seconds, load)),
+        )
+    if not only or "costs" in only:
+        header = ["Load", "Workers", "Requests/s", "Calls/s a worker", "Redis CPU"]
+        header += ["Redis CPU ms a request", f"Workers at {_SAFE_SHARE:.0%} of a core"]
+        print_table(header, costs(device, workers or [8, 32], 2 * seconds, loads or get_args(Load)))
+    if not only or "idle" in only:
+        header = ["Idle workers", "Calls/s a worker", "Redis CPU"]
+        print_table(header, idle(device, workers or [10, 100, 1000], 2 * seconds))
 
 
 if __name__ == "__main__":

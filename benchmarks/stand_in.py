@@ -1,24 +1,27 @@
-"""A worker whose step is a sleep. Its loop, scheduler, leases and writes are the real ones.
+"""Workers whose step is a sleep. Their loop, scheduler, writes and metrics are the real ones.
 
 Importing this module replaces the engine's modules through which a worker would load torch.
 """
 
+import asyncio
+import gc
 import sys
 import time
 import zlib
 from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 from dfastllm import CompletionOutput, DFastLLMConfig, SamplingParams
+from dfastllm.broker.connection import Connection
+from dfastllm.broker.leases import Leases
 from dfastllm.chunks import OPEN_MARK, Delta
 from dfastllm.engine.scheduler import Scheduler
 from dfastllm.outputs import FinishReason
 from dfastllm.progress import Commit, StepRecord
 from dfastllm.settings import QueueSettings, WorkerSettings
 from dfastllm_worker.metrics import Metrics
-from dfastllm_worker.process import run_worker
 
 PROMPT_TOKENS, TOKENS_PER_STEP, BLOCK_LENGTH = 100, 4, 32
 _TOKEN_ID, _TOKEN_TEXT = 5000, "word"
@@ -57,6 +60,7 @@ def _replace(module: str, **names: object) -> None:
     sys.modules[f"dfastllm.engine.{module}"] = cast(Any, SimpleNamespace(**names))
 
 
+_replace("core", EngineCore=object)
 _replace("decoding.choice", Choice=_Choice)
 _replace("decoding.spec", RequestSpec=None)
 _replace("decoding.text_choice", TextChoice=_Choice)
@@ -65,6 +69,7 @@ _replace("decoding.score_choice", ScoreChoice=None)
 _replace("runner.draws", random_key=lambda *parts: zlib.crc32(repr(parts).encode()))
 
 from dfastllm.engine.request import Request, Update  # noqa: E402
+from dfastllm_worker.worker import Worker  # noqa: E402
 
 
 class _Memory:
@@ -77,6 +82,9 @@ class _Memory:
 
     def tokens_needed(self, request: Request) -> int:
         return 0
+
+    def progress_of(self, request: Request) -> int:
+        return request.choices[0].passes
 
     def allocate(self, request: Request) -> None:
         pass
@@ -119,15 +127,19 @@ class _Core:
             model=self.model,
             params=params,
             is_resumable=True,
+            spells_special=False,
             form=None,
             score=None,
             decoding=SimpleNamespace(block_length=BLOCK_LENGTH),
             most_tokens=length,
-            canvas=SimpleNamespace(prompt_ids=[_TOKEN_ID] * PROMPT_TOKENS),
+            canvas=SimpleNamespace(prompt_ids=[_TOKEN_ID] * PROMPT_TOKENS, lead=0),
         )
         return Request(
             request_id=request_id, prompt=prompt, spec=spec, priority=priority, stream=stream
         )
+
+    def check_budget(self, request: Request) -> None:
+        pass
 
     def step(self, _: object) -> list[Update]:
         self.scheduler.admit()
@@ -161,9 +173,25 @@ class Device:
     batch_size: int
     step_seconds: float
 
-    def serve(self, url: str, counts: MutableSequence[int], slot: int) -> NoReturn:
-        """Be a worker, and add the size of each step's batch to `counts[slot]`."""
-        core = _Core(self.batch_size, self.step_seconds, counts, slot)
-        _replace("core", EngineCore=SimpleNamespace(load=lambda _: core))
-        queue, metrics = QueueSettings(redis_url=url), Metrics(is_served=False)
-        run_worker(DFastLLMConfig(model="stand-in"), queue, WorkerSettings(), metrics)
+    def serve(self, url: str, counts: MutableSequence[int], slots: range) -> None:
+        """Be a worker for each slot, and add the size of each step's batch to `counts[slot]`."""
+        gc.freeze()
+        gc.set_threshold(100_000)
+        asyncio.run(self._serve(url, counts, slots))
+
+    async def _serve(self, url: str, counts: MutableSequence[int], slots: range) -> None:
+        config, settings = DFastLLMConfig(model="stand-in"), WorkerSettings()
+        queue = QueueSettings(redis_url=url)
+        async with asyncio.TaskGroup() as group:
+            for slot in slots:
+                leases = Leases(
+                    connection=Connection(queue),
+                    worker_id=f"stand-in-{slot}",
+                    lease_seconds=settings.lease_seconds,
+                    starvation_seconds=config.starvation_seconds,
+                    max_attempts=settings.max_attempts,
+                )
+                core: Any = _Core(self.batch_size, self.step_seconds, counts, slot)
+                worker = Worker(core, leases, Metrics(is_served=True), config, settings)
+                group.create_task(worker.run())
+                await asyncio.sleep(0.02)  # or their first calls would time out behind each other

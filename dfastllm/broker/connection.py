@@ -6,8 +6,6 @@ import logging
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from functools import cache
-from importlib.resources import files
 from typing import Any, TypeAlias, TypeVar
 
 from redis import exceptions
@@ -17,6 +15,7 @@ from redis.asyncio.client import PubSub
 from dfastllm.broker.endpoint import MAX_CONNECTIONS, Endpoint
 from dfastllm.broker.keys import Keys
 from dfastllm.broker.replication import ACCEPTING_SCRIPTS, UnreplicatedError, run_replicated
+from dfastllm.broker.scripts import script_source
 from dfastllm.broker.sentinel import FailoverError
 from dfastllm.broker.server_check import ADVICE, check_info, missing_commands
 from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError
@@ -48,14 +47,6 @@ _PASSING_FAULTS = (
 def milliseconds(seconds: float) -> int:
     """Convert for a script."""
     return round(seconds * 1000)
-
-
-@cache
-def script_source(name: str) -> str:
-    """Return a script with `common.lua` put between its first line, the flags, and its body."""
-    folder = files("dfastllm.broker") / "lua"
-    flags, _, body = (folder / f"{name}.lua").read_text().partition("\n")
-    return f"{flags}\n{(folder / 'common.lua').read_text()}\n{body}"
 
 
 class Connection:

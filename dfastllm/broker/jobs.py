@@ -51,6 +51,7 @@ class JobStatus:
         is_windowed: It is run through a window, so Redis holds only some of its rows at a time.
         unsent: The rows that a windowed job had yet to send, when its producer last said.
         has_producer: That producer has been heard from in the last 30 seconds.
+        is_held: Workers leave its rows alone, since more results would fill Redis's memory.
     """
 
     job_id: str
@@ -66,6 +67,7 @@ class JobStatus:
     is_windowed: bool = False
     unsent: int = 0
     has_producer: bool = False
+    is_held: bool = False
 
     @property
     def submitted(self) -> int:
@@ -133,26 +135,21 @@ async def add_rows(
 async def read_rows(connection: Connection, job_id: str, first: int = 1, count: int = 0) -> JobPage:
     """Return a job's status, and the events of up to `count` rows from row `first` on."""
     arguments: list[Argument] = [job_id, first, min(count, MAX_CALL_ITEMS), MAX_CALL_BYTES]
-    flat, ttl_ms, workers, has_producer, events = await connection.run("job_read", arguments)
-    fields = wire.as_event(flat)
-    if not fields:
+    flat, info, events = await connection.run("job_read", arguments)
+    if not flat:
         raise _no_such_job(connection, job_id)
-    status = JobStatus(
-        job_id=job_id,
-        total=int(fields[b"total"]) if b"total" in fields else None,
-        pending=int(fields[b"pending"]),
-        completed=int(fields.get(b"completed", 0)),
-        failed=int(fields.get(b"failed", 0)),
-        aborted=int(fields.get(b"aborted", 0)),
-        workers=workers,
-        created_at=int(fields[b"created"]) / 1000,
-        expires_in=ttl_ms / 1000 if ttl_ms >= 0 else None,
-        last_row=int(fields[b"last"]),
-        is_windowed=b"unsent" in fields and b"total" not in fields,
-        unsent=int(fields.get(b"unsent", 0)),
-        has_producer=bool(has_producer),
-    )
-    return JobPage(status, fields[b"info"], [wire.as_event(event) for event in events])
+    return JobPage(_status(job_id, flat), info, [wire.as_event(event) for event in events])
+
+
+async def list_jobs(connection: Connection) -> list[JobStatus]:
+    """Return the status of every job: the unfinished ones first, and then the newest."""
+    found: dict[bytes, JobStatus] = {}
+    cursor = b"0"
+    while True:
+        cursor, page = await connection.run("job_list", [cursor])
+        found |= {job_id: _status(job_id.decode(), flat) for job_id, flat in page}
+        if cursor == b"0":
+            return sorted(found.values(), key=lambda job: (job.finished, -job.created_at))
 
 
 async def drain(
@@ -189,6 +186,26 @@ def rows_lost(job_id: str, count: int) -> BrokerError:
     """Return the error for a job with a gap in its rows."""
     return BrokerError(
         f"Redis has lost {count:,} rows of job {job_id}: submit it again under the same id"
+    )
+
+
+def _status(job_id: str, flat: list[bytes]) -> JobStatus:
+    fields = {name.decode(): int(value) for name, value in wire.as_event(flat).items()}
+    return JobStatus(
+        job_id=job_id,
+        total=fields.get("total"),
+        pending=fields["pending"],
+        completed=fields.get("completed", 0),
+        failed=fields.get("failed", 0),
+        aborted=fields.get("aborted", 0),
+        workers=fields["workers"],
+        created_at=fields["created"] / 1000,
+        expires_in=fields["ttl"] / 1000 if fields["ttl"] >= 0 else None,
+        last_row=fields["last"],
+        is_windowed="unsent" in fields and "total" not in fields,
+        unsent=fields.get("unsent", 0),
+        has_producer="has_producer" in fields,
+        is_held="held" in fields and fields["pending"] > 0,
     )
 
 

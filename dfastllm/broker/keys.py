@@ -6,7 +6,8 @@ class Keys:
 
     def __init__(self, queue: str) -> None:
         self.prefix = f"dfastllm:{{{queue}}}:"
-        self.work_channel = f"{self.prefix}work"
+        self.work_channel = f"{self.prefix}work"  # where release 0.1 wakes all workers
+        self.abort_channel = f"{self.prefix}abort"  # where a large job's abort is announced
         self.open_batches = f"{self.prefix}open-batches"
 
     def abort(self, request_or_job_id: str) -> str:
@@ -20,6 +21,10 @@ class Keys:
     def results(self, job_id: str) -> str:
         """A job's result stream, and the channel that announces additions to it."""
         return f"{self.prefix}job:{job_id}:results"
+
+    def worker_channel(self, worker_id: str, topic: str) -> str:
+        """Where one worker hears of "work" or of an "abort"."""
+        return f"{self.prefix}worker:{worker_id}:{topic}"
 
     def index(self, kind: str, owner: str) -> str:
         """The ids of an owner's files or batches."""

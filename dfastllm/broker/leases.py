@@ -1,17 +1,23 @@
-"""The worker's transitions: register, claim, renew, publish, finish, release."""
+"""The worker's side of the queue: one call that renews, registers, writes and claims."""
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
 
+import msgpack
+
 from dfastllm.broker import wire
-from dfastllm.broker.connection import Argument, Connection, milliseconds
-from dfastllm.broker.stats import WorkerInfo
-from dfastllm.errors import DFastLLMError, ModelNotFoundError
+from dfastllm.broker.connection import Connection, milliseconds
+from dfastllm.broker.stats import QueueLoad, WorkerInfo
+from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError
 from dfastllm.outputs import RequestOutput
 from dfastllm.states import RequestState
 from dfastllm.validation import PRIORITIES
+
+_MOST_SHARED_BYTES = 64 * 2**20
+_MOST_SHARED = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +37,7 @@ class Claim:
         seq: The number of the last write that was saved.
         starved: Its class had gone unserved too long.
         alone: It is suspected of killing workers, and must have no batch mates.
+        announces_abort: Its producer tells the worker of an abort, and does not only set the key.
         age_seconds: Since its submit.
         queue_seconds: From its submit to its first claim.
         first_chunk_seconds: From its submit to its first chunk, if an earlier attempt sent one.
@@ -48,36 +55,107 @@ class Claim:
     seq: int
     starved: bool
     alone: bool
+    announces_abort: bool
     age_seconds: float
     queue_seconds: float
     first_chunk_seconds: float | None
 
 
 class Write(NamedTuple):
-    """A piece of a request's log, and the chunks that it explains. `seq` numbers the writes."""
+    """A piece of a request's log, and the chunks that it explains. `seq` numbers the writes.
+
+    It is the attempt's last if it is made by one of the three methods.
+    """
 
     claim: Claim
     seq: int
     progress: bytes = b""
     chunks: Sequence[bytes] = ()
+    action: tuple[bytes | str | int, ...] = ("save",)
 
-    def arguments(self) -> list[Argument]:
-        """Return it as the scripts take it."""
-        identity = [self.claim.request_id, self.claim.token]
-        return [*identity, self.seq, self.progress, len(self.chunks), *self.chunks]
+    @property
+    def is_last(self) -> bool:
+        """Whether the worker gives the request up with it."""
+        return self.action[0] != "save"
+
+    @property
+    def size(self) -> int:
+        """Its bytes, roughly."""
+        parts = (self.progress, *self.chunks, *self.action)
+        return sum(len(part) for part in parts if not isinstance(part, int))
+
+    def finishing(self, outcome: RequestOutput | DFastLLMError) -> "Write":
+        """Add the terminal event."""
+        if isinstance(outcome, DFastLLMError):
+            error = wire.encode_error(outcome), type(outcome).__name__, outcome.message
+            return self._replace(action=(RequestState.FAILED, *error))
+        encode = wire.encode_row_output if self.claim.job_id else wire.encode_output
+        status = RequestState.ABORTED if outcome.aborted else RequestState.COMPLETED
+        return self._replace(action=(status, encode(outcome)))
+
+    def releasing(self, cause: str = "") -> "Write":
+        """Hand the request back. It has a cause if it broke a step, which costs an attempt."""
+        return self._replace(action=("release", cause))
+
+    def declining(self, error: DFastLLMError, tokens: int, release: str) -> "Write":
+        """Leave the request for another worker; if none could take it, it fails with `error`.
+
+        It needs a budget of `tokens` or, if that is 0, a release other than this one.
+        """
+        details = wire.encode_error(error)
+        return self._replace(action=("decline", error.message, details, tokens, release))
+
+
+class Receipt(IntEnum):
+    """What came of a write or a renewal."""
+
+    LOST = 0
+    TAKEN = 1
+    ABORTED = 2  # taken too
+    PUT_BACK = 3  # it waits for another worker, or for room in Redis
 
 
 class Room(NamedTuple):
     """What a worker can take: `limit` requests, more urgent than `displacing` if that is set."""
 
     limit: int
-    is_idle: bool = False
+    num_held: int = 0
     displacing: int | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+class Heartbeat(NamedTuple):
+    """A worker's description, and the leases to extend."""
+
+    info: WorkerInfo
+    claims: Sequence[Claim] = ()
+
+
+class Synced(NamedTuple):
+    """What Redis answers a worker.
+
+    Attributes:
+        status: "ok", "more" (claim again at once) or "unregistered" (send a heartbeat).
+        live_workers: On the queue.
+        dry_below: After a claim: nothing more urgent than this is left for the worker, and it will
+            be woken when there is.
+        load: The queue's, if it was asked for.
+        renewals: For each of the heartbeat's claims.
+        writes: For each write.
+        claims: Its new requests.
+    """
+
+    status: str
+    live_workers: int
+    dry_below: int
+    load: QueueLoad | None
+    renewals: list[Receipt]
+    writes: list[Receipt]
+    claims: list[Claim]
+
+
+@dataclass(kw_only=True)
 class Leases:
-    """One worker's side of the queue. Each write returns which of its requests were still held."""
+    """One worker's side of the queue."""
 
     connection: Connection
     worker_id: str
@@ -85,103 +163,109 @@ class Leases:
     starvation_seconds: float
     max_attempts: int
     priorities: range = PRIORITIES
+    _was_registered: bool = field(default=False, init=False)
+    _is_info_hidden: bool = field(default=False, init=False)
+    _shared: dict[tuple[bytes, bytes], bytes] = field(default_factory=dict, init=False)
 
-    async def register(self, info: WorkerInfo) -> None:
-        """Announce the worker for one lease.
+    async def sync(
+        self,
+        *,
+        heartbeat: Heartbeat | None = None,
+        writes: Sequence[Write] = (),
+        room: Room | None = None,
+        wants_load: bool = False,
+    ) -> Synced:
+        """Do any of these in one call. A heartbeat announces the worker for one lease.
 
         Raises:
             ModelNotFoundError: If the queue's live workers serve another model.
         """
-        data, ttl = wire.pack(asdict(info)), milliseconds(self.lease_seconds)
-        arguments: list[Argument] = [self.worker_id, info.fingerprint, data, ttl]
-        if other := await self.connection.run("register", [*arguments, self._dead_retention]):
-            served = WorkerInfo.decode(other)
-            raise ModelNotFoundError(
-                f"queue {self.connection.settings.queue} is served by {served.model} "
-                f"({served.fingerprint}), not {info.model} ({info.fingerprint}): give this worker "
-                "another --queue, or stop the others first",
-                requested_model=info.model,
-                available_models=[served.model],
-            )
+        token, queue = secrets.token_hex(8), self.connection.settings
+        seconds = self.lease_seconds, self.starvation_seconds
+        retentions = queue.retention_seconds, queue.job_retention_seconds
+        settings = [self.worker_id, *map(milliseconds, seconds), self.max_attempts]
+        settings += [*map(milliseconds, retentions), wire.MAX_PAYLOAD_BYTES]
+        message = [
+            settings,
+            self._announcement(heartbeat) if heartbeat else False,
+            [(claim.request_id, claim.token) for claim in (heartbeat.claims if heartbeat else ())],
+            [(w.claim.request_id, w.claim.token, *w[1:4], *w.action) for w in writes],
+            (token, *(False if value is None else value for value in room)) if room else False,
+            wants_load,
+            self._is_info_hidden and await self._is_redis_full(),
+        ]
+        # Lua's msgpack has no type for bytes, but its strings hold any.
+        reply = await self.connection.run("sync", [msgpack.packb(message, use_bin_type=False)])
+        if heartbeat and reply[0] == b"taken":
+            raise self._wrong_model(heartbeat.info, WorkerInfo.decode(reply[1]))
+        status, live_workers, is_info_hidden, dry_below, load, renewed, written, claims = reply
+        self._was_registered |= heartbeat is not None
+        self._is_info_hidden |= bool(is_info_hidden)
+        return Synced(
+            status.decode(),
+            live_workers,
+            dry_below,
+            QueueLoad.decode(msgpack.unpackb(load)) if load else None,
+            list(map(Receipt, renewed)),
+            list(map(Receipt, written)),
+            [_claim(token, await self._shared_by(*fields[1:3]), fields) for fields in claims],
+        )
 
     async def deregister(self) -> None:
         """Withdraw the worker."""
-        await self.connection.run("register", [self.worker_id, "", "", 0, 0])
-
-    async def claim(self, room: Room) -> tuple[list[Claim], str]:
-        """Lease requests. The status is "ok", "more" (claim again at once) or "unregistered"."""
-        token = secrets.token_hex(8)
-        status, claims, jobs = await self.connection.run(
-            "claim",
-            [
-                *(self.worker_id, token, milliseconds(self.lease_seconds)),
-                *(room.limit, int(room.is_idle), self.priorities[0], self.priorities[-1]),
-                "" if room.displacing is None else room.displacing,
-                *(milliseconds(self.starvation_seconds), self.max_attempts),
-                milliseconds(self.connection.settings.retention_seconds),
-                *(self._dead_retention, wire.MAX_PAYLOAD_BYTES),
-            ],
-        )
-        shared = wire.as_event(jobs)
-        return [_claim(token, shared, fields) for fields in claims], status.decode()
-
-    async def renew(self, claims: Sequence[Claim]) -> list[bool]:
-        """Extend leases."""
-        pairs = [value for claim in claims for value in (claim.request_id, claim.token)]
-        return await self._write("renew", [milliseconds(self.lease_seconds)], pairs)
+        await self.connection.run("deregister", [self.worker_id])
 
     async def aborted(self, claims: Sequence[Claim]) -> list[bool]:
-        """Return whether each request has been aborted. It is cheap enough for every step."""
+        """Return whether each request has been aborted."""
         names = [claim.job_id or claim.request_id for claim in claims]
         keys = {name: self.connection.keys.abort(name) for name in set(names)}
         exists = dict(zip(keys, await self.connection.exist(list(keys.values())), strict=True))
         return [exists[name] for name in names]
 
-    async def publish(self, writes: Sequence[Write]) -> list[bool]:
-        """Add chunks and save progress."""
-        return await self._write("publish", [], [v for write in writes for v in write.arguments()])
+    def _announcement(self, heartbeat: Heartbeat) -> list[Any]:
+        info, first, last = heartbeat.info, self.priorities[0], self.priorities[-1]
+        kind = f"{info.max_tokens_per_batch} {info.release} {first} {last}"
+        runs_suspect = any(claim.alone for claim in heartbeat.claims)
+        facts = info.state == "ready", self._was_registered, runs_suspect
+        return [info.fingerprint, wire.pack(asdict(info)), kind, *facts]
 
-    async def finish(
-        self, endings: Sequence[tuple[Write, RequestOutput | DFastLLMError]]
-    ) -> list[bool]:
-        """Write each request's last chunks and its terminal event."""
-        items: list[Argument] = []
-        for write, outcome in endings:
-            items += write.arguments()
-            if isinstance(outcome, DFastLLMError):
-                items += [RequestState.FAILED, type(outcome).__name__, outcome.message]
-                items.append(wire.encode_error(outcome))
-            else:
-                encode = wire.encode_row_output if write.claim.job_id else wire.encode_output
-                status = RequestState.ABORTED if outcome.aborted else RequestState.COMPLETED
-                items += [status, "", "", encode(outcome)]
-        return await self._write("finish", [], items)
+    async def _is_redis_full(self) -> bool:
+        try:
+            await self.connection.run("room", [])
+        except QueueFullError:
+            return True
+        return False
 
-    async def release(self, releases: Sequence[tuple[Write, str]]) -> list[bool]:
-        """Hand requests back. Each has a cause if it broke a step, and otherwise ""."""
-        items = [value for write, cause in releases for value in (*write.arguments(), cause)]
-        return await self._write("release", [self.max_attempts, self._dead_retention], items)
+    async def _shared_by(self, job_id: bytes, created: bytes) -> bytes:
+        """Return what a job's rows share, which is fetched once. An id may be used again."""
+        if not job_id:
+            return b""
+        if (shared := self._shared.pop((job_id, created), None)) is None:
+            shared = await self.connection.run("job_shared", [job_id, created]) or b""
+            room = _MOST_SHARED_BYTES - len(shared)
+            while len(self._shared) >= _MOST_SHARED or sum(map(len, self._shared.values())) > room:
+                del self._shared[next(iter(self._shared))]
+        self._shared[job_id, created] = shared
+        return shared
 
-    @property
-    def _dead_retention(self) -> int:
-        return milliseconds(self.connection.settings.job_retention_seconds)
-
-    async def _write(
-        self, script: str, header: Sequence[Argument], items: Sequence[Argument]
-    ) -> list[bool]:
-        if not items:
-            return []
-        return [bool(held) for held in await self.connection.run(script, [*header, *items])]
+    def _wrong_model(self, own: WorkerInfo, served: WorkerInfo) -> ModelNotFoundError:
+        return ModelNotFoundError(
+            f"queue {self.connection.settings.queue} is served by {served.model} "
+            f"({served.fingerprint}), not {own.model} ({own.fingerprint}): give this worker "
+            "another --queue, or stop the others first",
+            requested_model=own.model,
+            available_models=[served.model],
+        )
 
 
-def _claim(token: str, shared: wire.Event, fields: list[Any]) -> Claim:
-    request_id, job_id, entry_id, payload, progress, priority, attempts, seq = fields[:8]
-    starved, alone, age_ms, queue_ms, first_chunk_ms = fields[8:]
+def _claim(token: str, shared: bytes, fields: list[Any]) -> Claim:
+    request_id, job_id, _, entry_id, payload, progress, priority, attempts, seq = fields[:9]
+    starved, alone, announces_abort, age_ms, queue_ms, first_chunk_ms = fields[9:]
     return Claim(
         request_id=request_id.decode(),
         token=token,
         job_id=job_id.decode(),
-        shared=shared.get(job_id, b""),
+        shared=shared,
         entry_id=entry_id.decode(),
         payload=payload,
         progress=progress,
@@ -190,6 +274,7 @@ def _claim(token: str, shared: wire.Event, fields: list[Any]) -> Claim:
         seq=seq,
         starved=bool(starved),
         alone=bool(alone),
+        announces_abort=bool(announces_abort),
         age_seconds=max(0, age_ms) / 1000,
         queue_seconds=max(0, queue_ms) / 1000,
         first_chunk_seconds=None if first_chunk_ms < 0 else first_chunk_ms / 1000,

@@ -1,16 +1,17 @@
 """Wakes any number of waiters over one connection."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from redis.asyncio.client import PubSub
 from redis.exceptions import RedisClusterException, RedisError
 
 from dfastllm.broker.connection import Connection
+from dfastllm.broker.tasks import cancel_all
 
-_SILENCE_SECONDS = 5.0
-_PING_SECONDS = 2.0
+_CONNECT_SECONDS, _REPLY_SECONDS = 5.0, 3.0
+_NOTIFYING = (b"message", b"smessage", b"subscribe", b"ssubscribe")
 
 
 class Notifier:
@@ -18,36 +19,53 @@ class Notifier:
 
     A notification only means "look again". So a lost message costs time and nothing else, and
     the work for each event does not grow with the number of waiters, as a blocking XREAD's would.
+
+    Args:
+        connection: The queue.
+        poll_seconds: The timer's period; None for a listener that keeps its own.
+        ping_seconds: How long the connection may be quiet before it is tried.
+
+    Attributes:
+        is_subscribed: Whether messages are getting through, as far as is known.
     """
 
-    def __init__(self, connection: Connection, poll_seconds: float) -> None:
+    def __init__(
+        self, connection: Connection, poll_seconds: float | None, ping_seconds: float = 2.0
+    ) -> None:
+        self.is_subscribed = False
+        self._ping_seconds = ping_seconds
         self._connection = connection
         self._poll_seconds = poll_seconds
-        self._listeners: dict[bytes, set[asyncio.Event]] = {}
+        self._listeners: dict[bytes, set[Callable[[], object]]] = {}
         self._changed: set[bytes] = set()
         self._has_changes = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
 
     @contextmanager
-    def listen(self, channel: str, event: asyncio.Event | None = None) -> Iterator[asyncio.Event]:
+    def listen(self, channel: str) -> Iterator[asyncio.Event]:
         """Yield an event that is set on every notification. Clear it before each look."""
+        event = asyncio.Event()
+        with self.calling(channel, event.set):
+            yield event
+
+    @contextmanager
+    def calling(self, channel: str, listener: Callable[[], object]) -> Iterator[None]:
+        """Have a function called on every notification."""
         self._tasks = self._tasks or [asyncio.create_task(c) for c in (self._poll(), self._stay())]
-        name, event = channel.encode(), event or asyncio.Event()
-        self._listeners.setdefault(name, set()).add(event)
+        name = channel.encode()
+        self._listeners.setdefault(name, set()).add(listener)
         self._note_change(name)
         try:
-            yield event
+            yield
         finally:
-            self._listeners[name].remove(event)
+            self._listeners[name].remove(listener)
             if not self._listeners[name]:
                 del self._listeners[name]
                 self._note_change(name)
 
     async def close(self) -> None:
         """Stop, after a last notification."""
-        # Again and again: a TaskGroup swallows a cancellation that meets a broken connection.
-        while running := [task for task in self._tasks if task.cancel()]:
-            await asyncio.wait(running, timeout=0.05)
+        await cancel_all(self._tasks)
         self._notify_all()
 
     def _note_change(self, channel: bytes) -> None:
@@ -55,15 +73,15 @@ class Notifier:
         self._has_changes.set()
 
     def _notify(self, channel: bytes) -> None:
-        for event in self._listeners.get(channel, ()):
-            event.set()
+        for listener in self._listeners.get(channel, ()):
+            listener()
 
     def _notify_all(self) -> None:
         for channel in self._listeners:
             self._notify(channel)
 
     async def _poll(self) -> None:
-        while True:
+        while self._poll_seconds is not None:
             await asyncio.sleep(self._poll_seconds)
             self._notify_all()
 
@@ -72,11 +90,14 @@ class Notifier:
             self._changed = set(self._listeners)
             try:
                 async with await self._connection.pubsub() as pubsub, asyncio.TaskGroup() as group:
-                    async with asyncio.timeout(_SILENCE_SECONDS):
+                    async with asyncio.timeout(_CONNECT_SECONDS):
                         await pubsub.connect()
                     group.create_task(self._send(pubsub))
                     group.create_task(self._receive(pubsub))
             except* (RedisError, RedisClusterException, OSError):
+                if self.is_subscribed:
+                    self.is_subscribed = False
+                    self._notify_all()
                 await asyncio.sleep(1)
 
     async def _send(self, pubsub: PubSub) -> None:
@@ -84,20 +105,28 @@ class Notifier:
             self._has_changes.clear()
             changed, self._changed = self._changed, set()
             wanted = {channel for channel in changed if channel in self._listeners}
-            if wanted:
-                await pubsub.execute_command("SUBSCRIBE", *wanted)
-            if changed - wanted:
-                await pubsub.execute_command("UNSUBSCRIBE", *(changed - wanted))
+            await self._ask(pubsub, "SUBSCRIBE", wanted)
+            await self._ask(pubsub, "UNSUBSCRIBE", changed - wanted)
             if not changed:
                 await pubsub.execute_command("PING")
             with suppress(TimeoutError):
-                async with asyncio.timeout(_PING_SECONDS):
+                async with asyncio.timeout(self._ping_seconds):
                     await self._has_changes.wait()
+
+    async def _ask(self, pubsub: PubSub, command: str, channels: set[bytes]) -> None:
+        """On a Cluster, use the shard's channels, whose messages go to no other node."""
+        plain = channels
+        if self._connection.is_cluster:
+            plain = channels & {self._connection.keys.work_channel.encode()}
+        for name, own in ((command, plain), (f"S{command}", channels - plain)):
+            if own:
+                await pubsub.execute_command(name, *own)
 
     async def _receive(self, pubsub: PubSub) -> None:
         while True:
-            async with asyncio.timeout(_SILENCE_SECONDS):
+            async with asyncio.timeout(self._ping_seconds + _REPLY_SECONDS):
                 message = await pubsub.parse_response()
             # A confirmation notifies too: something may have happened just before it.
-            if isinstance(message, list) and message[0] in (b"message", b"subscribe"):
+            if isinstance(message, list) and message[0] in _NOTIFYING:
+                self.is_subscribed = True
                 self._notify(message[1])

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dfastllm.broker import wire
 from dfastllm.broker.connection import Connection
@@ -13,7 +13,7 @@ _DEAD_PAGE = 20
 
 @dataclass(frozen=True, slots=True)
 class WorkerInfo:
-    """What a worker says of itself at each heartbeat."""
+    """What a worker says of itself at each heartbeat. Workers of one `release` read the same."""
 
     id: str
     model: str
@@ -29,6 +29,7 @@ class WorkerInfo:
     max_tokens_per_batch: int = 0
     last_step_seconds: float = 0.0
     current_step_seconds: float = 0.0
+    release: str = "0.1"
 
     @classmethod
     def decode(cls, data: bytes) -> "WorkerInfo":
@@ -46,13 +47,30 @@ class Backlog(NamedTuple):
     unsent: int
 
 
-class QueueStats(NamedTuple):
-    """A queue at one moment. `backlogs` is indexed by priority."""
+class QueueLoad(NamedTuple):
+    """What waits and runs. `backlogs` is indexed by priority."""
 
     backlogs: list[Backlog]
-    workers: list[WorkerInfo]
-    job_ids: list[str]
     dead_letters: int
+    held_jobs: int
+
+    @classmethod
+    def decode(cls, reply: list[Any]) -> "QueueLoad":
+        """Read it as a script returns it."""
+        backlogs = [
+            Backlog(waiting, running, max(0, wait_ms) / 1000, unsent)
+            for waiting, running, wait_ms, unsent in reply[0]
+        ]
+        return cls(backlogs, *reply[1:])
+
+
+class QueueStats(NamedTuple):
+    """A queue's load, and its live workers."""
+
+    backlogs: list[Backlog]
+    dead_letters: int
+    held_jobs: int
+    workers: list[WorkerInfo]
 
 
 class DeadLetter(NamedTuple):
@@ -65,18 +83,15 @@ class DeadLetter(NamedTuple):
     payload: bytes
 
 
+async def queue_load(connection: Connection) -> QueueLoad:
+    """Measure the queue's load, which costs the same in a fleet of any size."""
+    return QueueLoad.decode(await connection.run("load", []))
+
+
 async def queue_stats(connection: Connection) -> QueueStats:
     """Describe the queue."""
-    backlogs, workers, jobs, dead_letters = await connection.run("stats", [])
-    return QueueStats(
-        [
-            Backlog(waiting, running, max(0, wait_ms) / 1000, unsent)
-            for waiting, running, wait_ms, unsent in backlogs
-        ],
-        [WorkerInfo.decode(info) for info in workers],
-        [job.decode() for job in jobs],
-        dead_letters,
-    )
+    load, workers = await connection.run("stats", [])
+    return QueueStats(*QueueLoad.decode(load), [WorkerInfo.decode(info) for info in workers])
 
 
 async def serving_workers(connection: Connection) -> tuple[list[WorkerInfo], WorkerInfo | None]:
@@ -98,4 +113,4 @@ async def dead_letters(connection: Connection) -> AsyncIterator[DeadLetter]:
 
 async def delete_dead_letter(connection: Connection, letter: DeadLetter) -> None:
     """Delete one dead letter."""
-    await connection.run("dead", ["0", 0, letter.entry_id])
+    await connection.run("dead_delete", [letter.entry_id])

@@ -77,11 +77,19 @@ def test_a_reader_is_told_when_redis_has_lost_chunks_that_it_saw(queue):
         list(stream)
 
 
-@pytest.mark.parametrize("script", ["submit", "claim", "publish", "finish", "read"])
-def test_a_reply_lost_after_its_script_took_effect_doubles_and_loses_nothing(server, script):
+def digest(script):
+    return hashlib.sha1(script_source(script).encode()).hexdigest().encode()
+
+
+@pytest.mark.parametrize(
+    "marker",
+    [digest("submit"), digest("sync"), b"open_tail", b"completed", digest("read")],
+    ids=["submit", "claim", "publish", "finish", "read"],
+)
+def test_a_reply_lost_after_its_script_took_effect_doubles_and_loses_nothing(server, marker):
     with Proxy(server.port) as proxy, Queue(server, proxy.url) as queue:
         queue.worker(step_seconds=0.01)
-        proxy.lose_reply_to(hashlib.sha1(script_source(script).encode()).hexdigest().encode())
+        proxy.lose_reply_to(marker)
         handle = queue.client.submit(PROMPT, slow(20))
         output = assert_whole(queue, handle, list(handle.stream()))
         until(lambda: proxy.replies_lost == 1)

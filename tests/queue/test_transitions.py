@@ -8,11 +8,12 @@ import pytest
 from dfastllm import GenerationError, QueueFullError
 from dfastllm.broker import requests
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.leases import Leases, Room, Write
+from dfastllm.broker.leases import Heartbeat, Leases, Room, Write
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm.settings import QueueSettings
 
 CAPACITY = 3
+INFO = WorkerInfo("w", "model", "fingerprint")
 
 
 @dataclass
@@ -39,7 +40,7 @@ async def test_the_scripts_agree_with_the_model(queue, seed):
         starvation_seconds=999,
         max_attempts=999,
     )
-    await leases.register(WorkerInfo("w", "model", "fingerprint"))
+    await leases.sync(heartbeat=Heartbeat(INFO))
 
     async def submit():
         name = str(rng.randrange(25))
@@ -63,7 +64,7 @@ async def test_the_scripts_agree_with_the_model(queue, seed):
             elif len(expected) < limit:
                 model.attempts += model.state == "lapsed"
                 expected.append((name, model.attempts, model.seq, b"".join(model.chunks)))
-        got, _ = await leases.claim(Room(limit))
+        got = (await leases.sync(room=Room(limit))).claims
         assert [(c.request_id, c.attempts, c.seq, c.progress) for c in got] == expected
         for each in got:
             models[each.request_id].state, models[each.request_id].token = "held", each.token
@@ -84,19 +85,23 @@ async def test_the_scripts_agree_with_the_model(queue, seed):
                 model.state = "lapsed"
             return
         call = {
-            "renew": lambda: leases.renew([own]),
-            "publish": lambda: leases.publish([entry]),
-            "finish": lambda: leases.finish([(entry, GenerationError("done"))]),
-            "release": lambda: leases.release([(entry, "")]),
+            "renew": {"heartbeat": Heartbeat(INFO, [own])},
+            "publish": {"writes": [entry]},
+            "finish": {"writes": [entry.finishing(GenerationError("done"))]},
+            "release": {"writes": [entry.releasing()]},
         }[action]
-        assert await call() == [holds]
-        await call()  # every script is safe to repeat
+        synced = await leases.sync(**call)
+        hears_abort = model.is_aborted and action in ("renew", "publish")
+        assert synced.renewals + synced.writes == [holds * (1 + hears_abort)]
+        await leases.sync(**call)  # every script is safe to repeat
         if holds and action == "renew":
             model.state = "held"
         elif holds:
             model.seq, model.chunks = model.seq + 1, [*model.chunks, data]
             if action != "publish":
                 model.state, model.token = "failed" if action == "finish" else "released", None
+            if action == "release" and model.is_aborted:
+                model.state = "aborted"
 
     async def abort():
         name = str(rng.randrange(25))
@@ -129,16 +134,16 @@ async def test_an_old_backlog_gets_one_place_and_then_urgent_work_goes_first_aga
         starvation_seconds=30,
         max_attempts=3,
     )
-    await leases.register(WorkerInfo("w", "model", "fingerprint"))
+    await leases.sync(heartbeat=Heartbeat(INFO))
     for number in range(1, 9):  # submitted in 1970
         queue.redis.xadd(
             f"{queue.prefix}requests:7", {"id": f"old-{number}", "payload": "x"}, id=number
         )
-    assert [claim.priority for claim in (await leases.claim(Room(1)))[0]] == [7]
+    assert [claim.priority for claim in (await leases.sync(room=Room(1))).claims] == [7]
     await requests.submit(connection, [(f"urgent-{n}", b"x") for n in range(4)], 0, None, 4)
-    assert [claim.priority for claim in (await leases.claim(Room(2)))[0]] == [0, 0]
+    assert [claim.priority for claim in (await leases.sync(room=Room(2))).claims] == [0, 0]
     queue.redis.hset(f"{queue.prefix}queue", "served:7", 0)
-    claims, _ = await leases.claim(Room(3))
+    claims = (await leases.sync(room=Room(3))).claims
     assert [(claim.priority, claim.starved) for claim in claims] == [
         (7, True),
         (0, False),

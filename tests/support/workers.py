@@ -8,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from dfastllm import SamplingParams
 from tests.support.tiny import LLADA, is_trial
 
 POISON = "copy 666"
@@ -90,3 +91,10 @@ def _suffer(poison):
     if poison == "hang":
         time.sleep(3600)
     raise RuntimeError("a poisoned pass")
+
+
+def lack_min_p():
+    """A `patch` that makes a worker like one of a release from before that field."""
+    del SamplingParams.model_fields["min_p"]
+    SamplingParams.model_rebuild(force=True)
+    SamplingParams.min_p = 0.0

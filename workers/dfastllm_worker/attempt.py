@@ -1,17 +1,19 @@
 """One try at one request: from its claim to the updates that have yet to be written."""
 
 import logging
+import zlib
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.metadata import version
 
 from dfastllm.broker import wire
-from dfastllm.broker.leases import Claim, Write
+from dfastllm.broker.leases import Claim, Receipt, Write
 from dfastllm.broker.row_wire import RowMessage, SharedMessage
 from dfastllm.chunks import Delta
 from dfastllm.engine.core import EngineCore
 from dfastllm.engine.request import Request, Update
 from dfastllm.engine.runner.draws import random_key
-from dfastllm.errors import DFastLLMError, GenerationError, describe
+from dfastllm.errors import DFastLLMError, GenerationError, ValidationError, describe
 from dfastllm.outputs import RequestOutput
 from dfastllm.params import SamplingParams, labels_as_regex
 from dfastllm.progress import SPELLS_SPECIAL, StepRecord
@@ -24,40 +26,88 @@ logger = logging.getLogger(__name__)
 _MOST_UNSAVED_TOKENS = 32
 _UNSAVED_TOKENS_WITHOUT_BLOCKS = 16
 
-_decode_shared = lru_cache(maxsize=16)(SharedMessage.decode)
+_decode_shared = lru_cache(maxsize=64)(SharedMessage.decode)
+
+
+@cache
+def own_release() -> str:
+    """Name what this worker can read. The fields count too, as a checkout keeps its version."""
+    fields = sorted([*SamplingParams.model_fields, *ScoreParams.model_fields])
+    return f"{version('dfastllm')}-{zlib.crc32(' '.join(fields).encode()):08x}"
 
 
 @dataclass(eq=False, slots=True)
 class Attempt:
-    """A claimed request. Except for `prepare`, only the event loop's thread touches it.
+    """A claimed request. Except for `read` and `prepare`, only the event loop's thread touches it.
 
     Attributes:
         claim: Its lease.
         request: None if it could not be prepared.
         outcome: Set when it has ended, and is to be finished.
         release_cause: Set when it is to be released; empty unless it broke a step.
+        needs_tokens: Set with `outcome` if another worker may do better: the token budget that it
+            takes, or 0 if this release cannot read it.
     """
 
     claim: Claim
     request: Request | None = None
     outcome: RequestOutput | DFastLLMError | None = None
     release_cause: str | None = None
+    needs_tokens: int | None = None
+    _message: RowMessage | wire.RequestMessage | None = None
+    _log: list[StepRecord] = field(default_factory=list)
     _owes_opening: bool = False
     _num_writes: int = 0
     _unsaved_tokens: int = 0
     _records: list[StepRecord] = field(default_factory=list)
     _deltas: dict[int, Delta] = field(default_factory=dict)
 
-    def prepare(self, core: EngineCore) -> None:
-        """Decode the claim and replay its saved tokens; or else set `outcome` to the error."""
+    @property
+    def grammar(self) -> object:
+        """Once it is read: the schema, pattern, form or labels that must be compiled, if any."""
+        params = self._message.params if self._message else None
+        name = params.grammar_field if isinstance(params, SamplingParams) else None
+        return name and getattr(params, name)
+
+    def read(self, *, can_chat: bool) -> None:
+        """Decode the claim; or else set `outcome` to the error."""
+        claim = self.claim
         try:
-            self.request = _build_request(self.claim, core)
-            self._owes_opening = self.request.spec.spells_special and not self.claim.progress
-        except DFastLLMError as error:
-            self.outcome = error
-        except Exception as error:  # whatever is on the wire, it fails only its own request
+            self._log = wire.decode_progress(claim.progress)
+            if claim.job_id:
+                shared = _decode_shared(claim.shared)
+                self._message = shared.decode_row(claim.payload, can_chat=can_chat)
+            else:
+                self._message = wire.RequestMessage.decode(claim.payload)
+        except Exception as error:
+            self._refuse(error, needs_tokens=0)
+
+    def prepare(self, core: EngineCore) -> None:
+        """Tokenize what was read and replay its saved tokens; or else set `outcome`."""
+        message, log, self._message, self._log = self._message, self._log, None, []
+        if message is None:
+            return
+        needs_tokens = None
+        try:
+            request = _build_request(self.claim, message, log, core)
+            needs_tokens = request.token_count()
+            core.input_processor.check_budget(request)
+            needs_tokens = None
+            if log:
+                request.restore(record for record in log if record != SPELLS_SPECIAL)
+            request.open_choices()  # here, and not between two passes
+            self.request, self._owes_opening = request, request.spec.spells_special and not log
+        except Exception as error:
+            self._refuse(error, needs_tokens)
+
+    def _refuse(self, error: Exception, needs_tokens: int | None) -> None:
+        """Whatever is on the wire, it fails only its own request."""
+        if isinstance(error, ValidationError):
+            self.needs_tokens = needs_tokens
+        elif not isinstance(error, DFastLLMError):
             cause = describe(error)
-            self.outcome = GenerationError(f"the request cannot be read: {cause}", cause=cause)
+            error = GenerationError(f"the request cannot be read: {cause}", cause=cause)
+        self.outcome = error
 
     @property
     def ending(self) -> str:
@@ -66,15 +116,20 @@ class Attempt:
             return RequestState.ABORTED if self.outcome.aborted else RequestState.COMPLETED
         return RequestState.FAILED if self.outcome else "released"
 
-    def log_end(self, *, was_written: bool) -> None:
+    def log_end(self, receipt: Receipt) -> None:
         """Log how it ended. An error's message may quote the prompt, so only its class is given."""
         extra = {"request_id": self.claim.request_id}
-        if not was_written:
+        level = logging.DEBUG if self.claim.job_id else logging.INFO  # a job has millions
+        if receipt is Receipt.LOST:
             logger.warning("lost its lease, or its job was deleted", extra=extra)
+        elif receipt is Receipt.PUT_BACK and self.needs_tokens is None:
+            logger.warning("put back, since Redis has no room for its result", extra=extra)
+        elif receipt is Receipt.PUT_BACK:
+            lack = "a larger token budget" if self.needs_tokens else "another release"
+            logger.log(level, "left for a worker with %s", lack, extra=extra)
         elif isinstance(self.outcome, DFastLLMError):
             logger.info("failed with %s", type(self.outcome).__name__, extra=extra)
         else:
-            level = logging.DEBUG if self.claim.job_id else logging.INFO  # a job has millions
             logger.log(level, "%s (attempt %d)", self.ending, self.claim.attempts, extra=extra)
 
     @property
@@ -109,7 +164,12 @@ class Attempt:
         progress = wire.encode_progress(self._records if self.outcome is None else ())
         chunks = [wire.encode_delta(delta) for delta in self._deltas.values()]
         self._records, self._deltas, self._unsaved_tokens = [], {}, 0
-        return Write(self.claim, self.claim.seq + self._num_writes, progress, chunks)
+        write = Write(self.claim, self.claim.seq + self._num_writes, progress, chunks)
+        if isinstance(self.outcome, DFastLLMError) and self.needs_tokens is not None:
+            return write.declining(self.outcome, self.needs_tokens, own_release())
+        if self.outcome is not None:
+            return write.finishing(self.outcome)
+        return write if self.release_cause is None else write.releasing(self.release_cause)
 
     def _end(self, update: Update) -> None:
         outcome = update.outcome
@@ -136,17 +196,14 @@ class Attempt:
             metrics.first_chunk_seconds += claim.age_seconds
 
 
-def _build_request(claim: Claim, core: EngineCore) -> Request:
-    message: RowMessage | wire.RequestMessage
-    if claim.job_id:
-        can_chat = core.model.tokenizer.has_chat_template
-        message = _decode_shared(claim.shared).decode_row(claim.payload, can_chat=can_chat)
+def _build_request(
+    claim: Claim, message: RowMessage | wire.RequestMessage, log: list[StepRecord], core: EngineCore
+) -> Request:
+    if isinstance(message, RowMessage):
         row = int(claim.request_id.rpartition(":")[2]) if message.has_job_seed else None
         stream, cells = False, message.cells
     else:
-        message = wire.RequestMessage.decode(claim.payload)
         row, stream, cells = None, message.stream, ()
-    log = wire.decode_progress(claim.progress)
     request = core.input_processor.prepare(
         claim.request_id,
         message.prompt,
@@ -159,11 +216,9 @@ def _build_request(claim: Claim, core: EngineCore) -> Request:
         cells=cells,
         # Without that record, either 0.1 began the log or both readings are the same.
         reads_as_0_1=bool(log) and log[0] != SPELLS_SPECIAL,
+        checks_budget=False,
     )
     request.starved = claim.starved
-    if log:
-        request.restore(record for record in log if record != SPELLS_SPECIAL)
-    request.open_choices()  # here, and not between two passes
     return request
 
 

@@ -5,11 +5,13 @@ import time
 from collections import deque
 from collections.abc import Collection
 
-from dfastllm.broker.leases import Room
+from dfastllm.broker.leases import Claim, Room
 from dfastllm.engine.request import Request
 from dfastllm.engine.scheduler import Scheduler
 
 _SOON_SECONDS = 0.05
+# While a job has a backlog, a worker claims its rows, and writes their results, this far apart.
+GATHER_SECONDS = 0.5
 
 
 class Capacity:
@@ -23,35 +25,48 @@ class Capacity:
         self._scheduler = scheduler
         self._most_urgent = most_urgent
         self._finish_times: deque[float] = deque(maxlen=scheduler.max_batch_size)
+        self._row_finish_times: deque[float] = deque(maxlen=scheduler.max_batch_size)
         self.step_seconds = 0.0
 
-    def note_finished(self) -> None:
+    def note_finished(self, *, is_row: bool) -> None:
         """Count a request that has just ended."""
         self._finish_times.append(time.monotonic())
+        if is_row:
+            self._row_finish_times.append(time.monotonic())
 
-    def room(self, held: Collection[Request]) -> Room | None:
-        """Return what to ask for. A full worker takes what would displace its least urgent."""
-        scheduler, reserve = self._scheduler, self._reserve()
+    def room(self, held: Collection[Request | Claim], *, tops_up: bool = False) -> Room | None:
+        """Return what to ask for. A full worker takes what would displace its least urgent.
+
+        Whenever it must claim, it claims enough rows to last for `GATHER_SECONDS`. With `tops_up`
+        it does so even if it need not yet, as a call is being made anyway.
+        """
+        scheduler = self._scheduler
+        reserve = _count_recent(self._finish_times, max(_SOON_SECONDS, self.step_seconds))
+        spare = min(
+            _count_recent(self._row_finish_times, GATHER_SECONDS),
+            scheduler.max_batch_size - reserve,
+        )
         blocked, fitting = scheduler.blocked_priority, 1
         if blocked is None:
             free = scheduler.max_tokens - scheduler.tokens_promised
             fitting = math.ceil(free / max(1, scheduler.mean_tokens))
         places = min(scheduler.max_batch_size, len(scheduler.running) + max(0, fitting))
-        if (limit := places + reserve - len(held)) > 0:
+        if (lacking := places + reserve - len(held)) + spare * tops_up > 0:
             # One more: a request that does not fit yet must be here to reserve its room.
-            scheduler.max_waiting = reserve + 1
-            return Room(limit, is_idle=not held)
+            scheduler.max_waiting = reserve + spare + 1
+            return Room(lacking + spare, len(held))
 
         least_urgent = max((r.priority for r in held if not r.starved), default=0)
         least_urgent = least_urgent if blocked is None else min(least_urgent, blocked)
         staying = sum(r.priority < least_urgent or r.starved for r in held)
         limit = min(scheduler.max_batch_size, len(held)) - staying
         if least_urgent > self._most_urgent and limit > 0:
-            return Room(limit, displacing=least_urgent)
+            return Room(limit, len(held), displacing=least_urgent)
         return None
 
-    def _reserve(self) -> int:
-        since = time.monotonic() - max(_SOON_SECONDS, self.step_seconds)
-        while self._finish_times and self._finish_times[0] < since:
-            self._finish_times.popleft()
-        return len(self._finish_times)
+
+def _count_recent(times: deque[float], seconds: float) -> int:
+    since = time.monotonic() - seconds
+    while times and times[0] < since:
+        times.popleft()
+    return len(times)

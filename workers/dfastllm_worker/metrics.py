@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from dfastllm.broker.stats import QueueStats, WorkerInfo
+from dfastllm.broker.leases import Receipt
+from dfastllm.broker.stats import QueueLoad, WorkerInfo
 from dfastllm.outputs import RequestOutput
 from dfastllm_worker.monitor import Health
 
@@ -48,6 +49,9 @@ class Metrics:
         self._backlog = self._gauge("backlog_requests", "Waiting, or yet to be sent.", "priority")
         self._oldest = self._gauge("oldest_wait_seconds", "The queue's longest wait.", "priority")
         self._dead = self._gauge("dead_letters", "Entries in the queue's dead stream.")
+        self._held = self._gauge("held_jobs", "Jobs that are held back for lack of memory.")
+        ready = self._gauge("worker_ready", "1 while this worker takes requests.")
+        ready.set_function(lambda: self.health.unready() is None)
         for outcome in ("completed", "aborted", "failed"):
             self._requests.labels(outcome)
         for kind in ("prompt", "completion"):
@@ -64,15 +68,15 @@ class Metrics:
             commits = (c for update in ran for record in update.records for c in record.commits)
             self._per_pass.observe(sum(commit.offset >= 0 for commit in commits))
 
-    def note_end(self, attempt: "Attempt", *, was_written: bool) -> None:
+    def note_end(self, attempt: "Attempt", receipt: Receipt) -> None:
         """Count an attempt that has left the worker."""
-        outcome = attempt.outcome
-        if not was_written:
+        outcome = attempt.outcome if receipt is Receipt.TAKEN else None
+        if receipt is Receipt.LOST:
             self._lost_leases.inc()
-        elif outcome is not None:
+        if outcome is not None:
             self._requests.labels(attempt.ending).inc()
             self._retries.inc(attempt.claim.attempts > 1)
-        if was_written and isinstance(outcome, RequestOutput):
+        if isinstance(outcome, RequestOutput):
             self._tokens.labels("prompt").inc(len(outcome.prompt_token_ids))
             self._tokens.labels("completion").inc(sum(len(c.token_ids) for c in outcome.outputs))
             self._queue_wait.observe(outcome.metrics.queue_seconds)
@@ -89,9 +93,10 @@ class Metrics:
         """Note when the engine last was between steps."""
         self.health.progress_at = time.time() - step_age_seconds
 
-    def note_queue(self, queue: QueueStats) -> None:
+    def note_queue(self, queue: QueueLoad) -> None:
         """Show the queue's backlog."""
         self._dead.set(queue.dead_letters)
+        self._held.set(queue.held_jobs)
         for priority, backlog in enumerate(queue.backlogs):
             self._backlog.labels(priority).set(backlog.waiting + backlog.unsent)
             self._oldest.labels(priority).set(backlog.oldest_wait_seconds)

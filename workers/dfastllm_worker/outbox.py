@@ -1,51 +1,44 @@
-"""Writes updates to Redis beside the model's step."""
+"""What a worker has yet to write to Redis."""
 
-import asyncio
-from collections.abc import Callable
+import math
+import time
 
-from dfastllm.broker.leases import Leases
+from dfastllm.broker.leases import Write
+from dfastllm.broker.requests import MAX_CALL_BYTES
 from dfastllm_worker.attempt import Attempt
 
 
 class Outbox:
-    """Writes at once; while a write is in flight, later updates merge into the next.
+    """While a write waits or is in flight, later updates merge into the next.
 
-    Args:
-        leases: The queue.
-        on_gone: Called when an attempt's last write is done, or its lease turns out to be lost.
-            Its second argument says whether the write took effect.
+    Attributes:
+        due_at: When the most pressing write must go, by `time.monotonic`.
     """
 
-    def __init__(self, leases: Leases, on_gone: Callable[[Attempt, bool], None]) -> None:
-        self._leases = leases
-        self._on_gone = on_gone
-        self._due: dict[Attempt, None] = {}
-        self._has_mail = asyncio.Event()
+    def __init__(self) -> None:
+        self._waiting: dict[Attempt, None] = {}
+        self.due_at = math.inf
 
-    def post(self, attempt: Attempt) -> None:
+    @property
+    def has_last_write(self) -> bool:
+        """Whether an attempt is about to leave the worker."""
+        return any(attempt.is_over for attempt in self._waiting)
+
+    def post(self, attempt: Attempt, within_seconds: float = 0) -> None:
         """Have an attempt's updates written."""
-        self._due[attempt] = None
-        self._has_mail.set()
+        self._waiting[attempt] = None
+        self.due_at = min(self.due_at, time.monotonic() + within_seconds)
 
-    async def run(self) -> None:
-        """Write until cancelled."""
-        while True:
-            await self._has_mail.wait()
-            self._has_mail.clear()
-            due, self._due = self._due, {}
-            await self._write(list(due))
+    def discard(self, attempt: Attempt) -> None:
+        """Write nothing more for an attempt."""
+        self._waiting.pop(attempt, None)
 
-    async def _write(self, due: list[Attempt]) -> None:
-        # Everything is taken before the first await, after which more updates can arrive.
-        going_on = {a: a.take_write() for a in due if not a.is_over}
-        ending = {a: (a.take_write(), a.outcome) for a in due if a.outcome is not None}
-        leaving = {a: (a.take_write(), a.release_cause) for a in due if a.release_cause is not None}
-
-        held = await self._leases.publish(list(going_on.values()))
-        for attempt, is_held in zip(going_on, held, strict=True):
-            if not is_held:
-                self._on_gone(attempt, False)
-        held = await self._leases.finish(list(ending.values()))
-        held += await self._leases.release(list(leaving.values()))
-        for attempt, was_held in zip([*ending, *leaving], held, strict=True):
-            self._on_gone(attempt, was_held)
+    def take(self) -> dict[Attempt, Write]:
+        """Return a call's worth of writes, due or not."""
+        writes, size = {}, 0
+        while self._waiting and size < MAX_CALL_BYTES:
+            self.discard(attempt := next(iter(self._waiting)))
+            writes[attempt] = attempt.take_write()
+            size += writes[attempt].size
+        self.due_at = 0 if self._waiting else math.inf
+        return writes

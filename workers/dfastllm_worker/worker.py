@@ -3,32 +3,35 @@
 import asyncio
 import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 
-from dfastllm.broker.leases import Claim, Leases
+from dfastllm.broker.leases import Claim, Heartbeat, Leases, Receipt, Room, Synced, Write
 from dfastllm.broker.notifier import Notifier
-from dfastllm.broker.stats import WorkerInfo, queue_stats
+from dfastllm.broker.stats import QueueLoad, WorkerInfo
 from dfastllm.engine.core import EngineCore
 from dfastllm.engine.loop import EngineLoop
 from dfastllm.engine.request import Request, Update
 from dfastllm.errors import GenerationError, describe
 from dfastllm.settings import DFastLLMConfig, WorkerSettings
-from dfastllm_worker.attempt import Attempt
-from dfastllm_worker.capacity import Capacity
+from dfastllm.validation import PRIORITIES
+from dfastllm_worker.attempt import Attempt, own_release
+from dfastllm_worker.capacity import GATHER_SECONDS, Capacity
 from dfastllm_worker.metrics import Metrics
 from dfastllm_worker.outbox import Outbox
+from dfastllm_worker.pace import Pace
+from dfastllm_worker.preparer import Preparer
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1  # finds lapsed leases, and entries added without a notification
+_PING_SECONDS = 15.0
 _ABORT_POLL_SECONDS = 0.02
-_DISPLACING_PAUSE_SECONDS = 0.025
+_IDLE_WORKERS_HEAD_START_SECONDS = 0.025
 _HAND_BACK_SECONDS = 10.0
 
 
 class Worker:
-    """Serves one queue with one engine."""
+    """Serves one queue with one engine. It has one call to Redis in flight, which does all."""
 
     def __init__(
         self,
@@ -43,20 +46,25 @@ class Worker:
         self._metrics = metrics
         self._settings = settings
         self._capacity = Capacity(core.scheduler, most_urgent=leases.priorities[0])
-        self._outbox = Outbox(leases, self._forget)
-        self._notifier = Notifier(leases.connection, _POLL_SECONDS)
+        self._outbox = Outbox()
+        self._pace = Pace(settings.lease_seconds)
+        self._notifier = Notifier(leases.connection, None, _PING_SECONDS)
         self._leased: set[Attempt] = set()
+        self._preparing: set[Attempt] = set()
         self._in_engine: dict[Request, Attempt] = {}
-        self._may_claim = asyncio.Event()
-        self._has_stepped = asyncio.Event()
-        self._is_stopping = self._is_full = False
+        self._dry_below = 0  # nothing more urgent waits, and Redis will wake us when it does
+        self._was_woken = False
+        self._calling_since: float | None = None
+        self._may_call = asyncio.Event()
+        self._may_poll_aborts = asyncio.Event()
+        self._stopping = asyncio.Event()
         self._busy_at = time.monotonic()
-        # Not the event loop's own threads, for which it would wait on its way out.
-        self._preparer = ThreadPoolExecutor(1, "dfastllm-prepare")
-        self._preparing_since: float | None = None
 
         event_loop = asyncio.get_running_loop()
         self._crash: asyncio.Future[Exception] = event_loop.create_future()
+        self._preparer = Preparer(
+            core, lambda attempts: event_loop.call_soon_threadsafe(self._start, attempts)
+        )
         self._engine = EngineLoop(
             core,
             config.max_wait_time_ms / 1000,
@@ -66,8 +74,8 @@ class Worker:
 
     def stop(self) -> None:
         """Begin to drain."""
-        self._is_stopping = True
-        self._may_claim.set()
+        self._stopping.set()
+        self._beat_now()
 
     async def run(self) -> None:
         """Serve until `stop` or until idle for long enough, and then drain.
@@ -76,18 +84,13 @@ class Worker:
             DFastLLMError: If the worker cannot go on. Its leases are left to lapse.
         """
         try:
-            await self._heartbeat()
+            await self._sync({}, None, has_heartbeat=self._pace.take_heartbeat())
             logger.info("Ready: worker %s", self._leases.worker_id)
             async with asyncio.TaskGroup() as group:
-                loops = (
-                    self._outbox.run,
-                    self._watch_aborts,
-                    self._keep_leases,
-                    self._watch_engine,
-                )
+                loops = self._talk, self._keep_leases, self._poll_aborts, self._watch_engine
                 tasks = [group.create_task(loop()) for loop in loops]
-                tasks.append(claiming := group.create_task(self._claim_until_stopped()))
-                await self._drain_after(claiming)
+                await self._stopping.wait()
+                await self._drain()
                 for task in tasks:
                     task.cancel()
             with suppress(TimeoutError):
@@ -96,124 +99,231 @@ class Worker:
             raise failures.exceptions[0] from None
         finally:
             self._engine.stop(timeout=0)
-            self._preparer.shutdown(wait=False)
+            self._preparer.close()
             await self._notifier.close()
 
-    async def _claim_until_stopped(self) -> None:
-        with self._notifier.listen(self._leases.connection.keys.work_channel, self._may_claim):
-            while not self._is_stopping:
-                self._may_claim.clear()
-                runs_suspect = any(attempt.claim.alone for attempt in self._in_engine.values())
-                room = None if runs_suspect else self._capacity.room(self._in_engine)
-                self._is_full = room is None
-                if room:
-                    claims, status = await self._leases.claim(room)
-                    await self._start(claims)
-                    if status == "unregistered":
-                        await self._heartbeat()
-                    if status != "ok" or len(claims) == room.limit:
-                        continue
-                    if room.displacing is not None:  # or every submit would cost a call by each
-                        await asyncio.sleep(_DISPLACING_PAUSE_SECONDS)
-                await self._may_claim.wait()
+    async def _talk(self) -> None:
+        keys, worker_id = self._leases.connection.keys, self._leases.worker_id
+        handlers = {
+            keys.worker_channel(worker_id, "work"): self._wake,
+            keys.work_channel: self._wake_with_the_rest,
+            # A heartbeat tells which requests are aborted, or have gone with their job.
+            keys.worker_channel(worker_id, "abort"): self._look_for_aborts,
+            keys.abort_channel: self._look_for_aborts,
+        }
+        with ExitStack() as stack:
+            for channel, handler in handlers.items():
+                stack.enter_context(self._notifier.calling(channel, handler))
+            while True:
+                self._may_call.clear()
+                if (seconds := self._next_call_at() - time.monotonic()) <= 0:
+                    await self._call()
+                    continue
+                timer = asyncio.get_running_loop().call_later(seconds, self._may_call.set)
+                await self._may_call.wait()
+                timer.cancel()
 
-    async def _start(self, claims: list[Claim]) -> None:
-        if not claims:
-            return
+    def _wake(self) -> None:
+        self._was_woken = True
+        self._may_call.set()
+
+    def _wake_with_the_rest(self) -> None:
+        """Release 0.1 wakes every worker, so one that must preempt lets others go first."""
+        room = self._room()
+        is_free = room and room.displacing is None
+        self._pace.poll_within(0 if is_free else _IDLE_WORKERS_HEAD_START_SECONDS)
+        self._may_call.set()
+
+    def _look_for_aborts(self) -> None:
+        if self._leased or self._calling_since:
+            self._beat_now()
+
+    def _beat_now(self) -> None:
+        self._pace.heartbeat_at = 0
+        self._may_call.set()
+
+    def _room(self, *, tops_up: bool = False) -> Room | None:
+        held: list[Request | Claim] = [*self._in_engine, *(a.claim for a in self._preparing)]
+        attempts = [*self._in_engine.values(), *self._preparing] if len(held) == 1 else []
+        if self._stopping.is_set() or any(attempt.claim.alone for attempt in attempts):
+            return None
+        return self._capacity.room(held, tops_up=tops_up)
+
+    def _may_find_work(self, room: Room | None) -> bool:
+        if room is None:
+            return False
+        return self._dry_below < (len(PRIORITIES) if room.displacing is None else room.displacing)
+
+    def _next_call_at(self) -> float:
+        room = self._room()
+        if self._was_woken or self._may_find_work(room):
+            return 0
+        due_at = min(self._outbox.due_at, self._pace.heartbeat_at)
+        return min(due_at, self._pace.poll_at) if room else due_at
+
+    async def _call(self) -> None:
+        has_heartbeat, room = self._pace.take_heartbeat(), self._room(tops_up=True)
+        is_poll_due = has_heartbeat or time.monotonic() >= self._pace.poll_at
+        if self._was_woken:
+            room, self._was_woken = room or Room(0, len(self._leased)), False  # to wake another
+        elif not (is_poll_due or self._outbox.has_last_write or self._may_find_work(room)):
+            room = None
+        if room:
+            self._pace.note_poll(can_be_woken=self._notifier.is_subscribed)
+        self._calling_since = time.monotonic()
+        synced = await self._sync(self._outbox.take(), room, has_heartbeat=has_heartbeat)
+        self._calling_since = None
+        if room:
+            self._dry_below = synced.dry_below
+            self._was_woken |= synced.status == "more"
+        if synced.status == "unregistered":
+            self._beat_now()
+        self._accept(synced.claims)
+
+    async def _keep_leases(self) -> None:
+        """Renew on another connection while a call is slow, as a large or a lost one is."""
+        while True:
+            await asyncio.sleep(seconds := self._settings.lease_seconds / 4)
+            if self._calling_since and time.monotonic() - self._calling_since > seconds / 2:
+                await self._sync({}, None, has_heartbeat=True)
+
+    async def _sync(
+        self, writes: dict[Attempt, Write], room: Room | None, *, has_heartbeat: bool
+    ) -> Synced:
+        renewed = list(self._leased) if has_heartbeat else []
+        heartbeat = None
+        if has_heartbeat:
+            heartbeat = Heartbeat(self._describe(), [attempt.claim for attempt in renewed])
+        reads_load = self._settings.exit_when_idle is not None or self._metrics.is_served
+        synced = await self._leases.sync(
+            heartbeat=heartbeat,
+            writes=list(writes.values()),
+            room=room,
+            wants_load=has_heartbeat and reads_load,
+        )
+        self._pace.live_workers = max(1, synced.live_workers)
+        for (attempt, write), receipt in zip(writes.items(), synced.writes, strict=True):
+            if write.is_last or receipt is Receipt.LOST:
+                self._forget(attempt, receipt)
+            elif receipt is Receipt.ABORTED:
+                self._abort(attempt)
+        for attempt, receipt in zip(renewed, synced.renewals, strict=True):
+            if receipt is Receipt.LOST and not attempt.is_over:
+                self._forget(attempt, receipt)
+            elif receipt is Receipt.ABORTED:
+                self._abort(attempt)
+        if heartbeat:
+            self._metrics.note_heartbeat(self._describe())
+        if synced.load:
+            self._note_load(synced.load)
+        return synced
+
+    def _accept(self, claims: Iterable[Claim]) -> None:
         # Leased first, because tokenizing and compiling can outlast a lease.
         attempts = [Attempt(claim) for claim in claims]
         self._leased.update(attempts)
-        await asyncio.wrap_future(self._preparer.submit(self._prepare, attempts))
-        ready = {a.request: a for a in attempts if a.request and a in self._leased}
-        if not self._is_stopping:
-            self._in_engine |= ready
-            self._engine.submit(ready)
-        self._has_stepped.set()  # their first step may be long
+        self._preparing.update(attempts)
+        for attempt in attempts if self._stopping.is_set() else ():
+            self._hand_back(attempt)
+        self._preparer.submit(attempts)
+        self._may_poll_aborts.set()
+
+    def _start(self, attempts: list[Attempt]) -> None:
+        attempts = [attempt for attempt in attempts if attempt in self._preparing]
+        self._preparing.difference_update(attempts)
+        ready = {attempt.request: attempt for attempt in attempts if attempt.request}
+        self._in_engine |= ready
+        self._engine.submit(ready)
         for attempt in attempts:
             logger.debug("claimed", extra={"request_id": attempt.claim.request_id})
-            if attempt.request not in self._in_engine:
-                attempt.release_cause = None if attempt.outcome else ""
-                self._outbox.post(attempt)
+            if attempt.is_over:
+                self._post(attempt)
 
-    def _prepare(self, attempts: list[Attempt]) -> None:
-        for attempt in attempts:
-            self._preparing_since = time.monotonic()
-            attempt.prepare(self._core)
-        self._preparing_since = None
+    def _post(self, attempt: Attempt, within_seconds: float = 0) -> None:
+        if attempt in self._leased:
+            self._outbox.post(attempt, within_seconds)
+            self._may_call.set()
+
+    def _hand_back(self, attempt: Attempt) -> None:
+        self._preparing.discard(attempt)
+        attempt.release_cause = ""
+        self._post(attempt)
 
     def _busy_seconds(self) -> float:
         """Return the age of the current step or preparation, whichever is older."""
-        since = self._preparing_since
-        return max(self._engine.step_age_seconds, time.monotonic() - since if since else 0)
+        return max(self._engine.step_age_seconds, self._preparer.busy_seconds)
 
     def _absorb(self, updates: list[Update]) -> None:
         self._capacity.step_seconds = self._engine.last_step_seconds
         self._metrics.note_step(updates, self._engine.last_step_seconds)
-        self._has_stepped.set()
-        if self._is_full:  # the step may have found that its requests need less than was thought
-            self._may_claim.set()
+        self._may_poll_aborts.set()
+        self._may_call.set()  # the step may have changed what there is room for
         for update in updates:
             attempt = self._in_engine[update.request]
-            if attempt.absorb(update) and attempt in self._leased:
-                self._outbox.post(attempt)
+            if attempt.absorb(update):
+                self._post(attempt, GATHER_SECONDS if self._can_wait(attempt) else 0)
             if update.is_last:
                 del self._in_engine[update.request]
                 if attempt.outcome is not None:
-                    self._capacity.note_finished()
-                self._may_claim.set()
+                    self._capacity.note_finished(is_row=bool(attempt.claim.job_id))
+        if not self._in_engine:
+            self._outbox.due_at = 0
+
+    def _can_wait(self, attempt: Attempt) -> bool:
+        """Nobody watches a row's progress, nor waits for one result while others are queued."""
+        if not attempt.claim.job_id or attempt.release_cause is not None:
+            return False
+        return attempt.outcome is None or self._dry_below <= attempt.claim.priority
+
+    def _abort(self, attempt: Attempt) -> None:
+        if attempt in self._preparing:
+            self._hand_back(attempt)  # Redis ends it
+        elif attempt.request in self._in_engine:
+            self._engine.abort(attempt.request)
 
     def _evict(self, attempt: Attempt) -> None:
         if attempt.request in self._in_engine:
             self._engine.evict(attempt.request)
 
-    def _forget(self, attempt: Attempt, was_written: bool) -> None:
-        if attempt in self._leased:
-            self._leased.remove(attempt)
-            self._busy_at = time.monotonic()
-            self._metrics.note_end(attempt, was_written=was_written)
-            attempt.log_end(was_written=was_written)
-            self._evict(attempt)
+    def _forget(self, attempt: Attempt, receipt: Receipt) -> None:
+        if attempt not in self._leased:
+            return
+        self._leased.remove(attempt)
+        self._outbox.discard(attempt)
+        self._busy_at = time.monotonic()
+        self._metrics.note_end(attempt, receipt)
+        attempt.log_end(receipt)
+        if attempt in self._preparing:
+            self._hand_back(attempt)  # which writes nothing now, but spares it the compiler
+        self._evict(attempt)
 
-    async def _watch_aborts(self) -> None:
-        """Look after every step, and during long ones, so that an abort takes effect in one."""
+    async def _poll_aborts(self) -> None:
+        """Watch the keys of the requests whose abort would not be announced, step by step."""
+        unannounced: list[Attempt] = []
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_ABORT_POLL_SECONDS if self._in_engine else None):
-                    await self._has_stepped.wait()
-            self._has_stepped.clear()
-            if running := dict(self._in_engine):
-                aborted = await self._leases.aborted([a.claim for a in running.values()])
-                for request, is_aborted in zip(running, aborted, strict=True):
+                async with asyncio.timeout(_ABORT_POLL_SECONDS if unannounced else None):
+                    await self._may_poll_aborts.wait()
+            self._may_poll_aborts.clear()
+            hears = self._notifier.is_subscribed
+            unannounced = [
+                a for a in self._leased if not (a.is_over or (hears and a.claim.announces_abort))
+            ]
+            if unannounced:
+                aborted = await self._leases.aborted([attempt.claim for attempt in unannounced])
+                for attempt, is_aborted in zip(unannounced, aborted, strict=True):
                     if is_aborted:
-                        self._engine.abort(request)
+                        self._abort(attempt)
 
-    async def _keep_leases(self) -> None:
-        while True:
-            await asyncio.sleep(min(self._settings.lease_seconds / 4, 1.0))
-            await self._heartbeat()
-            if self._settings.exit_when_idle is not None or self._metrics.is_served:
-                await self._look_at_queue()
-
-    async def _heartbeat(self) -> None:
-        # Renew before registering: after an outage, that keeps us from reclaiming our own work.
-        attempts = list(self._leased)
-        held = await self._leases.renew([attempt.claim for attempt in attempts])
-        for attempt, is_held in zip(attempts, held, strict=True):
-            if not is_held and not attempt.is_over:
-                self._forget(attempt, was_written=False)
-        await self._leases.register(self._describe())
-        self._metrics.note_heartbeat(self._describe())
-
-    async def _look_at_queue(self) -> None:
-        queue = await queue_stats(self._leases.connection)
-        self._metrics.note_queue(queue)
+    def _note_load(self, load: QueueLoad) -> None:
+        self._metrics.note_queue(load)
         limit = self._settings.exit_when_idle
         # Others' running requests count, or nobody would be left to take over after a crash.
-        backlogs = [queue.backlogs[priority] for priority in self._leases.priorities]
-        if self._leased or any(backlog.waiting or backlog.running for backlog in backlogs):
+        backlogs = [load.backlogs[priority] for priority in self._leases.priorities]
+        if self._leased or any(each.waiting or each.running or each.unsent for each in backlogs):
             self._busy_at = time.monotonic()
         elif limit is not None and time.monotonic() - self._busy_at >= limit:
-            self.stop()
+            self._stopping.set()
 
     async def _watch_engine(self) -> None:
         limit = self._settings.step_timeout
@@ -225,26 +335,24 @@ class Worker:
         what = "a step" if self._engine.step_age_seconds >= limit else "preparing a request"
         raise GenerationError(f"{what} has run for over {limit:g} s (--step-timeout)")
 
-    async def _drain_after(self, claiming: asyncio.Task[None]) -> None:
-        while not self._is_stopping:
-            await asyncio.wait([claiming], timeout=_POLL_SECONDS)
+    async def _drain(self) -> None:
         logger.info("Draining %d requests", len(self._leased))
         self._metrics.note_heartbeat(self._describe())
+        for attempt in list(self._preparing):
+            self._hand_back(attempt)
         for request, attempt in self._in_engine.items():
             if request.started_at is None:
                 self._evict(attempt)
-        await self._wait_until_empty(claiming, self._settings.drain_seconds)
+        await self._wait_until_empty(self._settings.drain_seconds)
         # Without waiting for the step in progress, which may be long: it is redone elsewhere.
         for attempt in self._in_engine.values():
-            if attempt in self._leased:
-                attempt.release_cause = ""
-                self._outbox.post(attempt)
+            self._hand_back(attempt)
         self._engine.stop(timeout=0)
-        await self._wait_until_empty(claiming, _HAND_BACK_SECONDS)
+        await self._wait_until_empty(_HAND_BACK_SECONDS)
 
-    async def _wait_until_empty(self, claiming: asyncio.Task[None], seconds: float) -> None:
+    async def _wait_until_empty(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while (self._leased or not claiming.done()) and time.monotonic() < deadline:  # noqa: ASYNC110
+        while (self._leased or self._calling_since) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
     def _describe(self) -> WorkerInfo:
@@ -256,7 +364,7 @@ class Worker:
             can_chat=model.tokenizer.has_chat_template,
             device=str(model.device),
             dtype=model.dtype_name,
-            state="draining" if self._is_stopping else "ready",
+            state="draining" if self._stopping.is_set() else "ready",
             priorities=list(self._leases.priorities),
             running=len(scheduler.running),
             max_batch_size=scheduler.max_batch_size,
@@ -264,4 +372,5 @@ class Worker:
             max_tokens_per_batch=scheduler.max_tokens,
             last_step_seconds=self._engine.last_step_seconds,
             current_step_seconds=self._busy_seconds(),
+            release=own_release(),
         )

@@ -3,6 +3,9 @@
 -- a `rejection` fails at once. `total`, if given, ends the upload: all of that many must be here.
 -- Returns {'ok'}, {'conflict', row} with 0 for the job itself, {'taken'} if a request has its id,
 -- {'lost', missing rows} or {'memory', used, limit}.
+--include fleet
+--include rows
+--include runs
 local job, shared, info, retention = take(), take(), take(), take()
 local memory_share, total, unsent = take_number(), take_number(), take_number()
 local rows = cmsgpack.unpack(take())
@@ -16,7 +19,8 @@ if total and old_total and total ~= old_total then return {'conflict', 0} end
 local fresh, last = {}, tonumber(call('HGET', job_key(job), 'last') or 0)
 for _, fields in ipairs(rows) do
   local number, priority, payload, meta, rejection = unpack(fields)
-  local row = {number = number, priority = priority, payload = payload, meta = meta, rejection = rejection}
+  local row = {number = string.format('%d', number), priority = string.format('%d', priority),
+    payload = payload, meta = meta, rejection = rejection}
   row.digest = string.sub(redis.sha1hex(row.priority .. row.payload .. row.meta), 1, 8)
   local status, digest = load_row(job, row.number)
   if (status and digest ~= row.digest) or (old_total and number > old_total) then
@@ -34,20 +38,23 @@ local used, limit = memory_pressure(memory_share)
 if used and #fresh > 0 then return {'memory', used, limit} end
 
 if not old_shared then
-  call('HSET', job_key(job), 'shared', shared, 'info', info, 'retention', retention, 'created', now)
+  call('HSET', job_key(job), 'shared', shared, 'info', info, 'retention', retention, 'created', now,
+    'announces', 1)
 end
 if total then call('HSET', job_key(job), 'total', total) end
-local num_rejected = 0
+local batch, num_rejected = new_batch(), 0
 for _, row in ipairs(fresh) do
   if row.rejection == '' then
-    enqueue_row(job, row.number, row.digest, row.priority, row.payload, row.meta)
+    enqueue_row(batch, job, row.number, row.digest, row.priority, row.payload, row.meta)
+    announce_work(row.priority)
   else
     local result = call('XADD', results_key(job), '*', 'type', 'failed', 'row', row.number,
       'error', 'ValidationError', 'message', row.rejection, 'meta', row.meta)
-    store_row(job, row.number, 'failed', row.digest, row.priority, result)
+    store_row(batch, job, row.number, 'failed', row.digest, row.priority, result)
     num_rejected = num_rejected + 1
   end
 end
+batch.run()
 call('HINCRBY', job_key(job), 'pending', #fresh - num_rejected)
 call('HINCRBY', job_key(job), 'failed', num_rejected)
 call('HSET', job_key(job), 'last', last)

@@ -1,7 +1,7 @@
 #!lua flags=no-writes
--- Return a job's fields, its time to live, the number of live workers, whether a producer is
--- running it, and the results of up to `count` rows from `first` on.
--- An unfinished row stands as an empty list.
+-- Return a job's status and info, and the results of up to `count` rows from `first` on. An
+-- unfinished row stands as an empty list.
+--include job_status
 local job, first, count, max_bytes = take(), take_number(), take_number(), take_number()
 
 local results = {}
@@ -12,5 +12,4 @@ for row = first, first + count - 1 do
   for _, value in ipairs(results[#results]) do max_bytes = max_bytes - #value end
   if max_bytes < 0 then break end
 end
-local has_producer = tonumber(call('ZSCORE', runs_key, job) or 0) > now and 1 or 0
-return {call('HGETALL', job_key(job)), call('PTTL', job_key(job)), live_workers(), has_producer, results}
+return {job_status(job), call('HGET', job_key(job), 'info'), results}

@@ -2,6 +2,9 @@
 -- Abort, retry or delete a job's rows, or only row `only`, a few at a time, so that no call
 -- blocks Redis. Returns {cursor, rows changed}; the cursor is empty at the start and at the end.
 -- Returns nothing if there is no such job.
+--include endings
+--include fleet
+--include runs
 local action, job, cursor, only = take(), take(), take(), take_number()
 -- Counted, not timed: newer servers stop the clock during a script.
 local PAGE, MAX_PAGES, MAX_BYTES = 16, 8, 1024 * 1024
@@ -11,7 +14,8 @@ if not last then return false end
 
 -- Going by number keeps retried rows in order, and frees the streams' memory on the way. But a
 -- drained job holds only a few of its numbers, so there the rows that exist are scanned for.
-if cursor == '' then cursor = 2 * call('HLEN', rows_key(job)) < last and 'scan 0' or 'row 1' end
+local is_first_call = cursor == ''
+if is_first_call then cursor = 2 * call('HLEN', rows_key(job)) < last and 'scan 0' or 'row 1' end
 
 local function next_page()
   if only then return {only}, '' end
@@ -33,12 +37,16 @@ end
 local actions = {}
 
 function actions.abort(row, status, _, priority, entry)
-  return status == 'pending' and settle_unheld(pending_state(row, priority, entry))
+  if status ~= 'pending' then return false end
+  local state = pending_state(row, priority, entry)
+  notify_holder(state)
+  return settle_unheld(state)
 end
 
 function actions.delete(row, status, _, priority, entry)
   if status ~= 'pending' then return false end
   local state = pending_state(row, priority, entry)
+  notify_holder(state)
   finish(state, 'aborted', {})  -- even if it is running: its worker finds the token gone
   return true
 end
@@ -47,7 +55,10 @@ function actions.retry(row, status, digest, priority, entry)
   if status ~= 'failed' and status ~= 'aborted' then return false end
   local result = as_table(call('XRANGE', results_key(job), entry, entry)[1][2])
   if not result.request then return false end  -- it never was a valid request
-  enqueue_row(job, row, digest, priority, result.request, result.meta or '')
+  local batch = new_batch()
+  enqueue_row(batch, job, row, digest, priority, result.request, result.meta or '')
+  batch.run()
+  announce_work(priority)
   call('HINCRBY', job_key(job), status, -1)
   call('HINCRBY', job_key(job), 'pending', 1)
   call('XDEL', results_key(job), entry)
@@ -66,6 +77,8 @@ repeat
   end
 until cursor == '' or pages == MAX_PAGES or row_bytes_moved >= MAX_BYTES
 
+-- The sweep will be a while in reaching the rows that are running.
+if is_first_call and cursor ~= '' and action ~= 'retry' then notify(prefix .. 'abort') end
 if action == 'delete' and cursor == '' then
   call('UNLINK', job_key(job), rows_key(job), results_key(job), abort_key(job))
   call('ZREM', jobs_key, job)

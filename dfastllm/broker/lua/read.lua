@@ -1,13 +1,15 @@
-#!lua flags=allow-oom
+#!lua flags=no-writes
 -- Read many replies at once, each after a cursor; the cursor 'end' asks only for the terminal
--- event. Returns the number of live workers, and {status, entries} for each reply.
+-- event. Returns the number of live workers, and {status, entries} for each reply. The status
+-- 'due' asks for settle.lua.
 local max_entries = take_number()
 
 local function read(id, cursor)
   local state = load_state(id)
   if not state then return {'unknown', {}} end
-  -- Here too, so that a waiter hears of an abort or an expiry even with no worker alive.
-  if not state.terminal and settle_unheld(state) then state = load_state(id) end
+  if not state.terminal and (is_aborted(state) or has_expired(state)) and not is_held(state) then
+    return {'due', {}}
+  end
   if state.terminal == 'unwritable' then return {'unwritable', {}} end
   if cursor == 'end' and not state.terminal then return {'open', {}} end
 

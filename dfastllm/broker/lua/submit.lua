@@ -2,6 +2,7 @@
 -- Accept all of a batch or none of it. A request that is already here is left as it is.
 -- Returns {'ok'}, {'conflict', id}, {'taken', id} if a job has it, {'full', waiting, capacity}
 -- or {'memory', used, limit}.
+--include fleet
 local priority, capacity, room_needed = take(), take_number(), take_number()
 local retention, expires_in = take(), take_number()
 
@@ -35,10 +36,11 @@ for _, request in ipairs(fresh) do
   local entry = call('XADD', requests_key(priority), '*', unpack(fields))
   local state = {'digest', request.digest, 'priority', priority, 'entry', entry}
   put(state, 'retention', retention)
-  put(state, 'waiting', 1)
+  put(state, 'waiting', '1')
+  put(state, 'announces', '1')  -- its abort, so that its worker need not poll for one
   put(state, 'deadline', deadline)
   call('HSET', state_key(request.id), unpack(state))
 end
 call('HINCRBY', queue_key, counter, #fresh)
-notify_workers()
+announce_work(priority)
 return {'ok'}

@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import sys
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -15,8 +14,8 @@ from dfastllm.broker.jobs import JobStatus
 from dfastllm.broker.queues import queue_names
 from dfastllm.broker.stats import QueueStats, queue_stats
 from dfastllm.cli.terminal import printable
-from dfastllm.errors import BrokerError, NotFoundError, ValidationError
-from dfastllm_producer.client.async_client import AsyncClient
+from dfastllm.errors import BrokerError, ValidationError
+from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.deployment import Deployment
@@ -42,18 +41,19 @@ def status(job_id: str | None, as_json: bool, watch: bool, of_all: bool, **flags
     if of_all and "+cluster://" in queue.redis_url:
         logger.warning("in a Cluster, --all sees only the queues on the primary of %s", queue.queue)
 
-    async def show(client: AsyncClient) -> None:
+    async def show(client: InternalClient) -> None:
         job = await client.get_job(job_id) if job_id else None
         while True:
             if job:
                 state = await job.status()
                 facts, lines = _job_facts(state), [_job_line(state)]
                 if state.pending and not state.workers:
-                    lines.append(f"Stuck: {await client._session.explain_no_worker()}")
+                    lines.append(f"Stuck: {await client.session.explain_no_worker()}")
+                lines += [f"Stuck: {problem}" for problem in _held([state])]
             elif of_all:
-                facts, lines = await _describe_all(client._session)
+                facts, lines = await _describe_all(client.session)
             else:
-                facts, lines = await _describe_queue(client._session)
+                facts, lines = await _describe_queue(client.session)
             if watch and not as_json and sys.stdout.isatty():
                 click.clear()
             click.echo(json.dumps(facts) if as_json else printable("\n".join(lines)))
@@ -85,13 +85,11 @@ async def _describe_all(session: Session) -> tuple[dict[str, Any], list[str]]:
 async def _describe_queue(session: Session) -> tuple[dict[str, Any], list[str]]:
     connection = session.connection
     queue, (used, limit) = await queue_stats(connection), await connection.memory()
-    states = []
-    for job_id in queue.job_ids:
-        with suppress(NotFoundError):
-            states.append((await jobs.read_rows(connection, job_id)).status)
+    states = await jobs.list_jobs(connection)
     facts: dict[str, Any] = {
         "queue": connection.settings.queue,
         "waiting": sum(backlog.waiting for backlog in queue.backlogs),
+        "unsent": sum(backlog.unsent for backlog in queue.backlogs),
         "running": sum(backlog.running for backlog in queue.backlogs),
         "priorities": [
             {"priority": p, **backlog._asdict()} for p, backlog in enumerate(queue.backlogs)
@@ -100,7 +98,7 @@ async def _describe_queue(session: Session) -> tuple[dict[str, Any], list[str]]:
         "jobs": [_job_facts(state) for state in states],
         "dead_letters": queue.dead_letters,
         "redis": {"used_bytes": used, "limit_bytes": limit},
-        "problems": await _problems(session, queue, used / limit if limit else 0),
+        "problems": await _problems(session, queue, used / limit if limit else 0) + _held(states),
     }
 
     lines = [f"Queue {facts['queue']}: {facts['waiting']:,} waiting, {facts['running']:,} running"]
@@ -145,6 +143,15 @@ async def _problems(session: Session, queue: QueueStats, memory_share: float) ->
             "finished ones, or raise maxmemory"
         )
     return problems
+
+
+def _held(states: list[JobStatus]) -> list[str]:
+    return [
+        f"the rows of job {state.job_id} are held back, because more of its results would leave no "
+        "room in Redis for single requests: delete finished jobs, or raise maxmemory"
+        for state in states
+        if state.is_held
+    ]
 
 
 def _job_facts(state: JobStatus) -> dict[str, Any]:

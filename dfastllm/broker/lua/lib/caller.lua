@@ -1,0 +1,36 @@
+-- The worker that is calling, and what it asks. Its one argument is msgpack, in which `false`
+-- stands for a part that is left out.
+--include fleet
+
+local message = take()
+local settings, heartbeat, renewals, writes, room, wants_load, is_redis_full = unpack((cmsgpack.unpack(message)))
+local me = {}
+me.id, me.lease_ms, me.starvation_ms, me.max_attempts, me.retention, me.dead_retention, me.max_payload = unpack(settings)
+me.lease_end = string.format('%d', now + me.lease_ms)
+
+do
+  local kind
+  me.fingerprint, kind, me.last_token, me.last_ids =
+    unpack(call('HMGET', worker_key(me.id), 'fingerprint', 'kind', 'token', 'ids'))
+  me.kind = kind and parse_kind(kind)
+end
+
+-- Is a request, or its job, aborted? Many rows share the answer.
+local abort_flags = {}
+local function has_abort_key(name)
+  if abort_flags[name] == nil then abort_flags[name] = call('EXISTS', abort_key(name)) == 1 end
+  return abort_flags[name]
+end
+
+-- Results can be far larger than their rows. So from HOLD_SHARE of maxmemory on, a job whose
+-- results are is held back. What its running rows bring is taken up to REFUSE_SHARE, which is
+-- below the share at which single requests are refused. Where INFO is hidden, both lines are at
+-- maxmemory itself, which the worker finds out with room.lua.
+local memory = {HOLD_SHARE = 0.75, REFUSE_SHARE = 0.82, added = -#message}
+function memory.is_over(share)
+  if not memory.is_measured then
+    memory.is_measured, memory.used, memory.limit = true, memory_use()
+  end
+  if not memory.used then return is_redis_full end
+  return memory.limit > 0 and memory.used + memory.added >= share * memory.limit
+end

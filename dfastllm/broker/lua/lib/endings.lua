@@ -1,0 +1,122 @@
+-- Ending requests.
+--include rows
+
+local function entry_fields(state)
+  state.fields = state.fields or find_entry(state.priority, state.entry)
+  return state.fields
+end
+
+local function stop_waiting(state)
+  if state.waiting then
+    call('HINCRBY', queue_key, 'waiting:' .. state.priority, '-1')
+    call('HDEL', state_key(state.id), 'waiting')
+    state.waiting = nil
+  end
+end
+
+local function dead_letter(state, fields, reason, retention)
+  local letter = {'id', state.id, 'priority', state.priority, 'reason', reason}
+  put(letter, 'payload', fields and fields.payload)
+  call('XADD', dead_key, '*', unpack(letter))
+  -- Older letters may be owed more time than this one. Heartbeats trim them.
+  if call('PTTL', dead_key) < retention then call('PEXPIRE', dead_key, retention) end
+end
+
+local function finish_row(batch, counts, state, status, event)
+  local job, fields = state.job, entry_fields(state) or {}
+  local row_status, digest = load_row(job, state.row)
+  row_bytes_moved = row_bytes_moved + #(fields.payload or '') + #(fields.meta or '')
+  if row_status == 'pending' then
+    put(event, 'meta', fields.meta)
+    put(event, 'request', status ~= 'completed' and fields.payload)  -- for a retry
+    local result = call('XADD', results_key(job), '*', 'type', status, 'row', state.row, unpack(event))
+    store_row(batch, job, state.row, status, digest, state.priority, result)
+    counts[job] = counts[job] or {}
+    counts[job][status] = (counts[job][status] or 0) + 1
+  end
+  batch.add('DEL', '', state_key(state.id))
+end
+
+local function finish_request(batch, state, status, event)
+  local reply, expiry = state.reply or reply_key(state.id), string.format('%d', now + state.retention)
+  local terminal = redis.pcall('XADD', reply, '*', 'type', status, 'id', state.id, unpack(event))
+  if type(terminal) == 'string' then
+    call('PEXPIREAT', reply, expiry)
+  else
+    dead_letter(state, entry_fields(state), 'its reply key is not a stream', tonumber(state.retention))
+    terminal = 'unwritable'
+  end
+  stop_waiting(state)
+  call('HSET', state_key(state.id), 'terminal', terminal)
+  call('HDEL', state_key(state.id), 'token')
+  call('PEXPIREAT', state_key(state.id), expiry)
+  batch.add('DEL', '', abort_key(state.id))
+  notify(reply_key(state.id))
+end
+
+-- Write the one terminal event of each {state, status, event}. An event is a flat list of fields.
+local function finish_all(endings)
+  local batch, counts, priorities = new_batch(), {}, {}
+  for _, ending in ipairs(endings) do
+    local state, status, event = unpack(ending)
+    put(event, 'fingerprint', state.fingerprint)
+    if state.job then finish_row(batch, counts, state, status, event) else finish_request(batch, state, status, event) end
+    batch.add('DEL', '', progress_key(state.id))
+    batch.add('ZREM', leases_key(state.priority), state.id)
+    batch.add('XDEL', requests_key(state.priority), state.entry)
+    priorities[state.priority] = true
+  end
+  batch.run()
+  for job, by_status in pairs(counts) do
+    local total = 0
+    for status, count in pairs(by_status) do
+      call('HINCRBY', job_key(job), status, count)
+      total = total + count
+    end
+    if call('HINCRBY', job_key(job), 'pending', -total) == 0 then update_job_expiry(job) end
+    notify(results_key(job))
+  end
+  for priority in pairs(priorities) do
+    if call('XLEN', requests_key(priority)) == 0 then clear_lanes(priority) end
+  end
+end
+
+local function finish(state, status, event) finish_all({{state, status, event}}) end
+
+local function fail(state, class, message, data)
+  local event = {'error', class, 'message', message}
+  put(event, 'data', data)
+  finish(state, 'failed', event)
+end
+
+-- The reader builds the partial answer from the request and its log.
+local function finish_aborted(state)
+  local event = {'attempts', state.attempts or 1}
+  put(event, 'progress', call('GET', progress_key(state.id)))
+  put(event, 'request', not state.job and (entry_fields(state) or {}).payload)
+  finish(state, 'aborted', event)
+end
+
+-- End a request that no worker holds, if it is aborted or expired. Returns whether it ended.
+local function settle_unheld(state)
+  if is_held(state) then return false end
+  if is_aborted(state) then
+    finish_aborted(state)
+  elseif has_expired(state) then
+    local cause = live_workers() == 0 and ': no worker serves this queue' or ''
+    fail(state, 'TimeoutError', 'the request expired before a worker started it' .. cause)
+  else
+    return false
+  end
+  return true
+end
+
+local function notify_holder(state)
+  if state.token and state.worker then notify(worker_key(state.worker) .. ':abort') end
+end
+
+local function give_up(state, cause, dead_retention)
+  local message = string.format('given up after %d attempts: %s', state.attempts, cause)
+  dead_letter(state, entry_fields(state), message, dead_retention)
+  fail(state, 'GenerationError', message)
+end

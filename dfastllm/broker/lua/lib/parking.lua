@@ -1,0 +1,61 @@
+-- Leaving a request for another worker. Its state says what it is known to need: `tokens`, and a
+-- release that is not in `unread_by`. `refusal` and `details` are its error if nobody has that.
+--include descriptions
+--include endings
+--include heartbeat
+
+local old_workers
+local function can_release_0_1_take(priority, tokens)
+  if not old_workers then
+    old_workers = {}
+    for _, data in ipairs(worker_descriptions()) do
+      local info = cmsgpack.unpack(data)
+      if not info.release and info.state == 'ready' then old_workers[#old_workers + 1] = info end
+    end
+  end
+  for _, info in ipairs(old_workers) do
+    local serves = info.priorities[1] <= priority and priority <= info.priorities[#info.priorities]
+    if serves and info.max_tokens_per_batch >= tokens then return true end
+  end
+  return false
+end
+
+local function can_anyone_take(priority, tokens, unread_by)
+  for _, kind in ipairs(live_kinds()) do
+    if can_take(kind, priority, tokens, unread_by) then return true end
+  end
+  local state = fleet_state()
+  return state.is_regrouping or (state.is_mixed and unread_by == '' and can_release_0_1_take(priority, tokens))
+end
+
+local function needs_of(state) return tonumber(state.priority), tonumber(state.tokens or 0), state.unread_by or '' end
+
+-- Its last attempt runs alone, so that a crash cannot be a batch mate's fault.
+local function is_suspect(state) return tonumber(state.attempts or 1) >= math.max(2, me.max_attempts) end
+
+-- Put a request that nobody holds in the lane for its needs.
+local function park(state, push)
+  local priority, tokens, unread_by = needs_of(state)
+  local floor = math.max(tonumber(state.floor or 0), me.kind and me.kind.tokens < tokens and me.kind.tokens or 0)
+  local name = lane_name(state.job or '', floor, is_suspect(state), unread_by)
+  call('HSET', state_key(state.id), 'lane', name, 'floor', floor)
+  call('HDEL', state_key(state.id), 'token')
+  -- Release 0.1 takes a row without a lease for a new one, and would add to its log blindly.
+  if state.seq then
+    call('ZADD', leases_key(priority), me.lease_end, state.id)
+  else
+    call('ZREM', leases_key(priority), state.id)
+  end
+  join_lane(priority, name, {state.entry}, push)
+  if name ~= state.job and not was_announced[name] then
+    was_announced[name] = true
+    wake_worker(priority, tokens, unread_by)
+  end
+end
+
+-- For a request that this worker cannot take. Returns whether another can.
+local function leave_or_fail(state)
+  local can_wait = can_anyone_take(needs_of(state))
+  if can_wait then park(state) else fail(state, 'ValidationError', state.refusal, state.details) end
+  return can_wait
+end

@@ -1,0 +1,33 @@
+-- What windowed jobs have yet to send.
+
+-- The rows that live producers have yet to send, by priority, and in all.
+local function unsent_rows()
+  local counts, total = {}, 0
+  for _, job in ipairs(call('ZRANGE', runs_key, now, '+inf', 'BYSCORE')) do
+    local unsent, priority = unpack(call('HMGET', job_key(job), 'unsent', 'priority'))
+    if unsent and priority then
+      counts[tonumber(priority)], total = (counts[tonumber(priority)] or 0) + unsent, total + unsent
+    end
+  end
+  return counts, total
+end
+
+-- Note what a windowed job has yet to send; with no count, that it is over. KEDA can read only a
+-- key's length, so the sum is also kept as the length of a list.
+local function note_unsent(job, count)
+  local SILENCE_MS, ROWS_PER_ITEM, MOST_ITEMS = 30000, 1000, 5000
+  if count then
+    call('HSET', job_key(job), 'unsent', count)
+    call('ZADD', runs_key, now + SILENCE_MS, job)
+  elseif call('ZREM', runs_key, job) == 0 then
+    return
+  end
+  call('ZREMRANGEBYSCORE', runs_key, 0, now)
+  local list, items, _, total = prefix .. 'unsent', {}, unsent_rows()
+  local wanted, length = math.min(math.ceil(total / ROWS_PER_ITEM), MOST_ITEMS), call('LLEN', list)
+  for i = 1, wanted - length do items[i] = 0 end
+  if wanted > length then call('RPUSH', list, unpack(items)) end
+  if wanted < length then call('LTRIM', list, length - wanted, -1) end
+  call('PEXPIRE', runs_key, SILENCE_MS)
+  call('PEXPIRE', list, SILENCE_MS)
+end

@@ -1,0 +1,35 @@
+#!lua flags=allow-oom
+-- All that a worker has to say and to ask, in one call, since a call costs Redis more than a row.
+-- In this order, it renews leases, announces the worker, writes, claims, and reads the queue's load.
+-- Returns {'taken', description} if the queue serves another model, and otherwise {status, live
+-- workers, whether INFO is hidden, the claim's dry_below, load, renewals, writes, requests}. The
+-- status is 'ok', 'more' (claim again at once) or 'unregistered' (nothing was claimed).
+--include backlog
+--include claims
+--include writes
+
+local function recent_load()
+  local key = prefix .. 'backlog'
+  local packed = call('GET', key)
+  if not packed then
+    packed = cmsgpack.pack(measure_load())
+    call('SET', key, packed, 'PX', '500')
+  end
+  return packed
+end
+
+local renewed = renew_leases()
+local rival = heartbeat and register()
+if rival then return {'taken', rival} end
+local written = apply_writes()
+
+-- A worker whose description has expired must renew its leases first, or it would claim its own.
+local status, requests, has_more_work, dry_below = 'ok', {}, false, -1
+if not me.fingerprint then
+  status = 'unregistered'
+elseif room then
+  requests, has_more_work, dry_below = claim_requests()
+  status = has_more_work and 'more' or 'ok'
+end
+local is_hidden = memory.is_measured and not memory.used and 1 or 0
+return {status, call('ZCARD', workers_key), is_hidden, dry_below, wants_load and recent_load(), renewed, written, requests}

@@ -1,0 +1,252 @@
+"""Who gets what from the scripts, call by call, and what that costs Redis."""
+
+from dataclasses import asdict
+from itertools import takewhile
+
+import pytest
+
+from dfastllm import BrokerError, QueueFullError, ValidationError
+from dfastllm.broker import jobs, requests, wire
+from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.leases import Receipt, Room, Write
+from dfastllm.broker.stats import WorkerInfo, queue_load
+from tests.support.claimers import bench_on
+from tests.support.queues import Queue
+from tests.support.server import Server
+
+
+@pytest.fixture
+async def bench(queue):
+    async with bench_on(queue) as bench:
+        yield bench
+
+
+@pytest.fixture
+def own():
+    """A queue on a server whose counters and settings are the test's own."""
+    with Server("--save", "") as server, Queue(server) as queue:
+        yield queue
+
+
+def too_large(claimer, request_id, tokens, seq=1):
+    error = ValidationError(f"needs {tokens}", field="max_tokens")
+    return Write(claimer.claims[request_id], seq).declining(error, tokens, "r")
+
+
+def lapse(queue, *ids):
+    queue.redis.zadd(f"{queue.prefix}leases:5", dict.fromkeys(ids, 1))
+
+
+def register_as_0_1(queue, tokens):
+    fields = asdict(WorkerInfo("old", "model", "fingerprint", max_tokens_per_batch=tokens))
+    del fields["release"]
+    queue.redis.hset(f"{queue.prefix}worker:old", "info", wire.pack(fields))
+    queue.redis.hset(f"{queue.prefix}queue", "worker", wire.pack(fields))
+    queue.redis.zadd(f"{queue.prefix}workers", {"old": 10**14})
+
+
+async def test_jobs_take_turns_and_single_requests_keep_their_order(bench, queue):
+    workers = [await bench.worker(name) for name in "abc"]
+    await bench.job("long", 400)
+    await bench.submit("first", "second")
+    await bench.job("short", 1)
+    await bench.submit("third")
+    order = [each for n in range(8) for each in await workers[n % 3].claim(1)]
+    assert order == ["long:1", "first", "short:1", "long:2", "second", "long:3", "third", "long:4"]
+
+    await bench.job("other", 400)
+    assert await workers[0].claim(4) == ["long:5", "long:6", "other:1", "other:2"]
+    for name in ("long", "other", "short"):
+        await jobs.sweep(bench.connection, name, "delete")
+    for worker in workers:
+        await worker.finish(*worker.claims)
+    assert queue.leaks() == set()
+
+
+async def test_a_job_behind_thousands_of_rows_and_many_jobs_gets_its_turn(bench):
+    worker = await bench.worker("a")
+    await bench.job("long", 2500)
+    for number in range(100):
+        await bench.job(f"job-{number}", 2)
+    while (await worker.leases.sync(room=Room(0))).status == "more":
+        pass
+    order = [each for _ in range(101) for each in await worker.claim(1)]
+    assert order == ["long:1", *(f"job-{number}:1" for number in range(100))]
+
+
+async def test_beside_release_0_1_nothing_is_claimed_out_of_order(bench, queue):
+    worker = await bench.worker("a")
+    register_as_0_1(queue, tokens=100)
+    await bench.job("long", 3)
+    await bench.submit("single")
+    assert await worker.claim(2) == ["long:1", "long:2"]
+    cursor = queue.redis.hget(f"{queue.prefix}queue", "cursor:5").decode()
+    assert len(queue.redis.xrange(f"{queue.prefix}requests:5", f"({cursor}")) == 2  # as it reads
+
+
+async def test_one_worker_empties_itself_for_a_suspect_and_the_others_go_on(bench, queue):
+    dead, first, second, third = [await bench.worker(name) for name in "dabc"]
+    await bench.submit("suspect")
+    for _ in range(2):
+        assert await dead.claim(1) == ["suspect"]
+        lapse(queue, "suspect")
+    await bench.submit(*"123456")
+    await first.claim(1, num_held=1)
+    assert await first.claim(2, num_held=1) == []
+    assert len(await second.claim(2, num_held=1) + await third.claim(2, num_held=1)) == 4
+    await bench.submit("urgent", priority=0)
+    assert await first.claim(2, num_held=1) == ["urgent"]
+    assert (await first.claim(2), first.claims["suspect"].alone) == (["suspect"], True)
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+async def test_what_is_too_large_waits_for_a_larger_worker_as_long_as_one_lives(
+    bench, queue, has_begun
+):
+    small, medium, large = [await bench.worker(str(size), size) for size in (100, 200, 300)]
+    await bench.submit("fits", "outlives", "never")
+    await small.claim(3)
+    if has_begun:
+        await small.write(*(Write(claim, 1, b"log") for claim in small.claims.values()))
+    needs = {"fits": 300, "outlives": 201, "never": 301}
+    receipts = await small.write(*(too_large(small, *need) for need in needs.items()))
+    assert receipts == [Receipt.PUT_BACK, Receipt.PUT_BACK, Receipt.TAKEN]
+    if has_begun:
+        lapse(queue, "fits", "outlives")
+    assert await small.claim(3) + await medium.claim(3) == []
+    assert await large.claim(1) == ["fits"]
+    assert (large.claims["fits"].attempts, large.claims["fits"].progress) == (1, b"log" * has_begun)
+    await large.finish("fits")
+
+    queue.redis.zadd(f"{queue.prefix}kinds", {"300 r 0 9": 1})  # a lease after its last heartbeat
+    assert await small.claim(3) == []
+    for name in ("outlives", "never"):
+        with pytest.raises(ValidationError, match=f"needs {needs[name]}") as caught:
+            wire.decode_output(queue.events(name)[0], name)
+        assert caught.value.field == "max_tokens"
+    assert queue.leaks() == set()
+
+
+@pytest.mark.parametrize("who", ["release 0.1", "one back from an outage", "another priority"])
+async def test_who_counts_as_able_to_take_it(bench, queue, who):
+    small = await bench.worker("small", 100)
+    if who == "release 0.1":
+        register_as_0_1(queue, tokens=300)
+    elif who == "another priority":
+        await bench.worker("large", 300, priorities=range(5))
+    else:
+        queue.redis.delete(f"{queue.prefix}worker:small", f"{queue.prefix}kinds")
+        await small.beat()
+    await bench.submit("large")
+    await small.claim(1)
+    expected = Receipt.TAKEN if who == "another priority" else Receipt.PUT_BACK
+    assert await small.write(too_large(small, "large", 300)) == [expected]
+
+
+async def test_a_small_worker_does_not_sort_through_a_whole_job(bench):
+    small, large = await bench.worker("small", 100), await bench.worker("large", 300)
+    await bench.job("long", 1500)
+    while claimed := await small.claim(250):
+        await small.write(*(too_large(small, each, 300) for each in claimed))
+    assert len(small.claims) == 1000
+    assert (await queue_load(bench.connection)).backlogs[5].waiting == 1500
+    assert len(await large.claim(1500)) == 1500
+
+
+async def test_a_submit_wakes_the_idlest_worker_alone_and_a_backlog_wakes_more(bench, queue):
+    def woken():
+        queue.redis.publish(f"{queue.prefix}end", "")
+        channels = (message["channel"].decode() for message in listener.listen())
+        return [each.split(":")[-2] for each in takewhile(lambda c: c[-3:] != "end", channels)]
+
+    workers = {name: await bench.worker(name) for name in ("busy", "dead", "idle", "other")}
+    for num_held, name in enumerate(["dead", "idle", "other", "busy"]):
+        await workers[name].claim(1, num_held)
+    with queue.redis.pubsub(ignore_subscribe_messages=True) as listener:
+        names = [f"worker:{name}:work" for name in workers.keys() - {"dead"}] + ["work", "end"]
+        listener.subscribe(*(queue.prefix + name for name in names))
+        for _ in names:
+            listener.parse_response()
+        await bench.submit("1", "2", "3")
+        assert woken() == ["idle"]
+        await workers["idle"].claim(1)
+        assert woken() == ["other", "busy"]
+
+
+async def test_a_workers_calls_cost_the_same_in_a_fleet_of_any_size(own):
+    async def cost(name):
+        await bench.job(name, 8, shared=b"template" * 10_000)
+        await worker.claim(1)
+        own.redis.delete(f"{own.prefix}backlog")
+        own.redis.config_resetstat()
+        await worker.beat(wants_load=True)
+        claimed = await worker.claim(7)
+        assert {worker.claims[each].shared for each in claimed} == {b"template" * 10_000}
+        await worker.finish(f"{name}:1", *claimed)
+        info = own.redis.info("everything")
+        calls = sum(value["calls"] for key, value in info.items() if key.startswith("cmdstat_"))
+        return calls, info["total_net_output_bytes"] < 2000
+
+    async with bench_on(own) as bench:
+        worker = await bench.worker("a")
+        calls, is_small = await cost("first")
+        for number in range(200):
+            await (await bench.worker(f"other-{number}")).claim(1)
+        assert (is_small, await cost("second")) == (True, (calls, True))
+
+
+async def test_a_job_that_is_made_again_under_its_id_is_not_run_with_the_old_template(bench, queue):
+    worker = await bench.worker("a")
+    for number, shared in enumerate([b"old", b"new"]):
+        await bench.job("job", 1, shared)
+        queue.redis.hincrby(f"{queue.prefix}job:job", "created", number)  # a millisecond later
+        assert (await worker.claim(1), worker.claims["job:1"].shared) == (["job:1"], shared)
+        await jobs.sweep(bench.connection, "job", "delete")
+
+
+async def test_reading_works_while_redis_refuses_writes_and_status_lists_every_job(own):
+    async with bench_on(own) as bench:
+        worker = await bench.worker("a")
+        await bench.submit("single")
+        await worker.finish(*await worker.claim(1), text="kept")
+        own.client.submit_job(["a"], job_id="read")
+        await worker.finish(*await worker.claim(1), text="kept")
+        for number in range(250):
+            await bench.job(f"job-{number}", 1)
+    own.redis.config_set("min-replicas-to-write", 1)
+    client = own.new_client(reconnect_seconds=0)
+    with pytest.raises(BrokerError, match="NOREPLICAS"):
+        client.submit("a")
+    assert next(client.get_job("read").results())["text"] == "kept"
+    async with bench_on(own) as bench:
+        [reply] = await requests.read(bench.connection, [("single", requests.TERMINAL_ONLY)])
+        assert reply.entries[0][1][b"type"] == b"completed"
+    shown = own.command("status", "--reconnect-seconds", 0).stdout
+    assert ("Jobs: 251" in shown, shown.count(": running, ")) == (True, 250)
+
+
+@pytest.mark.parametrize("is_info_hidden", [False, True])
+async def test_a_result_that_does_not_fit_is_put_back_and_small_ones_go_on(own, is_info_hidden):
+    if is_info_hidden:
+        own.redis.execute_command("ACL", "SETUSER", "default", "-info")
+    async with bench_on(own) as bench:
+        worker = await bench.worker("a")
+        await bench.job("grows", 3)
+        rows = [QueuedRow(number, 5, b"x" * 999) for number in (1, 2)]
+        await jobs.add_rows(bench.connection, JobHeader("shrinks", b"", b""), rows)
+        assert await worker.claim(3) == ["grows:1", "grows:2", "shrinks:1"]
+        assert await worker.finish("grows:1") == [Receipt.TAKEN]
+
+        own.redis.config_set("maxmemory", 1)
+        await worker.write(Write(worker.claims["grows:2"], 1, b"log"))
+        assert not own.redis.exists(f"{own.prefix}progress:grows:2")
+        assert await worker.finish("grows:2", "shrinks:1") == [Receipt.PUT_BACK, Receipt.TAKEN]
+        assert await worker.claim(3) == ["shrinks:2"]
+        assert (await queue_load(bench.connection)).held_jobs == 1
+        with pytest.raises(QueueFullError):
+            await bench.job("another", 1)
+
+        own.redis.config_set("maxmemory", 0)
+        assert await worker.claim(3) == ["grows:2", "grows:3"]
+        assert worker.claims["grows:2"].attempts == 1
+        assert (await queue_load(bench.connection)).held_jobs == 0

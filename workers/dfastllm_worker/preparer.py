@@ -1,0 +1,82 @@
+"""Turns claims into requests, beside the engine and the event loop."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import groupby
+
+from dfastllm.engine.core import EngineCore
+from dfastllm_worker.attempt import Attempt
+
+
+class Preparer:
+    """A grammar can take seconds to compile, and nothing else may wait for that.
+
+    So each priority has one thread for the requests that have a grammar, and one for the rest. A
+    thread starts when it is first needed.
+
+    Args:
+        core: The engine.
+        on_prepared: Called on those threads, with attempts that have a request or are over.
+    """
+
+    def __init__(self, core: EngineCore, on_prepared: Callable[[list[Attempt]], object]) -> None:
+        self._core = core
+        self._on_prepared = on_prepared
+        self._threads: dict[tuple[int, bool], ThreadPoolExecutor] = {}
+        self._busy_since: dict[int, float] = {}
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the slowest of the requests in hand has taken so far."""
+        now = time.monotonic()
+        return now - min(list(self._busy_since.values()), default=now)
+
+    def submit(self, attempts: list[Attempt]) -> None:
+        """Have attempts prepared."""
+        for priority, alike in groupby(attempts, key=lambda attempt: attempt.claim.priority):
+            self._start(self._read, list(alike), (priority, False))
+
+    def close(self) -> None:
+        """Start nothing more, and wait for nothing."""
+        for thread in list(self._threads.values()):
+            thread.shutdown(wait=False, cancel_futures=True)
+
+    def _start(
+        self, work: Callable[[list[Attempt]], None], attempts: list[Attempt], key: tuple[int, bool]
+    ) -> None:
+        if key not in self._threads:
+            self._threads[key] = ThreadPoolExecutor(1, "dfastllm-prepare")
+        with suppress(RuntimeError):  # closed
+            self._threads[key].submit(work, attempts)
+
+    def _read(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
+            with self._timed():
+                attempt.read(can_chat=self._core.model.tokenizer.has_chat_template)
+        plain: list[Attempt] = []
+        # Those with the same grammar go together, so that they can start in the same step.
+        for grammar, alike in groupby(attempts, key=lambda attempt: attempt.grammar):
+            if grammar is None:
+                plain += alike
+            else:
+                self._start(self._prepare, list(alike), (attempts[0].claim.priority, True))
+        self._prepare(plain)
+
+    def _prepare(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
+            if not attempt.is_over:
+                with self._timed():
+                    attempt.prepare(self._core)
+        if attempts:
+            self._on_prepared(attempts)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        self._busy_since[threading.get_ident()] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._busy_since[threading.get_ident()]
