@@ -25,7 +25,7 @@ Update: TypeAlias = tuple[int, Delta | LazyOutput]
 _CLEANUP_SECONDS = 2.0
 # An unanswered call's replies stay this long, for a retry that had joined it and for an operator.
 _UNANSWERED_SECONDS = 60.0
-_MOST_UNMERGED = 64
+_MOST_UNREAD = 64
 
 
 class RequestGroup:
@@ -34,7 +34,7 @@ class RequestGroup:
     Attributes:
         id: Names the answer. Request N is `ID.N` on the queue.
         created: In Unix seconds.
-        outputs: Those that have arrived, by request.
+        outputs: Those that have arrived, by request, until `next_updates` returns them.
     """
 
     def __init__(
@@ -49,9 +49,9 @@ class RequestGroup:
         self._cleaner = queues.cleaner(queue)
         self._completion, self._caller, self._idempotency_key = completion, caller, idempotency_key
         self._unread: list[Update] = []
-        self._last_unread: dict[int, int] = {}  # where in it each choice's latest delta is
+        self._num_ended = 0
         self._accepted: set[int] = set()
-        self._changed = asyncio.Event()
+        self._changed, self._has_room = asyncio.Event(), asyncio.Event()
         self._followers: list[asyncio.Task[None]] = []
         self._joining: asyncio.Task[None] | None = None
         self._error: Exception | None = None
@@ -61,7 +61,7 @@ class RequestGroup:
     @property
     def is_answered(self) -> bool:
         """Whether every request's output has arrived."""
-        return len(self.outputs) == len(self._completion.requests)
+        return self._num_ended == len(self._completion.requests)
 
     @property
     def is_read(self) -> bool:
@@ -95,7 +95,8 @@ class RequestGroup:
     async def next_updates(self) -> list[Update]:
         """Wait for deltas and outputs, each with its request's number, and return all so far."""
         await self._until(lambda: bool(self._unread))
-        updates, self._unread, self._last_unread = self._unread, [], {}
+        updates, self._unread, self.outputs = self._unread, [], {}
+        self._has_room.set()
         return updates
 
     async def _until(self, is_ready: Callable[[], bool]) -> None:
@@ -124,24 +125,24 @@ class RequestGroup:
                     else:
                         self._add_output(number, LazyOutput(handle.request_id, event))
                     self._changed.set()
+                    if event[b"type"] == b"chunk" and number in self._accepted:
+                        await self._until_room()
         except Exception as error:
             self._error = self._error or error
             self._changed.set()
 
+    async def _until_room(self) -> None:
+        """What a slow reader has yet to read stays in Redis, which holds it anyway."""
+        if len(self._unread) >= _MOST_UNREAD:
+            self._has_room.clear()
+            await self._has_room.wait()
+
     def _add_delta(self, number: int, delta: Delta) -> None:
         if not delta.finished:  # the only delta of a request that is aborted as it starts
             self._accepted.add(number)
-        if not (delta.new_text or delta.new_reasoning or delta.new_tool_calls):
-            return
-        index = number * self._completion.n + delta.index
-        delta = replace(delta, index=index, token_ids=[], preview="")
-        place = self._last_unread.get(index) if len(self._unread) >= _MOST_UNMERGED else None
-        if place is not None and isinstance(earlier := self._unread[place][1], Delta):
-            # So a reader who falls behind costs the text, and not an object for every step.
-            self._unread[place] = number, earlier.then(delta)
-        else:
-            self._last_unread[index] = len(self._unread)
-            self._unread.append((number, delta))
+        if delta.new_text or delta.new_reasoning or delta.new_tool_calls:
+            index = number * self._completion.n + delta.index
+            self._unread.append((number, replace(delta, index=index, preview="")))
 
     def _add_output(self, number: int, output: LazyOutput) -> None:
         if output.event[b"type"] == b"failed":
@@ -151,6 +152,7 @@ class RequestGroup:
             headers = {"x-should-retry": "false"}
             raise ApiError(503, "the request was aborted on the server", headers=headers)
         self._accepted.add(number)
+        self._num_ended += 1
         self.outputs[number] = output
         self._unread.append((number, output))
 
