@@ -112,7 +112,9 @@ class RequestGroup:
     async def _submit(self, priority: int, seconds: float) -> None:
         for number, request in enumerate(self._completion.requests):
             # It expires for when this gateway dies, and cannot abort it.
-            handle = await self._client._submit(request, f"{self.id}.{number}", priority, seconds)
+            handle = await self._client.submit_message(
+                request, f"{self.id}.{number}", priority, seconds
+            )
             self._followers.append(asyncio.create_task(self._follow(number, handle)))
 
     async def _follow(self, number: int, handle: AsyncRequestHandle) -> None:
@@ -177,4 +179,4 @@ class RequestGroup:
             request_ids = [f"{self.id}.{n}" for n in range(len(self._completion.requests))]
             self._cleaner.expire(request_ids, 0 if self.is_answered else _UNANSWERED_SECONDS)
             if not self.is_answered:
-                await self._client._abandon(request_ids)
+                await self._client.abandon(request_ids)
