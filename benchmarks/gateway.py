@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import click
+import openai
 import psutil
 
 from benchmarks.support import TINY_LLADA, paired, print_machine, print_table, served, tiny_tasks
@@ -24,7 +25,7 @@ from dfastllm_producer.openai.requests import CHAT_URL
 
 Rows = Iterator[tuple[str, str, str]]
 
-HOST, KEY = "127.0.0.1", "sk-benchmark"
+HOST, KEY, OTHER_KEY = "127.0.0.1", "sk-benchmark", "sk-other"
 WORKER = {"model": TINY_LLADA, "dtype": "float32", "threads": 1}
 LAST_EVENT = b"data: [DONE]"
 
@@ -48,7 +49,8 @@ def running_gateway(url: str) -> Iterator[Gateway]:
     """Run a gateway that asks for a key, and yield it once it listens."""
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
-    flags = ["--redis-url", url, "--port", str(port), "--api-key", KEY, "--log-level", "error"]
+    flags = ["--redis-url", url, "--port", str(port), "--api-key", KEY, "--api-key", OTHER_KEY]
+    flags += ["--log-level", "error"]
     with guarded([sys.executable, "-m", "dfastllm", "gateway", *flags]) as guard:
         while guard.poll() is None:
             with suppress(ConnectionError), socket.create_connection((HOST, port)):
@@ -160,15 +162,49 @@ def many_streams(count: int) -> Rows:
     yield "Most memory", f"{crowd.most_bytes / 1e6:.0f} MB", f"{idle_bytes / 1e6:.0f} MB when idle"
 
 
+def beside_costly_batches() -> Rows:
+    """How long one key's batch takes to be queued, while another key's four are being read."""
+    request = {"custom_id": "a", "method": "POST", "url": CHAT_URL, "body": {"model": "m"}}
+    files = {
+        "one line": b"{}",
+        "5 MB of blank lines": b"\n" * 5_000_000,
+        "5 MB of lines of NULs": b"\0\n" * 2_500_000,
+        "lines of a million lists": (b'{"a":[' + b"[]," * 10**6 + b"1]}\n") * 3,
+    }
+
+    def start(client: openai.OpenAI, data: bytes, count: int) -> list[str]:
+        file = client.files.create(file=("in.jsonl", data), purpose="batch")
+        fields: dict[str, Any] = {"endpoint": CHAT_URL, "completion_window": "1h"}
+        return [client.batches.create(input_file_id=file.id, **fields).id for _ in range(count)]
+
+    def seconds_until_read(client: openai.OpenAI, batch_ids: list[str], since: float) -> float:
+        for batch_id in batch_ids:
+            while client.batches.retrieve(batch_id).status == "validating":
+                time.sleep(0.01)
+        return time.perf_counter() - since
+
+    with private_server() as url, running_gateway(url) as gateway:
+        base_url = f"http://{HOST}:{gateway.port}/v1"
+        hog, other = (openai.OpenAI(base_url=base_url, api_key=key) for key in (KEY, OTHER_KEY))
+        for name, data in files.items():
+            costly, started = start(hog, data, 4), time.perf_counter()
+            time.sleep(0.1)  # so that they are being parsed
+            since = time.perf_counter()
+            own = seconds_until_read(other, start(other, json.dumps(request).encode(), 1), since)
+            details = f"those took {seconds_until_read(hog, costly, started):.2f} s"
+            yield f"A batch queued beside four of {name}", f"{own:.2f} s", details
+
+
 @click.command()
 @click.option("--streams", default=2000, type=click.IntRange(1, 4096))
 @click.option("--rounds", default=500, type=click.IntRange(1))
 def main(streams: int, rounds: int) -> None:
-    """Measure one gateway: the time that it adds when idle, and its memory under many streams."""
+    """Measure one gateway: the time that it adds, its memory, and what one key costs another."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, streams + 256), hard))
     print_machine()
-    rows = (row for case in (when_idle(rounds), many_streams(streams)) for row in case)
+    cases = (when_idle(rounds), many_streams(streams), beside_costly_batches())
+    rows = (row for case in cases for row in case)
     print_table(["Measure", "Result", "Details"], rows)
 
 

@@ -1,6 +1,7 @@
 """The process: its socket, its log, and an orderly end."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import signal
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _ABORT_SECONDS = 3
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 class _Server(uvicorn.Server):
@@ -63,6 +65,9 @@ def serve(queue: QueueSettings, settings: GatewaySettings) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # While a thread parses a batch, the loop waits this long after each of its system calls.
     sys.setswitchinterval(0.0005)
+    # JSON of many small values holds up the loop, and most of that time would go to collections.
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     asyncio.run(_serve(Gateway(queue, settings)))
 
 

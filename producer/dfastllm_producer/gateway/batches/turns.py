@@ -26,17 +26,22 @@ class Turns:
         """Yield the items of each turn. A step that has no item to give yields None."""
         has_more = True
         while has_more:
-            async with self._by_owner[owner], self._thread:
-                items, has_more = await asyncio.to_thread(lambda: _one_turn(steps))
+            async with self._by_owner[owner]:
+                async with self._thread:
+                    items, has_more, spent = await asyncio.to_thread(lambda: _one_turn(steps))
+                # A line cannot be cut short, so its key pays for a long one with a rest.
+                if spent > 2 * _TURN_SECONDS:
+                    await asyncio.sleep(spent)
             if items:
                 yield items
 
 
-def _one_turn(steps: Iterator[T | None]) -> tuple[list[T], bool]:
-    items, end = [], time.monotonic() + _TURN_SECONDS
+def _one_turn(steps: Iterator[T | None]) -> tuple[list[T], bool, float]:
+    """Return some items, whether more may follow, and the processor time that they took."""
+    items, end, start = [], time.monotonic() + _TURN_SECONDS, time.thread_time()
     for item in steps:
         if item is not None:
             items.append(item)
         if time.monotonic() > end:
-            return items, True
-    return items, False
+            return items, True, time.thread_time() - start
+    return items, False, time.thread_time() - start
