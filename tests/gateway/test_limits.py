@@ -13,11 +13,12 @@ import openai
 import psutil
 import pytest
 
-from dfastllm import ValidationError
+from dfastllm import QueueFullError, ValidationError
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import RecordStore, claim_batch
 from dfastllm.settings import GatewaySettings, QueueSettings
 from dfastllm_producer.files.records import MAX_ROW_CHARACTERS
+from dfastllm_producer.gateway.files import FileWriter
 from tests.gateway.support import (
     CHAT,
     KEY,
@@ -401,3 +402,15 @@ def test_a_batch_waits_for_room_in_redis_within_its_window():
         assert lengths(queue) == {7: len(names)}
         assert error_lines(cancelled(client, waiting)) == ("cancelled", {"batch_cancelled"})
         until(lambda: not queue.leaks())
+
+
+async def test_an_upload_stops_at_maxmemory_where_info_is_hidden_but_results_do_not():
+    with Server("--save", "", "--maxmemory", "1", "--rename-command", "INFO", "") as server:
+        connection = Connection(QueueSettings(redis_url=server.url))
+        records = RecordStore(connection, "owner")
+        with pytest.raises(QueueFullError):
+            await FileWriter(records, "upload", needs_room=True).write(bytes(2**19))
+        results = FileWriter(records, "results", needs_room=False)
+        await results.write(b"{}")
+        assert (await results.publish("a", "batch_output", 60)).size == 2
+        await connection.close()

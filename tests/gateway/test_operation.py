@@ -227,7 +227,7 @@ def test_one_file_configures_the_gateway_beside_the_other_commands(tmp_path, mon
     assert QueueSettings.load(path).queue == "q"
 
 
-def test_help_loads_no_fastapi_and_the_server_loads_no_torch():
+def test_help_loads_no_fastapi_and_the_server_no_torch_and_nothing_that_only_unix_has():
     script = """
 import contextlib, sys
 from dfastllm.cli.root import main
@@ -235,6 +235,7 @@ with contextlib.suppress(SystemExit):
     main()
 import dfastllm_producer.gateway.command
 assert "fastapi" not in sys.modules
+sys.modules.update(dict.fromkeys(["resource", "fcntl", "termios", "pwd"]))  # as on Windows
 import dfastllm_producer.gateway.server
 assert "torch" not in sys.modules
 """
