@@ -16,6 +16,7 @@ import pytest
 from dfastllm import QueueFullError, ValidationError
 from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import RecordStore, claim_batch
+from dfastllm.broker.jobs import MEMORY_SHARE
 from dfastllm.settings import GatewaySettings, QueueSettings
 from dfastllm_producer.files.records import MAX_ROW_CHARACTERS
 from dfastllm_producer.gateway.files import FileWriter
@@ -156,6 +157,17 @@ def test_a_flood_with_no_key_takes_no_memory(limited, start, piece):
             connection.sendall(piece)
             readings.append(process.memory_info().rss)
     assert max(*readings, process.memory_info().rss) - readings[0] < 2**23
+
+
+def test_a_waiting_connection_does_not_keep_a_body_that_was_refused(hasty):
+    assert hasty.fetch("POST", CHAT, Authorization="")[0] == 401
+    process, request = psutil.Process(hasty.process.pid), POST + b"Content-Length: 9999999\r\n\r\n"
+    before = process.memory_info().rss
+    with ExitStack() as stack:
+        for _ in range(100):
+            connection = stack.enter_context(connect(hasty, request + bytes(2**18)))
+            assert answer(connection)[0] == 401
+        assert process.memory_info().rss - before < 2**22
 
 
 def test_a_few_pipelined_requests_are_all_answered(limited):
@@ -366,14 +378,19 @@ def test_lines_keep_their_numbers_around_long_ones(limited):
 
 
 def test_a_batch_waits_for_room_in_redis_within_its_window():
-    names = [str(number) for number in range(1200)]
+    names = [str(number) for number in range(300)]
     with (
-        Server("--save", "", "--maxmemory", "6mb") as server,
+        Server("--save", "") as server,
         Queue(server) as queue,
         GatewayProcess(*queue.flags) as gateway,
     ):
         client = gateway.client
-        file = upload(client, [line(name, question("a" * 4000)) for name in names])
+        file = upload(client, [line(name, question("a" * 20_000)) for name in names])
+        server.redis.setrange("ballast", 100 * 2**20, "x")  # so that buffers are a small share
+
+        def leave_for_jobs(size):
+            limit = (server.redis.info()["used_memory"] + size) / MEMORY_SHARE
+            server.redis.config_set("maxmemory", int(limit))
 
         def error_lines(batch):
             errors = lines_of(client, batch.error_file_id)
@@ -381,15 +398,14 @@ def test_a_batch_waits_for_room_in_redis_within_its_window():
             assert batch.request_counts.failed == batch.request_counts.total == len(names)
             return batch.status, {each["error"]["code"] for each in errors}
 
+        leave_for_jobs(3_000_000)
         expired = ended(client, create(client, file, completion_window="1s"))
         assert error_lines(expired) == ("expired", {"batch_expired"})
         until(lambda: not queue.leaks())
 
-        server.redis.set("ballast", b"x" * 1_000_000)
         waiting = create(client, file)
         until(lambda: lengths(queue))
-        # This one finds no room for a single row.
-        server.redis.config_set("maxmemory", int(server.redis.info()["used_memory"] / 0.72))
+        leave_for_jobs(-2_000_000)  # the next one finds no room for a single row
         assert error_lines(cancelled(client, create(client, file))) == (
             "cancelled",
             {"batch_cancelled"},
@@ -397,7 +413,7 @@ def test_a_batch_waits_for_room_in_redis_within_its_window():
         assert client.batches.retrieve(waiting.id).status == "validating"
         assert lengths(queue)[7] < len(names)
 
-        server.redis.config_set("maxmemory", "64mb")
+        leave_for_jobs(10**8)
         in_progress(client, waiting)
         assert lengths(queue) == {7: len(names)}
         assert error_lines(cancelled(client, waiting)) == ("cancelled", {"batch_cancelled"})

@@ -119,6 +119,7 @@ class BoundedProtocol(HttpToolsProtocol):
         """Wait for the next request, or for the rest of one that was refused unread."""
         super().on_response_complete()
         if not self._has_call:
+            self.cycle.body = bytearray()
             self._wait(is_idle=not (self._in_headers or self._in_body))
 
     def pause_writing(self) -> None:
