@@ -108,7 +108,7 @@ class DFastLLMConfig(Settings):
     max_wait_time_ms: float = Field(0, ge=0, le=60_000)
     """How long an idle engine waits for a batch to fill."""
     starvation_seconds: float = Field(30, gt=0, le=1e9)
-    """A priority that has waited this long gets the next place."""
+    """A priority that has waited this long gets the next place, for a fifteenth as long."""
 
 
 class QueueSettings(Settings):

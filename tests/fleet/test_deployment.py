@@ -19,7 +19,7 @@ from dfastllm.cli.root import cli
 from dfastllm.settings import GatewaySettings, QueueSettings
 from tests.gateway.support import GatewayProcess
 from tests.support.queues import COMMAND, Queue
-from tests.support.scraping import fetch
+from tests.support.scraping import fetch, scrape
 from tests.support.server import Server
 from tests.support.tiny import LLADA, chat, greedy
 from tests.support.tools import ROOT, tool
@@ -176,6 +176,10 @@ def test_the_alerts_and_the_dashboard_work_on_real_metrics(queue, gateway, tmp_p
     assert handle.result() and not alerts()
     queue.client.submit(chat("copy 123"), greedy(), priority=6)
     assert alerts() == {"NoWorkerReady"}
+    until(lambda: scrape(worker_port).get(("dfastllm_backlog_requests", "6")))
+    page = fetch(worker_port, "/metrics")[1]
+    assert "NoWorkerReady" not in firing(tmp_path, page)
+    assert "NoWorkerReady" in firing(tmp_path, page.replace("worker_ready 1", "worker_ready 0"))
     for each in (worker_port, gateway.port):
         check(tool("promtool"), "check", "metrics", input=fetch(each, "/metrics")[1])
 

@@ -11,6 +11,7 @@ groups:
       - alert: DfastllmNoWorkerReady
         expr: >-
           max by (queue) (dfastllm_gateway_backlog_requests > 0 and dfastllm_gateway_ready_workers == 0)
+          or on () (max(dfastllm_backlog_requests) > 0 and max(dfastllm_worker_ready) == 0)
         for: 5m
         annotations:
           summary: Requests wait and no ready worker serves them. `dfastllm status` says why.
@@ -19,6 +20,11 @@ groups:
         for: 5m
         annotations:
           summary: Requests wait and no step runs. `dfastllm status` says why.
+      - alert: DfastllmJobsHeld
+        expr: max(dfastllm_held_jobs) > 0
+        for: 10m
+        annotations:
+          summary: Jobs are held back, because Redis is short of memory. `dfastllm status` names them.
       - alert: DfastllmLiveTrafficWaits
         expr: max(dfastllm_oldest_wait_seconds{priority=~"[0-5]"}) > 30
         for: 5m
