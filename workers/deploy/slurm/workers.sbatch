@@ -18,6 +18,7 @@ trap 'cancelled=1; stop' TERM
 
 dfastllm worker --exit-when-idle "${IDLE_SECONDS:-120}" --drain-seconds 20 &
 worker=$!
+[[ $was_signalled ]] && stop  # it came before the worker's id was known
 was_signalled=1
 while [[ $was_signalled ]]; do  # a signal ends `wait` early
   was_signalled=
