@@ -37,6 +37,10 @@ def core(models):
 
 @pytest.mark.parametrize("entry", reference(NAME)["forward"], ids=lambda entry: entry["name"])
 def test_the_logits_of_a_first_and_a_self_conditioned_pass_match(core, monkeypatch, entry):
+    check_two_passes(core, monkeypatch, entry)
+
+
+def check_two_passes(core, monkeypatch, entry):
     seen, real = [], type(core.model).logits
     monkeypatch.setattr(
         type(core.model), "logits", lambda *a: seen.append(real(*a)) or seen[-1].clone()

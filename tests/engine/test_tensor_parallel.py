@@ -17,12 +17,12 @@ from dfastllm.engine.parallel.axes import axis_of, possible_splits
 from dfastllm.engine.parallel.devices import configs_of_ranks
 from dfastllm.engine.parallel.shard import Shard
 from dfastllm.engine.runner.sample_pass import SamplePass
-from tests.engine.test_diffusion_gemma import check_against_transformers
+from tests.engine.test_diffusion_gemma import check_against_transformers, check_two_passes
 from tests.engine.test_fine_tunes import lora_for, pair
 from tests.engine.test_fp8 import quantized_copy
 from tests.engine.test_references import params_of
 from tests.support.checkpoints import random_checkpoint
-from tests.support.cores import tokens_of
+from tests.support.cores import core_on, tokens_of
 from tests.support.full_size import FULL_SIZE
 from tests.support.ranks import config_of, logits_of, split_engine
 from tests.support.tiny import chat, greedy, reference
@@ -65,11 +65,11 @@ def test_diffusion_gemma_gives_transformers_tokens_with_three_sums_in_a_layer(mo
     with split_engine("tiny-diffusion-gemma") as engine:
         check_against_transformers(engine, monkeypatch, "json alice 42", 0)
         model = engine._core.model
-        assert sums_in_a_pass(model) == 2 + 3 * model.module.config.num_hidden_layers
+        assert sums_in_a_pass(model) == 3 + 3 * model.module.config.num_hidden_layers
         assert [shape.heads for shape in model.kv_shapes] == [1] * len(model.kv_shapes)
-        probs = torch.rand(3, model.vocab_size).softmax(dim=1)
-        whole = load_model(config_of("tiny-diffusion-gemma"))
-        torch.testing.assert_close(model.expected_embedding(probs), whole.expected_embedding(probs))
+        # The tokens alone would not show that a rank lacked the last step's signal.
+        for entry in reference("tiny-diffusion-gemma")["forward"]:
+            check_two_passes(core_on(model), monkeypatch, entry)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import partial
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -60,9 +60,8 @@ class Leader:
             except BaseException:  # Ctrl-C
                 self.group.close()
                 raise
-        if isinstance(result, RankError):
-            raise result
-        return result, _checked(results)
+        _raise_any([result, *results])
+        return cast(T, result), results
 
     def new_pool(self, num_slots: int) -> KVPool:
         """Make a pool on every rank."""
@@ -171,7 +170,8 @@ def _join(rank: Rank, group: Group) -> Leader:
         answers = group.receive()
     except (EOFError, OSError) as error:
         raise group.fail(error) from None
-    for number, (fingerprint, sums, warnings) in enumerate(_checked(answers), 1):
+    _raise_any(answers)
+    for number, (fingerprint, sums, warnings) in enumerate(answers, 1):
         for warning in warnings:
             logger.warning("Rank %d: %s", number, warning)
         if fingerprint != rank.model.fingerprint:
@@ -191,8 +191,8 @@ def _attempt(work: Callable[[], T]) -> T | RankError:
         return RankError(*error.args)  # without the traceback, which holds tensors
 
 
-def _checked(answers: list[Any]) -> list[Any]:
+def _raise_any(answers: list[Any]) -> None:
     for answer in answers:
         if isinstance(answer, RankError):
-            raise answer
-    return answers
+            # A copy: a cycle through its traceback would keep the failed pass's tensors.
+            raise RankError(*answer.args)

@@ -1,5 +1,6 @@
 """The places in a model where the ranks add up their results."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,8 +44,19 @@ def add_sums(module: PreTrainedModel, collectives: Collectives) -> int:
         if not any(path.startswith(f"{block}.") for block in blocks):
             module.set_submodule(path, _Summed(product, collectives))
             count += 1
+    if conditioning := modules.get("self_conditioning"):
+        conditioning.register_forward_pre_hook(partial(_share_signal, collectives))
+        count += 1
     _sum_embeddings(module.get_input_embeddings(), collectives)
     return count + 1
+
+
+def _share_signal(
+    collectives: Collectives, _: nn.Module, inputs: tuple[torch.Tensor, torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """DiffusionGemma's signals are stored by the sampler, so only the leader's pool has them."""
+    embeddings, signal = inputs
+    return embeddings, collectives.sum(torch.zeros_like(signal) if collectives.rank else signal)
 
 
 def _sum_embeddings(table: Any, collectives: Collectives) -> None:
