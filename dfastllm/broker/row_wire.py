@@ -9,6 +9,7 @@ from dfastllm.broker import wire
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams, clean_params
 from dfastllm.prompts import CleanPrompt, Span, clean_prompt
+from dfastllm.validation import unknown_field
 
 
 class RowMessage(NamedTuple):
@@ -50,7 +51,7 @@ class SharedMessage:
     @classmethod
     def decode(cls, data: bytes) -> "SharedMessage":
         """Read it as it is stored."""
-        fields = wire.unpack(data)
+        fields = _unpack(data, ("params", "template", "system"))
         return cls(clean_params(fields["params"]), fields["template"], fields["system"])
 
     def encode_row(self, prompt: CleanPrompt, overrides: Mapping[str, Any]) -> bytes:
@@ -72,7 +73,7 @@ class SharedMessage:
 
     def decode_row(self, payload: bytes, *, can_chat: bool) -> RowMessage:
         """Return a row as a whole request. Only the worker knows if its model can chat."""
-        fields = wire.unpack(payload)
+        fields = _unpack(payload, ("prompt", "values", "params"))
         own = dict(fields.get("params", {}))
         system = own.pop("system", self.system)
         params = self.params.replace(**own) if own else self.params
@@ -93,6 +94,14 @@ class SharedMessage:
         shift = len(framed) - len(prompt)  # the system message, which is text as well
         cells = [(0, shift), *((start + shift, end + shift) for start, end in cells)]
         return RowMessage(framed, params, has_job_seed, cells)
+
+
+def _unpack(data: bytes, known: Sequence[str]) -> dict[str, Any]:
+    """A later release's row is refused, and so left for its own workers."""
+    fields = wire.unpack(data)
+    for name in fields.keys() - {"v", *known}:
+        raise unknown_field(str(name), known)
+    return fields
 
 
 def frame_prompt(prompt: CleanPrompt, system: str | None, *, can_chat: bool) -> CleanPrompt:

@@ -47,6 +47,9 @@ def test_names_keep_their_order_and_folders_and_globs_are_in_natural_order(tmp_p
     (tmp_path / "README.md").write_text("# Not rows")
     assert prompts(tmp_path) == prompts(tmp_path / "part-*") == ["1", "2", "10"]
     assert prompts(tmp_path / "part-2.parquet", tmp_path / "part-1*") == ["2", "1", "10"]
+    shard(tmp_path / "sub/part-0.parquet", "below")
+    for pattern in ("**/*.parquet", "[ps]*"):
+        assert prompts(tmp_path / pattern) == ["1", "2", "10", "below"]
     assert prompts(shard(tmp_path / "a[1].parquet", "no glob")) == ["no glob"]
 
 
@@ -65,6 +68,9 @@ def test_the_folders_of_a_partitioned_table_give_their_columns(tmp_path):
         (["a.jsonl"], ["*.csv"], "no file matches"),
         (["a.dat"], [""], "give --input-format"),
         (["a.jsonl", "_delta_log/0.json"], [""], "deleted rows"),
+        (["t/day=1/a.jsonl", "t/_delta_log/0.json"], ["t/day=1"], "table of Delta"),
+        (["data/a.jsonl", "metadata/v1.metadata.json"], ["data/*.jsonl"], "table of Iceberg"),
+        (["data-0.arrow", "cache-0123456789abcdef.arrow"], ["*.arrow"], "Dataset's cache"),
         (["dataset_dict.json", "train/state.json", "test/state.json"], [""], "splits test, train"),
         (["a.arrow"], ["a.arrow"], "not readable Arrow"),
         (["a.xlsx"], ["a.xlsx"], "not a readable workbook"),
@@ -72,7 +78,7 @@ def test_the_folders_of_a_partitioned_table_give_their_columns(tmp_path):
 )
 def test_what_would_be_a_guess_is_refused(tmp_path, files, names, message):
     for name in files:
-        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text('{"prompt": "a"}\n' if "json" in name else "prompt\na\n")
     with pytest.raises(ValidationError, match=message):
         rows(*(tmp_path / name for name in names))
@@ -162,6 +168,8 @@ def test_a_workbooks_cells_are_read_as_it_shows_them(tmp_path):
         0.1 + 0.2: "0.3",
         (2134, "00000"): "02134",
         (0.155, "0.0%"): "15.5%",
+        (21340012, r"00000\-0000;@"): "02134-0012",
+        (0.25, r"0%_);\(0%\)"): "25%",
         True: "TRUE",
         datetime.datetime(2026, 1, 2): "2026-01-02",
         datetime.datetime(2026, 1, 2, 3, 4): "2026-01-02 03:04:00",
@@ -278,3 +286,49 @@ def test_a_signed_url_is_read_and_its_secrets_are_never_shown(store):
     with pytest.raises(ValidationError, match=r"bucket/in/3\.parquet") as caught:
         rows(store.replace("//", "//me:secret@") + "/bucket/in/3.parquet?signature=secret")
     assert "secret" not in str(caught.value)
+
+
+def test_two_urls_may_differ_only_in_their_query(store):
+    assert prompts(*(f"{store}/bucket/in/2.parquet?gid={n}" for n in (1, 2))) == ["2", "2"]
+
+
+def test_no_file_or_row_is_left_out_without_a_word(tmp_path, caplog):
+    for name, text in {"a.csv": "prompt,x\na,1\n", "b.csv.zst": "", "README.md": ""}.items():
+        (tmp_path / name).write_text(text)
+    assert prompts(tmp_path) == ["a"] and "1 files are left out" in caplog.text
+    (tmp_path / "c.csv").write_text("no header,2\n")
+    with pytest.raises(ValidationError, match=r"c\.csv has no header"):
+        rows(tmp_path)
+
+
+def test_a_folders_name_is_never_a_setting(tmp_path):
+    shard(tmp_path / "lang=en/n=3/a.parquet", "a")
+    reserved = RowRules(params=SamplingParams()).setting_names
+    expected = {"prompt": "a", "lang": "en", "input_n": "3"}
+    assert rows(tmp_path / "lang=en", reserved=reserved) == [expected]
+
+
+def test_a_row_that_cannot_be_read_keeps_its_id(tmp_path):
+    days = pa.array([0, 2**31 - 1, 0], pa.date32())
+    pq.write_table(
+        pa.table({"id": [3, 1, 2], "day": days, "prompt": ["a", "b", "c" * 2**23]}), tmp_path / "a"
+    )
+    with Inputs([str(tmp_path / "a")], ["prompt"]) as source:
+        found = [(record.fields["id"], bool(record.problem)) for record in source.records()]
+    assert found == [(3, False), (1, True), (2, True)]
+
+
+def test_the_one_sheet_with_the_jobs_columns_is_read_and_an_error_is_no_prompt(tmp_path):
+    lines = [["prompt", "note"], ["a", "#N/A"], ["#REF!", "b"]]
+    assert rows(workbook(tmp_path / "a.xlsx", notes=[["Read me"]], data=lines)) == [
+        {"prompt": "a", "note": "#N/A"},
+        "its 'prompt' is the spreadsheet's error #REF!",
+    ]
+
+
+def test_results_does_not_write_over_a_shard(queue, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text(f'"{name}"\n')
+    job_id = queue.command("submit", tmp_path).stdout.strip()
+    refused = queue.command("results", job_id, "--partial", "-o", tmp_path / "b.jsonl")
+    assert "is the job's input" in refused.stderr

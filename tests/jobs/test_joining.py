@@ -170,3 +170,21 @@ def test_a_run_from_a_workbook_to_a_workbook_resumes(served, tmp_path):
     assert "Resuming: 1 of 2" in served.command(*command, "-o", tmp_path / "out.xlsx").stderr
     sheet = openpyxl.load_workbook(tmp_path / "out.xlsx").active
     assert [cell.value for cell in sheet["B"]] == ["text", "123", "456"]
+
+
+def test_one_column_under_two_spellings_or_from_a_folder_has_one_type(tmp_path):
+    (tmp_path / "year=2021").mkdir()
+    pq.write_table(pa.table({"prompt": ["a"], "id": [1], "year": [2020]}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"prompt": ["b"], "ID": ["x"]}), tmp_path / "year=2021/b.parquet")
+    table = through(tmp_path, "").flatten()
+    assert (table["id"].to_pylist(), table["input.year"].to_pylist()) == (
+        ["1", "x"],
+        ["2020", "2021"],
+    )
+
+
+@pytest.mark.parametrize("own", [2.0, "2"])
+def test_a_number_that_stands_for_a_missing_id_may_not_repeat_one_silently(tmp_path, caplog, own):
+    pq.write_table(pa.table({"prompt": ["a", "b"], "id": [own, None]}), tmp_path / "a")
+    through(tmp_path, "a")
+    assert "2 is at rows 1 and 2" in caplog.text

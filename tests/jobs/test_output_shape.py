@@ -1,12 +1,18 @@
 """Byte order marks, the formula guard and Parquet's types."""
 
+import asyncio
 import codecs
 import csv
 import sqlite3
 from contextlib import closing
 
-from dfastllm.broker import wire
-from tests.jobs.test_run import SHORT
+from dfastllm.broker import jobs, wire
+from dfastllm.settings import QueueSettings
+from dfastllm_producer.client.async_client import InternalClient
+from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.upload import Upload
+from tests.jobs.test_run import SHORT, read_rows, write_rows
+from tests.support.tiny import chat
 
 SHEET = "id,text,note\n1,copy 123,Zoë 東京\n2,copy 456,@you\n"
 FLAGS = ("--template", "{text}", *SHORT)
@@ -41,7 +47,37 @@ def test_a_detached_job_keeps_the_mark_unless_an_older_release_began_it(served, 
     assert ".csv or .tsv" in served.command("results", job_id, "--no-formula-guard").stderr
 
     info = wire.unpack(served.redis.hget(key := f"{served.prefix}job:{job_id}", "info"))
-    del info["has_bom"], info["id_type"]
+    del info["has_bom"], info["id_type"], info["reading"]
     served.redis.hset(key, "info", wire.pack(info))
     assert served.command("submit", source, *FLAGS, "--job-id", job_id).returncode == 0
     served.client.get_job(job_id).delete()
+
+
+def test_columns_keep_their_meaning_in_a_run_that_an_older_release_began(served, tmp_path):
+    row = {"messages": chat("copy 123"), "max_new_tokens": 1, "min_p": 0.5}
+    source, out = write_rows(tmp_path / "in.jsonl", [row] * 2), tmp_path / "out.jsonl"
+    served.command("run", source, "-o", out, "--max-tokens", 8, "--limit", 1)
+    with closing(sqlite3.connect(f"{out}.resume")) as database, database:
+        database.execute("DELETE FROM facts WHERE name = 'reading'")
+    done = served.command("run", source, "-o", out, "--max-tokens", 8)
+    assert "mean what they meant" in done.stderr
+    assert [(row["text"], "min_p" in row["input"]) for row in read_rows(out)] == [
+        ("1", False),
+        ("123", True),
+    ]
+
+
+def test_columns_keep_their_meaning_in_an_upload_that_an_older_release_began(queue):
+    rows, system = [{"prompt": "a", "lang": "fr", "system": "b"}] * 2, "Say {lang}"
+    old = Upload.of_rows(
+        rows[:1], RowRules.of_call(None, None, system=system, is_as_in_0_1=True), "j"
+    )
+    assert wire.unpack(old.header.shared)["system"] == system
+    assert "reading" not in wire.unpack(old.header.info)
+
+    async def begin():
+        async with InternalClient(QueueSettings(redis_url=queue.url, queue=queue.name)) as client:
+            await jobs.add_rows(client.session.connection, old.header, old.rows)
+
+    asyncio.run(begin())
+    assert queue.client.submit_job(rows, job_id="j", system=system).status().pending == 2

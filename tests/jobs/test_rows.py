@@ -158,3 +158,13 @@ def test_a_schema_that_would_fail_every_row_is_one_error(served, tmp_path):
     assert [row["text"] for row in read_rows(out)] == ["123", "456"]
     own = [{"messages": ASK, "json_schema": bad}, {"messages": ASK}]
     assert [row["text"] for row in served.client.run(own, greedy())] == [None, "123"]
+
+
+def test_a_system_column_that_fills_a_slot_does_not_replace_the_message(sent):
+    rows = [{"messages": ASK, "system": "a pirate"}]
+    assert prompts(sent(rows, system="You are {system}.")) == [system("You are a pirate.") + ASK]
+
+
+def test_a_sheets_cell_of_messages_is_a_chat_in_a_template_too(sent):
+    cell = json.dumps(SHAREGPT).replace('"', '""')
+    assert prompts(sent(f'k,conversations\n1,"{cell}"\n', "{conversations}")) == [ASK]

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 from rich.console import Console
 
-from dfastllm import ModelLoadError, ValidationError
+from dfastllm import BrokerError, ModelLoadError, ValidationError
 from dfastllm_producer import AsyncClient, Client, progress
 from dfastllm_producer.jobs.rows import RowRules
 from tests.support.tiny import FIXTURES, chat, greedy
@@ -127,11 +127,44 @@ def test_a_notebook_gets_a_line_of_progress(served, monkeypatch, capsys):
 def test_a_local_client_brings_its_own_server_and_worker_and_ends_them(monkeypatch, tmp_path):
     before = set(psutil.Process().children())
     monkeypatch.setenv("DFASTLLM_QUEUE", "another")
-    with Client.local(str(FIXTURES / "tiny-llada"), threads=1) as client:
+    with Client.local(FIXTURES / "tiny-llada", threads=1) as client:
         [row] = client.run([{"n": 123}], greedy(), template="copy {n}")
+        [guard] = (p for p in set(psutil.Process().children()) - before if "worker" in p.cmdline())
+        guard.terminate()
+        until(lambda: guard.status() == psutil.STATUS_ZOMBIE)
+        with pytest.raises(BrokerError, match="the worker ended"):
+            next(client.submit_job(["a"]).results())
     assert row["text"] == "123" and set(psutil.Process().children()) <= before
     with pytest.raises(ValidationError, match="thread"):
         Client.local("a", thread=1)
     with pytest.raises(ModelLoadError, match="did not start"):
         Client.local(str(tmp_path))
     assert set(psutil.Process().children()) <= before
+
+
+def test_an_index_with_a_name_is_a_column_and_arrow_keeps_what_pandas_stored(served):
+    frame = pd.DataFrame({"id": [3, 1], "text": pd.array([123, 456], "Int64")}).set_index("id")
+    job = served.client.submit_job(frame, greedy(), template="copy {text}")
+    assert [row["id"] for row in job.results()] == [3, 1]
+    job.delete()
+    table = served.client.run(pa.Table.from_pandas(frame), greedy(), template="copy {text}")
+    for back in (table.to_pandas(), served.client.run(frame, greedy(), template="copy {text}")):
+        assert back["input_text"].equals(frame["text"]) and back["text"][1] == "456"
+
+
+def test_a_datasets_transform_is_never_dropped(served):
+    dataset = datasets.Dataset.from_dict({"k": [123]})
+    dataset.set_transform(lambda batch: {"prompt": [f"copy {k}" for k in batch["k"]]})
+    job = served.client.submit_job(dataset, greedy(), chat=True)
+    assert [row["text"] for row in job.results()] == ["123"]
+    job.delete()
+    with pytest.raises(ValidationError, match="apply it with map"):
+        served.client.run(dataset)
+
+
+def test_an_iterable_may_have_a_method_called_columns(queue):
+    class Result(list):
+        def columns(self):
+            raise NotImplementedError
+
+    assert queue.client.submit_job(Result(["a"])).status().total == 1

@@ -23,7 +23,7 @@ from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.job import AsyncJob
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row, RowRules
 from dfastllm_producer.jobs.table_job import TableJob
-from dfastllm_producer.jobs.upload import Upload
+from dfastllm_producer.jobs.upload import Upload, begun_by_0_1
 from dfastllm_producer.progress import progress_bar
 
 _CLEANUP_SECONDS = 2.0
@@ -187,6 +187,7 @@ class AsyncClient:
             chat=chat,
             expand=bool(expand),
             id_column=id_column,
+            is_as_in_0_1=bool(await begun_by_0_1(self._session.connection, job_id)),
         )
         upload = Upload.of_rows(rows, rules, job_id)
         with upload.naming_its_job():
@@ -282,8 +283,8 @@ class AsyncClient:
 class InternalClient(AsyncClient):
     """For the package's own use. It adds nothing to its settings, and shows its session."""
 
-    def __init__(self, settings: QueueSettings) -> None:
-        self.session = self._session = Session(settings)
+    def __init__(self, settings: QueueSettings, session: Session | None = None) -> None:
+        self.session = self._session = session or Session(settings)
 
     submit_message = AsyncClient._submit
     abandon = AsyncClient._abandon

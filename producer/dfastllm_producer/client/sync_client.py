@@ -25,7 +25,7 @@ from dfastllm_producer.jobs.reader import follow_results
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row, RowRules
 from dfastllm_producer.jobs.table_job import TableJob
-from dfastllm_producer.jobs.upload import Upload
+from dfastllm_producer.jobs.upload import Upload, begun_by_0_1
 from dfastllm_producer.local.service import LocalService
 from dfastllm_producer.progress import progress_bar
 
@@ -64,7 +64,7 @@ class Client:
         weakref.finalize(self, _close_forgotten, self._by_process).atexit = False
 
     @classmethod
-    def local(cls, model: str, **settings: Any) -> Self:
+    def local(cls, model: str | os.PathLike[str], **settings: Any) -> Self:
         """Start a private server and a worker, and return once the model has loaded.
 
         Both end with `close`, with the last reference to the client, or with this process.
@@ -73,7 +73,7 @@ class Client:
             model: A hub id or a folder.
             **settings: Other fields of `DFastLLMConfig`.
         """
-        service, self = LocalService(model, settings), cls.__new__(cls)
+        service, self = LocalService(os.fspath(model), settings), cls.__new__(cls)
         self._set_up(service.queue, service)
         try:
             loop, client = self._process_state()
@@ -163,6 +163,7 @@ class Client:
         id_column: str = "id",
     ) -> "Job":
         """Upload a job. A bad row fails alone."""
+        loop, client = self._process_state()
         rules = RowRules.of_call(
             params,
             template,
@@ -171,9 +172,9 @@ class Client:
             chat=chat,
             expand=bool(expand),
             id_column=id_column,
+            is_as_in_0_1=bool(loop.call(begun_by_0_1(client.session.connection, job_id))),
         )
         upload = Upload.of_rows(rows, rules, job_id)
-        loop, client = self._process_state()
         with upload.naming_its_job():
             # The rows are read on the caller's thread, which their source may insist on.
             loop.call_with_invoke(partial(upload.run, client.session.connection))
@@ -197,16 +198,10 @@ class Client:
         )
         job, (loop, client) = TableJob(table, rules), self._process_state()
         with progress_bar(job.total, 0, is_quiet=not progress) as advance:
-
-            def on_step(rows: int, tokens: int) -> None:
-                if self._service:
-                    self._service.check()
-                advance(rows, tokens)
-
             # A notebook shows what another thread prints under the cell that started the thread.
             loop.call_with_invoke(
                 lambda invoke: job.run(
-                    client.session, lambda *step: invoke(partial(on_step, *step))
+                    client.session, lambda *step: invoke(partial(advance, *step))
                 )
             )
         return job.answered()
@@ -233,7 +228,8 @@ class Client:
         # By process, because a fork copies neither the thread nor the right to the sockets.
         # It takes no lock, which a fork could copy while it is held.
         if (state := self._by_process.get(os.getpid())) is None:
-            ours = _ProcessState(LoopThread(), InternalClient(self._settings))
+            session = self._service.session() if self._service else None
+            ours = _ProcessState(LoopThread(), InternalClient(self._settings, session))
             if (state := self._by_process.setdefault(os.getpid(), ours)) is not ours:
                 ours.loop.close(ours.client.close)
         return state

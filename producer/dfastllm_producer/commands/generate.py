@@ -56,7 +56,9 @@ def generate(text: str, raw: bool, **flags: Any) -> Exit:
     for choice in output.outputs:
         if choice.reasoning:
             say(f"reasoning: {choice.reasoning.rstrip()}")
-        print(printable(choice.text) if sys.stdout.isatty() else choice.text, flush=True)
+        calls = [f"{call.name}({call.arguments})" for call in choice.tool_calls or ()]
+        for line in [choice.text, *calls] if choice.text or not calls else calls:
+            print(printable(line) if sys.stdout.isatty() else line, flush=True)
         labelled: dict[str, Any] = choice.blanks or {"labels": choice}
         for name, each in labelled.items():
             if each.probabilities:

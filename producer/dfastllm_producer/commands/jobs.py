@@ -28,13 +28,14 @@ from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.reader import follow_results, read_page
 from dfastllm_producer.jobs.results import Summary
 from dfastllm_producer.jobs.resume_file import check_not_resumable
-from dfastllm_producer.jobs.upload import Upload, job_header
+from dfastllm_producer.jobs.upload import Upload, begun_by_0_1, job_header
 from dfastllm_producer.progress import progress_bar
 
 # For the estimate of a job's size in Redis, rounded up from what benchmarks/jobs.py measures.
 _BYTES_PER_ROW = 170
 _BYTES_PER_RESULT = 240
 _BYTES_PER_TOKEN = 7.5
+_BYTES_PER_LOGPROB = 20
 _SIZE_SAMPLE_ROWS = 1000
 # With Python's 5 ms, a call would not leave until the next one's rows had all been read.
 _THREAD_SWITCH_SECONDS = 0.0002
@@ -53,11 +54,18 @@ def submit(job_id: str | None, **flags: Any) -> None:
 
 
 async def _submit(session: Session, job_id: str | None, file: JobFile) -> None:
-    header = await _header_to_send(session, job_id, file)
+    num_skipped = 0
+    if older := await begun_by_0_1(session.connection, job_id):
+        # The header has the input's digest, so the rows that are there need no comparing.
+        file = file.as_in_0_1()
+        num_skipped = min(file.total, older.last_row) * (older.submitted == older.last_row)
+    header = job_header(job_id, file.rules, file.info)
     await _check_room(session, header, file)
     try:
         with progress_bar(file.total, 0) as advance:
-            upload = Upload(header, _rows_to_send(file, advance))
+            upload = Upload(
+                header, islice(_rows_to_send(file, advance), num_skipped, None), num_skipped
+            )
             await upload.run(session.connection, asyncio.to_thread)
     except (BrokerError, QueueFullError, StorageError, asyncio.CancelledError) as error:
         advice = f"run it again with --job-id {header.job_id} to go on"
@@ -67,16 +75,6 @@ async def _submit(session: Session, job_id: str | None, file: JobFile) -> None:
     file.warn_of_plain_text(workers)
     if not workers:
         say(f"The rows will wait, because {await session.explain_no_worker()}")
-
-
-async def _header_to_send(session: Session, job_id: str | None, file: JobFile) -> JobHeader:
-    """An upload that release 0.1 began goes on only with the header that it had."""
-    header = job_header(job_id, file.rules, file.info)
-    older = job_header(header.job_id, file.rules, file.info.without_output_hints())
-    with suppress(NotFoundError):
-        if (await jobs.read_rows(session.connection, header.job_id)).info == older.info:
-            return older
-    return header
 
 
 def _rows_to_send(file: JobFile, advance: Callable[[int, int], None]) -> Iterator[QueuedRow]:
@@ -94,7 +92,9 @@ async def _check_room(session: Session, header: JobHeader, file: JobFile) -> Non
         num_left -= (await jobs.read_rows(session.connection, header.job_id)).status.submitted
     sample = list(islice(file.rows(), _SIZE_SAMPLE_ROWS))
     params = file.rules.params
-    result = _BYTES_PER_RESULT + _BYTES_PER_TOKEN * params.max_tokens * params.n
+    num_logprobs = 0 if params.logprobs is None else 1 + params.logprobs
+    per_token = _BYTES_PER_TOKEN + _BYTES_PER_LOGPROB * num_logprobs
+    result = _BYTES_PER_RESULT + per_token * params.max_tokens * params.n
     # A row's result takes the place of its request.
     sizes = [_BYTES_PER_ROW + len(row.meta) + max(len(row.payload), result) for row in sample]
     needed, free = num_left * sum(sizes) / len(sizes), limit * jobs.MEMORY_SHARE - used
@@ -132,7 +132,7 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
         summary = Summary()
         format = output_format(output, is_openai=info.is_openai, num_rows=status.last_row)
         layout = options.read_layout(flags, format, info)
-        if output != "-" and has_digest(Path(output), info.input_digest):
+        if output != "-" and has_digest(Path(output), [info.input_digest, *info.file_digests]):
             raise ValidationError(f"{output} is the job's input: choose another output")
         if not (status.finished or wait or partial):
             cause = "" if status.workers else f", and {await client.session.explain_no_worker()}"

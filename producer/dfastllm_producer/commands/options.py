@@ -231,7 +231,7 @@ def read_job_file(flags: Flags) -> Iterator[JobFile]:
         keep_columns=keep and [name.strip() for name in re.split("[,\n]", keep) if name.strip()],
     )
     wanted = rules.template.columns if rules.template else PROMPT_COLUMNS
-    how = flags["input_format"], flags["encoding"], flags["sheet"]
+    how = flags["input_format"], flags["encoding"], flags["sheet"], rules.setting_names
     with Inputs(flags["inputs"], wanted, *how) as source:
         if len(files := source.sources) > 1:
             say(f"Reading {len(files):,} files, from {files[0].name} to {files[-1].name}")

@@ -67,6 +67,9 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
             with open_resume_file(Path(output), overwrite=overwrite) as resume_file:
                 identity = _identity(file, deployment)
                 resumes = not overwrite and resume_file.can_resume(identity, format, file.total)
+                if resumes and resume_file.is_from_0_1 and not file.info.is_openai:
+                    file = file.as_in_0_1()
+                    layout = layout._replace(inputs=file.info.columns, answers=file.info.answers)
                 job = _ResumableJob(
                     file,
                     resume_file,

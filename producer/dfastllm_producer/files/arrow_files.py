@@ -1,7 +1,7 @@
 """Reading Parquet and Arrow files, a batch at a time."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from dfastllm.errors import describe
@@ -17,6 +17,8 @@ from dfastllm_producer.files.records import (
 )
 
 _BATCH_ROWS = 512
+_LONGEST_KEPT = 1024
+_Row = tuple[dict[str, Any], str | None]
 
 
 def read_table(stream: IO[bytes], format: str) -> Iterator[InputRecord]:
@@ -28,7 +30,7 @@ def read_table(stream: IO[bytes], format: str) -> Iterator[InputRecord]:
         parts = (b[i : i + _BATCH_ROWS] for b in batches for i in range(0, len(b), _BATCH_ROWS))
         rows = (row for part in parts for row in _exact_rows(part, plain))
         for number, row in enumerate(rows, start=1):
-            yield InputRecord(number, {}, row) if isinstance(row, str) else InputRecord(number, row)
+            yield InputRecord(number, *row)
 
 
 def table_types(stream: IO[bytes], format: str) -> dict[str, InputType]:
@@ -67,15 +69,15 @@ def _opened(stream: IO[bytes], format: str) -> Iterator[tuple[Any, Iterable[Any]
         raise unreadable(f"it is not readable {format.title()} ({describe(error)})") from error
 
 
-def _exact_rows(batch: Any, plain: Any) -> list[dict[str, Any] | str]:
+def _exact_rows(batch: Any, plain: Any) -> list[_Row]:
     """Give a column of times back the nanoseconds that it has, since it may be a key."""
     import pyarrow as pa
 
     rows = _rows(batch.cast(plain, safe=False))
     for field, column in zip(batch.schema, batch.columns, strict=True):
         if pa.types.is_timestamp(field.type) and field.type.unit == "ns":
-            for row, count in zip(rows, column.cast(pa.int64()).to_pylist(), strict=True):
-                if count and count % 1000 and isinstance(row, dict):
+            for (row, _), count in zip(rows, column.cast(pa.int64()).to_pylist(), strict=True):
+                if count and count % 1000 and field.name in row:
                     time = pa.scalar(count // 1000, plain.field(field.name).type).as_py()
                     text = time.isoformat(timespec="microseconds")
                     row[field.name] = f"{text[:26]}{count % 1000:03}{text[26:]}"
@@ -100,15 +102,22 @@ def _in_microseconds(field: Any) -> Any:
     return field.with_type(kind)
 
 
-def _rows(batch: Any) -> list[dict[str, Any] | str]:
-    """Return each row's columns, or its problem."""
+def _rows(batch: Any) -> list[_Row]:
+    """Return each row's columns and its problem. A bad row keeps what it can, such as its id."""
     try:
-        return [TOO_LONG if _is_too_long(row) else plain_value(row) for row in batch.to_pylist()]
+        return [_measured(row) for row in batch.to_pylist()]
     except (ValueError, OverflowError) as error:
         if half := len(batch) // 2:
             return _rows(batch[:half]) + _rows(batch[half:])
-        return [f"it holds a value that cannot be read ({describe(error)})"]
+        row = {}
+        for name in batch.schema.names:
+            with suppress(ValueError, OverflowError):
+                row[name] = batch[name][0].as_py()
+        return [(_measured(row)[0], f"it holds a value that cannot be read ({describe(error)})")]
 
 
-def _is_too_long(row: dict[str, Any]) -> bool:
-    return sum(len(v) for v in row.values() if isinstance(v, str | bytes)) > MAX_ROW_CHARACTERS
+def _measured(row: dict[str, Any]) -> _Row:
+    sizes = {name: len(value) for name, value in row.items() if isinstance(value, str | bytes)}
+    if sum(sizes.values()) <= MAX_ROW_CHARACTERS:
+        return plain_value(row), None
+    return plain_value({n: v for n, v in row.items() if sizes.get(n, 0) <= _LONGEST_KEPT}), TOO_LONG

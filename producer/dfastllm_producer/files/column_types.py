@@ -60,8 +60,8 @@ def of_arrow(kind: Any) -> InputType:
 
 def common_type(one: InputType, other: InputType) -> InputType:
     """Return the type for a column that two files have."""
-    if one == other:
-        return one
+    if one == other or "text" in (one, other):
+        return one if one == other else "text"
     import pyarrow as pa
 
     kinds = _as_arrow(one), _as_arrow(other)

@@ -19,11 +19,14 @@ _FILES_PER_CHECK = 16
 
 
 class Inputs:
-    """Files, folders, globs and URLs. See `Source` for the other arguments.
+    """Files, folders, globs and URLs. See `Source` for most arguments.
+
+    A folder such as `n=3` gives data, so if its name is `reserved`, its column is `input_n`.
 
     Attributes:
         name: What messages call it.
         sources: Its files, in order.
+        file_digests: Theirs, once `digest` has been called.
     """
 
     def __init__(
@@ -33,8 +36,17 @@ class Inputs:
         format: InputFormat | None = None,
         encoding: str | None = None,
         sheet: str | None = None,
+        reserved: Collection[str] = (),
     ) -> None:
-        self._files = list_files(names, any_extension=format is not None)
+        self._files = [
+            file._replace(
+                partition={
+                    "input_" * (column_key(n) in reserved) + n: v for n, v in file.partition.items()
+                }
+            )
+            for file in list_files(names, any_extension=format is not None)
+        ]
+        self.file_digests: list[str] = []
         self._has_several = len(self._files) > 1
         self.sources: list[Source] = []
         with ExitStack() as stack:
@@ -79,22 +91,24 @@ class Inputs:
         return [fact for way in dict.fromkeys(ways) for fact in way]
 
     def declared_types(self) -> dict[str, InputType]:
-        """Return the columns' types, as far as the files state them."""
+        """Return the columns' types by `column_key`, as far as the files state them."""
         types: dict[str, InputType] = {}
-        for source in self.sources:
-            for name, kind in source.types.items():
-                types[name] = common_type(types.get(name, kind), kind)
+        for source, file in zip(self.sources, self._files, strict=True):
+            given = [name for name in file.partition if name not in source.types]
+            for name, kind in [*source.types.items(), *((name, "text") for name in given)]:
+                key = column_key(name)
+                types[key] = common_type(types.get(key, kind), kind)
         return types
 
     def digest(self) -> str:
         """Hash its bytes. Several files are hashed in their order, whatever their names."""
-        digests = []
-        for source, file in zip(self.sources, self._files, strict=True):
-            digests.append([source.digest(), *sorted(file.partition.items())])
+        self.file_digests, partitions = [], [file.partition for file in self._files]
+        for source in self.sources:
+            self.file_digests.append(source.digest())
             self._rest(source)
-        if len(digests) == len(digests[0]) == 1:
-            return str(digests[0][0])
-        return hashlib.sha256(json.dumps(digests).encode()).hexdigest()
+        if partitions == [{}]:
+            return self.file_digests[0]
+        return hashlib.sha256(json.dumps([self.file_digests, partitions]).encode()).hexdigest()
 
     def check_unchanged(self, *, is_quick: bool = False) -> None:
         """See `Source.check_unchanged`. A quick check takes the next few files in turn."""
@@ -129,6 +143,12 @@ class Inputs:
             raise unreadable(
                 f"{first.name} is {first.format} and {other.name} is {other.format}, but a job "
                 "reads one kind: choose the files with a glob, such as 'data/*.parquet'"
+            )
+        lacking = [source for source in self.sources if source.lacks_wanted_columns]
+        if 0 < len(lacking) < len(self.sources):
+            raise unreadable(
+                f"{lacking[0].name} has no header with the job's columns, as the other files do: "
+                "give each file its own"
             )
 
 

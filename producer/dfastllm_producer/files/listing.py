@@ -2,9 +2,10 @@
 
 import glob
 import json
+import logging
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -15,8 +16,12 @@ from dfastllm_producer.files.formats import named_format
 from dfastllm_producer.files.records import unreadable
 from dfastllm_producer.files.remote import RemoteStore, is_url, shown_url
 
+logger = logging.getLogger(__name__)
+
 # Beside its rows' files, such a table keeps those of rows that have been deleted.
-_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
+_TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
+_DATASET_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
+_NOTES = re.compile(r"(^|/)(README|LICENSE)[^/]*$|\.md$")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -39,7 +44,9 @@ class _Store(Protocol):
 
     def files_below(self, path: str) -> list[str]: ...
 
-    def matches(self, path: str) -> list[str] | None: ...
+    def matches(self, path: str) -> dict[str, bool] | None: ...
+
+    def has_match(self, folder: str, pattern: str) -> bool: ...
 
     def read(self, path: str) -> bytes: ...
 
@@ -57,11 +64,14 @@ class _Disk:
             (Path(at) / name).relative_to(path).as_posix() for at, _, all in walk for name in all
         ]
 
-    def matches(self, path: str) -> list[str] | None:
+    def matches(self, path: str) -> dict[str, bool] | None:
         if not glob.has_magic(path) or os.path.lexists(path):
             return None
         found = glob.glob(os.path.expanduser(path), recursive=True)  # noqa: PTH111, PTH207
-        return [each for each in found if not self.is_folder(each)]
+        return {each: self.is_folder(each) for each in found}
+
+    def has_match(self, folder: str, pattern: str) -> bool:
+        return any(glob.iglob(pattern, root_dir=folder))  # noqa: PTH207
 
     def read(self, path: str) -> bytes:
         return Path(path).read_bytes()
@@ -71,15 +81,13 @@ def list_files(names: Sequence[str], *, any_extension: bool = False) -> list[Lis
     """Expand folders and globs, each in natural order, and keep the order of the names."""
     files: dict[str, ListedFile] = {}
     for name in names:
-        shown = shown_url(name) if is_url(name) else name
         try:
-            for file in _expand(name, shown, any_extension):
-                is_local = not file.download and file.name != "-"
-                if (key := os.path.realpath(file.name) if is_local else file.name) in files:
+            for key, file in _Listing(name, any_extension).files(is_alone=len(names) == 1):
+                if key in files:
                     raise unreadable(f"{file.name} is given twice, so its rows would run twice")
                 files[key] = file
         except OSError as error:
-            raise unreadable(f"cannot read {shown}: {error.strerror or error}") from None
+            raise unreadable(f"cannot read {_shown(name)}: {error.strerror or error}") from None
     return [*files.values()]
 
 
@@ -95,7 +103,7 @@ def would_be_listed(path: Path, names: Sequence[str]) -> str | None:
                 return name
         elif glob.has_magic(name) and not is_url(name) and not os.path.lexists(name):
             pattern = Path(name).expanduser().resolve()
-            if _fits(path.parts, pattern.parts):
+            if any(_fits(each.parts, pattern.parts) for each in (path, *path.parents)):
                 return name
     return None
 
@@ -108,63 +116,101 @@ def _fits(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     return fnmatch(parts[0], pattern[0]) and _fits(parts[1:], pattern[1:])
 
 
-def _expand(name: str, shown: str, any_extension: bool) -> Iterator[ListedFile]:
-    remote = RemoteStore(name) if is_url(name) else None
-    store: _Store = remote or _Disk()
-    path = remote.path if remote else name
+class _Listing:
+    """What one name stands for."""
 
-    def listed(path: str, folders: Sequence[str] = ()) -> ListedFile:
-        pairs = (folder.split("=", 1) for folder in folders if "=" in folder[1:])
-        partition = {unquote(n): None if v == _HIVE_NULL else unquote(v) for n, v in pairs}
-        if remote:
-            return ListedFile(remote.name_of(path), partial(remote.download, path), partition)
-        return ListedFile(path, None, partition)
+    def __init__(self, name: str, any_extension: bool) -> None:
+        self._shown, self._any_extension = _shown(name), any_extension
+        self._remote = RemoteStore(name) if is_url(name) else None
+        self._store: _Store = self._remote or _Disk()
+        self._path = self._remote.path if self._remote else name
+        self._checked: set[PurePosixPath] = set()
+        self._skipped: list[str] = []
 
-    if (matches := None if name == "-" else store.matches(path)) is not None:
-        if not matches:
-            raise unreadable(f"no file matches {shown}")
-        fixed = re.split(r"[*?\[]", os.path.expanduser(path))[0].count("/")  # noqa: PTH111
-        for match in sorted(matches, key=_natural):
-            yield listed(match, match.split("/")[fixed:-1])
-    elif name != "-" and store.is_folder(path):
-        for below in _in_folder(store, path.rstrip("/"), shown, any_extension):
-            yield listed(f"{path.rstrip('/')}/{below}", below.split("/")[:-1])
-    else:
-        yield listed(path)
+    def files(self, *, is_alone: bool) -> Iterator[tuple[str, ListedFile]]:
+        """Yield each file, behind what tells it from all others."""
+        paths, remote = None if self._path == "-" else self._expand(), self._remote
+        for path in paths or [self._path]:
+            if paths or not is_alone:  # a shell may have expanded the glob
+                self._check_holds_live_rows(path)
+            pairs = (each.split("=", 1) for each in path.split("/")[:-1] if "=" in each[1:])
+            partition = {unquote(n): None if v == _HIVE_NULL else unquote(v) for n, v in pairs}
+            if not paths and is_alone:
+                partition = {}
+            if remote:
+                file = ListedFile(remote.name_of(path), partial(remote.download, path), partition)
+                yield f"{file.name} {path}", file
+            else:
+                yield os.path.realpath(path), ListedFile(path, None, partition)
 
-
-def _in_folder(store: _Store, folder: str, shown: str, any_extension: bool) -> list[str]:
-    everything = store.files_below(folder or "/")
-    _check_is_plain(everything, shown)
-    if "dataset_dict.json" in everything:
-        splits = sorted({p.split("/")[0] for p in everything if p.endswith("/state.json")})
-        if len(splits) != 1:
-            advice = f"give one of them, as in {shown.rstrip('/')}/{next(iter(splits), 'train')}"
-            raise unreadable(f"{shown} has the splits {', '.join(splits)}: {advice}")
-        inner = _in_folder(store, f"{folder}/{splits[0]}", shown, any_extension)
-        return [f"{splits[0]}/{name}" for name in inner]
-    if {"state.json", "dataset_info.json"} <= {*everything}:
-        try:  # the folder may also hold the caches of `map` and `filter`
-            state = json.loads(store.read(f"{folder}/state.json"))
-            return [PurePosixPath(each["filename"]).name for each in state["_data_files"]]
-        except (ValueError, LookupError, TypeError):
-            raise unreadable(f"{shown} has a state.json that does not list its files") from None
-    visible = [name for name in everything if not _is_hidden(name.split("/"))]
-    files = sorted((n for n in visible if any_extension or named_format(n)), key=_natural)
-    if not files:
-        advice = "; for files of other extensions, give --input-format" * bool(visible)
-        raise unreadable(f"{shown} holds no file of rows{advice}")
-    return files
-
-
-def _check_is_plain(files: Collection[str], shown: str) -> None:
-    for name in files:
-        is_iceberg = name.startswith("metadata/") and name.endswith(".metadata.json")
-        if kind := "Iceberg" if is_iceberg else _TABLE_LOGS.get(name.split("/")[0]):
-            raise unreadable(
-                f"{shown} is a table of {kind}, whose files also hold deleted rows: export it to "
-                "Parquet, or load it and use Client.run"
+    def _expand(self) -> list[str] | None:
+        store, path = self._store, self._path
+        if (matches := store.matches(path)) is not None:
+            fixed = re.split(r"[*?\[]", os.path.expanduser(path))[0].count("/")  # noqa: PTH111
+            wants_hidden = _is_hidden(path.split("/")[fixed:])
+            found = [
+                each
+                for match in sorted(matches, key=_natural)
+                if wants_hidden or not _is_hidden(match.split("/")[fixed:])
+                for each in (self._in_folder(match) if matches[match] else [match])
+                if "**" not in path or not matches[match]  # it has matched their files too
+            ]
+        elif store.is_folder(path):
+            found = self._in_folder(path)
+        else:
+            return None
+        if not found:
+            advice = "; for files of other extensions, give --input-format" * bool(self._skipped)
+            is_glob = matches is not None
+            what = f"no file matches {self._shown}" if is_glob else f"{self._shown} holds no rows"
+            raise unreadable(what + advice)
+        if self._skipped:
+            logger.warning(
+                "%d files are left out, since their extensions name no format of rows, such as %s",
+                *(len(self._skipped), self._skipped[0]),
             )
+        return found
+
+    def _in_folder(self, folder: str) -> list[str]:
+        folder = folder.rstrip("/")
+        everything = self._store.files_below(folder or "/")
+        if "dataset_dict.json" in everything:
+            splits = sorted({p.split("/")[0] for p in everything if p.endswith("/state.json")})
+            if len(splits) != 1:
+                raise unreadable(f"{folder} has the splits {', '.join(splits)}: give one's folder")
+            return self._in_folder(f"{folder}/{splits[0]}")
+        if {"state.json", "dataset_info.json"} <= {*everything}:
+            try:  # the folder may also hold the caches of `map` and `filter`
+                listed = json.loads(self._store.read(f"{folder}/state.json"))["_data_files"]
+                return [f"{folder}/{PurePosixPath(each['filename']).name}" for each in listed]
+            except (ValueError, LookupError, TypeError):
+                raise unreadable(f"{folder} has a state.json that lists no files") from None
+        files: list[str] = []
+        for name in sorted(everything, key=_natural):
+            if _is_hidden(name.split("/")) or _NOTES.search(name):
+                continue
+            is_rows = self._any_extension or named_format(name)
+            (files if is_rows else self._skipped).append(f"{folder}/{name}")
+        return files
+
+    def _check_holds_live_rows(self, path: str) -> None:
+        whole = PurePosixPath(path if self._remote else Path(path).absolute().as_posix())
+        if _DATASET_CACHE.fullmatch(whole.name):
+            raise unreadable(f"{path} is a Dataset's cache of other rows: give its folder")
+        for folder in whole.parents:
+            if folder in self._checked or not folder.name:
+                return
+            self._checked.add(folder)
+            for log, kind in _TABLE_LOGS.items():
+                if self._store.has_match(str(folder), log):
+                    raise unreadable(
+                        f"{folder} is a table of {kind}, whose files also hold deleted rows: "
+                        "export it to Parquet, or load it and use Client.run"
+                    )
+
+
+def _shown(name: str) -> str:
+    return shown_url(name) if is_url(name) else name
 
 
 def _is_hidden(parts: Sequence[str]) -> bool:

@@ -3,7 +3,7 @@
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO
 
 from dfastllm.errors import DFastLLMError, describe
@@ -59,13 +59,19 @@ class RemoteStore:
             found = self._files.find(path)
         return [name.removeprefix(path).lstrip("/") for name in found if not name.endswith("/")]
 
-    def matches(self, path: str) -> list[str] | None:
-        """Return the files that a glob matches, or None if it is no glob."""
+    def matches(self, path: str) -> dict[str, bool] | None:
+        """Return whether each match of a glob is a folder, or None if it is no glob."""
         if self._is_web or not glob.has_magic(path):
             return None
         with self._naming(self._url):
             found = self._files.glob(path, detail=True)
-        return [name for name, facts in found.items() if facts["type"] != "directory"]
+        return {name: facts["type"] == "directory" for name, facts in found.items()}
+
+    def has_match(self, folder: str, pattern: str) -> bool:
+        """Return whether a folder is seen to hold a name. Those above the input may be closed."""
+        with suppress(Exception):
+            return not self._is_web and bool(self._files.glob(f"{folder}/{pattern}"))
+        return False
 
     def read(self, path: str) -> bytes:
         """Return a small file."""

@@ -9,7 +9,7 @@ import re
 import shutil
 import sys
 import zlib
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -81,6 +81,12 @@ class Source:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def lacks_wanted_columns(self) -> bool:
+        """Whether it is a sheet whose header names none of the wanted columns."""
+        header = self._worksheet.header if self.format == "xlsx" else self._header
+        return self.format in ("csv", "xlsx") and header is not None and not header.cells_needed
 
     def close(self) -> None:
         """Close the file."""
@@ -202,12 +208,12 @@ class Source:
             raise unreadable(f"cannot read {self.name}: {error}") from None
 
 
-def has_digest(path: Path, digest: str | None) -> bool:
-    """Return whether a file exists and is the one that `Source.digest` described."""
-    if digest is None or not path.is_file():
+def has_digest(path: Path, digests: Sequence[str | None]) -> bool:
+    """Return whether a file exists, and its `Source.digest` starts with one of these."""
+    if not any(digests) or not path.is_file():
         return False
     with path.open("rb") as file:
-        return _digest(file) == digest
+        return _digest(file).startswith(tuple(filter(None, digests)))
 
 
 def _digest(file: IO[bytes]) -> str:

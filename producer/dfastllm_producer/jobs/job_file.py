@@ -22,12 +22,12 @@ from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.column_checks import check_columns, require_column
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
-from dfastllm_producer.jobs.template import find_column
 
 logger = logging.getLogger(__name__)
 
 _MOST_COLUMNS = 1000
 _MOST_SHAPES = 64
+_MOST_DIGESTS = 2000
 _OPENAI_WITHIN_ROWS = 20
 _PLAIN_TEXT_WITHIN_ROWS = 1000
 _FIRST_REPEAT = """
@@ -79,7 +79,20 @@ class JobFile:
         kept = [name for name in self.rules.kept(self._columns) if _is_text(name)]
         columns, answers = kept if is_known else None, [*self._answers.values()]
         info = JobInfo(is_openai, columns, place, source.digest(), answers=answers)
-        self.info = info if is_openai else self._with_output_hints(info)
+        self.info = info if is_openai or rules.is_as_in_0_1 else self._with_output_hints(info)
+
+    def as_in_0_1(self) -> "JobFile":
+        """Return it as release 0.1 read it, to finish a job that was begun there."""
+        file = JobFile(self.source, replace(self.rules, is_as_in_0_1=True), self._limit)
+        if (file.info.columns, file.rules.system_slots) != (
+            self.info.columns,
+            self.rules.system_slots,
+        ) or any(
+            file.rules.request_field(name) != self.rules.request_field(name)
+            for name in self._columns
+        ):
+            logger.warning("release 0.1 began this job, so its columns mean what they meant there")
+        return file
 
     def records(self) -> Iterator[tuple[int, InputRecord]]:
         """Yield the records, numbered from 1."""
@@ -103,16 +116,17 @@ class JobFile:
             kinds[column_key(name)].add(kind)
 
         def type_of(name: str, *more_kinds: str) -> str:
-            if (column := find_column(declared, name)) is not None:
-                return declared[column]
-            return of_kinds({*kinds[column_key(name)], *more_kinds})
+            return declared.get(key := column_key(name)) or of_kinds({*kinds[key], *more_kinds})
 
         types = {name: kind for name in info.columns or () if (kind := type_of(name)) != "text"}
         numbers = ["integer"] * (self._num_ids < self.total)  # stand in for the missing ids
         id_type = type_of(self.rules.id_column, *numbers) if self._num_ids else "integer"
+        # They travel with every page of results, so there must not be too many.
+        digests = self.source.file_digests if 1 < len(self.source.sources) <= _MOST_DIGESTS else ()
+        info = replace(info, has_bom=self.source.has_bom, file_digests=[d[:12] for d in digests])
         if len(self._columns) >= _MOST_COLUMNS:
-            return replace(info, has_bom=self.source.has_bom)
-        return replace(info, has_bom=self.source.has_bom, id_type=id_type, input_types=types)
+            return info
+        return replace(info, id_type=id_type, input_types=types)
 
     def _note_params(self, params: SamplingParams) -> None:
         self._has_schema |= params.json_schema is not None
@@ -141,12 +155,19 @@ class JobFile:
                 self._note_params(params)
             if (row_id := self.rules.row_id(record.fields)) is not None:
                 self._num_ids += 1
-                yield ascii(row_id) if isinstance(row_id, str) else json.dumps(row_id), record.place
+                yield self._id_key(row_id), record.place
 
     def _numbers_as_ids(self) -> Iterable[tuple[str, int | str]]:
         for number, record in self.records():
             if self.rules.row_id(record.fields) is None:
-                yield ascii(str(number) if self.rules.is_sheet else number), record.place
+                yield str(number), record.place
+
+    def _id_key(self, row_id: Any) -> str:
+        """In a table, 2 and 2.0 and "2" may become the same."""
+        if isinstance(row_id, str):
+            is_number = row_id.isascii() and row_id.isdigit() and not self.rules.is_openai
+            return row_id if is_number else ascii(row_id)
+        return json.dumps(int(row_id) if type(row_id) is float and row_id.is_integer() else row_id)
 
     def _check_columns(self) -> None:
         rules, name = self.rules, self.source.name

@@ -1,5 +1,6 @@
 """Reading a job's results from Redis, in input order."""
 
+import logging
 from collections.abc import AsyncGenerator, Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from dfastllm.errors import BrokerError, ValidationError
 from dfastllm_producer.client.deadline import Deadline
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
+
+logger = logging.getLogger(__name__)
 
 
 class ResultPage(NamedTuple):
@@ -34,6 +37,17 @@ class ResultPage(NamedTuple):
             )
             for n, event in self.ended()
         ]
+
+
+def warn_if_held(status: JobStatus) -> bool:
+    """Say so if workers are leaving a job alone, and return whether they are."""
+    if status.is_held:
+        logger.warning(
+            "job %s waits, since more results would fill Redis's memory: delete finished jobs, or "
+            "raise maxmemory",
+            status.job_id,
+        )
+    return status.is_held
 
 
 async def read_page(
@@ -60,7 +74,7 @@ async def follow_results(
     session: Session, job_id: str, *, partial: bool, timeout: float | None, first: int = 1
 ) -> AsyncGenerator[list[RowResult]]:
     """Yield the results from row `first` on, waiting for each unless `partial`."""
-    deadline, count = Deadline(session, timeout), MAX_CALL_ITEMS
+    deadline, count, has_warned = Deadline(session, timeout), MAX_CALL_ITEMS, False
     with session.watch(session.connection.keys.results(job_id)) as notified:
         while True:
             notified.clear()
@@ -83,4 +97,5 @@ async def follow_results(
             elif status.finished:
                 raise BrokerError(f"Redis no longer holds row {first} of job {job_id}")
             else:
+                has_warned = has_warned or warn_if_held(status)
                 await deadline.wait(notified, status.workers)

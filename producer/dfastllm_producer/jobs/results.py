@@ -17,6 +17,8 @@ from dfastllm_producer.files.columns import AnswerColumn, TableLayout
 from dfastllm_producer.openai.batches import batch_line
 from dfastllm_producer.openai.replies import response_body
 
+READING = 2
+
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 # JSON lets these through, but they steer a terminal, or some readers of JSONL split lines at them.
 _CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029]")
@@ -37,6 +39,8 @@ class JobInfo:
         has_bom: The input starts with a byte order mark.
         id_type: The `InputType` of the rows' ids, if it is known.
         input_types: Those of `columns`, where they are not text.
+        file_digests: If the input is several files, the start of each one's digest.
+        reading: The version of the rules by which rows were read: 1 is release 0.1's.
     """
 
     is_openai: bool = False
@@ -49,6 +53,8 @@ class JobInfo:
     has_bom: bool = False
     id_type: str | None = None
     input_types: dict[str, str] | None = None
+    file_digests: Sequence[str] = ()
+    reading: int = 1
 
     @property
     def layout(self) -> TableLayout:
@@ -57,13 +63,14 @@ class JobInfo:
 
     def without_output_hints(self) -> "JobInfo":
         """Return it without what only shapes an output, which release 0.1 did not record."""
-        return replace(self, has_bom=False, id_type=None, input_types=None)
+        return replace(self, has_bom=False, id_type=None, input_types=None, file_digests=())
 
     def encode(self) -> bytes:
         """Return it as it is stored."""
         # Without what 0.1 lacked, where that is unused: an upload goes on only with the same bytes.
-        added = ("answers", "expand", "has_bom", "id_type", "input_types")
+        added = ("answers", "expand", "has_bom", "id_type", "input_types", "file_digests")
         unused = [name for name in added if not getattr(self, name)]
+        unused += ["reading"] * (self.reading == 1)
         return wire.pack({name: value for name, value in vars(self).items() if name not in unused})
 
     @classmethod

@@ -17,7 +17,7 @@ from dfastllm.errors import DFastLLMError, ValidationError
 from dfastllm_producer.files.columns import AnswerColumn, TableLayout
 from dfastllm_producer.files.on_disk import OutputFile, disk_full
 from dfastllm_producer.files.writers import OutputFormat, is_start_of
-from dfastllm_producer.jobs.results import RowResult, Summary
+from dfastllm_producer.jobs.results import READING, RowResult, Summary
 
 T = TypeVar("T")
 
@@ -59,6 +59,12 @@ class ResumeFile:
         return self._facts.get("fingerprint")
 
     @property
+    def is_from_0_1(self) -> bool:
+        """Whether it holds rows that release 0.1 read, by its own rules."""
+        has_rows = self._database.execute("SELECT 1 FROM rows LIMIT 1").fetchone()
+        return bool(has_rows) and self._facts.get("reading", 1) == 1
+
+    @property
     def _layout(self) -> TableLayout:
         facts = self._facts
         answers = [AnswerColumn(*column) for column in facts.get("answers", ())]
@@ -98,12 +104,13 @@ class ResumeFile:
             layout = layout._replace(has_bom=before.has_bom)
             if before.inputs is not None and layout.inputs is not None:
                 layout = layout._replace(inputs=[*dict.fromkeys([*before.inputs, *layout.inputs])])
+        reading = 1 if new_settings is None and self.is_from_0_1 else READING
         OutputFile(str(self._output)).close()  # first, so old answers never outlive their record
         with self._database:
             if new_settings is not None:
                 self._database.execute("DELETE FROM rows")
                 self._note(settings=new_settings, fingerprint=None, job_terms=None)
-            self._note(columns=layout.inputs, answers=layout.answers, total=total)
+            self._note(columns=layout.inputs, answers=layout.answers, total=total, reading=reading)
             self._note(**{name: getattr(layout, name) for name in _LAYOUT_FACTS})
         return layout
 

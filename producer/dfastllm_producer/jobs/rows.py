@@ -57,6 +57,13 @@ _OTHER_NAMES = {
     "conversations": "conversations",
 }
 _FIELDS = _OTHER_NAMES | {name: name for name in REQUEST_COLUMNS}
+_FIELDS_OF_0_1 = {
+    name: name
+    for name in """prompt messages priority n max_tokens temperature top_p top_k seed stop
+    stop_token_ids ignore_eos presence_penalty frequency_penalty repetition_penalty logprobs suffix
+    json_schema regex one_of mode steps block_length confidence_threshold remasking cache
+    max_parallel_tokens""".split()  # noqa: SIM905
+}
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -78,6 +85,7 @@ class RowRules:
         is_openai: Rows are lines of OpenAI's Batch format.
         forced: Parameters that win over a row's own.
         expand: A JSON answer's top-level properties become the output's `fields`.
+        is_as_in_0_1: Release 0.1 began the job, so columns mean what they meant there.
     """
 
     params: SamplingParams
@@ -92,6 +100,7 @@ class RowRules:
     is_openai: bool = False
     forced: Mapping[str, Any] | None = None
     expand: bool = False
+    is_as_in_0_1: bool = False
 
     def __post_init__(self) -> None:
         check_priority(self.priority)
@@ -110,7 +119,8 @@ class RowRules:
 
     def for_columns(self, columns: Collection[str], **changes: Any) -> "RowRules":
         """Return the rules for an input that has these columns."""
-        return replace(self, system_slots=slots_in(self.system or "", columns), **changes)
+        slots = () if self.is_as_in_0_1 else slots_in(self.system or "", columns)
+        return replace(self, system_slots=slots, **changes)
 
     @cached_property
     def shared(self) -> SharedMessage:
@@ -131,12 +141,19 @@ class RowRules:
             columns = ((name, find_column(fields, name)) for name in self.keep_columns)
             return {name: fields[column] for name, column in columns if column is not None}
         id_column = find_column(fields, self.id_column)
-        used_up = () if self.template else REQUEST_COLUMNS
+        used_up = () if self.template else _FIELDS_OF_0_1 if self.is_as_in_0_1 else REQUEST_COLUMNS
         return {n: v for n, v in fields.items() if n != id_column and self._key(n) not in used_up}
 
     def request_field(self, column: str) -> str | None:
         """Return the field of a request that a column sets, if any."""
-        return None if self.template else self._field(column)
+        field = None if self.template else self._field(column)
+        # As a slot of the job's system message, it must not replace that message.
+        return None if field == "system" and self.fills_a_slot(column) else field
+
+    @property
+    def setting_names(self) -> Collection[str]:
+        """The names of the columns that are not just data."""
+        return () if self.template else _FIELDS.keys()
 
     def is_setting(self, column: str) -> bool:
         """Return whether a column would be a setting, if there were no template."""
@@ -148,7 +165,8 @@ class RowRules:
         return any(find_slot([column], slot) for slot in slots)
 
     def _field(self, column: str) -> str | None:
-        return _FIELDS.get(column_key(column) if self.is_sheet else column)
+        fields = _FIELDS_OF_0_1 if self.is_as_in_0_1 else _FIELDS
+        return fields.get(column_key(column) if self.is_sheet else column)
 
     def _key(self, column: str) -> str:
         return column_key(column) if self.is_sheet else column
@@ -209,10 +227,10 @@ class RowRules:
         )
         own: dict[str, Any] = {"system": system} if system.strip() else {}
         if self.template is not None:
-            whole = self.template.is_one_slot and slot_value(fields, self.template.columns[0])
-            if is_chat(whole):
-                return self.shared.encode_row(clean_prompt(whole), own), self.priority
-            return self.shared.encode_values(self.template.values(fields), own), self.priority
+            if chat := self._as_chat(self.template, fields):
+                return self.shared.encode_row(clean_prompt(chat), own), self.priority
+            values = self.template.values(fields, may_be_empty=self.is_as_in_0_1)
+            return self.shared.encode_values(values, own), self.priority
         if self.is_openai:
             if not isinstance(fields.get("custom_id"), str):
                 raise ValidationError("custom_id is required, as text", field="custom_id")
@@ -235,6 +253,15 @@ class RowRules:
         prompt = clean_prompt([{"role": "user", "content": prompt}] if is_message else prompt)
         _check_system(settings.get("system"), prompt)
         return self.shared.encode_row(prompt, own | settings), priority
+
+    def _as_chat(self, template: Template, fields: Mapping[str, Any]) -> Any:
+        """Return the messages that a template of one slot names, if it does."""
+        if not template.is_one_slot or self.is_as_in_0_1:
+            return None
+        value = slot_value(fields, slot := template.columns[0])
+        if isinstance(value, str) and column_key(slot) in ("messages", "conversations"):
+            value = read_cell("conversations", value)
+        return value if is_chat(value) else None
 
     def _settings(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         settings: dict[str, Any] = {}

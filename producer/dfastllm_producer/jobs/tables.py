@@ -1,11 +1,13 @@
 """Tables that a program gives: their rows, and the same kind of table with more columns."""
 
+import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import narwhals.stable.v2 as nw
 
+from dfastllm.errors import ValidationError
 from dfastllm.validation import invalid
 from dfastllm_producer.files.columns import ColumnType
 from dfastllm_producer.files.records import check_distinct
@@ -37,10 +39,22 @@ class Table(Protocol):
         """Return a copy of what was given, with some columns renamed and some added."""
 
 
+def has_transform(rows: Any) -> bool:
+    """Return whether it is a `Dataset` whose rows are computed as they are read."""
+    return _is_dataset(rows) and rows.format["type"] == "custom"
+
+
+def _is_dataset(rows: Any) -> bool:
+    # Whoever holds a Dataset has imported its library.
+    return isinstance(rows, getattr(sys.modules.get("datasets"), "Dataset", ()))
+
+
 def as_table(rows: Any) -> Table | None:
     """Return a frame, an Arrow table or a `Dataset` as a table; None for any other iterable."""
-    # Whoever holds a Dataset has imported its library.
-    if isinstance(rows, getattr(sys.modules.get("datasets"), "Dataset", ())):
+    if has_transform(rows):
+        message = "the Dataset has a transform, which would hide the answers: apply it with map"
+        raise ValidationError(message, field="rows")
+    if _is_dataset(rows):
         return _Dataset(rows)
     if isinstance(rows, str | bytes | Mapping):
         raise invalid("rows", rows, "must be a table, or a list or other iterable of rows")
@@ -48,7 +62,7 @@ def as_table(rows: Any) -> Table | None:
         check_distinct([str(name) for name in getattr(rows, "column_names", None) or rows.columns])
         return _Frame(rows)
     # To iterate over a table of another kind might give its columns.
-    if not isinstance(rows, Iterable) or hasattr(type(rows), "columns"):
+    if not isinstance(rows, Iterable) or not callable(getattr(type(rows), "columns", dict)):
         rule = "must be a pandas or Polars frame, an Arrow table, a Dataset or an iterable of rows"
         raise invalid("rows", type(rows).__name__, rule)
     return None
@@ -80,17 +94,24 @@ class RowList:
 class _Frame:
     def __init__(self, native: Any) -> None:
         self._frame = nw.from_native(native, eager_only=True)
-        self.columns = [str(name) for name in self._frame.columns]
+        self._readable = self._frame
+        if self._frame.implementation.is_pandas_like():  # an index with a name is a column too
+            names = [n for n in native.index.names if n is not None and n not in native.columns]
+            if names:
+                self._readable = nw.from_native(native.reset_index(level=names), eager_only=True)
+        self.columns = [str(name) for name in self._readable.columns]
 
     def __len__(self) -> int:
         return len(self._frame)
 
     def rows(self, columns: Sequence[str]) -> Iterator[Any]:
-        chosen = self._frame[:, [self.columns.index(name) for name in columns]]
+        chosen = self._readable[:, [self.columns.index(name) for name in columns]]
         return (dict(zip(columns, row, strict=True)) for row in chosen.iter_rows())
 
     def extended(self, renames: Mapping[str, str], new: NewColumns) -> Any:
-        frame = self._frame.rename(dict(renames))
+        frame = self._frame.rename(
+            {n: new for n, new in renames.items() if n in self._frame.columns}
+        )
         if frame.implementation.is_pandas_like():
             native, array = frame.to_native().copy(), nw.get_native_namespace(frame).array
             for name, (kind, values) in new.items():
@@ -100,7 +121,26 @@ class _Frame:
             nw.new_series(name, values, _NARWHALS_TYPES[kind], backend=frame.implementation)
             for name, (kind, values) in new.items()
         )
-        return frame.with_columns(*series).to_native()
+        native = frame.with_columns(*series).to_native()
+        if frame.implementation.is_pyarrow() and (
+            metadata := self._frame.to_native().schema.metadata
+        ):
+            return native.replace_schema_metadata(_renamed_metadata(metadata, renames))
+        return native
+
+
+def _renamed_metadata(
+    metadata: dict[bytes, bytes], renames: Mapping[str, str]
+) -> dict[bytes, bytes]:
+    """From it, `to_pandas` gives back a frame's index and types."""
+    if b"pandas" not in metadata:
+        return metadata
+    facts = json.loads(metadata[b"pandas"])
+    facts["index_columns"] = [renames.get(str(each), each) for each in facts["index_columns"]]
+    for column in facts["columns"]:
+        if name := renames.get(column.get("field_name")):
+            column["name"] = column["field_name"] = name
+    return metadata | {b"pandas": json.dumps(facts).encode()}
 
 
 class _Dataset:

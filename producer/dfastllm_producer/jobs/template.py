@@ -49,10 +49,10 @@ class Template:
         """Whether it adds nothing to a column."""
         return len(self.columns) == 1 and not "".join(self.pieces).strip()
 
-    def values(self, fields: Mapping[str, Any]) -> list[str]:
+    def values(self, fields: Mapping[str, Any], *, may_be_empty: bool = False) -> list[str]:
         """Return a row's text for each slot."""
         values = [_as_text(slot, slot_value(fields, slot)) for slot in self.columns]
-        if not any(map(str.strip, values)):
+        if not (may_be_empty or any(map(str.strip, values))):
             names = ", ".join(map(repr, dict.fromkeys(self.columns)))
             raise ValidationError(f"the row has nothing in {names}", field=self.columns[0])
         return values

@@ -3,31 +3,42 @@
 import asyncio
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
 from dfastllm.broker import jobs
 from dfastllm.broker.connection import Connection
-from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.jobs import JobHeader, JobStatus, QueuedRow
 from dfastllm.broker.requests import MAX_CALL_ITEMS, in_calls
-from dfastllm.errors import DFastLLMError, QueueFullError, ValidationError
+from dfastllm.errors import DFastLLMError, NotFoundError, QueueFullError, ValidationError
 from dfastllm.validation import check_name
 from dfastllm_producer.client.loop_thread import Invoke, invoke_here
 from dfastllm_producer.files.columns import AnswerColumn, merge_columns
 from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.column_checks import check_columns
-from dfastllm_producer.jobs.results import JobInfo
+from dfastllm_producer.jobs.results import READING, JobInfo
 from dfastllm_producer.jobs.rows import RowRules
-from dfastllm_producer.jobs.tables import RowList, as_table
+from dfastllm_producer.jobs.tables import RowList, as_table, has_transform
 
 
 def job_header(job_id: str | None, rules: RowRules, info: JobInfo) -> JobHeader:
     """Return a job's constant part, under a new id unless one is given."""
     job_id = f"job-{uuid.uuid4().hex[:16]}" if job_id is None else check_name("job_id", job_id)
-    info = replace(info, num_choices=rules.params.n, expand=rules.expand)
+    reading = 1 if rules.is_as_in_0_1 or rules.is_openai else READING
+    info = replace(info, num_choices=rules.params.n, expand=rules.expand, reading=reading)
     return JobHeader(job_id, rules.shared.encode(), info.encode())
+
+
+async def begun_by_0_1(connection: Connection, job_id: str | None) -> JobStatus | None:
+    """Return the status of a job whose upload must go on by release 0.1's rules."""
+    if job_id is not None:
+        with suppress(NotFoundError):
+            status, stored, _ = await jobs.read_rows(connection, check_name("job_id", job_id))
+            info = JobInfo.decode(stored)
+            return status if info.reading == 1 and not info.is_openai else None
+    return None
 
 
 class RowSender:
@@ -72,11 +83,12 @@ class Upload:
 
     header: JobHeader
     rows: Iterable[QueuedRow]
+    num_skipped: int = 0  # rows before these, which are known to be there
 
     @classmethod
     def of_rows(cls, rows: Any, rules: RowRules, job_id: str | None) -> "Upload":
         """Plan the upload of rows that a program gives."""
-        if (table := as_table(rows)) is not None:
+        if not has_transform(rows) and (table := as_table(rows)) is not None:
             rules, rows = rules.for_columns(table.columns), table.rows(table.columns)
             check_columns(rules, table.columns, "the table", dashes="")
         elif rules.system and "{" in rules.system:  # a stream's columns are those of its first row
@@ -90,7 +102,11 @@ class Upload:
 
     async def run(self, connection: Connection, invoke: Invoke = invoke_here) -> None:
         """Send all the rows. `invoke` reads each call's, while the one before is in flight."""
-        sender, calls, total = RowSender(connection, self.header), in_calls(self.rows), 0
+        sender, calls, total = (
+            RowSender(connection, self.header),
+            in_calls(self.rows),
+            self.num_skipped,
+        )
         rows = await invoke(lambda: next(calls, None))
         while rows:
             total, sender.unsent = total + len(rows), rows

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 
@@ -10,6 +11,7 @@ from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError, ValidationError
 from dfastllm_producer.client.session import Session
+from dfastllm_producer.jobs.reader import warn_if_held
 from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
 from dfastllm_producer.jobs.upload import RowSender
 
@@ -18,6 +20,7 @@ logger = logging.getLogger(__name__)
 DEFAULT_WINDOW = 4096
 _WINDOW_BYTES = 32 * 2**20
 _GATHER_SECONDS = 0.02
+_HOLD_CHECK_SECONDS = 5
 _DISCARD_SECONDS = 3
 _BAD_GRAMMAR = ("json_schema cannot be enforced", "regex cannot be enforced")
 
@@ -71,6 +74,7 @@ class WindowedJob:
 
     async def _results(self) -> AsyncGenerator[list[RowResult]]:
         stored: list[int] = []
+        has_warned, check_at = False, time.monotonic() + _HOLD_CHECK_SECONDS
         connection, job_id = self._session.connection, self._header.job_id
         with self._session.watch(connection.keys.results(job_id)) as notified:
             # Fill the window first, to know every row that an earlier run left finished there.
@@ -96,6 +100,9 @@ class WindowedJob:
                     self._sender.unsent = [*map(_without_meta, self._in_flight.values())]
                 elif len(events) < MAX_CALL_ITEMS // 4 and self._is_waiting():
                     await self._session.note_workers(workers)
+                    if pending and not events and not has_warned and time.monotonic() > check_at:
+                        has_warned = warn_if_held((await jobs.read_rows(connection, job_id)).status)
+                        check_at = time.monotonic() + _HOLD_CHECK_SECONDS
                     await notified.wait()
                     await asyncio.sleep(_GATHER_SECONDS)  # each batch costs the caller an fsync
 
