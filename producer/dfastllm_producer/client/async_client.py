@@ -57,10 +57,11 @@ class AsyncClient:
         request_id = uuid.uuid4().hex
         deadline = Deadline(self._session, timeout, request_id)
         try:
-            handle = await deadline.bound(
-                self.submit(prompt, params, priority=priority, request_id=request_id, stream=False)
-            )
-            return await handle._result(deadline)
+            # It subscribes while the submit travels, which saves a read.
+            with self._session.watch(self._session.connection.keys.reply(request_id)):
+                options: dict[str, Any] = {"priority": priority, "stream": False}
+                submit = self.submit(prompt, params, request_id=request_id, **options)
+                return await (await deadline.bound(submit))._result(deadline)
         except (TimeoutError, asyncio.CancelledError):
             await self._abandon([request_id])
             raise
