@@ -1,6 +1,7 @@
 """One try at one request: from its claim to the updates that have yet to be written."""
 
 import logging
+import time
 import zlib
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -25,6 +26,8 @@ logger = logging.getLogger(__name__)
 # An unstreamed request is saved once a block, within these bounds.
 _MOST_UNSAVED_TOKENS = 32
 _UNSAVED_TOKENS_WITHOUT_BLOCKS = 16
+# Rows come by the million, and redoing this much is little beside the lease that a crash costs.
+_SECONDS_BETWEEN_SAVES_OF_A_ROW = 2.0
 
 _decode_shared = lru_cache(maxsize=64)(SharedMessage.decode)
 
@@ -59,6 +62,7 @@ class Attempt:
     _owes_opening: bool = False
     _num_writes: int = 0
     _unsaved_tokens: int = 0
+    _saved_at: float = field(default_factory=time.monotonic)
     _records: list[StepRecord] = field(default_factory=list)
     _deltas: dict[int, Delta] = field(default_factory=dict)
 
@@ -154,11 +158,13 @@ class Attempt:
         block_length = update.request.spec.decoding.block_length
         save_at = block_length if block_length > 1 else _UNSAVED_TOKENS_WITHOUT_BLOCKS
         is_worth_saving = self._unsaved_tokens >= min(save_at, _MOST_UNSAVED_TOKENS)
+        if is_worth_saving and self.claim.job_id:
+            is_worth_saving = time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES_OF_A_ROW
         return self.is_over or bool(self._deltas) or is_worth_saving
 
     def take_write(self) -> Write:
         """Return all that is unwritten. A finish needs no log, as it carries the whole output."""
-        self._num_writes += 1
+        self._num_writes, self._saved_at = self._num_writes + 1, time.monotonic()
         if self._records and self._owes_opening:
             self._records, self._owes_opening = [SPELLS_SPECIAL, *self._records], False
         progress = wire.encode_progress(self._records if self.outcome is None else ())

@@ -10,8 +10,6 @@ from dfastllm.engine.request import Request
 from dfastllm.engine.scheduler import Scheduler
 
 _SOON_SECONDS = 0.05
-# While a job has a backlog, a worker claims its rows, and writes their results, this far apart.
-GATHER_SECONDS = 0.5
 
 
 class Capacity:
@@ -34,16 +32,18 @@ class Capacity:
         if is_row:
             self._row_finish_times.append(time.monotonic())
 
-    def room(self, held: Collection[Request | Claim], *, tops_up: bool = False) -> Room | None:
+    def room(
+        self, held: Collection[Request | Claim], gather_seconds: float, *, tops_up: bool = False
+    ) -> Room | None:
         """Return what to ask for. A full worker takes what would displace its least urgent.
 
-        Whenever it must claim, it claims enough rows to last for `GATHER_SECONDS`. With `tops_up`
+        Whenever it must claim, it claims enough rows to last for `gather_seconds`. With `tops_up`
         it does so even if it need not yet, as a call is being made anyway.
         """
         scheduler = self._scheduler
         reserve = _count_recent(self._finish_times, max(_SOON_SECONDS, self.step_seconds))
         spare = min(
-            _count_recent(self._row_finish_times, GATHER_SECONDS),
+            _count_recent(self._row_finish_times, gather_seconds),
             scheduler.max_batch_size - reserve,
         )
         blocked, fitting = scheduler.blocked_priority, 1

@@ -84,10 +84,10 @@ class Metrics:
             if outcome.metrics.first_chunk_seconds is not None:
                 self._first_chunk.observe(outcome.metrics.first_chunk_seconds)
 
-    def note_heartbeat(self, info: WorkerInfo) -> None:
+    def note_heartbeat(self, info: WorkerInfo, next_within_seconds: float) -> None:
         """Note that Redis has answered."""
         self._budget.set(info.tokens_in_use / info.max_tokens_per_batch)
-        self.health.state, self.health.heartbeat_at = info.state, time.time()
+        self.health.state, self.health.heartbeat_due = info.state, time.time() + next_within_seconds
 
     def note_alive(self, step_age_seconds: float) -> None:
         """Note when the engine last was between steps."""

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from dfastllm.errors import ValidationError
 from dfastllm.settings import WorkerSettings
 
-_HEARTBEAT_SILENCE_SECONDS = 5.0
+_OVERDUE_SECONDS = 4.0
 
 
 @dataclass(slots=True)
@@ -23,12 +23,12 @@ class Health:
     Attributes:
         state: "loading", "ready", "draining" or, to a supervisor, "down".
         progress_at: When its engine last was between steps.
-        heartbeat_at: When Redis last answered it.
+        heartbeat_due: By when Redis should have answered it again.
     """
 
     state: str = "loading"
     progress_at: float | None = None
-    heartbeat_at: float = 0.0
+    heartbeat_due: float = 0.0
 
     def stalled_seconds(self) -> float:
         """Return how long its current step has run, or it has been frozen."""
@@ -47,7 +47,7 @@ class Health:
         """Say why it is not taking requests, if it is not."""
         if self.state != "ready":
             return self.state
-        is_silent = time.time() - self.heartbeat_at > _HEARTBEAT_SILENCE_SECONDS
+        is_silent = time.time() - self.heartbeat_due > _OVERDUE_SECONDS
         return "Redis is not answering" if is_silent else None
 
 

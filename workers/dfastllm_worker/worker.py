@@ -16,7 +16,7 @@ from dfastllm.errors import GenerationError, describe
 from dfastllm.settings import DFastLLMConfig, WorkerSettings
 from dfastllm.validation import PRIORITIES
 from dfastllm_worker.attempt import Attempt, own_release
-from dfastllm_worker.capacity import GATHER_SECONDS, Capacity
+from dfastllm_worker.capacity import Capacity
 from dfastllm_worker.metrics import Metrics
 from dfastllm_worker.outbox import Outbox
 from dfastllm_worker.pace import Pace
@@ -84,7 +84,7 @@ class Worker:
             DFastLLMError: If the worker cannot go on. Its leases are left to lapse.
         """
         try:
-            await self._sync({}, None, has_heartbeat=self._pace.take_heartbeat())
+            await self._sync({}, None, has_heartbeat=self._pace.take_heartbeat(is_idle=True))
             logger.info("Ready: worker %s", self._leases.worker_id)
             async with asyncio.TaskGroup() as group:
                 loops = self._talk, self._keep_leases, self._poll_aborts, self._watch_engine
@@ -139,7 +139,7 @@ class Worker:
             self._beat_now()
 
     def _beat_now(self) -> None:
-        self._pace.heartbeat_at = 0
+        self._pace.beat_now()
         self._may_call.set()
 
     def _room(self, *, tops_up: bool = False) -> Room | None:
@@ -147,7 +147,7 @@ class Worker:
         attempts = [*self._in_engine.values(), *self._preparing] if len(held) == 1 else []
         if self._stopping.is_set() or any(attempt.claim.alone for attempt in attempts):
             return None
-        return self._capacity.room(held, tops_up=tops_up)
+        return self._capacity.room(held, self._pace.gather_seconds, tops_up=tops_up)
 
     def _may_find_work(self, room: Room | None) -> bool:
         if room is None:
@@ -158,11 +158,12 @@ class Worker:
         room = self._room()
         if self._was_woken or self._may_find_work(room):
             return 0
-        due_at = min(self._outbox.due_at, self._pace.heartbeat_at)
+        due_at = min(self._outbox.due_at, self._pace.heartbeat_at(is_idle=not self._leased))
         return min(due_at, self._pace.poll_at) if room else due_at
 
     async def _call(self) -> None:
-        has_heartbeat, room = self._pace.take_heartbeat(), self._room(tops_up=True)
+        has_heartbeat = self._pace.take_heartbeat(is_idle=not self._leased)
+        room = self._room(tops_up=True)
         is_poll_due = has_heartbeat or time.monotonic() >= self._pace.poll_at
         if self._was_woken:
             room, self._was_woken = room or Room(0, len(self._leased)), False  # to wake another
@@ -213,7 +214,7 @@ class Worker:
             elif receipt is Receipt.ABORTED:
                 self._abort(attempt)
         if heartbeat:
-            self._metrics.note_heartbeat(self._describe())
+            self._note_heartbeat()
         if synced.load:
             self._note_load(synced.load)
         return synced
@@ -261,7 +262,7 @@ class Worker:
         for update in updates:
             attempt = self._in_engine[update.request]
             if attempt.absorb(update):
-                self._post(attempt, GATHER_SECONDS if self._can_wait(attempt) else 0)
+                self._post(attempt, self._pace.gather_seconds if self._can_wait(attempt) else 0)
             if update.is_last:
                 del self._in_engine[update.request]
                 if attempt.outcome is not None:
@@ -315,6 +316,9 @@ class Worker:
                     if is_aborted:
                         self._abort(attempt)
 
+    def _note_heartbeat(self) -> None:
+        self._metrics.note_heartbeat(self._describe(), self._pace.heartbeat_seconds(is_idle=True))
+
     def _note_load(self, load: QueueLoad) -> None:
         self._metrics.note_queue(load)
         limit = self._settings.exit_when_idle
@@ -337,7 +341,7 @@ class Worker:
 
     async def _drain(self) -> None:
         logger.info("Draining %d requests", len(self._leased))
-        self._metrics.note_heartbeat(self._describe())
+        self._note_heartbeat()
         for attempt in list(self._preparing):
             self._hand_back(attempt)
         for request, attempt in self._in_engine.items():

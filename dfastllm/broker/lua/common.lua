@@ -86,15 +86,17 @@ end
 local function new_batch()
   local commands, by_name, batch = {}, {}, {}
   function batch.add(name, key, first, second)
-    local command = by_name[name .. key]
+    by_name[name] = by_name[name] or {}
+    local command = by_name[name][key]
     if not command or #command > 2000 then
       command = key == '' and {name} or {name, key}
-      by_name[name .. key], commands[#commands + 1] = command, command
+      by_name[name][key], commands[#commands + 1] = command, command
     end
     command[#command + 1] = first
     command[#command + 1] = second
   end
   function batch.run()
+    if #commands == 0 then return end
     for _, command in ipairs(commands) do call(unpack(command)) end
     commands, by_name = {}, {}
   end

@@ -23,7 +23,7 @@ local function dead_letter(state, fields, reason, retention)
 end
 
 local function finish_row(batch, counts, state, status, event)
-  local job, fields = state.job, entry_fields(state) or {}
+  local job, fields = state.job, not (state.size and status == 'completed') and entry_fields(state) or {}
   local row_status, digest = load_row(job, state.row)
   row_bytes_moved = row_bytes_moved + #(fields.payload or '') + #(fields.meta or '')
   if row_status == 'pending' then

@@ -45,6 +45,8 @@ local function grant(state, starved)
   put(stored, 'alone', state.alone)
   put(stored, 'job', state.job)
   put(stored, 'row', state.row)
+  -- All that a completed row needs of its entry, which then need not be read again.
+  put(stored, 'size', state.job and not state.fields.meta and #state.fields.payload .. '')
   call('HSET', state_key(state.id), unpack(stored))
   claim.leases.add('ZADD', leases_key(state.priority), me.lease_end, state.id)
   local newest = claim.newest[state.priority]

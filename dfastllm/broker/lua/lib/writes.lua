@@ -6,8 +6,9 @@ local LOST, WRITTEN, ABORTED, PUT_BACK = 0, 1, 2, 3
 
 local function load_for_write(id)
   local state = {id = id}
-  state.token, state.seq, state.job, state.row, state.priority, state.entry, state.fingerprint, state.unlogged =
-    unpack(call('HMGET', state_key(id), 'token', 'seq', 'job', 'row', 'priority', 'entry', 'fingerprint', 'unlogged'))
+  state.token, state.seq, state.job, state.row, state.priority, state.entry, state.fingerprint, state.unlogged,
+    state.size = unpack(call('HMGET', state_key(id),
+      'token', 'seq', 'job', 'row', 'priority', 'entry', 'fingerprint', 'unlogged', 'size'))
   return state
 end
 
@@ -37,7 +38,7 @@ end
 
 -- Returns false if a row's result would crowd out single requests. The row then runs again later.
 local function admit_result(state, data)
-  local growth = #data - #((entry_fields(state) or {}).payload or '')
+  local growth = #data - (state.size or #((entry_fields(state) or {}).payload or ''))
   if growth > 0 and memory.is_over(memory.HOLD_SHARE) then
     call('HSET', job_key(state.job), 'grows', '1')
     if memory.is_over(memory.REFUSE_SHARE) then
