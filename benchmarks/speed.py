@@ -117,7 +117,7 @@ def autoregressive(bench: Bench) -> Rows:
 
 
 def through_redis(bench: Bench) -> Rows:
-    """2,000 requests to the tiny LLaDA, then one at a time, with and without the queue."""
+    """2,000 requests to the tiny LLaDA, with and without the queue."""
     prompts = [task["messages"] for task in tiny_tasks()] * 10
     params = SamplingParams(temperature=0, max_tokens=48, block_length=16)
     config = bench.config(TINY_LLADA)
@@ -132,15 +132,30 @@ def through_redis(bench: Bench) -> Rows:
             for handle in await client.submit_batch(prompts, params):
                 await handle.result()
 
-        def lone() -> None:
-            runner.run(client.generate(prompts[0], params, timeout=600))
-
-        lone()
+        runner.run(client.generate(prompts[0], params, timeout=600))
         bare_batch = partial(engine.generate_batch, prompts, params)
         bare, queued = paired(bench.rounds, bare_batch, lambda: runner.run(batch()))
-        direct, relayed = paired(300, partial(engine.generate, prompts[0], params), lone)
         runner.run(client.close())
     yield "Through Redis: the bare engine", f"{bare / queued:.0%}", f"{bare:.2f} s, {queued:.2f} s"
+
+
+def lone_request(bench: Bench) -> Rows:
+    """One request at a time to the tiny LLaDA, with and without the queue."""
+    prompt, config = tiny_tasks()[0]["messages"], bench.config(TINY_LLADA)
+    params = SamplingParams(temperature=0, max_tokens=48, block_length=16)
+    with (
+        DFastLLMEngine(config) as engine,
+        served(**config.model_dump()) as url,
+        asyncio.Runner() as runner,
+    ):
+        client = AsyncClient(url)
+
+        def lone() -> None:
+            runner.run(client.generate(prompt, params, timeout=600))
+
+        lone()
+        direct, relayed = paired(300, partial(engine.generate, prompt, params), lone)
+        runner.run(client.close())
     details = f"{direct * 1000:.1f} ms, {relayed * 1000:.1f} ms"
     yield "Through Redis: a lone request", f"{(relayed - direct) * 1000:+.1f} ms", details
 
@@ -168,6 +183,7 @@ CASES = {
         shared_preamble,
         autoregressive,
         through_redis,
+        lone_request,
         large_batch,
         step.host_time,
         step.busy_device,

@@ -53,8 +53,9 @@ class Notifier:
         """Have a function called on every notification."""
         self._tasks = self._tasks or [asyncio.create_task(c) for c in (self._poll(), self._stay())]
         name = channel.encode()
+        if name not in self._listeners:
+            self._note_change(name)
         self._listeners.setdefault(name, set()).add(listener)
-        self._note_change(name)
         try:
             yield
         finally:

@@ -113,10 +113,25 @@ def test_metrics_count_what_happened(queue):
     )
     assert (samples["dfastllm_preemptions_total"], samples["dfastllm_dead_letters"]) == (1, 1)
     assert samples["dfastllm_request_duration_seconds_count"] == 2
+    assert samples["dfastllm_worker_ready"] == 1
     assert (
         samples["dfastllm_backlog_requests", "9"],
         samples["dfastllm_oldest_wait_seconds", "9"] > 0,
     ) == (1, True)
+
+
+def load_for_ever():
+    from dfastllm.engine.core import EngineCore
+
+    EngineCore.load = lambda _: signal.pause()
+
+
+def test_a_loading_worker_reports_that_work_waits_and_that_it_is_not_ready(queue):
+    queue.client.submit("a")
+    queue.worker("--metrics-port", port := free_port(), wait=False, patch=load_for_ever)
+    until(lambda: fetch(port, "/readyz") == (503, "loading\n"))
+    until(lambda: scrape(port).get(("dfastllm_backlog_requests", "5")) == 1)
+    assert scrape(port)["dfastllm_worker_ready"] == 0
 
 
 def test_the_probes_follow_redis_and_the_steps():

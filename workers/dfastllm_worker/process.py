@@ -16,6 +16,7 @@ from dfastllm.broker.leases import Leases
 from dfastllm.cli.root import Exit
 from dfastllm.errors import GenerationError
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
+from dfastllm_worker.backlog import reporting_backlog
 from dfastllm_worker.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -64,7 +65,8 @@ async def _serve(
             max_attempts=settings.max_attempts,
             priorities=settings.priority_range,
         )
-        core = EngineCore.load(config)
+        with reporting_backlog(queue, metrics):
+            core = EngineCore.load(config)
         core.model.on_rank_lost(_give_up)
         worker = Worker(core, leases, metrics, config, settings)
         _tune_interpreter()

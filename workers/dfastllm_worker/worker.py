@@ -53,7 +53,8 @@ class Worker:
         self._preparing: set[Attempt] = set()
         self._in_engine: dict[Request, Attempt] = {}
         self._dry_below = 0  # nothing more urgent waits, and Redis will wake us when it does
-        self._was_woken = False
+        self._was_woken = self._has_room = False
+        self._polled: list[Attempt] = []
         self._calling_since: float | None = None
         self._may_call = asyncio.Event()
         self._may_poll_aborts = asyncio.Event()
@@ -156,6 +157,7 @@ class Worker:
 
     def _next_call_at(self) -> float:
         room = self._room()
+        self._has_room = room is not None
         if self._was_woken or self._may_find_work(room):
             return 0
         due_at = min(self._outbox.due_at, self._pace.heartbeat_at(is_idle=not self._leased))
@@ -227,7 +229,8 @@ class Worker:
         for attempt in attempts if self._stopping.is_set() else ():
             self._hand_back(attempt)
         self._preparer.submit(attempts)
-        self._may_poll_aborts.set()
+        if not all(map(self._hears_abort, attempts)):
+            self._may_poll_aborts.set()
 
     def _start(self, attempts: list[Attempt]) -> None:
         attempts = [attempt for attempt in attempts if attempt in self._preparing]
@@ -257,8 +260,11 @@ class Worker:
     def _absorb(self, updates: list[Update]) -> None:
         self._capacity.step_seconds = self._engine.last_step_seconds
         self._metrics.note_step(updates, self._engine.last_step_seconds)
-        self._may_poll_aborts.set()
-        self._may_call.set()  # the step may have changed what there is room for
+        # No task is woken in vain: it would take the interpreter from the engine's thread.
+        if self._polled or not self._notifier.is_subscribed:
+            self._may_poll_aborts.set()
+        if self._dry_below < len(PRIORITIES) or not self._has_room:
+            self._may_call.set()  # the step may have changed what there is room for
         for update in updates:
             attempt = self._in_engine[update.request]
             if attempt.absorb(update):
@@ -269,6 +275,7 @@ class Worker:
                     self._capacity.note_finished(is_row=bool(attempt.claim.job_id))
         if not self._in_engine:
             self._outbox.due_at = 0
+            self._may_call.set()
 
     def _can_wait(self, attempt: Attempt) -> bool:
         """Nobody watches a row's progress, nor waits for one result while others are queued."""
@@ -300,21 +307,20 @@ class Worker:
 
     async def _poll_aborts(self) -> None:
         """Watch the keys of the requests whose abort would not be announced, step by step."""
-        unannounced: list[Attempt] = []
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_ABORT_POLL_SECONDS if unannounced else None):
+                async with asyncio.timeout(_ABORT_POLL_SECONDS if self._polled else None):
                     await self._may_poll_aborts.wait()
             self._may_poll_aborts.clear()
-            hears = self._notifier.is_subscribed
-            unannounced = [
-                a for a in self._leased if not (a.is_over or (hears and a.claim.announces_abort))
-            ]
-            if unannounced:
-                aborted = await self._leases.aborted([attempt.claim for attempt in unannounced])
-                for attempt, is_aborted in zip(unannounced, aborted, strict=True):
+            self._polled = [a for a in self._leased if not (a.is_over or self._hears_abort(a))]
+            if self._polled:
+                aborted = await self._leases.aborted([attempt.claim for attempt in self._polled])
+                for attempt, is_aborted in zip(self._polled, aborted, strict=True):
                     if is_aborted:
                         self._abort(attempt)
+
+    def _hears_abort(self, attempt: Attempt) -> bool:
+        return attempt.claim.announces_abort and self._notifier.is_subscribed
 
     def _note_heartbeat(self) -> None:
         self._metrics.note_heartbeat(self._describe(), self._pace.heartbeat_seconds(is_idle=True))
