@@ -185,6 +185,7 @@ class Leases:
         retentions = queue.retention_seconds, queue.job_retention_seconds
         settings = [self.worker_id, *map(milliseconds, seconds), self.max_attempts]
         settings += [*map(milliseconds, retentions), wire.MAX_PAYLOAD_BYTES]
+        may_add_rows = room is not None or any(write.claim.job_id for write in writes)
         message = [
             settings,
             self._announcement(heartbeat) if heartbeat else False,
@@ -192,7 +193,7 @@ class Leases:
             [(w.claim.request_id, w.claim.token, *w[1:4], *w.action) for w in writes],
             (token, *(False if value is None else value for value in room)) if room else False,
             wants_load,
-            self._is_info_hidden and await self._is_redis_full(),
+            self._is_info_hidden and may_add_rows and await self._is_redis_full(),
         ]
         # Lua's msgpack has no type for bytes, but its strings hold any.
         reply = await self.connection.run("sync", [msgpack.packb(message, use_bin_type=False)])

@@ -37,9 +37,10 @@ local function open_lanes(priority)
     lane.key, lane.is_mine = lane_key(priority, name), can_take(me.kind, number, tokens, lane.unread_by)
     local is_open = lane.is_mine or not can_anyone_take(number, tokens, lane.unread_by)
     if not is_open and lane.job ~= '' and call('LLEN', lane.key) >= MAX_PARKED then is_crowded[lane.job] = true end
-    if is_open and not (lane.job ~= '' and is_held_back(lane.job)) then
-      lanes[#lanes + 1] = lane
-    elseif #names == MAX_LANES then  -- or it would hide those behind it
+    is_open = is_open and not (lane.job ~= '' and is_held_back(lane.job))
+    -- Suspects come first, or a worker would never be alone for them.
+    if is_open then table.insert(lanes, lane.alone and 1 or #lanes + 1, lane) end
+    if #names == MAX_LANES and (lane.alone or not is_open) then  -- or it would hide those behind it
       call('ZADD', turns_key(priority), next_turn(), name)
     end
   end

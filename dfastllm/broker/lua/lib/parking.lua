@@ -55,7 +55,11 @@ end
 
 -- For a request that this worker cannot take. Returns whether another can.
 local function leave_or_fail(state)
-  local can_wait = can_anyone_take(needs_of(state))
-  if can_wait then park(state) else fail(state, 'ValidationError', state.refusal, state.details) end
-  return can_wait
+  if can_anyone_take(needs_of(state)) then
+    park(state)
+    return true
+  end
+  local others = #live_kinds() > 1 and ' (no other live worker can take it either)' or ''
+  fail(state, 'ValidationError', state.refusal .. others, state.details)
+  return false
 end
