@@ -40,7 +40,9 @@ def test_a_reserved_worker_leaves_other_priorities_and_exits_when_idle(queue):
     mine, other = (queue.client.submit("a", priority=priority) for priority in (5, 6))
     worker = queue.worker("--priorities", "0-5", "--exit-when-idle", 3)
     assert mine.result().finished
+    worker.send(signal.SIGSTOP)  # or it might have left before the command has started
     assert "no worker serves priority 6" in queue.command("status").stdout
+    worker.send(signal.SIGCONT)
     assert (worker.wait(), queue.events(other.request_id)) == (0, [])
 
 
