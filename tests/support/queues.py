@@ -6,6 +6,7 @@ import uuid
 
 from dfastllm.broker import wire
 from dfastllm_producer import Client
+from tests.support.commands import FORKABLE_OPTIONS, run_forked
 from tests.support.waiting import until
 from tests.support.workers import WorkerProcess
 
@@ -16,8 +17,11 @@ UNMEASURED = ["env", "-u", "COVERAGE_PROCESS_START", *COMMAND]
 
 def dfastllm(*arguments, **options):
     """Run the command to its end. No input may ever give a traceback."""
-    options = {"capture_output": True, "text": True, "timeout": 200, **options}
-    done = subprocess.run([*UNMEASURED, *map(str, arguments)], check=False, **options)
+    if options.keys() <= FORKABLE_OPTIONS:
+        done = run_forked([*map(str, arguments)], **options)
+    else:
+        options = {"capture_output": True, "text": True, "timeout": 200, **options}
+        done = subprocess.run([*UNMEASURED, *map(str, arguments)], check=False, **options)
     assert "Traceback" not in str(done.stderr), done.stderr
     return done
 

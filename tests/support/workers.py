@@ -1,6 +1,5 @@
 """Real `dfastllm worker` processes. They fork from one that has imported torch, to start fast."""
 
-import multiprocessing
 import os
 import signal
 import sys
@@ -9,17 +8,10 @@ import time
 from pathlib import Path
 
 from dfastllm import SamplingParams
+from tests.support.commands import CONTEXT
 from tests.support.tiny import LLADA, is_trial
 
 POISON = "copy 666"
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "dfastllm_worker.worker",
-        "dfastllm_worker.process",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
 
 
 class WorkerProcess:
@@ -30,7 +22,7 @@ class WorkerProcess:
         arguments = ["worker", "--redis-url", url, "--queue", queue, *defaults, *map(str, flags)]
         descriptor, self._log = tempfile.mkstemp(prefix="dfastllm-test-")
         os.close(descriptor)
-        self.process = _context.Process(
+        self.process = CONTEXT.Process(
             target=_main, args=(arguments, self._log, step_seconds, poison, patch), daemon=True
         )
         self.process.start()
