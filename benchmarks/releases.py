@@ -34,7 +34,7 @@ Engine = Callable[[Sequence[Any], Sequence[SamplingParams]], Cost]
 def release_tree(folder: Path) -> Path:
     """Unpack release 0.1 under a folder, once."""
     if not (tree := folder / "release").exists():
-        command = ["git", "archive", _RELEASE_COMMIT, "dfastllm", "workers"]
+        command = ["git", "archive", _RELEASE_COMMIT, "dfastllm", "producer", "workers"]
         archive = subprocess.run(command, cwd=CHECKOUT, capture_output=True, check=False)
         if archive.returncode:
             raise click.ClickException("comparing with release 0.1 needs a clone with its history")

@@ -5,33 +5,66 @@ python -m tests.support.chaos --requests 10000 --faults 200 --seed 1
 
 import argparse
 import asyncio
+import gc
+import json
 import logging
+import os
 import random
 import signal
+import sys
+import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
-from dfastllm import DFastLLMConfig, DFastLLMEngine, DFastLLMError, QueueFullError
-from dfastllm.broker import connection, wire
+import click
+from redis import RedisError
+
+from benchmarks.releases import release_tree
+from dfastllm.broker import connection
+from dfastllm.engine.models.model import Model
 from dfastllm_producer import AsyncClient
+from tests.support import chaos_caller
+from tests.support.chaos_caller import PATIENCE_SECONDS, perform
+from tests.support.chaos_work import (
+    SMALL_BUDGET,
+    audit_job,
+    audit_poison,
+    audit_request,
+    hashed_states,
+    workload,
+)
 from tests.support.proxy import Proxy
 from tests.support.queues import Queue
-from tests.support.server import Server
-from tests.support.tiny import LLADA, chat, greedy
+from tests.support.server import SentinelGroup
+from tests.support.tiny import chat, greedy
+from tests.support.waiting import until
+from tests.support.workers import POISON, lack_min_p
 
-FAULTS = ("kill", "freeze", "drain", "restart", "lose_reply", "cut", "silence", "garbage", "memory")
-WORKER_FLAGS = (
-    "--lease-seconds",
-    1,
-    "--max-batch-size",
-    8,
-    "--max-attempts",
-    50,
-    "--drain-seconds",
-    0,
-)
+QUICK_FAULTS = ("kill", "drain", "lose_reply", "cut", "garbage", "memory")
+SLOW_FAULTS = ("freeze", "restart", "silence", "poison", "failover", "crash")
+FAULTS = QUICK_FAULTS + SLOW_FAULTS
 CONCURRENCY = 40
+MAX_ATTEMPTS = 50  # so that no bystander is given up
+LEASE_SECONDS = 1
+CLIENT_SETTINGS = chaos_caller.SETTINGS | {"wait_for_replicas": 1}
+# The last is small and old. A poisoned request breaks the first one's steps, and kills the others.
+WORKERS = (
+    (("--max-batch-size", 16), "raise"),
+    (("--max-batch-size", 8, "--max-tokens-per-batch", 4 * SMALL_BUDGET), "kill"),
+    (("--max-batch-size", 2, "--max-tokens-per-batch", SMALL_BUDGET), "kill"),
+)
+
+
+class Report(NamedTuple):
+    """`notes` counts the work, and the losses that the guarantees allow."""
+
+    problems: list[str]
+    injected: Counter
+    notes: Counter
 
 
 def drop_the_token_check():
@@ -46,155 +79,251 @@ def drop_the_token_check():
     connection.script_source = sabotaged
 
 
-def workload(count, rng):
-    """A few hundred distinct requests, so that the undisturbed run is quick."""
-    kinds = [
-        (
-            chat(f"shuffle {rng.randrange(10**5, 10**6)}"),
-            greedy(
-                mode="standard",
-                max_tokens=8,
-                block_length=4,
-                temperature=1.0,
-                seed=seed,
-                n=1 + seed % 5 // 4,
-            ),
+def tell(news):
+    print(time.strftime("%X"), news, file=sys.stderr)
+
+
+def set_up_worker(*patches):
+    Model.hidden_states = hashed_states
+    gc.freeze()  # which spares each of hundreds of workers a walk through torch's objects
+    for patch in filter(None, patches):
+        patch()
+
+
+class Saboteur:
+    """Keeps the workers running, and injects one fault at a time."""
+
+    def __init__(self, queue, proxies, rng, patch):
+        self.queue, self.group, self.proxies = queue, queue.server, proxies
+        self.rng, self.patch = rng, patch
+        self.workers = [self.spawn(index) for index in range(len(WORKERS))]
+        self.injected, self.poisoned, self.is_stopped = Counter(), [], False
+        self.wait_for(lambda: all(worker.is_ready for worker in self.workers))
+
+    def spawn(self, index):
+        flags, poison = WORKERS[index]
+        flags += ("--lease-seconds", LEASE_SECONDS, "--max-attempts", MAX_ATTEMPTS)
+        patch = partial(set_up_worker, self.patch, lack_min_p if index == 2 else None)
+        return self.queue.worker(
+            *flags, "--drain-seconds", 0, step_seconds=0.005, poison=poison, patch=patch, wait=False
         )
-        for seed in range(min(count, 300))
-    ]
-    with DFastLLMEngine(DFastLLMConfig(model=LLADA, dtype="float32", threads=1)) as engine:
-        outputs = engine.generate_batch(*map(list, zip(*kinds, strict=True)))
-    picks = [rng.randrange(len(kinds)) for _ in range(count)]
-    return {f"r{n}": (*kinds[i], [c.text for c in outputs[i].outputs]) for n, i in enumerate(picks)}
 
+    def wait_for(self, condition):
+        def revive_and_look():
+            assert not self.is_stopped
+            for index, worker in enumerate(self.workers):
+                if not worker.process.is_alive():  # poisoned, or started while Redis was away
+                    self.workers[index] = self.spawn(index)
+            with suppress(RedisError):  # a slow restart may have led to a failover
+                return condition()
+            return False
 
-class Chaos:
-    def __init__(self, queue, proxy, rng, patch):
-        self.queue, self.proxy, self.rng, self.patch = queue, proxy, rng, patch
-        self.workers = [self.spawn() for _ in range(2)]
-        self.seen, self.aborted, self.injected = {}, set(), Counter()
-
-    def spawn(self):
-        return self.queue.worker(*WORKER_FLAGS, step_seconds=0.002, patch=self.patch, wait=False)
+        until(revive_and_look, timeout=4 * PATIENCE_SECONDS)
 
     def inject(self, fault):
-        index, redis = self.rng.randrange(2), self.queue.redis
-        worker = self.workers[index]
-        if not worker.process.is_alive():  # it started while Redis was away
-            self.workers[index] = worker = self.spawn()
-        if fault in ("kill", "drain"):
-            worker.send(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
-            self.workers[index] = self.spawn()
-        elif fault == "freeze":
-            worker.send(signal.SIGSTOP)
-            time.sleep(1.3)
-            with suppress(ProcessLookupError):
-                worker.send(signal.SIGCONT)
-        elif fault == "restart":
-            self.queue.server.restart()
+        proxy = self.proxies[self.group.primary.port]
+        if fault in ("kill", "drain", "freeze"):
+            self.harm_worker(fault)
+        elif fault in ("restart", "failover", "crash"):
+            self.harm_primary(fault)
+        elif fault == "poison":
+            self.poison()
         elif fault == "lose_reply":
-            self.proxy.lose_reply_to(b"EVALSHA")
+            proxy.lose_reply_to(b"EVALSHA")
         elif fault == "garbage":
-            redis.xadd(f"{self.queue.prefix}requests:{index}", {"payload": self.rng.randbytes(20)})
+            stream = f"{self.queue.prefix}requests:{self.rng.randrange(2)}"
+            entry = {"payload": self.rng.randbytes(20)}
+            self.wait_for(lambda: self.queue.redis.xadd(stream, entry))
         elif fault == "memory":
-            redis.config_set("maxmemory", "1")
+            (redis := self.queue.redis).config_set("maxmemory", "1")
             time.sleep(0.2)
             redis.config_set("maxmemory", "0")
         else:
-            self.proxy.cut() if fault == "cut" else self.proxy.go_silent()
+            proxy.cut() if fault == "cut" else proxy.go_silent()
         self.injected[fault] += 1
 
-    async def run(self, work, faults):
-        pending, finished = iter(work.items()), Counter()
-
-        async def caller(client):
-            for name, (prompt, params, _) in pending:
-                await self.call(client, name, prompt, params)
-                finished["all"] += 1
-
-        async def saboteur():
-            for number, fault in enumerate(faults, start=1):
-                while finished["all"] < number * len(work) / (len(faults) + 1) - CONCURRENCY / 2:
-                    await asyncio.sleep(0.01)
-                    self.workers = [
-                        w if w.process.is_alive() else self.spawn() for w in self.workers
-                    ]
-                await asyncio.to_thread(self.inject, fault)
-            while finished["all"] < len(work):
-                await asyncio.sleep(0.05)
-                self.workers = [w if w.process.is_alive() else self.spawn() for w in self.workers]
-
-        async with AsyncClient(self.queue.url, self.queue.name, reconnect_seconds=120) as client:
-            await asyncio.gather(saboteur(), *(caller(client) for _ in range(CONCURRENCY)))
-
-    async def call(self, client, name, prompt, params):
-        options = {"priority": self.rng.choice([0, 5, 5, 9]), "stream": self.rng.random() < 0.7}
-        while True:
-            with suppress(QueueFullError):
-                handle = await client.submit(prompt, params, request_id=name, **options)
-                break
-            await asyncio.sleep(0.1)
-        if self.rng.random() < 0.03:
-            self.aborted.add(name)
-            await handle.abort()
-        texts = [""] * params.n
-        with suppress(DFastLLMError):  # the audit will see that it is missing
-            async for chunk in handle.stream(timeout=120):
-                texts[chunk.index] += chunk.new_text
-            self.seen[name] = texts
-
-    def audit(self, work):
-        problems = []
-        for name, (_, params, expected) in work.items():
-            events = self.queue.events(name)
-            if [e[b"type"] != b"chunk" for e in events] != [False] * (len(events) - 1) + [True]:
-                problems.append(f"{name}: not exactly one terminal event, at the end")
-                continue
-            if events[-1][b"type"] == b"failed":
-                problems.append(f"{name}: {events[-1][b'message']}")
-                continue
-            output, streamed = wire.decode_output(events[-1], name), [""] * params.n
-            texts = [choice.text for choice in output.outputs]
-            for delta in (wire.decode_delta(event[b"data"]) for event in events[:-1]):
-                streamed[delta.index] += delta.new_text
-            if output.aborted:
-                is_right = name in self.aborted and all(map(str.startswith, expected, texts))
-                is_joined = all(map(str.startswith, texts, streamed))
+    def harm_worker(self, fault):
+        index = self.rng.randrange(len(WORKERS))
+        # Or a large request would rightly fail, as no live worker could take it.
+        self.wait_for(lambda: index == 2 or self.workers[1 - index].is_ready)
+        with suppress(ProcessLookupError):
+            if fault == "freeze":
+                self.workers[index].send(signal.SIGSTOP)
+                time.sleep(1.3 * LEASE_SECONDS)
+                self.workers[index].send(signal.SIGCONT)
             else:
-                is_right, is_joined = texts == expected, len(events) == 1 or streamed == texts
-            if not is_right:
-                problems.append(f"{name}: {texts}, and undisturbed {expected}")
-            if not is_joined or self.seen.get(name) != texts:
-                problems.append(
-                    f"{name}: {texts}, streamed as {streamed}, read as {self.seen.get(name)}"
-                )
-        deadline = time.monotonic() + 10  # garbage may still be on its way out
-        while (leaks := self.queue.leaks()) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return problems + [f"leaked {key}" for key in leaks]
+                self.workers[index].send(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
+                self.workers[index] = self.spawn(index)
+
+    def harm_primary(self, fault):
+        self.group.wait_until_whole()
+        if fault == "restart":
+            self.group.primary.restart()
+        elif fault == "failover":
+            self.group.fail_over()
+        else:
+            self.group.crash().start()
+
+    def poison(self):
+        self.wait_for(lambda: self.workers[0].is_ready)
+        self.poisoned.append(name := f"poison{len(self.poisoned)}")
+        self.queue.client.submit(chat(POISON), greedy(max_tokens=8), request_id=name, stream=False)
+        # Its last few attempts are enough.
+        state = f"{self.queue.prefix}request:{name}"
+        self.wait_for(lambda: self.queue.redis.hset(state, "attempts", MAX_ATTEMPTS - 2) >= 0)
+        self.wait_for(lambda: self.queue.events(name))
 
 
-def run_chaos(requests, faults, seed, patch=None):
-    """Return the problems that the audit finds, and the faults that were injected."""
+@asynccontextmanager
+async def old_producer(tree, queue):
+    """Yield a function that has release 0.1 perform a task."""
+    folders = os.pathsep.join(str(folder) for folder in (tree, tree / "producer"))
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", chaos_caller.__file__, queue.url, queue.name),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": folders},
+    )
+    waiting = {}
+
+    async def listen():
+        while True:
+            seen = json.loads(await process.stdout.readline())  # which raises if it has died
+            waiting.pop(seen["name"]).set_result(seen)
+
+    async def delegate(task):
+        waiting[task["name"]] = seen = asyncio.get_running_loop().create_future()
+        process.stdin.write(json.dumps(task).encode() + b"\n")
+        return await seen
+
+    try:
+        assert await process.stdout.readline() == b"ready\n"
+        async with asyncio.TaskGroup() as group:
+            listener = group.create_task(listen())
+            yield delegate
+            listener.cancel()
+    finally:
+        process.stdin.close()
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+async def drive(queue, saboteur, tasks, faults, old_tree):
+    """Perform the tasks with the faults spread among them, and return what the callers saw."""
+    pending, seen = iter(enumerate(tasks)), {}
+    tasks_per_fault = len(tasks) / (len(faults) + 1)
+
+    async def call(perform_old):
+        for number, task in pending:
+            # Do not run ahead while a fault takes its time, or the last ones would meet no load.
+            while number > (saboteur.injected.total() + 2) * tasks_per_fault + CONCURRENCY:
+                await asyncio.sleep(0.05)
+            saw = seen[task["name"]] = await (perform_old if task["is_old"] else perform_new)(task)
+            if saw["losses"] or (saw["texts"] != task["expected"] and not task.get("abort")):
+                tell(f"noted for the audit: {saw}")
+
+    def sabotage():
+        for number, fault in enumerate(faults, start=1):
+            due = number * tasks_per_fault - CONCURRENCY / 2
+            saboteur.wait_for(lambda due=due: len(seen) >= due)
+            tell(f"{len(seen)} done; fault {number}: {fault}")
+            saboteur.inject(fault)
+        saboteur.wait_for(lambda: len(seen) == len(tasks))
+
+    async def run(perform_old):
+        callers = (call(perform_old) for _ in range(CONCURRENCY))
+        try:
+            await asyncio.gather(asyncio.to_thread(sabotage), *callers)
+        finally:
+            saboteur.is_stopped = True
+        return seen
+
+    async with AsyncClient(queue.url, queue.name, **CLIENT_SETTINGS) as client:
+        perform_new = partial(perform, client)
+        if not old_tree:
+            return await run(perform_new)
+        async with old_producer(old_tree, queue) as delegate:
+            return await run(delegate)
+
+
+def audit(queue, saboteur, tasks, seen):
+    group, problems, notes = queue.server, [], Counter()
+    group.wait_until_whole()
+    queue.server, has_failed_over = group.primary, group.num_failovers > 0
+    for task in tasks:
+        name, check = task["name"], audit_job if "rows" in task else audit_request
+        found = list(check(queue, task, seen[name]["texts"], has_failed_over))
+        producer = "0.1" if task["is_old"] else "this release"
+        notes[f"{'rows' if 'rows' in task else 'requests'} by {producer}"] += len(
+            task.get("rows", [task])
+        )
+        for loss in seen[name]["losses"]:
+            # Only 0.1, which cannot wait for a replica, may lose what was accepted.
+            is_reply = "lost part of the reply" in loss
+            if has_failed_over and (is_reply or task["is_old"]):
+                notes[f"{'read' if is_reply else 'submitted'} again by {producer}"] += 1
+            else:
+                found.append(loss)
+        problems += [f"{name}: {problem}" for problem in found]
+    for name in saboteur.poisoned:
+        problems += [f"{name}: {problem}" for problem in audit_poison(queue, name)]
+    deadline = time.monotonic() + 10  # garbage may still be on its way out
+    while (leaks := queue.leaks()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return Report(problems + [f"leaked {key}" for key in leaks], saboteur.injected, notes)
+
+
+def run_chaos(requests, faults, seed, patch=None, old_tree=None):
+    """`old_tree` holds release 0.1, which then submits a tenth of the work."""
     rng = random.Random(seed)
-    work = workload(requests, rng)
-    durable = Server("--appendonly", "yes", "--appendfsync", "always", "--save", "")
-    with durable as server, Proxy(server.port) as proxy, Queue(server, proxy.url) as queue:
-        chaos = Chaos(queue, proxy, rng, patch)
-        asyncio.run(chaos.run(work, rng.sample(faults, len(faults))))
-        return chaos.audit(work), chaos.injected
+    tasks = workload(requests, rng)
+    for task in tasks:
+        task["is_old"] &= old_tree is not None
+    durable = "--appendonly", "yes", "--appendfsync", "always", "--save", ""
+    quick_to_load = "--auto-aof-rewrite-min-size", "8mb", "--rdbcompression", "no"
+    with ExitStack() as stack:
+        group = stack.enter_context(SentinelGroup(*durable, *quick_to_load, down_after_ms=1500))
+        # Only clients and workers go through the proxies.
+        proxies = {port: stack.enter_context(Proxy(port)) for port in group.servers}
+        [sentinel], ports = group.sentinels, {port: each.port for port, each in proxies.items()}
+        front = stack.enter_context(Proxy(sentinel.port, ports))
+        url = group.url.replace(str(sentinel.port), str(front.port))
+        queue = stack.enter_context(Queue(group, url, **CLIENT_SETTINGS))
+        queue.client.submit("a").abort()  # only a first call gives up at once
+        saboteur = Saboteur(queue, proxies, rng, patch)
+        seen = asyncio.run(drive(queue, saboteur, tasks, rng.sample(faults, len(faults)), old_tree))
+        return audit(queue, saboteur, tasks, seen)
 
 
-if __name__ == "__main__":
+def find_old_tree(folder):
+    """Return release 0.1's code, or None in a checkout without its history."""
+    with suppress(click.ClickException, FileNotFoundError):
+        return release_tree(Path(folder))
+    return None
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for flag, default in (("--requests", 10_000), ("--faults", 200), ("--seed", 1)):
         parser.add_argument(flag, type=int, default=default)
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
-    # Silence costs five seconds each time, so it is rarer than the rest.
-    cycle = [*FAULTS, *[fault for fault in FAULTS if fault != "silence"] * 2]
+    cycle = [*FAULTS, *QUICK_FAULTS * 2]  # a slow one stalls everything for seconds
     plan = [cycle[number % len(cycle)] for number in range(arguments.faults)]
-    found, injected = run_chaos(arguments.requests, plan, arguments.seed)
-    print(f"{arguments.requests} requests, {injected.total()} faults {dict(injected)}")
-    print(f"{len(found)} problems", *found[:20], sep="\n")
-    raise SystemExit(bool(found))
+    with tempfile.TemporaryDirectory() as folder:
+        if not (old_tree := find_old_tree(folder)):
+            print("Skipping the 0.1 producer: this checkout lacks the history that holds it")
+        problems, injected, notes = run_chaos(
+            arguments.requests, plan, arguments.seed, old_tree=old_tree
+        )
+    print(f"{injected.total()} faults: {dict(injected)}")
+    print(*(f"{count} {what}" for what, count in sorted(notes.items())), sep="\n")
+    print(f"{len(problems)} problems", *problems[:20], sep="\n")
+    return bool(problems)
+
+
+if __name__ == "__main__":
+    from tests.support import chaos  # a worker's patch must be importable by its name
+
+    raise SystemExit(chaos.main())

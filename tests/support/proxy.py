@@ -8,10 +8,13 @@ from contextlib import suppress
 
 
 class Proxy:
-    def __init__(self, port):
+    def __init__(self, port, renamed_ports=()):
+        """`renamed_ports` maps ports in replies to others, so that a sentinel names proxies."""
+        self._renamed = [(b"\n%d\r" % a, b"\n%d\r" % b) for a, b in dict(renamed_ports).items()]
         self._target = ("127.0.0.1", port)
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}"
         self._pairs = []
         self._silenced = set()
         self._doomed = set()
@@ -70,7 +73,10 @@ class Proxy:
                         self._trigger = None
                         self.replies_lost += 1
                         break
-                time.sleep(len(data) / self.bytes_per_second)
+                if self.bytes_per_second < math.inf:
+                    time.sleep(len(data) / self.bytes_per_second)
+                for old, new in self._renamed:
+                    data = data.replace(old, new)
                 if pair not in self._silenced:
                     pair[1 - side].sendall(data)
         self._close(pair)

@@ -29,7 +29,6 @@ def dfastllm(*arguments, **options):
 class Queue:
     def __init__(self, server, url=None, name=None, **settings):
         self.server = server
-        self.redis = server.redis
         self.url = url or server.url
         self.name = name or f"test-{uuid.uuid4().hex[:8]}"
         self.prefix = f"dfastllm:{{{self.name}}}:"
@@ -37,6 +36,10 @@ class Queue:
         self.workers = []
         self._clients = []
         self.client = self.new_client(**settings)
+
+    @property
+    def redis(self):
+        return self.server.redis  # under Sentinel, the primary of the moment
 
     def new_client(self, **settings):
         self._clients.append(Client(self.url, self.name, **settings))

@@ -66,18 +66,15 @@ class SentinelGroup(ExitStack):
         url: Names only the first sentinel, which never leads a planned failover.
     """
 
-    def __init__(self, *options, replicas=1, sentinels=1, down_after_ms=1000, route=None):
-        """`route` gives the port under which a server is known, such as a proxy's."""
+    def __init__(self, *options, replicas=1, sentinels=1, down_after_ms=1000):
         super().__init__()
         with ExitStack() as stack:
             self.servers = {}
             for _ in range(1 + replicas):
-                port = free_port()
-                known_as = route(port) if route else port
-                config = f"replica-announce-port {known_as}\nrepl-diskless-sync-delay 0\n"
+                config = "repl-diskless-sync-delay 0\n"
                 config += "".join(f"replicaof 127.0.0.1 {p}\n" for p in list(self.servers)[:1])
-                server = Server(*options, config=config, port=port)
-                self.servers[known_as] = stack.enter_context(server)
+                server = stack.enter_context(Server(*options, config=config))
+                self.servers[server.port] = server
             first, *others = self.servers
             for port in others:
                 until(lambda port=port: _follows(self.servers[port], first))
@@ -90,14 +87,14 @@ class SentinelGroup(ExitStack):
                 stack.enter_context(Server("--sentinel", config=config, password="s3"))
                 for _ in range(sentinels)
             ]
-            self.hurry()
+            self._hurry()
             self.url = (
                 f"redis+sentinel://127.0.0.1:{self.sentinels[0].port}/main?sentinel_password=s3"
             )
             self.wait_until_whole()
             self.push(stack.pop_all())
 
-    def hurry(self):
+    def _hurry(self):
         periods = "INFO-PERIOD", 200, "PING-PERIOD", 200, "PUBLISH-PERIOD", 400
         for sentinel in self.sentinels:
             sentinel.redis.execute_command("SENTINEL", "DEBUG", *periods, "TILT-TRIGGER", 60_000)
@@ -107,9 +104,8 @@ class SentinelGroup(ExitStack):
         return self.servers[self._view(self.sentinels[-1])["port"]]
 
     @property
-    def replicas(self):
-        primary = self.primary
-        return [server for server in self.servers.values() if server is not primary]
+    def num_failovers(self):
+        return self._view(self.sentinels[-1])["config-epoch"]
 
     @property
     def redis(self):
@@ -153,5 +149,7 @@ class SentinelGroup(ExitStack):
 
 
 def _follows(replica, port):
-    info = replica.redis.info("replication")
-    return (info.get("master_port"), info.get("master_link_status")) == (port, "up")
+    info = replica.redis.info()
+    is_saving = info["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"]
+    is_linked = (info.get("master_port"), info.get("master_link_status")) == (port, "up")
+    return is_linked and not is_saving

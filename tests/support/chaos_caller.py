@@ -1,0 +1,73 @@
+"""What a user of the queue does in a chaos run. It uses only what release 0.1 had.
+
+As a program it reads a task from each line, and writes a line with what it saw.
+"""
+
+import asyncio
+import json
+import logging
+import sys
+from contextlib import suppress
+
+from dfastllm import BrokerError, DFastLLMError, NotFoundError, QueueFullError, SamplingParams
+from dfastllm_producer import AsyncClient
+
+PATIENCE_SECONDS = 300
+SETTINGS = {"reconnect_seconds": PATIENCE_SECONDS, "retention_seconds": 86400}
+
+
+async def perform(client, task):
+    """Return a request's or a job's texts, and the losses that it was told of on the way."""
+    seen = {"name": task["name"], "texts": None, "losses": []}
+    while seen["texts"] is None and len(seen["losses"]) < 10:
+        try:
+            seen["texts"] = await (_job if "rows" in task else _request)(client, task)
+        except QueueFullError:
+            await asyncio.sleep(0.1)
+        except (NotFoundError, BrokerError) as error:  # each says to submit or read it again
+            seen["losses"].append(error.message)
+        except DFastLLMError as error:
+            seen["texts"] = [repr(error)]
+    return seen
+
+
+async def _request(client, task):
+    params = SamplingParams(**task["params"])
+    handle = await client.submit(
+        task["messages"],
+        params,
+        request_id=task["name"],
+        priority=task["priority"],
+        stream=task["stream"],
+    )
+    if task["abort"]:
+        await handle.abort()
+    texts = [""] * params.n
+    async for chunk in handle.stream(timeout=PATIENCE_SECONDS):
+        texts[chunk.index] += chunk.new_text
+    return texts
+
+
+async def _job(client, task):
+    job = await client.submit_job(task["rows"], job_id=task["name"], priority=task["priority"])
+    return [row.get("error") or row["text"] async for row in job.results(timeout=PATIENCE_SECONDS)]
+
+
+async def _serve(url, queue):
+    async def answer(task):
+        print(json.dumps(await perform(client, task)), flush=True)
+
+    async with (
+        AsyncClient(url, queue, **SETTINGS) as client,
+        asyncio.TaskGroup() as group,
+    ):
+        with suppress(NotFoundError):
+            await client.get("nothing")  # only a first call gives up at once
+        print("ready", flush=True)
+        while line := await asyncio.to_thread(sys.stdin.readline):
+            group.create_task(answer(json.loads(line)))
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    asyncio.run(_serve(*sys.argv[1:]))
