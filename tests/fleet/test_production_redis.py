@@ -162,6 +162,7 @@ def test_a_cluster_serves_a_queue_from_its_shard_and_follows_a_failover():
         queue.worker(url=f"redis+cluster://127.0.0.1:{other.port}")
         exercise(queue)
         assert (owner.redis.dbsize() > 0, other.redis.dbsize()) == (True, 0)
+        assert b"messages_publish_received" not in cluster(other, "INFO")  # no wake-up came here
         with (
             Client(other.url, queue.name, reconnect_seconds=0) as client,
             pytest.raises(BrokerError, match=r"redis\+cluster"),
