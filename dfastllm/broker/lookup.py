@@ -46,22 +46,27 @@ class ClusterNodes:
     def __init__(self, lookup: Lookup, seeds: list[Address], key: str) -> None:
         self._lookup = lookup
         self._seeds = list(seeds)
-        self._shard: list[Address] = []
+        self._learnt: list[Address] = []
         self._slot = key_slot(key.encode())
 
     async def locate(self) -> Address:
-        """Ask the seeds, and then the shard's nodes, until one knows."""
+        """Ask the seeds, and then the nodes that they have named, until one knows."""
         fault: Exception = exceptions.ClusterDownError(f"no node serves slot {self._slot}")
-        for address in dict.fromkeys(self._seeds + self._shard):
+        # Twice, since a pause of this process looks like their silence.
+        for address in [*dict.fromkeys(self._seeds + self._learnt)] * 2:
             try:
                 [ranges] = await self._lookup.ask(address, ["CLUSTER", "SLOTS"])
             except LOOKUP_FAULTS as error:
                 fault = error
                 continue
             self._seeds.sort(key=address.__ne__)
-            for first, last, *nodes in ranges:
+            for first, last, primary, *_ in ranges:
                 if first <= self._slot <= last:
-                    # A node that does not know its own address leaves it empty.
-                    self._shard = [((n[0] or b"").decode() or address[0], n[1]) for n in nodes]
-                    return self._shard[0]
+                    self._learnt = [_address(node, address) for each in ranges for node in each[2:]]
+                    return _address(primary, address)
         raise fault
+
+
+def _address(node: list[Any], asked: Address) -> Address:
+    """A node that does not know its own host leaves it empty."""
+    return (node[0] or b"").decode() or asked[0], node[1]

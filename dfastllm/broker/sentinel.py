@@ -88,9 +88,9 @@ class Sentinels:
 
     async def _ask_all(self) -> list[_View]:
         # One that has failed is not waited for again, until its watcher gets through.
-        failed = [address for address in self._known if address in self._faults]
-        views = await self._ask([a for a in self._known if a not in failed])
-        if not (views := views or await self._ask(failed)):
+        views = await self._ask([address for address in self._known if address not in self._faults])
+        # If none answers, all are asked again: a pause of this process looks like their silence.
+        if not (views := views or await self._ask(self._known)):
             raise self._fault()
         before = self._known
         self._known = list(dict.fromkeys(self._seeds + [a for view in views for a in view.peers]))

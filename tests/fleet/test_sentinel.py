@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -44,7 +45,7 @@ def submitting(client):
     with ThreadPoolExecutor() as pool:
         floods = [pool.submit(flood) for _ in range(2)]
         try:
-            until(lambda: acknowledged)
+            until(lambda: acknowledged or floods[0].done())
             yield acknowledged
             enough = len(acknowledged) + 20
             until(lambda: len(acknowledged) > enough or any(each.done() for each in floods))
@@ -117,7 +118,9 @@ def test_a_crash_with_the_replicas_behind_loses_nothing_that_waited_for_one(grou
             job = pool.submit(
                 queue.new_client(wait_for_replicas=1).submit_job, ["a"] * 3, None, "j"
             )
-            until(lambda: old.redis.exists(f"{queue.prefix}job:j"))
+            until(
+                lambda: group.redis.exists(f"{queue.prefix}job:j") or (job.done() and job.result())
+            )
             group.crash()
         assert lost(group, queue, acknowledged) == []
         assert job.result().status().pending == 3
@@ -135,6 +138,13 @@ def test_calls_go_on_while_a_sentinel_is_frozen_or_gone(shared_group):
             assert lost(shared_group, queue, [queue.client.submit("a").request_id]) == []
     finally:
         frozen.send_signal(signal.SIGCONT)
+
+
+async def test_a_pause_of_the_client_is_not_taken_for_the_sentinels_silence(shared_group):
+    async with AsyncClient(shared_group.url) as client:
+        asyncio.get_running_loop().call_later(0.001, time.sleep, 1.1)
+        with pytest.raises(NotFoundError):
+            await client.get("a")
 
 
 @pytest.mark.parametrize(
@@ -176,7 +186,7 @@ async def test_without_its_replica_a_submit_fails_clearly_and_is_safe_to_repeat(
 
         async with new_client(30) as patient:
             await patient.submit("a")
-            cut_off_replicas(primary)
+            replica.process.send_signal(signal.SIGSTOP)
             for _ in range(2):  # the second time, on a new connection, its script writes nothing
                 async with new_client(0) as client:
                     with pytest.raises(BrokerError, match="only 0 of 1 replicas") as caught:
@@ -190,6 +200,6 @@ async def test_without_its_replica_a_submit_fails_clearly_and_is_safe_to_repeat(
             num_written = primary.redis.xlen("dfastllm:{default}:requests:5")
             assert num_written < 10
 
-            primary.redis.execute_command("ACL", "SETUSER", "default", "+@all")
+            replica.process.send_signal(signal.SIGCONT)
             await patient.submit("b", request_id="b")
         assert replica.redis.xlen("dfastllm:{default}:requests:5") == num_written

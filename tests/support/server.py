@@ -95,7 +95,7 @@ class SentinelGroup(ExitStack):
             self.push(stack.pop_all())
 
     def _hurry(self):
-        periods = "INFO-PERIOD", 200, "PING-PERIOD", 200, "PUBLISH-PERIOD", 400
+        periods = "INFO-PERIOD", 200, "PUBLISH-PERIOD", 400
         for sentinel in self.sentinels:
             sentinel.redis.execute_command("SENTINEL", "DEBUG", *periods, "TILT-TRIGGER", 60_000)
 
@@ -142,7 +142,8 @@ class SentinelGroup(ExitStack):
         view, replicas = self._view(sentinel), sentinel.redis.sentinel_slaves("main")
         fit = [r for r in replicas if r["flags"] == "slave" and r["master-link-status"] == "ok"]
         return (
-            len(fit) == len(self.servers) - 1
+            view["flags"] == "master"
+            and len(fit) == len(self.servers) - 1
             and view["num-other-sentinels"] == len(self.sentinels) - 1
             and all(_follows(self.servers[r["port"]], view["port"]) for r in fit)
         )
