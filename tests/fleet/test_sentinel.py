@@ -64,6 +64,17 @@ def cut_off_replicas(primary):
     primary.redis.client_kill_filter(_type="replica")
 
 
+def test_calls_go_on_while_a_sentinel_is_frozen_or_gone(group):
+    url = group.url.replace("//", f"//127.0.0.1:{free_port()},")
+    frozen = group.sentinels[1].process
+    frozen.send_signal(signal.SIGSTOP)
+    try:
+        with Queue(group, url, reconnect_seconds=0) as queue:
+            assert lost(group, queue, [queue.client.submit("a").request_id]) == []
+    finally:
+        frozen.send_signal(signal.SIGCONT)
+
+
 def test_a_planned_failover_loses_no_submit_and_no_chunk(group):
     with Queue(group, group.url) as queue:
         queue.worker("--priorities", "0-5", step_seconds=0.05)
@@ -127,17 +138,6 @@ def test_a_crash_with_the_replicas_behind_loses_nothing_that_waited_for_one(grou
         with pytest.raises(NotFoundError, match="Redis lost it"):
             hasty.result()
         old.start()
-
-
-def test_calls_go_on_while_a_sentinel_is_frozen_or_gone(shared_group):
-    url = shared_group.url.replace("//", f"//127.0.0.1:{free_port()},")
-    frozen = shared_group.sentinels[1].process
-    frozen.send_signal(signal.SIGSTOP)
-    try:
-        with Queue(shared_group, url, reconnect_seconds=0) as queue:
-            assert lost(shared_group, queue, [queue.client.submit("a").request_id]) == []
-    finally:
-        frozen.send_signal(signal.SIGCONT)
 
 
 async def test_a_pause_of_the_client_is_not_taken_for_the_sentinels_silence(shared_group):

@@ -283,7 +283,7 @@ def run_chaos(requests, faults, seed, patch=None, old_tree=None):
     durable = "--appendonly", "yes", "--appendfsync", "always", "--save", ""
     quick_to_load = "--auto-aof-rewrite-min-size", "8mb", "--rdbcompression", "no"
     with ExitStack() as stack:
-        group = stack.enter_context(SentinelGroup(*durable, *quick_to_load, down_after_ms=1500))
+        group = stack.enter_context(SentinelGroup(*durable, *quick_to_load))
         # Only clients and workers go through the proxies.
         proxies = {port: stack.enter_context(Proxy(port)) for port in group.servers}
         [sentinel], ports = group.sentinels, {port: each.port for port, each in proxies.items()}

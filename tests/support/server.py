@@ -63,10 +63,10 @@ class SentinelGroup(ExitStack):
     """A primary with replicas and sentinels, all of which go by a faster clock than usual.
 
     Attributes:
-        url: Names only the first sentinel, which never leads a planned failover.
+        url: Names only the first sentinel. The last one leads a planned failover.
     """
 
-    def __init__(self, *options, replicas=1, sentinels=1, down_after_ms=1000):
+    def __init__(self, *options, replicas=1, sentinels=1):
         super().__init__()
         with ExitStack() as stack:
             self.servers = {}
@@ -80,7 +80,7 @@ class SentinelGroup(ExitStack):
                 until(lambda port=port: _follows(self.servers[port], first))
             config = (
                 f"sentinel monitor main 127.0.0.1 {first} {sentinels // 2 + 1}\n"
-                f"sentinel down-after-milliseconds main {down_after_ms}\n"
+                "sentinel down-after-milliseconds main 1500\n"
                 "sentinel failover-timeout main 3000\nrequirepass s3\n"
             )
             self.sentinels = [
@@ -95,7 +95,7 @@ class SentinelGroup(ExitStack):
             self.push(stack.pop_all())
 
     def _hurry(self):
-        periods = "INFO-PERIOD", 200, "PUBLISH-PERIOD", 400
+        periods = "INFO-PERIOD", 200, "PING-PERIOD", 300, "PUBLISH-PERIOD", 400
         for sentinel in self.sentinels:
             sentinel.redis.execute_command("SENTINEL", "DEBUG", *periods, "TILT-TRIGGER", 60_000)
 
