@@ -12,7 +12,6 @@ from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.parallel.group import GroupError
 from tests.kernels.test_engine import TASKS, answers, load
 from tests.support.gpu_stand_ins import (
-    patch_a_follower,
     stand_in_for_a_gpu,
     try_kernels_in_this_process,
 )
@@ -34,7 +33,8 @@ def split(monkeypatch):
     models = []
 
     def load_split(name, **settings):
-        with nullcontext() if IS_GPU else forked_followers(patch_a_follower):
+        # On a CPU only the leader takes them, which shows that ranks need not choose alike.
+        with nullcontext() if IS_GPU else forked_followers():
             core, on = load(name, tensor_parallel=2, **settings)
         models.append(core.model)
         return core, on

@@ -1,6 +1,5 @@
 """Patches under which a CPU takes a GPU's fast paths."""
 
-import pytest
 import torch
 
 from dfastllm.engine.kernels import fp8
@@ -33,8 +32,3 @@ def try_kernels_in_this_process(monkeypatch):
     monkeypatch.setattr(
         kernel_choice, "run_in_child", lambda _, jobs: {n: attempt(*j) for n, j in jobs.items()}
     )
-
-
-def patch_a_follower():
-    stand_in_for_a_gpu(monkeypatch := pytest.MonkeyPatch())
-    try_kernels_in_this_process(monkeypatch)
