@@ -13,15 +13,15 @@ import torch
 from dfastllm import DFastLLMConfig, DFastLLMEngine
 from dfastllm.engine.parallel import process
 from dfastllm.engine.runner.sample_pass import SamplePass
+from tests.support.commands import CONTEXT
 from tests.support.tiny import FIXTURES
-from tests.support.workers import _context
 
 
 class _Forked:
     """As much of `Popen` as a group uses."""
 
     def __init__(self, patch, *sockets):
-        self._process = _context.Process(target=_main, args=(patch, sockets), daemon=True)
+        self._process = CONTEXT.Process(target=_main, args=(patch, sockets), daemon=True)
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
