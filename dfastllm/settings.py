@@ -76,7 +76,7 @@ class DFastLLMConfig(Settings):
     family: str | None = None
     """The model family, where the checkpoint does not tell."""
     device: str = "auto"
-    """auto (CUDA, then MPS, then the CPU), cpu, mps, cuda or cuda:N."""
+    """auto (CUDA, then MPS, then the CPU), cpu, mps, cuda or cuda:N; or one for each rank."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is bfloat16 only where the hardware has it."""
     quantization: Literal["int8", "fp8"] | None = None

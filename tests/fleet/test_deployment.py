@@ -64,9 +64,10 @@ def test_compose_publishes_only_on_loopback_and_names_files_that_exist(services)
 
 
 def test_no_documented_command_for_a_gpu_or_for_monitoring_starts_the_cpu_worker(services):
-    text = "".join((ROOT / page).read_text() for page in ("docker-compose.yml",))
+    pages = ("docker-compose.yml", "docs/operations.md")
+    text = "".join((ROOT / page).read_text() for page in pages)
     commands = re.findall(r"docker compose --profile \w+ up -d(.*)", text)
-    assert len(commands) >= 2
+    assert len(commands) >= 4
     for command in commands:
         named = shlex.split(command, comments=True)
         needed = [other for name in named for other in services[name].get("depends_on", ())]
