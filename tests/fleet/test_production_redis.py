@@ -7,7 +7,7 @@ import pytest
 import trustme
 
 from dfastllm import BrokerError, ValidationError
-from dfastllm.broker import connection
+from dfastllm.broker import connection, replication
 from dfastllm_producer import Client
 from tests.jobs.test_run import copies
 from tests.support.queues import Queue
@@ -27,6 +27,7 @@ def exercise(queue):
 
 
 def test_tls_with_a_private_ca_and_the_documented_acl_user(tmp_path, monkeypatch):
+    monkeypatch.setattr(replication, "_WAIT_MS", 1)
     tool("redis-server")  # the embedded build has no TLS
     authority, port = trustme.CA(), free_port()
     authority.cert_pem.write_to_path(ca := str(tmp_path / "ca.pem"))
@@ -59,6 +60,17 @@ def test_tls_with_a_private_ca_and_the_documented_acl_user(tmp_path, monkeypatch
             queue.worker("--redis-ca-file", ca, "--redis-password-file", tmp_path / "password")
             exercise(queue)
             assert queue.command("status", "--redis-ca-file", ca).returncode == 0
+
+        sentinel_port = free_port()
+        config = config.replace(str(port), str(sentinel_port), 1).partition("user ")[0]
+        config += f"sentinel monitor main 127.0.0.1 {port} 2\n"
+        url = f"rediss+sentinel://dfastllm@127.0.0.1:{sentinel_port}/main"
+        with (
+            Server("--sentinel", config=config),
+            Client(url, redis_ca_file=ca, wait_for_replicas=1, reconnect_seconds=0) as client,
+            pytest.raises(BrokerError, match="only 0 of 1 replicas"),
+        ):
+            client.submit("a")
         assert server.redis.execute_command("ACL LOG") == []
 
 

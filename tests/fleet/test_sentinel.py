@@ -12,6 +12,7 @@ import pytest
 
 from dfastllm import BrokerError, NotFoundError
 from dfastllm.broker import replication
+from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.broker.sentinel import Sentinels
 from dfastllm_producer import AsyncClient, Client
 from tests.jobs.test_run import SHORT, copies, count_lines, read_rows, write_rows
@@ -192,6 +193,11 @@ async def test_without_its_replica_a_submit_fails_clearly_and_is_safe_to_repeat(
                     with pytest.raises(BrokerError, match="only 0 of 1 replicas") as caught:
                         await client.submit("b", request_id="b")
             assert caught.value.request_id == "b"
+            async with new_client(0) as client:
+                records = RecordStore(client._session.connection, "owner")
+                await records.write_chunk("file", 0, b"data", 60, needs_room=False)
+                with pytest.raises(BrokerError, match="only 0 of 1 replicas"):
+                    await records.add_file("file", b"info", 60, 1, None)
 
             async with new_client(0) as client:  # they do not each wait in turn
                 many = map(client.submit, itertools.repeat("c", 500), itertools.repeat(greedy()))
