@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from tests.support.checkpoints import random_checkpoint
 
-END, LONG = "<|endoftext|>", "=" * 1000
+END, LONG = "<|endoftext|>", "=" * 4000
 CALLS = [{"a": 1, "b": 2}, {"a": 3, "b": 4}]
 _WRITTEN = [
     f"<tool_call>\n{json.dumps({'name': 'add', 'arguments': each})}\n</tool_call>" for each in CALLS
@@ -54,6 +54,7 @@ def scripted_checkpoint(folder):
     following = {text: after for script in _SCRIPTS for text, after in pairwise(script)}
     weights = model.state_dict()
     head = weights["lm_head.weight"].copy_(torch.rand(128, 128) / 4)
+    head[ids[LONG]] = 0  # never among the alternatives
     for text, token in ids.items():
         head[ids[following.get(text, END)], token] = 3
     weights["model.embed_tokens.weight"].copy_(torch.eye(128))

@@ -1,7 +1,8 @@
-"""Large answers, and readers who stop reading."""
+"""Large answers, bodies with many faults, and readers who stop reading."""
 
 import json
 import socket
+import tracemalloc
 from contextlib import closing
 
 import openai
@@ -10,9 +11,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dfastllm import ValidationError
 from dfastllm_producer.gateway.encoding import encode, object_pieces
+from dfastllm_producer.openai.requests import read_body
 from tests.gateway.scripted_model import LONG
-from tests.gateway.support import TEXT, ask, ending_of, refused, request_ids, slowly, talk
+from tests.gateway.support import (
+    RESPONSES,
+    TEXT,
+    ask,
+    ending_of,
+    refused,
+    request_ids,
+    slowly,
+    talk,
+)
 from tests.support.tiny import LLADA
 from tests.support.waiting import until
 
@@ -76,6 +88,31 @@ def test_a_large_answer_is_whole_and_never_held_as_objects(scripted, stream):
     assert growth < 20e6
 
 
+BAD_LIST, BAD_OBJECT = [1] * 9000, dict.fromkeys(map(str, range(9000)), 1)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({name: BAD_LIST} for name in ("tools", "include")),
+        *({name: BAD_OBJECT} for name in ("metadata", "text", "structured_outputs")),
+        {"input": [{"role": "user", "content": BAD_LIST}]},
+        {"input": [{"role": "user"}] * 9000},
+        {"input": [{"role": "user", "content": ""}] * 10_001},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_body_with_many_faults_costs_no_report_for_each(fields):
+    """Such a report would take 5 MB or more."""
+    read_body(RESPONSES, {"input": "a"})
+    tracemalloc.start()
+    try:
+        refused(ValidationError, read_body, RESPONSES, {"input": "a", **fields})
+        assert tracemalloc.get_traced_memory()[1] < 3e6
+    finally:
+        tracemalloc.stop()
+
+
 values = st.recursive(
     st.none() | st.text(max_size=3) | st.integers(60, 130).map(lambda n: [*range(n)]),
     lambda inner: st.lists(inner, max_size=6) | st.dictionaries(st.text(max_size=3), inner),
@@ -91,8 +128,8 @@ def test_pieces_join_to_the_plain_encoding(value, items):
 
 
 def test_a_reader_who_stops_costs_little_and_misses_nothing(scripted):
-    """With each step's whole text kept for it, these 6.4 MB took 2 GB."""
-    body = {"model": "scripted", "prompt": LONG, "n": 8, "max_tokens": 800, "stream": True}
+    """Its 8 MB are more than the sockets hold."""
+    body = {"model": "scripted", "prompt": LONG, "n": 4, "max_tokens": 500, "stream": True}
 
     def read_late(note_memory):
         with closing(scripted.gateway.send("POST", TEXT, body)) as connection:
@@ -107,10 +144,10 @@ def test_a_reader_who_stops_costs_little_and_misses_nothing(scripted):
 
     text, growth = peak_growth(scripted.gateway, read_late)
     choices = [json.loads(each[6:])["choices"][0] for each in text.split("\n\n")[:-2]]
-    for index in range(8):
+    for index in range(4):
         *parts, last = [choice for choice in choices if choice["index"] == index]
-        assert ("".join(p["text"] for p in parts), last["finish_reason"]) == (LONG * 800, "length")
-    assert growth < len(LONG) * 8 * 800
+        assert ("".join(p["text"] for p in parts), last["finish_reason"]) == (LONG * 500, "length")
+    assert growth < len(LONG) * 4 * 500
 
 
 @pytest.mark.parametrize("stream", [False, True])

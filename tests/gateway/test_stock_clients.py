@@ -1,6 +1,7 @@
 """LangChain, LiteLLM and lm-eval on their defaults. They reach no host but the gateway."""
 
 import os
+import socket
 
 import pytest
 import torch
@@ -13,11 +14,21 @@ from tests.support.tiny import chat
 
 @pytest.fixture(scope="module", autouse=True)
 def offline():
+    real, others = socket.getaddrinfo, []
+
+    def look_up(host, *rest, **options):
+        if host != "127.0.0.1":
+            others.append(host)
+            raise socket.gaierror(host)
+        return real(host, *rest, **options)
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", look_up)
         patch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
         for name in [name for name in os.environ if name.startswith(("LANGSMITH", "LANGCHAIN"))]:
             patch.delenv(name)
         yield
+    assert not others
 
 
 @pytest.fixture(params=[False, True], ids=["chat", "responses"])

@@ -137,10 +137,11 @@ class GenerationBody(Body):
     @model_validator(mode="wrap")
     @classmethod
     def _refuse_unknown(cls, given: dict[str, Any], read: Callable[[Any], Self]) -> Self:
-        unknown = [name for name in given.keys() - _SETTINGS if name not in cls.model_fields]
-        body = read({name: given[name] for name in given.keys() - unknown} if unknown else given)
-        if unknown:  # only now, since a missing prompt is the better hint
-            raise unknown_field(min(unknown), {*_SETTINGS, *cls.model_fields})
+        unknown = {name for name in given.keys() - _SETTINGS if name not in cls.model_fields}
+        body = read({name: value for name, value in given.items() if name not in unknown})
+        for name in sorted(unknown):  # only now, since a missing prompt is the better hint
+            if given[name] is not None:
+                raise unknown_field(name, {*_SETTINGS, *cls.model_fields})
         return body
 
     def as_prompt(self) -> Any:

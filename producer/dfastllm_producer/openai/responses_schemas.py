@@ -15,10 +15,11 @@ from dfastllm_producer.openai.chat_schemas import (
     Verbosity,
     with_effort,
 )
-from dfastllm_producer.openai.schemas import Body, only
+from dfastllm_producer.openai.schemas import Body, Metadata, only
 
 NOTHING_STORED = "responses are not stored here"
 THOUGHT_PREFIX = "rs_"
+_MOST_ITEMS = 10_000
 _SEND_IT_ALL = f"{NOTHING_STORED}, so send the whole conversation as input"
 
 
@@ -40,7 +41,9 @@ def _as_parts(content: Any) -> Any:
 
 
 _Parts: TypeAlias = Annotated[
-    list[TextPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart])
+    list[TextPart],
+    Field(fail_fast=True),
+    BeforeValidator(_as_parts, json_schema_input_type=str | list[TextPart]),
 ]
 
 
@@ -85,6 +88,9 @@ def _as_items(given: Any) -> Any:
         return [{"type": "message", "role": "user", "content": given}]
     if not isinstance(given, list) or not given or not all(isinstance(e, dict) for e in given):
         raise invalid("input", given, "must be text, or a list of one or more items")
+    if len(given) > _MOST_ITEMS:
+        message = f"the prompt is too long: input has over {_MOST_ITEMS:,} items"
+        raise ValidationError(message, field="input")
     items = []
     for item in given:
         kind = item.get("type") or ("item_reference" if item.keys() == {"id"} else "message")
@@ -153,6 +159,7 @@ class ResponsesBody(GenerationBody):
 
     input: Annotated[
         list[Annotated[Item, Field(discriminator="type")]],
+        Field(fail_fast=True),
         BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
     ]
     instructions: str | None = None
@@ -161,15 +168,15 @@ class ResponsesBody(GenerationBody):
     """Our max_tokens."""
     text: TextOptions = Field(default_factory=TextOptions)
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
-    tools: list[FunctionTool] | None = None
+    tools: Annotated[list[FunctionTool], Field(fail_fast=True)] | None = None
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | NamedFunction | None, BeforeValidator(_check_choice)
     ] = None
-    include: list[str] = Field([])
+    include: list[str] = Field([], fail_fast=True)
     """Only message.output_text.logprobs adds anything."""
     top_logprobs: SkipValidation[int] = 0
     """Alternatives for each token, up to 20."""
-    metadata: dict[str, str] | None = None
+    metadata: Metadata | None = None
     """Repeated in the answer."""
     truncation: Literal["auto", "disabled"] | None = None
     """A prompt that is too long is refused either way."""

@@ -1,16 +1,24 @@
 """What all request bodies share, and those that ask for no generation."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import pydantic
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
 from dfastllm.errors import ValidationError
 from dfastllm.scores import DEFAULT_SAMPLES
 from dfastllm.validation import DEFAULT_PRIORITY, from_pydantic
 
-M = TypeVar("M", bound=BaseModel)
+M = TypeVar("M", bound="Body")
 
 CHAT_URL, TEXT_URL, RESPONSES_URL = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 SCORE_URL = "/v1/score"
@@ -19,13 +27,33 @@ KEEP_SECONDS = 30 * DAY_SECONDS
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": DAY_SECONDS}
 _MetadataKey = Annotated[str, Field(max_length=64)]
 _MetadataValue = Annotated[str, Field(max_length=512)]
+_MOST_FIELDS = 256
+
+
+def _few_fields(given: Any) -> Any:
+    """Pydantic reports every fault, at a kilobyte each. For the same reason lists `fail_fast`."""
+    if isinstance(given, Mapping) and len(given) > _MOST_FIELDS:
+        raise ValidationError(f"an object has {len(given)} fields, and the limit is {_MOST_FIELDS}")
+    return given
+
+
+Metadata: TypeAlias = Annotated[
+    dict[_MetadataKey, _MetadataValue], Field(max_length=16), BeforeValidator(_few_fields)
+]
 
 
 class Body(BaseModel):
-    """A request's body, or an object inside one."""
+    """A request's body, or an object inside one. In either, null means not given."""
 
     # Built on first use: most commands read no such body.
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        return {name: value for name, value in _few_fields(given).items() if value is not None}
 
 
 class StreamOptions(Body):
@@ -65,7 +93,7 @@ class ScoreRequest(Body):
     """A name from /v1/models, or a queue's."""
     prompt: Any = None
     """Text or token ids."""
-    messages: list[dict[str, Any]] | None = None
+    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
     """A conversation, in place of prompt."""
     continuations: list[Any] = Field(min_length=1, max_length=1024)
     """Each is text or token ids."""
@@ -101,7 +129,7 @@ class NewBatch(Body):
     endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/responses"]
     completion_window: str = Field(max_length=10)
     """After this long, such as 24h or 90m, unfinished requests expire. At most 30d."""
-    metadata: dict[_MetadataKey, _MetadataValue] | None = Field(None, max_length=16)
+    metadata: Metadata | None = None
     output_expires_after: Expiry = Expiry(anchor="created_at", seconds=KEEP_SECONDS)
 
     @property
@@ -121,7 +149,7 @@ def only(*harmless: Any, advice: str = "") -> AfterValidator:
     """Accept a field that we lack only with a value that does nothing."""
 
     def check(value: Any, info: pydantic.ValidationInfo) -> None:
-        if value is not None and value not in harmless:
+        if value not in harmless:
             message = f"{info.field_name} is not supported{advice and ': '}{advice}"
             raise ValidationError(message, field=info.field_name)
 
@@ -129,9 +157,9 @@ def only(*harmless: Any, advice: str = "") -> AfterValidator:
 
 
 def checked(model: type[M], fields: Mapping[str, Any]) -> M:
-    """Return fields as a model, in which null means not given; or raise their first fault."""
+    """Return fields as a model, or raise their first fault."""
     try:
-        return model.model_validate({n: value for n, value in fields.items() if value is not None})
+        return model.model_validate(fields)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         if len(fault["loc"]) > 1:
