@@ -16,11 +16,11 @@ from pydantic import (
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
 from dfastllm.validation import invalid, unknown_field
-from dfastllm_producer.openai.schemas import CHAT_URL, Body, only
+from dfastllm_producer.openai.schemas import CHAT_URL, Body, Only
 
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 NoEffect: TypeAlias = Annotated[Any, Field(description="Accepted, and has no effect.")]
-Verbosity: TypeAlias = Annotated[Any, only("medium", advice="ask for it in the prompt")]
+Verbosity: TypeAlias = Annotated[Any, Only("medium", advice="ask for it in the prompt")]
 
 _SETTINGS = frozenset({*SamplingParams.model_fields, "priority"})
 
@@ -87,11 +87,11 @@ class StructuredOutputs(Body):
     """Our one_of."""
     json_object: bool | None = None
     """The answer is any JSON object."""
-    grammar: Annotated[Any, only(advice="give json, regex or choice")] = None
-    structural_tag: Annotated[Any, only()] = None
-    whitespace_pattern: Annotated[Any, only()] = None
-    disable_any_whitespace: Annotated[Any, only(False)] = None
-    disable_additional_properties: Annotated[Any, only(False)] = None
+    grammar: Annotated[Any, Only(advice="give json, regex or choice")] = None
+    structural_tag: Annotated[Any, Only()] = None
+    whitespace_pattern: Annotated[Any, Only()] = None
+    disable_any_whitespace: Annotated[Any, Only(False)] = None
+    disable_additional_properties: Annotated[Any, Only(False)] = None
     disable_fallback: NoEffect = None
 
 
@@ -106,7 +106,7 @@ class GenerationBody(Body):
 
     # The gateway reads these three as `CompletionOptions`. They mean nothing to a job.
     model: Any = None
-    stream: Annotated[Any, only(False, advice="a batch's answers come whole")] = None
+    stream: Annotated[Any, Only(False, advice="a batch's answers come whole")] = None
     stream_options: Any = None
 
     structured_outputs: StructuredOutputs | None = None
@@ -127,12 +127,12 @@ class GenerationBody(Body):
     prompt_cache_retention: NoEffect = None
     guided_decoding_backend: NoEffect = None
 
-    moderation: Annotated[Any, only()] = None
-    guided_grammar: Annotated[Any, only(advice="give a schema, a regex or choices")] = None
-    min_tokens: Annotated[Any, only(0)] = None
-    skip_special_tokens: Annotated[Any, only(True)] = None
-    include_stop_str_in_output: Annotated[Any, only(False)] = None
-    use_beam_search: Annotated[Any, only(False)] = None
+    moderation: Annotated[Any, Only()] = None
+    guided_grammar: Annotated[Any, Only(advice="give a schema, a regex or choices")] = None
+    min_tokens: Annotated[Any, Only(0)] = None
+    skip_special_tokens: Annotated[Any, Only(True)] = None
+    include_stop_str_in_output: Annotated[Any, Only(False)] = None
+    use_beam_search: Annotated[Any, Only(False)] = None
 
     @model_validator(mode="wrap")
     @classmethod
@@ -195,13 +195,13 @@ class _CompletionBody(GenerationBody):
     best_of: Any = None
     """Only 1, or the same as n."""
 
-    functions: Annotated[Any, only([], advice="give tools")] = None
-    function_call: Annotated[Any, only("none", "auto", advice="give tool_choice")] = None
-    modalities: Annotated[Any, only(["text"])] = None
-    audio: Annotated[Any, only()] = None
-    prediction: Annotated[Any, only()] = None
+    functions: Annotated[Any, Only([], advice="give tools")] = None
+    function_call: Annotated[Any, Only("none", "auto", advice="give tool_choice")] = None
+    modalities: Annotated[Any, Only(["text"])] = None
+    audio: Annotated[Any, Only()] = None
+    prediction: Annotated[Any, Only()] = None
     verbosity: Verbosity = None
-    web_search_options: Annotated[Any, only()] = None
+    web_search_options: Annotated[Any, Only()] = None
 
     def settings(self) -> dict[str, Any]:
         fields = super().settings()
@@ -227,7 +227,7 @@ class ChatBody(_CompletionBody):
     """Alternatives for each token, up to 20."""
     reasoning_effort: Effort | None = None
     """`none` switches thinking off, and any other switches it on."""
-    echo: Annotated[Any, only(False, advice="it is for text completions")] = None
+    echo: Annotated[Any, Only(False, advice="it is for text completions")] = None
 
     def as_prompt(self) -> Any:
         """See `GenerationBody`."""
@@ -254,7 +254,7 @@ class TextBody(_CompletionBody):
     """Text, token ids, or a list of either."""
     echo: bool = False
     """Put the prompt before the answer. With logprobs, max_tokens may be 0."""
-    reasoning_effort: Annotated[Any, only("none", advice="it is for chats")] = None
+    reasoning_effort: Annotated[Any, Only("none", advice="it is for chats")] = None
 
     def as_prompt(self) -> Any:
         """See `GenerationBody`."""

@@ -15,7 +15,7 @@ from dfastllm_producer.openai.chat_schemas import (
     Verbosity,
     with_effort,
 )
-from dfastllm_producer.openai.schemas import Body, Metadata, only
+from dfastllm_producer.openai.schemas import Body, Metadata, Only
 
 NOTHING_STORED = "responses are not stored here"
 THOUGHT_PREFIX = "rs_"
@@ -150,8 +150,8 @@ class ReasoningOptions(Body):
     """`none` switches thinking off, and any other switches it on."""
     summary: Literal["auto", "concise", "detailed"] | None = None
     """With any value, the whole thought is given as its summary."""
-    context: Annotated[Any, only("auto")] = None
-    mode: Annotated[Any, only("standard")] = None
+    context: Annotated[Any, Only("auto")] = None
+    mode: Annotated[Any, Only("standard")] = None
 
 
 class ResponsesBody(GenerationBody):
@@ -182,12 +182,12 @@ class ResponsesBody(GenerationBody):
     """A prompt that is too long is refused either way."""
     max_tool_calls: NoEffect = None  # it counts only OpenAI's built-in tools
 
-    n: Annotated[Any, only(1, advice="a response has one choice")] = None
-    previous_response_id: Annotated[Any, only(advice=_SEND_IT_ALL)] = None
-    conversation: Annotated[Any, only(advice=_SEND_IT_ALL)] = None
-    prompt: Annotated[Any, only(advice="prompts are not stored here, so send it as input")] = None
-    background: Annotated[Any, only(False, advice=f"{NOTHING_STORED}, so use a batch")] = None
-    context_management: Annotated[Any, only([], advice=_SEND_IT_ALL)] = None
+    n: Annotated[Any, Only(1, advice="a response has one choice")] = None
+    previous_response_id: Annotated[Any, Only(advice=_SEND_IT_ALL)] = None
+    conversation: Annotated[Any, Only(advice=_SEND_IT_ALL)] = None
+    prompt: Annotated[Any, Only(advice="prompts are not stored here, so send it as input")] = None
+    background: Annotated[Any, Only(False, advice=f"{NOTHING_STORED}, so use a batch")] = None
+    context_management: Annotated[Any, Only([], advice=_SEND_IT_ALL)] = None
 
     def as_prompt(self) -> Any:
         """See `GenerationBody`."""

@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
     field_validator,
     model_validator,
 )
@@ -145,15 +146,22 @@ class NewBatch(Body):
         return window
 
 
-def only(*harmless: Any, advice: str = "") -> AfterValidator:
-    """Accept a field that we lack only with a value that does nothing."""
+class Only:
+    """Marks a field that we lack. It is accepted only with a value that does nothing."""
 
-    def check(value: Any, info: pydantic.ValidationInfo) -> None:
-        if value not in harmless:
-            message = f"{info.field_name} is not supported{advice and ': '}{advice}"
+    def __init__(self, *harmless: Any, advice: str = "") -> None:
+        self._harmless, self._advice = harmless, advice and f": {advice}"
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return AfterValidator(self._check).__get_pydantic_core_schema__(source, handler)
+
+    def __get_pydantic_json_schema__(self, *_: Any) -> dict[str, Any]:
+        return {"enum": [*self._harmless, None], "description": f"Not supported{self._advice}."}
+
+    def _check(self, value: Any, info: pydantic.ValidationInfo) -> None:
+        if value not in self._harmless:
+            message = f"{info.field_name} is not supported{self._advice}"
             raise ValidationError(message, field=info.field_name)
-
-    return AfterValidator(check)
 
 
 def checked(model: type[M], fields: Mapping[str, Any]) -> M:
