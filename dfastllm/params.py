@@ -25,6 +25,7 @@ Remasking: TypeAlias = Literal[
 ]
 
 _MAX_COUNT = 2**20
+_MOST_BIASES = 1024
 _GRAMMAR_FIELDS = ("json_schema", "regex", "one_of", "form")
 JSON_FIELDS = ("json_schema", "chat_template_kwargs", "logit_bias", "tools")
 _SWITCHES = (
@@ -89,7 +90,7 @@ class SamplingParams(BaseModel):
     """Subtracted from a token's logit once for each time it was generated."""
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     """Above 1, discourages the tokens of the prompt and of the answer so far."""
-    logit_bias: dict[_TokenId, _Bias] | None = Field(None, max_length=1024)
+    logit_bias: dict[_TokenId, _Bias] | None = Field(None, max_length=_MOST_BIASES)
     """What to add to the logits of some tokens, by id, as JSON, such as {"42": -100}."""
     logprobs: int | None = Field(None, ge=0, le=20)
     """Return each token's log-probability, with this many alternatives."""
@@ -99,7 +100,9 @@ class SamplingParams(BaseModel):
     """The answer is JSON that fits this schema. In Python it may be a pydantic class."""
     regex: str | None = None
     """The whole answer matches this pattern."""
-    one_of: list[Annotated[str, Field(min_length=1)]] | None = Field(None, min_length=1)
+    one_of: list[Annotated[str, Field(min_length=1)]] | None = Field(
+        None, min_length=1, fail_fast=True
+    )
     """The answer is one of these strings."""
     form: str | None = None
     """The answer is this text, with its blanks filled: [[name]], [[name: N]], [[name: a|b]]."""
@@ -199,7 +202,15 @@ class SamplingParams(BaseModel):
             text = json.dumps(value, allow_nan=False, ensure_ascii=False)
         except (ValueError, TypeError, RecursionError, pydantic.PydanticUserError) as error:
             raise ValueError(f"is not JSON ({error})") from None
-        return json.loads(check_text(str(info.field_name), text))
+        value = json.loads(check_text(str(info.field_name), text))
+        if (
+            info.field_name == "logit_bias"
+            and isinstance(value, dict)
+            and len(value) > _MOST_BIASES
+        ):
+            # Pydantic counts them last, after spending a kilobyte on each one that is bad.
+            raise ValueError(f"should have at most {_MOST_BIASES} items, not {len(value)}")
+        return value
 
     @field_validator("logit_bias")
     @classmethod

@@ -15,7 +15,9 @@ DEFAULT_SAMPLES = 128
 Continuation: TypeAlias = str | Sequence[int]
 
 _Text = Annotated[str, Field(min_length=1)]
-_TokenIds = Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)]
+_TokenIds = Annotated[
+    list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1, fail_fast=True)
+]
 
 
 class ScoreParams(BaseModel):

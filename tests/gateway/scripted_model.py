@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from tests.support.checkpoints import random_checkpoint
 
-END, LONG = "<|endoftext|>", "=" * 4000
+END, LONG = "<|endoftext|>", "=" * 1000
 CALLS = [{"a": 1, "b": 2}, {"a": 3, "b": 4}]
 _WRITTEN = [
     f"<tool_call>\n{json.dumps({'name': 'add', 'arguments': each})}\n</tool_call>" for each in CALLS

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm import ValidationError
+from dfastllm.settings import GatewaySettings
 from dfastllm_producer.gateway.encoding import encode, object_pieces
-from dfastllm_producer.openai.requests import read_body
+from dfastllm_producer.openai.completion_request import CompletionRequest
 from tests.gateway.scripted_model import LONG
 from tests.gateway.support import (
     RESPONSES,
@@ -94,9 +95,10 @@ BAD_LIST, BAD_OBJECT = [1] * 9000, dict.fromkeys(map(str, range(9000)), 1)
 @pytest.mark.parametrize(
     "fields",
     [
-        *({name: BAD_LIST} for name in ("tools", "include")),
+        *({name: BAD_LIST} for name in ("tools", "include", "one_of")),
         *({name: BAD_OBJECT} for name in ("metadata", "text", "structured_outputs")),
         {"input": [{"role": "user", "content": BAD_LIST}]},
+        {"logit_bias": dict.fromkeys(BAD_OBJECT, 101)},
         {"input": [{"role": "user"}] * 9000},
         {"input": [{"role": "user", "content": ""}] * 10_001},
     ],
@@ -104,10 +106,11 @@ BAD_LIST, BAD_OBJECT = [1] * 9000, dict.fromkeys(map(str, range(9000)), 1)
 )
 def test_a_body_with_many_faults_costs_no_report_for_each(fields):
     """Such a report would take 5 MB or more."""
-    read_body(RESPONSES, {"input": "a"})
+    body, limits = {"model": "m", "input": "a"}, GatewaySettings()
+    CompletionRequest.parse(RESPONSES, body, limits)
     tracemalloc.start()
     try:
-        refused(ValidationError, read_body, RESPONSES, {"input": "a", **fields})
+        refused(ValidationError, CompletionRequest.parse, RESPONSES, body | fields, limits)
         assert tracemalloc.get_traced_memory()[1] < 3e6
     finally:
         tracemalloc.stop()
@@ -129,7 +132,7 @@ def test_pieces_join_to_the_plain_encoding(value, items):
 
 def test_a_reader_who_stops_costs_little_and_misses_nothing(scripted):
     """Its 8 MB are more than the sockets hold."""
-    body = {"model": "scripted", "prompt": LONG, "n": 4, "max_tokens": 500, "stream": True}
+    body = {"model": "scripted", "prompt": LONG, "n": 16, "max_tokens": 500, "stream": True}
 
     def read_late(note_memory):
         with closing(scripted.gateway.send("POST", TEXT, body)) as connection:
@@ -144,10 +147,10 @@ def test_a_reader_who_stops_costs_little_and_misses_nothing(scripted):
 
     text, growth = peak_growth(scripted.gateway, read_late)
     choices = [json.loads(each[6:])["choices"][0] for each in text.split("\n\n")[:-2]]
-    for index in range(4):
+    for index in range(16):
         *parts, last = [choice for choice in choices if choice["index"] == index]
         assert ("".join(p["text"] for p in parts), last["finish_reason"]) == (LONG * 500, "length")
-    assert growth < len(LONG) * 4 * 500
+    assert growth < len(LONG) * 16 * 500
 
 
 @pytest.mark.parametrize("stream", [False, True])
