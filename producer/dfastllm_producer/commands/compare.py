@@ -51,7 +51,7 @@ Variant = dict[str, Any]  # the parameters that one trial sets
 @options.input_flags()
 @options.model_flags()
 @options.worker_timeout_flag()
-@options.queue_flags()
+@options.queue_flags(submits=True)
 def compare(
     sample: int, answers: str | None, vary: Sequence[str], as_json: bool, **flags: Any
 ) -> None:

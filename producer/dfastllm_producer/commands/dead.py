@@ -21,7 +21,7 @@ from dfastllm_producer.commands.deployment import Deployment
 @click.argument("action", type=click.Choice(["list", "retry", "purge"]), default="list")
 @click.argument("ids", nargs=-1, metavar="[ID]...")
 @click.option("--json", "as_json", is_flag=True, help="List as JSON, one object a line.")
-@options.queue_flags()
+@options.queue_flags(submits=True)
 def dead(action: str, ids: tuple[str, ...], as_json: bool, **flags: Any) -> Exit:
     """List, retry or purge the requests that were given up: all, or those named.
 

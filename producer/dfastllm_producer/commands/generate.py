@@ -31,7 +31,7 @@ from dfastllm_producer.progress import duration
 @options.request_flags(DEFAULT_PRIORITY, skip=("logprobs",))
 @options.model_flags()
 @options.worker_timeout_flag()
-@options.queue_flags()
+@options.queue_flags(submits=True)
 def generate(text: str, raw: bool, **flags: Any) -> Exit:
     """Answer one prompt, and show it as it is denoised. TEXT may be @FILE."""
     deployment, params = Deployment.choose(flags), options.read_params(flags)

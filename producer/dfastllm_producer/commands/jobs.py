@@ -44,7 +44,7 @@ _THREAD_SWITCH_SECONDS = 0.0002
 @click.command()
 @click.option("--job-id", metavar="ID", help="With the same id, a broken upload goes on.")
 @options.input_flags()
-@options.queue_flags(also=("job_retention_seconds",))
+@options.queue_flags(also=("job_retention_seconds",), submits=True)
 def submit(job_id: str | None, **flags: Any) -> None:
     """Upload some files, folders or URLs as a job, and print the job's id."""
     queue = options.read_queue(flags)

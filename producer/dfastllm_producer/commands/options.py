@@ -53,9 +53,10 @@ def _all(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def queue_flags(*, also: tuple[str, ...] = ()) -> Callable[[F], F]:
+def queue_flags(*, also: tuple[str, ...] = (), submits: bool = False) -> Callable[[F], F]:
     """Add the flags that find a queue."""
     hidden = {"max_pending", "retention_seconds", "job_retention_seconds", "redis_password"}
+    hidden |= set() if submits else {"wait_for_replicas"}
     return _all(flags_from(QueueSettings, skip=hidden.difference(also)), config_flag)
 
 
@@ -85,7 +86,7 @@ def request_flags(priority: int, *, skip: tuple[str, ...] = ()) -> Callable[[F],
 def input_flags() -> Callable[[F], F]:
     """Add the argument and the flags that describe a job file."""
     return _all(
-        click.argument("inputs", nargs=-1, required=True, metavar="IN..."),
+        click.argument("input_file", nargs=-1, required=True, metavar="IN..."),
         click.option("--template", metavar="TEXT", help="A prompt with {column} slots, or @FILE."),
         click.option("--chat", is_flag=True, help="Send each row's prompt as a user's message."),
         click.option("--id-column", default="id", metavar="NAME", help="The column of row ids."),
@@ -232,7 +233,7 @@ def read_job_file(flags: Flags) -> Iterator[JobFile]:
     )
     wanted = rules.template.columns if rules.template else PROMPT_COLUMNS
     how = flags["input_format"], flags["encoding"], flags["sheet"], rules.setting_names
-    with Inputs(flags["inputs"], wanted, *how) as source:
+    with Inputs(flags["input_file"], wanted, *how) as source:
         if len(files := source.sources) > 1:
             say(f"Reading {len(files):,} files, from {files[0].name} to {files[-1].name}")
         try:

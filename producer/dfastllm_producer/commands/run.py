@@ -47,7 +47,7 @@ _RESUME_ADVICE = "run the same command again to go on"
 @options.output_flags()
 @options.model_flags()
 @options.worker_timeout_flag()
-@options.queue_flags()
+@options.queue_flags(submits=True)
 def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: Any) -> Exit:
     """Answer every row of some files, folders or URLs. Run it again and it resumes.
 
@@ -58,7 +58,7 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
     if output == "-":
         raise ValidationError("run needs a file to resume from: give -o a name", field="output")
     for name in (output, output + SUFFIX):
-        options.check_output(name, *flags["inputs"])
+        options.check_output(name, *flags["input_file"])
     job = None
     try:
         with options.read_job_file(flags) as file:
