@@ -5,6 +5,7 @@ Importing this module replaces the engine's modules through which a worker would
 
 import asyncio
 import gc
+import logging
 import sys
 import time
 import zlib
@@ -175,6 +176,8 @@ class Device:
 
     def serve(self, url: str, counts: MutableSequence[int], slots: range) -> None:
         """Be a worker for each slot, and add the size of each step's batch to `counts[slot]`."""
+        # A measurement ends with its job being deleted under the workers.
+        logging.getLogger("dfastllm_worker.attempt").setLevel(logging.ERROR)
         gc.freeze()
         gc.set_threshold(100_000)
         asyncio.run(self._serve(url, counts, slots))

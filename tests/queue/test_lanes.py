@@ -1,5 +1,7 @@
 """Who gets what from the scripts, call by call, and what that costs Redis."""
 
+import random
+import zlib
 from dataclasses import asdict
 from itertools import takewhile
 
@@ -10,6 +12,7 @@ from dfastllm.broker import jobs, requests, wire
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.leases import Receipt, Room, Write
 from dfastllm.broker.stats import WorkerInfo, queue_load
+from dfastllm.progress import StepRecord
 from tests.support.claimers import bench_on
 from tests.support.queues import Queue
 from tests.support.server import Server
@@ -250,3 +253,52 @@ async def test_a_result_that_does_not_fit_is_put_back_and_small_ones_go_on(own, 
         assert await worker.claim(3) == ["grows:2", "grows:3"]
         assert worker.claims["grows:2"].attempts == 1
         assert (await queue_load(bench.connection)).held_jobs == 0
+
+
+@pytest.mark.parametrize("seed", range(8))
+async def test_whatever_happens_nothing_is_stranded_in_a_lane_or_held_twice(bench, queue, seed):
+    rng, holders, singles, job_ids = random.Random(seed), {}, [], []
+    workers = [await bench.worker(str(size), size) for size in (100, 200, 300)]
+
+    async def claim(worker):
+        for each in await worker.claim(rng.randint(1, 6), rng.randint(0, 1)):
+            assert each not in holders
+            holders[each] = worker
+
+    async def write(each):
+        worker = holders.pop(each)
+        own, tokens = worker.claims[each], zlib.crc32(each.encode()) % 320
+        action = rng.choice(["finish", "save", "release", "lapse", "lapse"])
+        if tokens > worker.info.max_tokens_per_batch:
+            await worker.write(too_large(worker, each, tokens))
+        elif action == "finish":
+            await worker.finish(each)
+        elif action == "lapse":
+            queue.redis.zadd(f"{queue.prefix}leases:5", {each: 1}, xx=True)
+        else:
+            progress = wire.encode_progress([StepRecord(0, (), "", ())]) * (action == "save")
+            await worker.write(Write(own, own.seq + 1, progress).releasing())
+
+    for number in range(200):
+        action = rng.choices(["submit", "job", "abort", "claim", "write"], [4, 2, 1, 8, 20])[0]
+        if action == "submit":
+            singles.append(f"single-{number}")
+            await bench.submit(singles[-1])
+        elif action == "job":
+            job_ids.append(f"job-{number}")
+            await bench.job(job_ids[-1], rng.randint(1, 5))
+        elif action == "abort" and singles and job_ids:
+            await requests.abort(bench.connection, [rng.choice(singles)])
+            await jobs.sweep(bench.connection, rng.choice(job_ids), rng.choice(["abort", "retry"]))
+        elif action == "claim":
+            await claim(rng.choice(workers))
+        elif holders:
+            await write(rng.choice(list(holders)))
+
+    for each, worker in holders.items():
+        await worker.finish(each)
+    while claimed := await workers[-1].claim(50):
+        await workers[-1].finish(*claimed)
+    assert [len(queue.events(each)) for each in singles] == [1] * len(singles)
+    assert [job.finished for job in await jobs.list_jobs(bench.connection)] == [True] * len(job_ids)
+    assert queue.leaks() == set()

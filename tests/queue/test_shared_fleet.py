@@ -24,7 +24,7 @@ def start(queue, *each_ones_flags, **faults):
 def test_a_request_fails_only_if_no_live_worker_has_its_tokens_and_knows_its_fields(queue):
     small = ["--max-tokens-per-batch", 40, "--log-level", "debug"]
     old = start(queue, small, small, patch=lack_min_p)
-    large = queue.worker("--max-tokens-per-batch", 200, "--lease-seconds", 6)
+    large = queue.worker("--max-tokens-per-batch", 200, "--lease-seconds", 999)
     rows = [
         {"messages": chat(f"copy {n}"), "max_tokens": 48 if n % 3 else 16} for n in range(100, 124)
     ]
@@ -40,12 +40,14 @@ def test_a_request_fails_only_if_no_live_worker_has_its_tokens_and_knows_its_fie
         queue.client.generate("a", greedy(max_tokens=300))
 
     large.kill()
+    [kind] = queue.redis.zrange(f"{queue.prefix}kinds", -1, -1)
+    queue.redis.zadd(f"{queue.prefix}kinds", {kind: 1})  # as if its lease had run out
     with pytest.raises(ValidationError, match="unknown field 'min_p'"):
         queue.client.generate("a", greedy(min_p=0.1))
     assert queue.leaks() == set()
 
 
-def test_the_fleet_keeps_claiming_while_a_twice_failed_request_waits_to_run_alone(queue):
+def test_neither_a_twice_failed_request_nor_a_long_job_stalls_the_rest(queue):
     start(queue, *[["--max-batch-size", 2]] * 3, step_seconds=0.05)
     held, state = [], f"{queue.prefix}request:"
     for worker in queue.workers:  # a long request each, so that none can become idle
@@ -60,8 +62,8 @@ def test_the_fleet_keeps_claiming_while_a_twice_failed_request_waits_to_run_alon
         worker.send(signal.SIGCONT)
     volunteer = until(lambda: queue.redis.get(f"{queue.prefix}isolating"))
 
-    job = queue.client.submit_job(["a"] * 6, slow(1), priority=5)
-    assert len(list(job.results())) == 6
+    long, short = (queue.client.submit_job(["a"] * n, slow(1), priority=5) for n in (999, 6))
+    assert (len(list(short.results())), long.status().pending > 0) == (6, True)
     assert not any(queue.redis.hexists(state + h.request_id, "terminal") for h in [*held, suspect])
     for handle in held:
         if queue.redis.hget(state + handle.request_id, "worker") == volunteer:

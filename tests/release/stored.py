@@ -22,6 +22,7 @@ def dump(queue):
     redis = queue.redis
     readers = {
         b"string": redis.get,
+        b"list": lambda key: redis.lrange(key, 0, -1),
         b"hash": redis.hgetall,
         b"zset": lambda key: {name: str(n) for name, n in redis.zscan_iter(key)},
         b"stream": lambda key: dict(redis.xrange(key)),
@@ -35,6 +36,8 @@ def restore(queue, keys):
         key, (kind, value) = queue.prefix + name, _recode(stored, str)
         if kind == b"string":
             queue.redis.set(key, value)
+        elif kind == b"list":
+            queue.redis.rpush(key, *value)
         elif kind == b"hash":
             queue.redis.hset(key, mapping=value)
         elif kind == b"zset":
