@@ -32,4 +32,5 @@ elseif room then
   status = has_more_work and 'more' or 'ok'
 end
 local is_hidden = memory.is_measured and not memory.used and 1 or 0
-return {status, call('ZCARD', workers_key), is_hidden, dry_below, wants_load and recent_load(), renewed, written, requests}
+local load = wants_load and recent_load()
+return {status, call('ZCARD', workers_key), is_hidden, dry_below, load, renewed, written, requests}

@@ -5,7 +5,8 @@
 local message = take()
 local settings, heartbeat, renewals, writes, room, wants_load, is_redis_full = unpack((cmsgpack.unpack(message)))
 local me = {}
-me.id, me.lease_ms, me.starvation_ms, me.max_attempts, me.retention, me.dead_retention, me.max_payload = unpack(settings)
+me.id, me.lease_ms, me.starvation_ms, me.max_attempts, me.retention, me.dead_retention, me.max_payload =
+  unpack(settings)
 me.lease_end = string.format('%d', now + me.lease_ms)
 
 do

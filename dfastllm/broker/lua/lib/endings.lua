@@ -60,7 +60,11 @@ local function finish_all(endings)
   for _, ending in ipairs(endings) do
     local state, status, event = unpack(ending)
     put(event, 'fingerprint', state.fingerprint)
-    if state.job then finish_row(batch, counts, state, status, event) else finish_request(batch, state, status, event) end
+    if state.job then
+      finish_row(batch, counts, state, status, event)
+    else
+      finish_request(batch, state, status, event)
+    end
     batch.add('DEL', '', progress_key(state.id))
     batch.add('ZREM', leases_key(state.priority), state.id)
     batch.add('XDEL', requests_key(state.priority), state.entry)

@@ -87,8 +87,8 @@ local function adopt(priority, entry, fields)
   if known and known.entry == entry and known.priority == priority then return known end
   local digest = redis.sha1hex(priority .. (fields.payload or ''))
   if known then
-    if known.digest ~= digest then dead_letter(state, fields, 'its id belongs to another request', me.dead_retention) end
-    return nil
+    if known.digest == digest then return nil end
+    return dead_letter(state, fields, 'its id belongs to another request', me.dead_retention)
   end
   -- Added by a bare XADD.
   if call('EXISTS', job_key(state.id)) == 1 then

@@ -21,7 +21,9 @@ local function save(state, seq, progress, chunks, is_last)
   local key, changes = state_key(state.id), {'seq', tostring(seq)}
   if #chunks > 0 then
     local reply = call('HGET', key, 'reply') or reply_key(state.id)
-    for _, chunk in ipairs(chunks) do redis.pcall('XADD', reply, '*', 'type', 'chunk', 'id', state.id, 'data', chunk) end
+    for _, chunk in ipairs(chunks) do
+      redis.pcall('XADD', reply, '*', 'type', 'chunk', 'id', state.id, 'data', chunk)
+    end
     call('HSETNX', key, 'first_chunk', now_text)
     notify(reply_key(state.id))
   end
@@ -66,7 +68,11 @@ end
 -- The request needs more tokens than this worker has or, given 0, this release cannot read it.
 local function decline(state, refusal, details, tokens, own_release)
   state.refusal, state.details = refusal, details
-  if tokens > 0 then state.tokens = tokens else state.unread_by = (state.unread_by or '') .. '[' .. own_release .. ']' end
+  if tokens > 0 then
+    state.tokens = tokens
+  else
+    state.unread_by = (state.unread_by or '') .. '[' .. own_release .. ']'
+  end
   call('HSET', state_key(state.id), 'refusal', refusal, 'details', details,
     'tokens', state.tokens or 0, 'unread_by', state.unread_by or '')
   return leave_or_fail(state) and PUT_BACK or WRITTEN
