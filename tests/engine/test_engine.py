@@ -63,7 +63,7 @@ def test_a_request_ends_as_soon_as_its_stop_token_is_final(llada):
     remasking=st.sampled_from([None, "random", "origin", "entropy", "topk_margin"]),
 )
 def test_any_lengths_work_together_and_no_mask_rebatch(engines, name, **fields):
-    params = greedy(ignore_eos=True, temperature=1.5, seed=0, **fields)
+    params = greedy(ignore_eos=True, temperature=1.5, seed=0, allow_special_tokens=True, **fields)
     output = engines(name).generate(chat("copy <|mask|>12"), params)
     assert len(output.outputs[0].token_ids) == params.max_tokens
     assert MASK not in output.outputs[0].token_ids

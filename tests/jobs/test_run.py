@@ -323,7 +323,7 @@ def test_a_command_waits_for_its_own_worker_which_takes_the_configured_settings(
         ("run in.jsonl -o out.jsonl --model m --system @none", "cannot read none"),
         ("run in.jsonl -o link.jsonl --model m --overwrite", "is the input"),
         ("run in.jsonl -o mine.jsonl --model m", "--overwrite"),
-        ("run in.jsonl -o out.xlsx --model m", ".jsonl, .csv"),
+        ("run in.jsonl -o out.xls --model m", ".jsonl, .csv"),
         ("run in.jsonl -o no/out.jsonl --model m", "no folder no"),
         ("run in.jsonl -o out.jsonl --redis-url DOWN", "cannot reach Redis"),
         ("run in.jsonl -o out.jsonl --redis-url DOWN --dtype float32", "--dtype needs --model"),

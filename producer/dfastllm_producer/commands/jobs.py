@@ -57,7 +57,7 @@ async def _submit(session: Session, job_id: str | None, file: JobFile) -> None:
     num_skipped = 0
     if older := await begun_by_0_1(session.connection, job_id):
         # The header has the input's digest, so the rows that are there need no comparing.
-        file = file.as_in_0_1()
+        file = file if file.info.is_openai else file.as_in_0_1()
         num_skipped = min(file.total, older.last_row) * (older.submitted == older.last_row)
     header = job_header(job_id, file.rules, file.info)
     await _check_room(session, header, file)

@@ -32,12 +32,14 @@ def job_header(job_id: str | None, rules: RowRules, info: JobInfo) -> JobHeader:
 
 
 async def begun_by_0_1(connection: Connection, job_id: str | None) -> JobStatus | None:
-    """Return the status of a job whose upload must go on by release 0.1's rules."""
+    """Return the status of a job whose upload must go on by release 0.1's rules.
+
+    A job of OpenAI's lines has no mark of its release, so it may always be one.
+    """
     if job_id is not None:
         with suppress(NotFoundError):
             status, stored, _ = await jobs.read_rows(connection, check_name("job_id", job_id))
-            info = JobInfo.decode(stored)
-            return status if info.reading == 1 and not info.is_openai else None
+            return status if JobInfo.decode(stored).reading == 1 else None
     return None
 
 
