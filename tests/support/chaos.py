@@ -51,10 +51,12 @@ CONCURRENCY = 40
 MAX_ATTEMPTS = 50  # so that no bystander is given up
 LEASE_SECONDS = 1
 CLIENT_SETTINGS = chaos_caller.SETTINGS | {"wait_for_replicas": 1}
-# The last is small and old. A poisoned request breaks the first one's steps, and kills the others.
+# The first is never killed and has a long lease: with no large worker live, large requests would
+# rightly fail. The last is small and old. A poisoned request breaks the first one's steps, and
+# kills the others.
 WORKERS = (
-    (("--max-batch-size", 16), "raise"),
-    (("--max-batch-size", 8, "--max-tokens-per-batch", 4 * SMALL_BUDGET), "kill"),
+    (("--max-batch-size", 8), "raise"),
+    (("--max-batch-size", 16, "--max-tokens-per-batch", 8 * SMALL_BUDGET), "kill"),
     (("--max-batch-size", 2, "--max-tokens-per-batch", SMALL_BUDGET), "kill"),
 )
 
@@ -102,7 +104,8 @@ class Saboteur:
 
     def spawn(self, index):
         flags, poison = WORKERS[index]
-        flags += ("--lease-seconds", LEASE_SECONDS, "--max-attempts", MAX_ATTEMPTS)
+        lease = LEASE_SECONDS if index else 20
+        flags += ("--lease-seconds", lease, "--max-attempts", MAX_ATTEMPTS)
         patch = partial(set_up_worker, self.patch, lack_min_p if index == 2 else None)
         return self.queue.worker(
             *flags, "--drain-seconds", 0, step_seconds=0.005, poison=poison, patch=patch, wait=False
@@ -143,9 +146,7 @@ class Saboteur:
         self.injected[fault] += 1
 
     def harm_worker(self, fault):
-        index = self.rng.randrange(len(WORKERS))
-        # Or a large request would rightly fail, as no live worker could take it.
-        self.wait_for(lambda: index == 2 or self.workers[1 - index].is_ready)
+        index = self.rng.randrange(1, len(WORKERS))
         with suppress(ProcessLookupError):
             if fault == "freeze":
                 self.workers[index].send(signal.SIGSTOP)
@@ -165,7 +166,6 @@ class Saboteur:
             self.group.crash().start()
 
     def poison(self):
-        self.wait_for(lambda: self.workers[0].is_ready)
         self.poisoned.append(name := f"poison{len(self.poisoned)}")
         self.queue.client.submit(chat(POISON), greedy(max_tokens=8), request_id=name, stream=False)
         # Its last few attempts are enough.
@@ -258,6 +258,9 @@ def audit(queue, saboteur, tasks, seen):
         notes[f"{'rows' if 'rows' in task else 'requests'} by {producer}"] += len(
             task.get("rows", [task])
         )
+        if has_failed_over and task["is_old"] and task.get("abort") and not queue.events(name):
+            found = []  # an abort needs no worker, so all of it can happen on an old primary
+            notes["aborted by 0.1 on an old primary"] += 1
         for loss in seen[name]["losses"]:
             # Only 0.1, which cannot wait for a replica, may lose what was accepted.
             is_reply = "lost part of the reply" in loss
