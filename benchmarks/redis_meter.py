@@ -28,9 +28,10 @@ class RedisMeter:
         return f"{name}-server {info[f'{name}_version']}"
 
     def cpu_seconds(self) -> float:
-        """Return its CPU time so far, user and system."""
+        """Return its main thread's CPU time so far, user and system; or else the process's."""
         info = self._redis.info("cpu")
-        return float(info["used_cpu_user"] + info["used_cpu_sys"])
+        whose = "_main_thread" if "used_cpu_user_main_thread" in info else ""
+        return float(info[f"used_cpu_user{whose}"] + info[f"used_cpu_sys{whose}"])
 
     def script_calls(self) -> int:
         """Return how many scripts it has run."""

@@ -72,6 +72,7 @@ class Write(NamedTuple):
     progress: bytes = b""
     chunks: Sequence[bytes] = ()
     action: tuple[bytes | str | int, ...] = ("save",)
+    result: bytes = b""
 
     @property
     def is_last(self) -> bool:
@@ -81,17 +82,17 @@ class Write(NamedTuple):
     @property
     def size(self) -> int:
         """Its bytes, roughly."""
-        parts = (self.progress, *self.chunks, *self.action)
+        parts = (self.progress, *self.chunks, *self.action, self.result)
         return sum(len(part) for part in parts if not isinstance(part, int))
 
     def finishing(self, outcome: RequestOutput | DFastLLMError) -> "Write":
         """Add the terminal event."""
         if isinstance(outcome, DFastLLMError):
-            error = wire.encode_error(outcome), type(outcome).__name__, outcome.message
-            return self._replace(action=(RequestState.FAILED, *error))
+            action = RequestState.FAILED, type(outcome).__name__, outcome.message
+            return self._replace(action=action, result=wire.encode_error(outcome))
         encode = wire.encode_row_output if self.claim.job_id else wire.encode_output
         status = RequestState.ABORTED if outcome.aborted else RequestState.COMPLETED
-        return self._replace(action=(status, encode(outcome)))
+        return self._replace(action=(status,), result=encode(outcome))
 
     def releasing(self, cause: str = "") -> "Write":
         """Hand the request back. It has a cause if it broke a step, which costs an attempt."""
@@ -186,17 +187,19 @@ class Leases:
         settings = [self.worker_id, *map(milliseconds, seconds), self.max_attempts]
         settings += [*map(milliseconds, retentions), wire.MAX_PAYLOAD_BYTES]
         may_add_rows = room is not None or any(write.claim.job_id for write in writes)
+        bulk: list[bytes] = []
         message = [
             settings,
             self._announcement(heartbeat) if heartbeat else False,
             [(claim.request_id, claim.token) for claim in (heartbeat.claims if heartbeat else ())],
-            [(w.claim.request_id, w.claim.token, *w[1:4], *w.action) for w in writes],
+            [_fields(write, bulk) for write in writes],
             (token, *(False if value is None else value for value in room)) if room else False,
             wants_load,
             self._is_info_hidden and may_add_rows and await self._is_redis_full(),
         ]
         # Lua's msgpack has no type for bytes, but its strings hold any.
-        reply = await self.connection.run("sync", [msgpack.packb(message, use_bin_type=False)])
+        packed = msgpack.packb(message, use_bin_type=False)
+        reply = await self.connection.run("sync", [packed, *bulk])
         if heartbeat and reply[0] == b"taken":
             raise self._wrong_model(heartbeat.info, WorkerInfo.decode(reply[1]))
         status, live_workers, is_info_hidden, dry_below, load, renewed, written, claims = reply
@@ -257,6 +260,15 @@ class Leases:
             requested_model=own.model,
             available_models=[served.model],
         )
+
+
+def _fields(write: Write, bulk: list[bytes]) -> list[Any]:
+    """Lua copies and hashes a string twice if it is packed, so logs and results go beside that."""
+    for part in (write.progress, write.result):
+        if part:
+            bulk.append(part)
+    parts = bool(write.progress), write.chunks, bool(write.result)
+    return [write.claim.request_id, write.claim.token, write.seq, *parts, *write.action]
 
 
 def _claim(token: str, shared: bytes, fields: list[Any]) -> Claim:

@@ -26,8 +26,6 @@ logger = logging.getLogger(__name__)
 # An unstreamed request is saved once a block, within these bounds.
 _MOST_UNSAVED_TOKENS = 32
 _UNSAVED_TOKENS_WITHOUT_BLOCKS = 16
-# Rows come by the million, and redoing this much is little beside the lease that a crash costs.
-_SECONDS_BETWEEN_SAVES_OF_A_ROW = 2.0
 
 _decode_shared = lru_cache(maxsize=64)(SharedMessage.decode)
 
@@ -141,7 +139,7 @@ class Attempt:
         """Whether its next write is its last."""
         return self.outcome is not None or self.release_cause is not None
 
-    def absorb(self, update: Update) -> bool:
+    def absorb(self, update: Update, row_save_seconds: float = 0) -> bool:
         """Take in a step's update, and return whether a write is due."""
         if self.is_over:  # handed back in the middle of this step
             return False
@@ -159,7 +157,7 @@ class Attempt:
         save_at = block_length if block_length > 1 else _UNSAVED_TOKENS_WITHOUT_BLOCKS
         is_worth_saving = self._unsaved_tokens >= min(save_at, _MOST_UNSAVED_TOKENS)
         if is_worth_saving and self.claim.job_id:
-            is_worth_saving = time.monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES_OF_A_ROW
+            is_worth_saving = time.monotonic() - self._saved_at >= row_save_seconds
         return self.is_over or bool(self._deltas) or is_worth_saving
 
     def take_write(self) -> Write:

@@ -26,6 +26,11 @@ class Pace:
         seconds = max(_SHORTEST_GATHER_SECONDS, _POLL_SECONDS / 2 * self.live_workers)
         return min(seconds, _LONGEST_GATHER_SECONDS)
 
+    @property
+    def row_save_seconds(self) -> float:
+        """The least time between two saves of a row. A crash costs it a whole lease anyway."""
+        return min(4 * self.gather_seconds, self._lease_seconds / 4)
+
     def heartbeat_seconds(self, *, is_idle: bool) -> float:
         """Return the longest time between two heartbeats. An idle worker has no lease to lose."""
         seconds = max(_SHORTEST_BEAT_SECONDS, _POLL_SECONDS * self.live_workers)

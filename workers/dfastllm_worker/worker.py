@@ -265,9 +265,10 @@ class Worker:
             self._may_poll_aborts.set()
         if self._dry_below < len(PRIORITIES) or not self._has_room:
             self._may_call.set()  # the step may have changed what there is room for
+        row_save_seconds = self._pace.row_save_seconds
         for update in updates:
             attempt = self._in_engine[update.request]
-            if attempt.absorb(update):
+            if attempt.absorb(update, row_save_seconds):
                 self._post(attempt, self._pace.gather_seconds if self._can_wait(attempt) else 0)
             if update.is_last:
                 del self._in_engine[update.request]

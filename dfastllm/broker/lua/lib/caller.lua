@@ -1,4 +1,4 @@
--- The worker that is calling, and what it asks. Its one argument is msgpack, in which `false`
+-- The worker that is calling, and what it asks. Its first argument is msgpack, in which `false`
 -- stands for a part that is left out.
 --include fleet
 
@@ -27,7 +27,8 @@ end
 -- results are is held back. What its running rows bring is taken up to REFUSE_SHARE, which is
 -- below the share at which single requests are refused. Where INFO is hidden, both lines are at
 -- maxmemory itself, which the worker finds out with room.lua.
-local memory = {HOLD_SHARE = 0.75, REFUSE_SHARE = 0.82, added = -#message}
+local memory = {HOLD_SHARE = 0.75, REFUSE_SHARE = 0.82, added = 0}
+for _, argument in ipairs(ARGV) do memory.added = memory.added - #argument end  -- soon freed
 function memory.is_over(share)
   if not memory.is_measured then
     memory.is_measured, memory.used, memory.limit = true, memory_use()

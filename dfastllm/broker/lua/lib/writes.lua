@@ -1,4 +1,5 @@
--- Writes by the worker that holds a request. Each is {id, token, seq, progress, chunks, action, ...}.
+-- Writes by the worker that holds a request. Each is {id, token, seq, has progress, chunks, has
+-- result, action, ...}, and its progress and result are the script's next arguments.
 -- Repeated, a last write finds the token gone and does nothing.
 --include parking
 
@@ -78,7 +79,9 @@ local function decline(state, refusal, details, tokens, own_release)
   return leave_or_fail(state) and PUT_BACK or WRITTEN
 end
 
-local function apply(endings, id, token, seq, progress, chunks, action, ...)
+local function apply(endings, id, token, seq, has_progress, chunks, has_result, action, ...)
+  local progress = has_progress and take() or ''
+  local data = has_result and take()
   local state = load_for_write(id)
   local holds = state.token == token
   if not holds then return LOST end
@@ -92,7 +95,7 @@ local function apply(endings, id, token, seq, progress, chunks, action, ...)
   elseif action == 'decline' then
     return decline(load_state(id), ...)
   end
-  local data, class, text = ...
+  local class, text = ...
   if not save(state, seq, progress, chunks, true) then return LOST end
   if state.job and action == 'completed' and not admit_result(state, data) then return PUT_BACK end
   local event = {'data', data}
