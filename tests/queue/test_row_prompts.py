@@ -18,7 +18,8 @@ EOT, USER = 99, 103
 def prepared(core, payload, progress=b"", shared=b""):
     job_id = "job" if shared else ""
     identity = "job:1" if shared else "a", "token", job_id, shared, "1-0"
-    attempt = Attempt(Claim(*identity, payload, progress, 5, 1, 0, False, False, 0, 0, None))
+    attempt = Attempt(Claim(*identity, payload, progress, 5, 1, 0, *[False] * 3, 0, 0, None))
+    attempt.read(can_chat=core.model.tokenizer.has_chat_template)
     attempt.prepare(core)
     assert attempt.outcome is None
     return attempt
