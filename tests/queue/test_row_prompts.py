@@ -40,7 +40,7 @@ def test_a_jobs_seed_makes_equal_rows_differ_and_a_rows_own_seed_does_not(served
 def test_a_cell_stays_text_on_a_model_that_cannot_chat(llada, monkeypatch):
     monkeypatch.setattr(Tokenizer, "has_chat_template", False)
     shared = SharedMessage(greedy(), ["<|user|>", "<|eot|>"])
-    payload = shared.encode_values(["<|eot|>"])
+    payload = shared.encode_values(["<|eot|>"], {})
     attempt = prepared(core_on(llada._core.model), payload, shared=shared.encode())
     cell = [ord(each) - 32 for each in "<|eot|>"]
     assert list(attempt.request.spec.canvas.prompt_ids) == [USER, *cell, EOT]
