@@ -11,7 +11,9 @@ from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 
 @click.command()
 @flags_from(DFastLLMConfig)
-@flags_from(QueueSettings, skip=("max_pending", "reconnect_seconds", "redis_password"))
+@flags_from(
+    QueueSettings, skip=("max_pending", "reconnect_seconds", "redis_password", "wait_for_replicas")
+)
 @flags_from(WorkerSettings)
 @config_flag
 def worker(config: str | None, **flags: Any) -> None:
