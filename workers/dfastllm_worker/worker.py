@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 _PING_SECONDS = 15.0
 _ABORT_POLL_SECONDS = 0.02
 _IDLE_WORKERS_HEAD_START_SECONDS = 0.025
+_AFTER_REPLY_SECONDS = 0.02
 _HAND_BACK_SECONDS = 10.0
 
 
@@ -169,8 +170,13 @@ class Worker:
         is_poll_due = has_heartbeat or time.monotonic() >= self._pace.poll_at
         if self._was_woken:
             room, self._was_woken = room or Room(0, len(self._leased)), False  # to wake another
-        elif not (is_poll_due or self._outbox.has_last_write or self._may_find_work(room)):
-            room = None
+        elif not (is_poll_due or self._may_find_work(room)):
+            # An ending changes the worker's load. But a claim would delay a lone request's reply.
+            is_idle = room is not None and room.num_held == 0
+            if is_idle:
+                self._pace.poll_within(_AFTER_REPLY_SECONDS)
+            if is_idle or not self._outbox.has_last_write:
+                room = None
         if room:
             self._pace.note_poll(can_be_woken=self._notifier.is_subscribed)
         self._calling_since = time.monotonic()
