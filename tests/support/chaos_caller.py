@@ -50,7 +50,12 @@ async def _request(client, task):
 
 async def _job(client, task):
     job = await client.submit_job(task["rows"], job_id=task["name"], priority=task["priority"])
-    return [row.get("error") or row["text"] async for row in job.results(timeout=PATIENCE_SECONDS)]
+    for _ in range(PATIENCE_SECONDS // 5):
+        with suppress(TimeoutError):
+            return [row.get("error") or row["text"] async for row in job.results(timeout=5)]
+        if (await job.status()).total is None:
+            raise BrokerError("the end of the upload was lost")
+    return ["no answer"]
 
 
 async def _serve(url, queue):
