@@ -97,6 +97,38 @@ def test_a_dead_end_in_mid_answer_is_an_error_and_never_a_stop(llada):
         llada.generate("a", greedy(regex="[ab]é"))
 
 
+def test_a_vocabulary_on_which_llguidance_panics_is_a_clear_refusal(models):
+    compiler = grammars.GrammarCompiler(models("tiny-llada"))
+    compiler.speller.tokens = [b"a" * 4000, *compiler.speller.tokens[1:]]
+    with pytest.raises(ValidationError, match=r"regex cannot be enforced: .*vocabulary"):
+        compiler.compile(greedy(regex="a+"))
+
+
+@pytest.mark.parametrize(
+    ("call", "kind"),
+    [
+        ("get_grammar_warnings", ValidationError),
+        ("deep_copy", ValidationError),
+        ("consume_token", GenerationError),
+        ("compute_ff_tokens", GenerationError),
+        ("try_consume_tokens", GenerationError),
+    ],
+)
+def test_a_panic_in_llguidance_fails_only_its_request(llada, monkeypatch, call, kind):
+    def panic(*_):
+        raise type("PanicException", (BaseException,), {})("out of bounds")
+
+    monkeypatch.setattr(grammars.LLMatcher, call, panic)
+    bad, good = llada.generate_batch(
+        [chat("copy 123")] * 2,
+        [greedy(regex=f"[0-9]{{3}}{call}"), greedy()],
+        return_exceptions=True,
+    )
+    assert isinstance(bad, kind)
+    assert "llguidance failed: out of bounds" in bad.message
+    assert good.outputs[0].text == "123"
+
+
 def test_a_slow_compilation_stalls_nobody_and_has_a_time_limit(llada, monkeypatch):
     started, release, real = threading.Event(), threading.Event(), grammars._grammar
 

@@ -12,7 +12,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from dfastllm.engine.decoding.form_layout import FormLayout, lay_out
-from dfastllm.engine.decoding.matchers import Matcher, one_line
+from dfastllm.engine.decoding.matchers import Matcher, catching_panics, one_line
 from dfastllm.engine.decoding.spelling import Speller
 from dfastllm.engine.decoding.tool_calls import CallFormat
 from dfastllm.engine.models.model import Model
@@ -95,11 +95,14 @@ class GrammarCompiler:
     def _start(self, field: str, source: str) -> tuple[Future[Matcher | str], float]:
         vocabulary, vocab_size = self._vocabulary, self._model.vocab_size
         result: Future[Matcher | str] = Future()
+        if isinstance(vocabulary, str):
+            result.set_result(vocabulary)
+            return result, time.monotonic()
 
         def build() -> None:
             try:
                 result.set_result(_build(field, json.loads(source), vocabulary, vocab_size))
-            except (ValueError, GenerationError) as error:
+            except Exception as error:
                 result.set_result(one_line(getattr(error, "cause", None) or str(error)))
 
         # A compilation cannot be interrupted, only left behind; llguidance's own limits end it.
@@ -107,8 +110,11 @@ class GrammarCompiler:
         return result, time.monotonic() + MAX_COMPILE_SECONDS
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        return LLTokenizer(TokenizerWrapper(_Vocabulary(self.speller)))
+    def _vocabulary(self) -> LLTokenizer | str:
+        try:
+            return catching_panics(LLTokenizer)(TokenizerWrapper(_Vocabulary(self.speller)))
+        except GenerationError as error:  # as for a token of over 1,024 bytes
+            return f"this model's vocabulary cannot be read ({error.cause})"
 
 
 def _calls_or_answer(calls: CallFormat, params: SamplingParams) -> dict[str, Any]:
@@ -164,6 +170,7 @@ class _Vocabulary:
         return self._speller.exact(data)
 
 
+@catching_panics
 def _build(field: str, value: Any, vocabulary: LLTokenizer, vocab_size: int) -> Matcher:
     _refuse_wide_objects(value)
     _refuse_long_integers(value)
@@ -173,7 +180,7 @@ def _build(field: str, value: Any, vocabulary: LLTokenizer, vocab_size: int) -> 
         raise ValueError(problem)
     matcher = Matcher(parser, vocab_size)
     matcher.allowed(end_ids=[0])  # the first mask is the slow one
-    return matcher
+    return matcher.fork()  # so that a fault in copying is a refusal too
 
 
 def _refuse_wide_objects(schema: Any) -> None:

@@ -1,14 +1,35 @@
 """Following a grammar, token by token."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher
 
 from dfastllm.errors import GenerationError
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 NO_TOKEN = "the model has no token that fits"
+
+
+def catching_panics(function: Callable[P, T]) -> Callable[P, T]:
+    """Mark what calls llguidance. Its panics are no `Exception`, so no handler would see them."""
+
+    @wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # PyO3's class cannot be imported
+                raise
+            cause = f"llguidance failed: {one_line(str(error))}"
+            raise GenerationError(cause, cause=cause) from None
+
+    return guarded
 
 
 class Matcher:
@@ -19,19 +40,23 @@ class Matcher:
         self._vocab_size = vocab_size
 
     @property
+    @catching_panics
     def is_valid(self) -> bool:
         """Whether the text so far would do as the whole answer."""
         return self._matcher.is_accepting()
 
     @property
+    @catching_panics
     def has_ended(self) -> bool:
         """Whether the text is valid and nothing can follow it."""
         return self._matcher.is_stopped() and self.is_valid
 
+    @catching_panics
     def fork(self) -> "Matcher":
         """Return an independent copy."""
         return Matcher(self._matcher.deep_copy(), self._vocab_size)
 
+    @catching_panics
     def allowed(self, end_ids: Collection[int]) -> np.ndarray:
         """Return which tokens may come next, as bool [vocab]."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
@@ -41,6 +66,7 @@ class Matcher:
         self._check(ok=bool(allowed.any()))
         return allowed
 
+    @catching_panics
     def count_valid(self, draft: Sequence[int], end_ids: Collection[int]) -> int:
         """Return how many leading tokens of a draft may follow. Nothing is changed."""
         count, ends = 0, False
@@ -52,10 +78,12 @@ class Matcher:
         self._check(ok=self._matcher.rollback(count))
         return count + ends
 
+    @catching_panics
     def consume(self, token: int) -> None:
         """Move past a token."""
         self._check(ok=self._matcher.consume_token(token))
 
+    @catching_panics
     def forced(self) -> list[int]:
         """Return the tokens that must come next. Nothing is changed."""
         return self._matcher.compute_ff_tokens()

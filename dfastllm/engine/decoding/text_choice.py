@@ -13,6 +13,7 @@ from dfastllm.engine.decoding.table import SequenceTable
 from dfastllm.engine.decoding.thought import ThoughtReader
 from dfastllm.engine.decoding.tool_calls import CallReader
 from dfastllm.engine.decoding.uniform import denoiser_for
+from dfastllm.errors import GenerationError
 from dfastllm.outputs import CompletionOutput, FinishReason
 from dfastllm.progress import Commit, StepRecord
 
@@ -33,7 +34,10 @@ class TextChoice(Choice):
         opening: list[int] = []
         if spec.grammar:
             self.grammar = spec.grammar.fork()
-            opening = [] if log else self.grammar.take_opening(spec.canvas.max_tokens)
+            try:
+                opening = [] if log else self.grammar.take_opening(spec.canvas.max_tokens)
+            except GenerationError:  # here it would end the engine; a step meets it again, alone
+                self.grammar = spec.grammar.fork()
         # It is fed to the first pass, and logged with it.
         self._opening = tuple(given_commit(spec, *each) for each in enumerate(opening))
         self.saved = initial_state(spec, self.key, opening)
