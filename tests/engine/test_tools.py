@@ -57,6 +57,22 @@ def prompt_of(model, messages, **fields):
 
 
 @pytest.mark.parametrize(
+    ("inside", "arguments"),
+    [
+        ("<parameter=a>\n12345678901234567891\n</parameter>", '{"a": 12345678901234567891}'),
+        ('{"a": 1}', None),
+        ("<parameter=note>x</parameter>y</parameter>", None),
+        ("</function><function=sub><parameter=a>1</parameter>", None),
+        (f"{END}<tool_call><function=sub><parameter=a>1</parameter>", None),
+    ],
+)
+def test_an_xml_call_has_just_the_arguments_that_were_written(knowing, inside, arguments):
+    tools = [function("add", parameters={"properties": {"a": {"type": "number"}}})]
+    call = knowing("xml").tokenizer.tool_syntax.read(f"<function=add>{inside}</function>", tools)
+    assert call == (arguments and ("add", arguments))
+
+
+@pytest.mark.parametrize(
     ("syntax", "fields", "script", "text", "calls"),
     [
         ("hermes", {}, f"Well.\n{HERMES_ADD}\n{HERMES_TIME}\n", "Well.", [ADD, TIME]),

@@ -12,6 +12,7 @@ from dfastllm.tools import NAME
 
 Tools: TypeAlias = Sequence[dict[str, Any]]
 _GEMMA_QUOTE = '<|"|>'
+_XML_PARAMETER = re.compile(r"(?s)<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,19 +81,22 @@ def _parse_with(body: str, tools: Tools, **field: Any) -> Any:
 
 
 def _parse_xml(body: str, tools: Tools) -> Any:
+    opening = rf"^\s*<function=(?P<name>{NAME})>"
     call = _parse_with(
         body,
         tools,
-        open_pattern=rf"^\s*<function=(?P<name>{NAME})>",
+        open_pattern=opening,
         content="xml-inline",
-        content_args={
-            "tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
-        },
+        content_args={"tag_pattern": _XML_PARAMETER.pattern},
     )
-    # The parser passes over a parameter that is not closed.
-    is_whole = len(call["arguments"]) == body.count("<parameter=")
-    if not (is_whole and body.rstrip().endswith("</function>")):
+    # The parser passes over all that is not a closed parameter, even the start of another call.
+    arguments, rest = call["arguments"], _XML_PARAMETER.sub("", body)
+    is_whole = len(arguments) == body.count("<parameter=")
+    if not (is_whole and re.fullmatch(rf"{opening}\s*</function>\s*", rest)):
         raise ValueError(body)
+    for key, text in _XML_PARAMETER.findall(body):
+        if type(arguments[key]) is int and re.fullmatch(r"\s*-?[0-9]+\s*", text):
+            arguments[key] = int(text)  # the parser reads a `number` as a float, which rounds it
     return call
 
 
