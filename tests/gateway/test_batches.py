@@ -1,5 +1,6 @@
 import json
 import signal
+import time
 import uuid
 
 import msgpack
@@ -16,11 +17,14 @@ from dfastllm.broker.gateway.records import (
     StoredRecord,
     claim_batch,
 )
+from dfastllm.broker.jobs import JobHeader, QueuedRow, add_rows
 from dfastllm.settings import QueueSettings
+from dfastllm_producer.gateway.access import Keyring
 from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.files import File
 from tests.gateway.support import (
     CHAT,
+    KEY,
     OTHER_KEY,
     TEXT,
     GatewayProcess,
@@ -34,7 +38,7 @@ from tests.gateway.support import (
     start_batch,
     upload,
 )
-from tests.support.tiny import LLADA
+from tests.support.tiny import LLADA, chat
 from tests.support.waiting import until
 from tests.support.workers import POISON
 
@@ -249,6 +253,32 @@ def test_another_gateway_completes_a_batch_whose_own_died_in_mid_upload(queue):
         assert [each["custom_id"] for each in errors] == [str(n) for n in range(total)]
         until(lambda: not queue.leaks())
     assert not any(batch.input_file_id in key for key in queue.keys())
+
+
+async def test_an_upload_that_0_1_began_goes_on_though_its_lines_now_make_other_rows(client, quick):
+    bodies = [question(logit_bias={"5": 1}), question(reasoning_effort="none")] * 2
+    file = upload(client, [line(str(n), body) for n, body in enumerate(bodies)])
+    connection = Connection(QueueSettings(redis_url=quick.url, queue=quick.name))
+    owner, now = Keyring([KEY]).owner(KEY), int(time.time())
+    fields = {"id": "batch_old", "owner": owner, "endpoint": CHAT, "input_file_id": file.id}
+    fields |= {"input_chunks": 1, "completion_window": "1h", "metadata": None, "default_fields": {}}
+    fields |= {"output_seconds": 3600, "created_at": now, "expires_at": now + 3600}
+    fields |= {"v": 1, "queue": quick.name, "model": LLADA, "total": 4}
+    # The header and the first two rows, as that release wrote them.
+    shared = {"v": 1, "params": {}, "template": None, "system": None}
+    info = {"v": 1, "is_openai": True, "columns": None, "place": "line", "input_digest": None}
+    header = JobHeader("batch_old", msgpack.packb(shared), msgpack.packb(info | {"num_choices": 1}))
+    payload = msgpack.packb({"v": 1, "prompt": chat("sort 312"), "params": {"temperature": 0.0}})
+    metas = [json.dumps([str(n), n + 1, {}, CHAT]).encode() for n in range(2)]
+    rows = [QueuedRow(1, 7, b"", metas[0], "logit_bias is not supported")]
+    await add_rows(connection, header, [*rows, QueuedRow(2, 7, payload, metas[1])])
+    records = RecordStore(connection, owner)
+    await records.add_batch("batch_old", msgpack.packb(fields), 3600, file.id, None)
+    await connection.close()
+
+    batch = ended(client, client.batches.retrieve("batch_old"))
+    assert (batch.status, counts(batch)) == ("completed", (4, 3, 1))
+    assert [each["custom_id"] for each in lines_of(client, batch.output_file_id)] == ["1", "2", "3"]
 
 
 async def test_a_gateway_that_wakes_after_its_lease_writes_nothing(queue):

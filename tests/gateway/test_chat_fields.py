@@ -9,6 +9,8 @@ import pydantic
 import pytest
 import torch
 
+from dfastllm.settings import GatewaySettings
+from dfastllm_producer.openai.completion_request import CompletionRequest
 from tests.gateway.scripted_model import CALLS
 from tests.gateway.support import (
     ADD,
@@ -19,6 +21,7 @@ from tests.gateway.support import (
     ended,
     line,
     lines_of,
+    question,
     refused,
     start_batch,
     talk,
@@ -83,6 +86,15 @@ def test_but_it_cannot_choose_to(client, stream):
     error = refused(openai.BadRequestError, ask, client, tools=CHAT_TOOLS, stream=stream)
     assert (error.param, "required" in error.message) == ("tool_choice", True)
     assert ask(client, tools=CHAT_TOOLS, tool_choice="none").choices[0].message.content == "123"
+
+
+def test_tool_fields_that_do_nothing_are_not_sent_since_a_worker_of_0_1_would_refuse_them():
+    idle = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False}
+    plain, padded = (
+        CompletionRequest.parse(CHAT, question(**fields), GatewaySettings())
+        for fields in ({}, idle)
+    )
+    assert padded.requests[0].encode() == plain.requests[0].encode()
 
 
 def test_what_parse_returns_can_be_sent_back(scripted):

@@ -48,10 +48,14 @@ def parse_body(url: Any, body: Any, *, job_has_tools: bool = False) -> tuple[Any
     if is_echoed and ("logprobs" in fields or not isinstance(prompt, str)):
         message = "in a batch, echo needs a prompt that is text, and no logprobs"
         raise ValidationError(f"{message}: send this one to {TEXT_URL}", field="echo")
-    # Without what does nothing, a row has the bytes that 0.1 gave it, so its upload can go on.
+    return prompt, without_idle(fields, job_has_tools=job_has_tools)
+
+
+def without_idle(fields: dict[str, Any], *, job_has_tools: bool = False) -> dict[str, Any]:
+    """Drop what does nothing, as 0.1 did: its workers, uploads and Idempotency-Keys expect that."""
     idle = {} if job_has_tools or fields.get("tools") else _IDLE_WITHOUT_TOOLS
     idle = idle | {"logit_bias": ({},)}
-    return prompt, {n: value for n, value in fields.items() if value not in idle.get(n, ())}
+    return {n: value for n, value in fields.items() if value not in idle.get(n, ())}
 
 
 def reply_shape(url: Any, body: Any) -> list[Any]:
