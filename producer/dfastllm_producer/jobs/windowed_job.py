@@ -22,7 +22,7 @@ _WINDOW_BYTES = 32 * 2**20
 _GATHER_SECONDS = 0.02
 _HOLD_CHECK_SECONDS = 5
 _DISCARD_SECONDS = 3
-_BAD_GRAMMAR = ("json_schema cannot be enforced", "regex cannot be enforced")
+_BAD_GRAMMAR = tuple(f"{name} cannot be enforced" for name in ("json_schema", "regex", "tools"))
 
 
 class WindowedJob:
