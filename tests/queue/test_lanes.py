@@ -302,3 +302,28 @@ async def test_whatever_happens_nothing_is_stranded_in_a_lane_or_held_twice(benc
     assert [len(queue.events(each)) for each in singles] == [1] * len(singles)
     assert [job.finished for job in await jobs.list_jobs(bench.connection)] == [True] * len(job_ids)
     assert queue.leaks() == set()
+
+
+async def test_after_an_outage_nothing_fails_before_larger_workers_can_be_back(bench, queue):
+    small = await bench.worker("small", 100, lease_seconds=100)
+    assert queue.redis.ttl(f"{queue.prefix}kinds") > 100
+    await bench.submit("large")
+    await small.claim(1)
+    queue.redis.delete(f"{queue.prefix}worker:small", f"{queue.prefix}kinds")
+    assert await small.write(too_large(small, "large", 300)) == [Receipt.PUT_BACK]
+
+
+async def test_failed_rows_are_held_too_but_a_run_that_takes_its_results_is_not(own):
+    async with bench_on(own) as bench:
+        worker = await bench.worker("a")
+        await bench.job("fails", 2)
+        rows = [QueuedRow(number, 5, b"x") for number in (1, 2)]
+        await jobs.add_rows(bench.connection, JobHeader("run", b"", b""), rows, unsent=0)
+        assert await worker.claim(3) == ["fails:1", "fails:2", "run:1"]
+        own.redis.config_set("maxmemory", 1)
+        failure = Write(worker.claims["fails:1"], 1).finishing(ValidationError("bad"))
+        receipts = await worker.write(failure, too_large(worker, "fails:2", 300))
+        assert receipts + await worker.finish("run:1") == [Receipt.PUT_BACK] * 2 + [Receipt.TAKEN]
+        assert await worker.claim(3) == []
+        await jobs.drain(bench.connection, "run", [1])
+        assert await worker.claim(3) == ["run:2"]

@@ -3,8 +3,8 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import groupby
 
 from dfastllm.engine.core import EngineCore
@@ -20,11 +20,19 @@ class Preparer:
     Args:
         core: The engine.
         on_prepared: Called on those threads, with attempts that have a request or are over.
+        on_crash: Called with what no single request can be failed for, such as a panic.
     """
 
-    def __init__(self, core: EngineCore, on_prepared: Callable[[list[Attempt]], object]) -> None:
+    def __init__(
+        self,
+        core: EngineCore,
+        on_prepared: Callable[[list[Attempt]], object],
+        on_crash: Callable[[BaseException], object],
+    ) -> None:
         self._core = core
         self._on_prepared = on_prepared
+        self._on_crash = on_crash
+        self._is_closed = False
         self._threads: dict[tuple[int, bool], ThreadPoolExecutor] = {}
         self._busy_since: dict[int, float] = {}
 
@@ -41,6 +49,7 @@ class Preparer:
 
     def close(self) -> None:
         """Start nothing more, and wait for nothing."""
+        self._is_closed = True
         for thread in list(self._threads.values()):
             thread.shutdown(wait=False, cancel_futures=True)
 
@@ -49,8 +58,12 @@ class Preparer:
     ) -> None:
         if key not in self._threads:
             self._threads[key] = ThreadPoolExecutor(1, "dfastllm-prepare")
-        with suppress(RuntimeError):  # closed
-            self._threads[key].submit(work, attempts)
+        if not self._is_closed:
+            self._threads[key].submit(work, attempts).add_done_callback(self._check)
+
+    def _check(self, done: Future[None]) -> None:
+        if not self._is_closed and (error := done.exception()):
+            self._on_crash(error)
 
     def _read(self, attempts: list[Attempt]) -> None:
         for attempt in attempts:

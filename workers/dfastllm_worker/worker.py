@@ -63,15 +63,17 @@ class Worker:
         self._busy_at = time.monotonic()
 
         event_loop = asyncio.get_running_loop()
-        self._crash: asyncio.Future[Exception] = event_loop.create_future()
+        self._crash: asyncio.Future[BaseException] = event_loop.create_future()
         self._preparer = Preparer(
-            core, lambda attempts: event_loop.call_soon_threadsafe(self._start, attempts)
+            core,
+            on_prepared=lambda attempts: event_loop.call_soon_threadsafe(self._start, attempts),
+            on_crash=lambda error: event_loop.call_soon_threadsafe(self._note_crash, error),
         )
         self._engine = EngineLoop(
             core,
             config.max_wait_time_ms / 1000,
             on_updates=lambda updates: event_loop.call_soon_threadsafe(self._absorb, updates),
-            on_crash=lambda error: event_loop.call_soon_threadsafe(self._crash.set_result, error),
+            on_crash=lambda error: event_loop.call_soon_threadsafe(self._note_crash, error),
         )
 
     def stop(self) -> None:
@@ -124,6 +126,10 @@ class Worker:
                 timer = asyncio.get_running_loop().call_later(seconds, self._may_call.set)
                 await self._may_call.wait()
                 timer.cancel()
+
+    def _note_crash(self, error: BaseException) -> None:
+        if not self._crash.done():
+            self._crash.set_result(error)
 
     def _wake(self) -> None:
         self._was_woken = True

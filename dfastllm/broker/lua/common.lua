@@ -114,7 +114,7 @@ local was_heard = {}
 local function notify(channel)
   if was_heard[channel] == nil then
     local is_plain = redis.pcall('PUBSUB', 'NUMSUB', channel)[2] ~= 0
-    if is_plain then redis.pcall('PUBLISH', channel, '') end
+    if is_plain or redis.pcall('PUBSUB', 'NUMPAT') ~= 0 then redis.pcall('PUBLISH', channel, '') end
     was_heard[channel] = redis.pcall('SPUBLISH', channel, '') ~= 0 or is_plain
   end
   return was_heard[channel]

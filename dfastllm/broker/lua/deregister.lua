@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Withdraw a worker. Its kind counts for another lease, in case it is only restarting.
+-- Withdraw a worker. Its kind counts for a while longer, in case it is only restarting.
 --include fleet
 local worker = take()
 

@@ -34,8 +34,10 @@ if total then
   if last > total then return {'conflict', 0} end
   if missing > 0 then return {'lost', missing} end
 end
-local used, limit = memory_pressure(memory_share)
-if used and #fresh > 0 then return {'memory', used, limit} end
+local used, limit = memory_use()
+-- Each waiting row may have yet to get its place in a lane.
+local lane_bytes = 20 * tonumber(call('HGET', job_key(job), 'pending') or 0)
+if #fresh > 0 and used and limit > 0 and used + lane_bytes >= memory_share * limit then return {'memory', used, limit} end
 
 if not old_shared then
   call('HSET', job_key(job), 'shared', shared, 'info', info, 'retention', retention, 'created', now,

@@ -36,3 +36,9 @@ function memory.is_over(share)
   if not memory.used then return is_redis_full end
   return memory.limit > 0 and memory.used + memory.added >= share * memory.limit
 end
+
+-- A run that has taken all its results may always go on: its waiting rows are what fills Redis.
+function memory.is_short_for(job, share)
+  if not memory.is_over(share) then return false end
+  return call('HEXISTS', job_key(job), 'unsent') == 0 or call('XLEN', results_key(job)) > 0
+end

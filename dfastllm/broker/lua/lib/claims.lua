@@ -14,7 +14,7 @@ local function wants(up_to) return #claim.ids < up_to and not (claim.has_suspect
 
 local function is_held_back(job)
   local facts = job_facts(job)
-  local is_held = facts.grows and not has_abort_key(job) and memory.is_over(memory.HOLD_SHARE)
+  local is_held = facts.grows and not has_abort_key(job) and memory.is_short_for(job, memory.HOLD_SHARE)
   if is_held and not facts.held then call('HSET', job_key(job), 'held', '1') end
   if facts.held and not is_held then call('HDEL', job_key(job), 'held') end
   facts.held = is_held
@@ -40,7 +40,7 @@ local function open_lanes(priority)
     is_open = is_open and not (lane.job ~= '' and is_held_back(lane.job))
     -- Suspects come first, or a worker would never be alone for them.
     if is_open then table.insert(lanes, lane.alone and 1 or #lanes + 1, lane) end
-    if #names == MAX_LANES and (lane.alone or not is_open) then  -- or it would hide those behind it
+    if #names == MAX_LANES and not is_open then  -- or it would hide those behind it
       call('ZADD', turns_key(priority), next_turn(), name)
     end
   end
@@ -84,7 +84,7 @@ local function serve_in_turns(priority, lanes, has_rivals, up_to, starved)
       local share = math.ceil((up_to - #claim.ids) / (#lanes - i + 1))
       if wants(up_to) and take_turn(priority, lane, share, up_to, starved) then
         next_round[#next_round + 1] = lane
-        if has_rivals then call('ZADD', turns_key(priority), next_turn(), lane.name) end
+        if has_rivals and not lane.alone then call('ZADD', turns_key(priority), next_turn(), lane.name) end
       end
     end
     lanes = next_round

@@ -70,8 +70,9 @@ local function register()
   call('ZADD', workers_key, me.lease_end, me.id)
   keep_for_a_lease(workers_key)
   if is_ready then
-    call('ZADD', kinds_key, 'GT', me.lease_end, kind)
-    keep_for_a_lease(kinds_key)
+    -- For two leases, so that an outage either leaves the kind live or starts a regrouping.
+    call('ZADD', kinds_key, 'GT', now + 2 * me.lease_ms, kind)
+    if call('PTTL', kinds_key) < 2 * me.lease_ms then call('PEXPIRE', kinds_key, 2 * me.lease_ms) end
     keep_for_a_lease(ready_key(kind))
   else
     call('ZREM', ready_key(kind), me.id)

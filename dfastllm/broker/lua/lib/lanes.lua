@@ -37,7 +37,7 @@ end
 
 local function join_lane(priority, name, entries, push)
   if call(push or 'RPUSH', lane_key(priority, name), unpack(entries)) == #entries then
-    call('ZADD', turns_key(priority), 'NX', next_turn(), name)
+    call('ZADD', turns_key(priority), 'NX', parse_lane(name).alone and '0' or next_turn(), name)
   end
 end
 

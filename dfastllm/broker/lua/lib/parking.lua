@@ -21,6 +21,7 @@ local function can_release_0_1_take(priority, tokens)
 end
 
 local function can_anyone_take(priority, tokens, unread_by)
+  if not me.fingerprint then return true end  -- back from an outage, as others may be soon
   for _, kind in ipairs(live_kinds()) do
     if can_take(kind, priority, tokens, unread_by) then return true end
   end
@@ -53,12 +54,29 @@ local function park(state, push)
   end
 end
 
--- For a request that this worker cannot take. Returns whether another can.
+-- Returns false if a row's result, `growth` bytes more than it frees, would crowd out single
+-- requests. The row then runs again later.
+local function admit_result(state, growth)
+  if growth > 0 and memory.is_over(memory.HOLD_SHARE) and not is_aborted(state) then
+    call('HSET', job_key(state.job), 'grows', '1')
+    if memory.is_short_for(state.job, memory.REFUSE_SHARE) then
+      call('DEL', progress_key(state.id))
+      call('HDEL', state_key(state.id), 'seq')
+      park(load_state(state.id), 'LPUSH')
+      return false
+    end
+  end
+  memory.added = memory.added + growth
+  return true
+end
+
+-- For a request that this worker cannot take. Returns whether it goes on waiting.
 local function leave_or_fail(state)
   if can_anyone_take(needs_of(state)) then
     park(state)
     return true
   end
+  if state.job and not admit_result(state, #state.refusal + #state.details) then return true end
   local others = #live_kinds() > 1 and ' (no other live worker can take it either)' or ''
   fail(state, 'ValidationError', state.refusal .. others, state.details)
   return false

@@ -20,7 +20,10 @@ local function update_job_expiry(job)
   local pending, retention, total = unpack(call('HMGET', job_key(job), 'pending', 'retention', 'total'))
   local expiry = tonumber(pending) == 0 and now + retention
   if expiry and total then call('DEL', abort_key(job)) end
-  if expiry then drop_lanes_of(job) end
+  if expiry then
+    drop_lanes_of(job)
+    call('HDEL', job_key(job), 'grows', 'held')
+  end
   for _, key in ipairs({job_key(job), rows_key(job), results_key(job), abort_key(job)}) do
     if expiry then call('PEXPIREAT', key, expiry) else call('PERSIST', key) end
   end

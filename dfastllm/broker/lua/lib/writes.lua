@@ -39,22 +39,6 @@ local function save(state, seq, progress, chunks, is_last)
   return true
 end
 
--- Returns false if a row's result would crowd out single requests. The row then runs again later.
-local function admit_result(state, data)
-  local growth = #data - (state.size or #((entry_fields(state) or {}).payload or ''))
-  if growth > 0 and memory.is_over(memory.HOLD_SHARE) then
-    call('HSET', job_key(state.job), 'grows', '1')
-    if memory.is_over(memory.REFUSE_SHARE) then
-      call('DEL', progress_key(state.id))
-      call('HDEL', state_key(state.id), 'seq')
-      park(load_state(state.id), 'LPUSH')
-      return false
-    end
-  end
-  memory.added = memory.added + growth
-  return true
-end
-
 -- Handing back costs an attempt only if a cause is given: it broke a step in which it was alone.
 local function release(state, cause)
   if cause ~= '' and tonumber(state.attempts) >= me.max_attempts then
@@ -68,6 +52,10 @@ end
 
 -- The request needs more tokens than this worker has or, given 0, this release cannot read it.
 local function decline(state, refusal, details, tokens, own_release)
+  if is_aborted(state) then
+    finish_aborted(state)
+    return PUT_BACK
+  end
   state.refusal, state.details = refusal, details
   if tokens > 0 then
     state.tokens = tokens
@@ -97,7 +85,11 @@ local function apply(endings, id, token, seq, has_progress, chunks, has_result, 
   end
   local class, text = ...
   if not save(state, seq, progress, chunks, true) then return LOST end
-  if state.job and action == 'completed' and not admit_result(state, data) then return PUT_BACK end
+  if state.job and action ~= 'aborted' then
+    -- A failed row keeps its payload. A completed one frees that, and its place in stream and lane.
+    local freed = text and -#text or 40 + (state.size or #((entry_fields(state) or {}).payload or ''))
+    if not admit_result(state, #data - freed) then return PUT_BACK end
+  end
   local event = {'data', data}
   put(event, 'error', class)
   put(event, 'message', text)
