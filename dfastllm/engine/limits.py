@@ -40,7 +40,9 @@ def resolve_limits(model: Model, config: DFastLLMConfig) -> Limits:
     budget = config.max_tokens_per_batch
     if budget is None:
         full_batch = max(batch_size * model.context_length, _FULL_BATCH_AT_LEAST)
-        budget = min(full_batch, model.slots_that_fit())
+        slots = model.slots_that_fit()
+        # Rounded, so that like devices agree: each distinct budget in a fleet costs Redis time.
+        budget = min(full_batch, slots & -1 << max(0, slots.bit_length() - 5))
         logger.info("A batch holds %d requests and %d tokens", batch_size, budget)
     pass_tokens = _CPU_PASS_TOKENS if device.type == "cpu" else _ACCELERATOR_PASS_TOKENS
     return Limits(

@@ -97,7 +97,7 @@ def test_an_error_that_shows_only_when_the_device_is_awaited_is_retried(models):
 @pytest.mark.parametrize(
     ("device", "given", "batch_size", "tokens"),
     [
-        ("cuda", {}, 256, 100_000),
+        ("cuda", {}, 256, 98_304),
         ("cuda", {"max_batch_size": 32}, 32, 32 * 512),
         ("cpu", {}, 32, 32 * 512),
     ],
