@@ -190,6 +190,29 @@ def test_a_crash_or_an_eviction_redoes_at_most_one_canvas(core, fields):
     check_nothing_is_held(core)
 
 
+def test_a_pass_that_fails_in_its_last_tile_gives_the_same_when_it_is_fed_again(core, monkeypatch):
+    executor, seen, real = core._runner.executor, [], type(core.model).logits
+    executor._sampler._tile_rows, launch = 8, executor.launch
+    add(core, chat("who knows?"), greedy(mode="standard"))
+    core.step()  # the next pass is conditioned on this one
+
+    def logits(model, hidden):
+        seen.append(hidden)
+        if len(seen) == 2:
+            raise torch.OutOfMemoryError
+        return real(model, hidden)
+
+    def launch_twice(batch):
+        with pytest.raises(torch.OutOfMemoryError):
+            launch(batch)
+        return launch(batch)
+
+    monkeypatch.setattr(type(core.model), "logits", logits)
+    executor.launch = launch_twice
+    core.step()
+    torch.testing.assert_close(seen[2:], seen[:2], atol=0, rtol=0)
+
+
 def test_a_prefix_is_shared_by_prompts_of_any_length_and_changes_no_token(models):
     prompts = [chat("1" * 80 + "2" * extra) for extra in range(4)]
     params = SamplingParams(max_tokens=20, seed=0, n=2, steps_per_block=3, ignore_eos=True)

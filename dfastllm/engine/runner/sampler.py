@@ -24,6 +24,9 @@ from dfastllm.engine.transfer import upload
 # a tile takes ten times its logits, which must fit the GPU's reserve.
 _CPU_TILE_LOGITS, _ACCELERATOR_TILE_LOGITS = 2**24, 2**25
 
+# For each tile, some slots and the signals for their next step.
+_NewSignals = list[tuple[torch.Tensor, torch.Tensor]]
+
 
 class Sampler:
     """Runs the head in tiles of bounded size. It never waits for the device."""
@@ -42,16 +45,28 @@ class Sampler:
         """Return a table which `fetch` reads: a line for each row, and one for each candidate."""
         num_top = min(int(batch.settings["num_top"].max(initial=0)), self._model.vocab_size)
         tiles = [slice(i, i + self._tile_rows) for i in range(0, len(hidden), self._tile_rows)]
+        new_signals: _NewSignals = []
         parts_of_tiles = [
-            self._sample(self._model.logits(hidden[t]), batch, t, num_top) for t in tiles
+            self._sample(self._model.logits(hidden[t]), batch, t, num_top, new_signals)
+            for t in tiles
         ]
         parts = [part[0] for part in parts_of_tiles] + [
             c for _, c in parts_of_tiles if c is not None
         ]
-        return torch.cat(parts) if parts else hidden.new_empty(0, 5, dtype=torch.float32)
+        table = torch.cat(parts) if parts else hidden.new_empty(0, 5, dtype=torch.float32)
+        # Last, because a pass that fails is fed again, and must then read the old ones.
+        for slots, signals in new_signals:
+            assert self._signals is not None
+            self._signals[slots] = signals
+        return table
 
     def _sample(
-        self, logits: torch.Tensor, batch: SamplingBatch, tile: slice, num_top: int
+        self,
+        logits: torch.Tensor,
+        batch: SamplingBatch,
+        tile: slice,
+        num_top: int,
+        new_signals: _NewSignals,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Return [rows, 5 + 2 * num_top]: token, logprob, confidence, score, draw, and the top.
 
@@ -103,18 +118,17 @@ class Sampler:
         confidence, draws = belief.gather(1, chosen).exp(), chosen.float()
         scores = _scores(belief, confidence, settings["score"])
         if renoising and len(own_rows := renoising.temperatures.nonzero()[0]):
-            rows = upload(own_rows, device)
-            chosen[rows], scores[rows] = self._condition(logits[rows], renoising.slots[own_rows])
+            rows, slots = upload(own_rows, device), renoising.slots[own_rows]
+            chosen[rows], scores[rows] = self._condition(logits[rows], slots, new_signals)
         columns = [chosen.float(), logprobs.gather(1, chosen), confidence, scores, draws]
         return torch.cat([*columns, top_ids.float(), top_logprobs], dim=1), candidates
 
     def _condition(
-        self, logits: torch.Tensor, slots: np.ndarray
+        self, logits: torch.Tensor, slots: np.ndarray, new_signals: _NewSignals
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Store each row's signal for its next step, and return its best token and its entropy."""
-        assert self._signals is not None
+        """Note each row's signal for its next step, and return its best token and its entropy."""
         probs, places = logits.softmax(dim=1), upload(slots.astype(np.int64), logits.device)
-        self._signals[places] = self._model.expected_embedding(probs)
+        new_signals.append((places, self._model.expected_embedding(probs)))
         return logits.argmax(dim=1, keepdim=True), torch.special.entr(probs).sum(
             dim=1, keepdim=True
         )
