@@ -93,11 +93,3 @@ def test_a_card_is_advised_only_a_dtype_that_it_has(monkeypatch, card, advice):
     monkeypatch.setattr(hardware, "free_memory", lambda _: 10)
     with pytest.raises(ModelLoadError, match=f"--dtype {advice},"):
         hardware.check_fit(20, 1, torch.device("cuda"), torch.float32, is_quantized=False)
-
-
-@pytest.mark.parametrize(
-    ("fitting", "budget"), [(10, 1024), (100_000, 98_304), (100_300, 98_304), (2**17, 2**17)]
-)
-def test_devices_with_nearly_the_same_room_get_the_same_budget(monkeypatch, fitting, budget):
-    monkeypatch.setattr(hardware, "free_memory", lambda _: 4 * 100 * fitting)
-    assert hardware.tokens_that_fit(100, torch.device("cpu")) == budget

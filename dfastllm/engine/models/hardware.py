@@ -11,7 +11,6 @@ from dfastllm.engine.kernels.fp8 import has_scaled_product
 from dfastllm.errors import ModelLoadError
 
 SMALLEST_BUDGET = 1024
-_BUDGET_BITS = 6  # that are kept, so rounding loses at most 3%
 # A GPU is the worker's own, less room for activations and logits. A host's memory is shared.
 _GPU_RESERVE_BYTES, _GPU_SHARE, _HOST_SHARE = 2.5e9, 0.85, 0.25
 
@@ -65,9 +64,7 @@ def tokens_that_fit(bytes_per_token: int, device: torch.device) -> int:
     """Return how large a cache to give a model that has been loaded."""
     free = free_memory(device)
     room = (free - _GPU_RESERVE_BYTES) * _GPU_SHARE if device.type == "cuda" else free * _HOST_SHARE
-    tokens = max(SMALLEST_BUDGET, int(room // bytes_per_token))
-    # Rounded down, so that like devices agree: each distinct budget in a fleet costs Redis time.
-    return tokens & (-1 << max(0, tokens.bit_length() - _BUDGET_BITS))
+    return max(SMALLEST_BUDGET, int(room // bytes_per_token))
 
 
 def check_fit(
