@@ -186,6 +186,7 @@ def test_a_supervisor_restarts_dead_and_hung_processes_and_serves_them_on_one_po
     ) as supervisor:
         try:
             killed, frozen = until(lambda: len(pids := workers()) == 2 and pids, timeout=120)
+            until(lambda: fetch(port, "/readyz") == (200, "ok\nok\n"))  # the supervisor knows it
             psutil.Process(killed).kill()
             psutil.Process(frozen).suspend()
             handle = queue.client.submit(chat("copy 123"), greedy())

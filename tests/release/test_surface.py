@@ -69,7 +69,9 @@ def surface():
     for group in Settings.__subclasses__():
         yield from (f"DFASTLLM_{name.upper()}" for name in group.model_fields)
     for resource in (completions, models, files, batches, probes, scores):
-        yield from (f"{' '.join(route.methods)} {route.path}" for route in resource.router.routes)
+        yield from (
+            f"{' '.join(sorted(route.methods))} {route.path}" for route in resource.router.routes
+        )
 
 
 def has_grown(signature, actual):
