@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -10,6 +11,8 @@ from tests.support.tiny import FIXTURES
 from tests.support.tools import DEVICE
 
 os.environ["TRITON_INTERPRET"] = str(int(DEVICE == "cpu"))  # before anything imports Triton
+# A shell's background job starts with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 for name in set(os.environ) - {"DFASTLLM_TEST_SERVER"}:  # which xdist's workers must inherit
@@ -48,6 +51,12 @@ def engines():
         return DFastLLMEngine(DFastLLMConfig(model=model, dtype="float32", threads=1))
 
     return load
+
+
+@pytest.fixture
+def unmeasured(monkeypatch):
+    """Keeps coverage out of the programs that a test runs, since it doubles torch's import."""
+    monkeypatch.delenv("COVERAGE_PROCESS_START", raising=False)
 
 
 @pytest.fixture

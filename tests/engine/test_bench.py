@@ -84,6 +84,7 @@ def test_without_a_gpu_the_check_says_so(monkeypatch):
         gpu_check.main()
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_the_checks_steps_run_at_a_tiny_size_and_a_failure_is_reported(tmp_path):
     steps = [
         gpu_check.bench_step("Small", tmp_path / "sdar", SMALL_SDAR, "--batch-size", "2"),

@@ -273,6 +273,7 @@ def test_the_life_cycle():
         engine.generate("a")
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_an_unclosed_busy_engine_does_not_block_exit():
     program = f"""
 import threading, time

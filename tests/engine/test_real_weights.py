@@ -178,6 +178,7 @@ def test_a_revision_that_does_not_exist_is_named():
         ({"dtype": "float32", "quantization": "int8"}, 4, 0.4, 0.75),
     ],
 )
+@pytest.mark.usefixtures("unmeasured")
 def test_loading_adds_little_more_than_the_weights(settings, bytes_each, least, most):
     program = f"""
 import re, transformers.models.gpt2.modeling_gpt2

@@ -44,6 +44,7 @@ def test_the_plain_backend_can_be_asked_for():
         assert engine.generate(chat("copy 123"), greedy()).outputs[0].text == "123"
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_kernels_are_tried_in_a_child_that_may_die(llada, monkeypatch, caplog):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

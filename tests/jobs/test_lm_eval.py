@@ -82,6 +82,7 @@ def test_on_smollm2_it_equals_the_harnesss_own_model(queue, tmp_path, monkeypatc
     assert len(ours["pick"]) == 7 and any(greedy for _, greedy in ours["pick"])
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_its_command_runs_a_diffusion_model_with_its_chat_template(tmp_path):
     rows = [{"question": f"reverse {n}", "answer": str(n)[::-1]} for n in (1234, 5678)]
     write_task(

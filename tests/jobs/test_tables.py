@@ -124,6 +124,7 @@ def test_a_notebook_gets_a_line_of_progress(served, monkeypatch, capsys):
     assert capsys.readouterr().err.startswith("1/1 rows")
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_a_local_client_brings_its_own_server_and_worker_and_ends_them(monkeypatch, tmp_path):
     before = set(psutil.Process().children())
     monkeypatch.setenv("DFASTLLM_QUEUE", "another")

@@ -58,6 +58,7 @@ def default_queue():
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/client.md"])
+@pytest.mark.usefixtures("unmeasured")
 def test_the_clients_examples_run(page, default_queue):
     examples = blocks(page, "python")
     assert examples
@@ -82,6 +83,7 @@ def test_the_labels_example_gives_right_answers(run_here, tmp_path):
     assert label.startswith("negative {'positive': 0.0") and rest == ["Paris happy", "True"]
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_the_tables_example_labels_a_frame(run_here, tmp_path):
     [code] = blocks("docs/tables.md", "python")
     (tmp_path / "frame.py").write_text(code)

@@ -3,8 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import groupby
 
 from dfastllm.engine.core import EngineCore
@@ -34,6 +35,7 @@ class Preparer:
         self._on_crash = on_crash
         self._is_closed = False
         self._threads: dict[tuple[int, bool], ThreadPoolExecutor] = {}
+        self._last_read: dict[int, Future[None]] = {}
         self._busy_since: dict[int, float] = {}
 
     @property
@@ -44,8 +46,12 @@ class Preparer:
 
     def submit(self, attempts: list[Attempt]) -> None:
         """Have attempts prepared."""
-        for priority, alike in groupby(attempts, key=lambda attempt: attempt.claim.priority):
-            self._start(self._read, list(alike), (priority, False))
+        by_priority = sorted(attempts, key=lambda attempt: attempt.claim.priority)
+        for priority, alike in groupby(by_priority, key=lambda attempt: attempt.claim.priority):
+            # Or a less urgent request could take the place for which a more urgent one was claimed.
+            ahead = [done for other, done in self._last_read.items() if other < priority]
+            if done := self._start(partial(self._read, ahead), list(alike), (priority, False)):
+                self._last_read[priority] = done
 
     def close(self) -> None:
         """Start nothing more, and wait for nothing."""
@@ -55,17 +61,23 @@ class Preparer:
 
     def _start(
         self, work: Callable[[list[Attempt]], None], attempts: list[Attempt], key: tuple[int, bool]
-    ) -> None:
+    ) -> Future[None] | None:
         if key not in self._threads:
             self._threads[key] = ThreadPoolExecutor(1, "dfastllm-prepare")
-        if not self._is_closed:
-            self._threads[key].submit(work, attempts).add_done_callback(self._check)
+        if self._is_closed:
+            return None
+        done = self._threads[key].submit(work, attempts)
+        done.add_done_callback(self._check)
+        return done
 
     def _check(self, done: Future[None]) -> None:
         if not self._is_closed and (error := done.exception()):
             self._on_crash(error)
 
-    def _read(self, attempts: list[Attempt]) -> None:
+    def _read(self, ahead: list[Future[None]], attempts: list[Attempt]) -> None:
+        for done in ahead:
+            with suppress(CancelledError):
+                done.exception()
         for attempt in attempts:
             with self._timed():
                 attempt.read(can_chat=self._core.model.tokenizer.has_chat_template)
