@@ -8,6 +8,7 @@ from dfastllm_producer.files.column_types import KeptType, kept_type
 from dfastllm_producer.files.columns import USAGE, TableLayout, as_text, typed_cell
 
 _ROW_GROUP_BYTES = 4 * 2**20
+_PART_ROWS = 512
 
 
 class ParquetWriter:
@@ -59,7 +60,16 @@ class ParquetWriter:
         self._writer.close()
 
     def _write_row_group(self) -> None:
-        rows = [json.loads(line) for line in self._lines]
+        import pyarrow as pa
+
+        # In parts, since rows take ten times the memory as Python's objects.
+        starts = range(0, len(self._lines), _PART_ROWS)
+        if parts := [self._as_table(self._lines[i : i + _PART_ROWS]) for i in starts]:
+            self._writer.write_table(pa.concat_tables(parts).combine_chunks())
+        self._lines, self._size = [], 0
+
+    def _as_table(self, lines: Sequence[str]) -> Any:
+        rows = [json.loads(line) for line in lines]
         for row in rows:
             row["id"], row["choices"] = (
                 _restored_id(self._id, row["id"]),
@@ -70,9 +80,7 @@ class ParquetWriter:
             }
             cells = {n: kept.restore(row["input"].get(n)) for n, kept in self._inputs.items()}
             row["input"] = cells if self._layout.inputs else as_text(row["input"])
-        if rows:
-            self._writer.write_table(self._to_table(rows, self._schema))
-        self._lines, self._size = [], 0
+        return self._to_table(rows, self._schema)
 
 
 def _restored_id(kept: KeptType, row_id: Any) -> Any:
