@@ -21,7 +21,7 @@ from benchmarks.support import TINY_LLADA, paired, print_machine, print_table, s
 from dfastllm import SamplingParams
 from dfastllm_producer import AsyncClient
 from dfastllm_producer.local.processes import guarded, local_worker, private_server
-from dfastllm_producer.openai.requests import CHAT_URL
+from dfastllm_producer.openai.schemas import CHAT_URL
 
 Rows = Iterator[tuple[str, str, str]]
 

@@ -13,8 +13,8 @@ from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.chunks import Delta
 from dfastllm.outputs import CompletionOutput, RequestMetrics, RequestOutput, token_logprob
 from dfastllm.progress import Commit, StepRecord
-from dfastllm_producer.openai.replies import logprobs_body
-from dfastllm_producer.openai.requests import CHAT_URL
+from dfastllm_producer.openai.logprobs import logprobs_body
+from dfastllm_producer.openai.schemas import CHAT_URL
 
 VALID = wire.RequestMessage("hi", SamplingParams(seed=2**64 - 1, stop=["a"], top_p=0.5)).encode()
 values = st.recursive(

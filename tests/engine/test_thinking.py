@@ -8,8 +8,8 @@ from dfastllm import ValidationError
 from dfastllm.broker import wire
 from dfastllm.chunks import ChunkAssembler
 from dfastllm.progress import Commit, StepRecord
-from dfastllm_producer.openai.replies import response_body
-from dfastllm_producer.openai.requests import CHAT_URL
+from dfastllm_producer.openai.answers import response_body
+from dfastllm_producer.openai.schemas import CHAT_URL
 from tests.engine.test_forms import finish
 from tests.support.checkpoints import random_checkpoint
 from tests.support.cores import add, core_on

@@ -17,6 +17,8 @@ CONTEXT.set_forkserver_preload(
         "dfastllm_worker.process",
         "transformers.models.llama.modeling_llama",
         "dfastllm.cli.root",
+        "fastapi",
+        "uvicorn",
         *(
             f"dfastllm_producer.commands.{n}"
             for n in ("compare", "generate", "jobs", "run", "status")

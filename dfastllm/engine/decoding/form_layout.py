@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dfastllm.engine.decoding.spelling import Speller, spaced
+from dfastllm.engine.decoding.spelling import Speller
 from dfastllm.forms import BlankSpec, Form
+from dfastllm.spacing import spaced
 
 
 @dataclass(eq=False, slots=True)

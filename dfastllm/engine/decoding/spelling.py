@@ -1,6 +1,5 @@
 """Turning given text into the tokens that a model expects at its place."""
 
-import re
 import reprlib
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,14 +8,8 @@ import numpy as np
 
 from dfastllm.engine.decoding.matchers import NO_TOKEN
 from dfastllm.engine.models.model import Model
+from dfastllm.spacing import wants_space_after
 
-# Scripts that are written without spaces, and their punctuation.
-_UNSPACED = "\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
-# White space; an opening bracket, quotation mark or tag; or a sign that binds to what follows.
-_NO_SPACE_AFTER = re.compile(
-    rf"""(^|[\s(\[{{<$#@/_“„«{_UNSPACED}]|(^|[\s(\[{{:=,])["'`*]+|\w[=-]|<\w+>)\Z"""
-)
-_NO_SPACE_BEFORE = re.compile(r"\s|[,;:!?)\]}%]|\.(?!\w)")
 _CONTEXT_TOKENS = 8
 
 
@@ -87,13 +80,8 @@ class Speller:
     def wants_space(self, prompt_ids: Sequence[int]) -> bool:
         """Return whether a word would be set off from the end of a prompt by a space."""
         ending = self.bytes_of(prompt_ids[-_CONTEXT_TOKENS:]).decode(errors="ignore")
-        return bool(self.bytes_of(prompt_ids[-1:])) and not _NO_SPACE_AFTER.search(ending)
+        return bool(self.bytes_of(prompt_ids[-1:])) and wants_space_after(ending)
 
     @cached_property
     def _ids(self) -> tuple[dict[bytes, int], int]:
         return {data: i for i, data in enumerate(self.tokens) if data}, max(map(len, self.tokens))
-
-
-def spaced(text: str, wants_space: bool) -> str:
-    """Return text with a space before it, where the place wants one and the text can take it."""
-    return f" {text}" if wants_space and text and not _NO_SPACE_BEFORE.match(text) else text

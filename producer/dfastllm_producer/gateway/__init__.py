@@ -5,7 +5,8 @@ into OpenAI's, and `context`, which checks its key and rate limit, and then reac
 format of the bodies is in `dfastllm_producer.openai`.
 
 A completion: `queues` picks the model's queue, `request_group` submits the requests and reads their
-replies, and `completion_response` sends them, unless `cancellation` cuts it short.
+replies, `rendering` turns those into the answer, and `completion_response` sends it, unless
+`cancellation` cuts it short.
 
 A batch: `multipart` and `files` store its input. The route only records the batch. Then the
 `reconciler` of whichever gateway is free runs a `reconciliation`, which turns the input into a job

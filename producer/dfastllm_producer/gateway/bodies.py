@@ -13,7 +13,7 @@ from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings
 from dfastllm_producer.gateway.encoding import encode
 from dfastllm_producer.gateway.errors import ApiError
-from dfastllm_producer.openai.replies import list_body
+from dfastllm_producer.openai.answers import list_body
 
 
 class Json(JSONResponse):

@@ -9,15 +9,15 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from dfastllm.chunks import Delta
-from dfastllm_producer.gateway.answers import StreamedAnswer, whole_body
 from dfastllm_producer.gateway.bodies import Json
 from dfastllm_producer.gateway.cancellation import while_caller_waits
 from dfastllm_producer.gateway.context import RequestContext
 from dfastllm_producer.gateway.encoding import LARGE_BYTES, blocks_of, object_pieces
 from dfastllm_producer.gateway.queues import ModelRoute
+from dfastllm_producer.gateway.rendering import StreamedAnswer, whole_body
 from dfastllm_producer.gateway.request_group import RequestGroup
+from dfastllm_producer.openai.answers import AnswerHead
 from dfastllm_producer.openai.completion_request import CompletionRequest
-from dfastllm_producer.openai.replies import ReplyHead
 
 _KEEP_ALIVE_SECONDS = 15.0
 _DELTA_BYTES = 100  # of a result, that take as long to encode as a delta does
@@ -68,9 +68,9 @@ class CompletionResponse(Response):
                 await _send_large(send, self._whole_pieces())
         await send({"type": "http.response.body", "body": last})
 
-    def _head(self, model: str) -> ReplyHead:
+    def _head(self, model: str) -> AnswerHead:
         completion, group = self._completion, self._group
-        return ReplyHead(completion.url, group.id, model, group.created, completion.repeated)
+        return AnswerHead(completion.url, group.id, model, group.created, completion.repeated)
 
     def _whole_body(self) -> dict[str, object]:
         outputs = self._group.outputs

@@ -14,8 +14,8 @@ from dfastllm.errors import DFastLLMError
 from dfastllm.outputs import CompletionOutput, optional_fields
 from dfastllm.states import RequestState
 from dfastllm_producer.files.columns import AnswerColumn, TableLayout
+from dfastllm_producer.openai.answers import response_body
 from dfastllm_producer.openai.batches import batch_line
-from dfastllm_producer.openai.replies import response_body
 
 READING = 2
 

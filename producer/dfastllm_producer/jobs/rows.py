@@ -30,7 +30,7 @@ from dfastllm_producer.jobs.template import (
     slot_value,
     slots_in,
 )
-from dfastllm_producer.openai.requests import endpoint_of, parse_body, reply_shape, schema_of
+from dfastllm_producer.openai.requests import answer_shape, endpoint_of, parse_body, schema_of
 
 Row: TypeAlias = Prompt | Mapping[str, Any]
 
@@ -211,7 +211,8 @@ class RowRules:
         row_id = self.row_id(fields)
         meta = [number if row_id is None else row_id, record.place, self.kept(fields)]
         if self.is_openai:
-            meta = [row_id, record.place, {}, *reply_shape(fields.get("url"), fields.get("body"))]
+            shape = answer_shape(fields.get("url"), fields.get("body"), self.params)
+            meta = [row_id, record.place, {}, *shape]
         try:
             if record.problem:
                 raise ValidationError(record.problem)

@@ -2,5 +2,8 @@
 
 In: `chat_schemas`, `responses_schemas` and `schemas` are the bodies, as pydantic models. `requests`
 picks one by its URL, and `completion_request` turns a call into requests for the queue.
-Out: `replies`, `responses`, `streams`, `batches` and `errors`.
+Out: `answers`, `responses`, `streams`, `batches` and `errors`.
+
+An answer is what an HTTP caller gets, and a reply is what a worker writes to Redis. A response is
+an answer of /v1/responses.
 """

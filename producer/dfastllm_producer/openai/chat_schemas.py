@@ -265,10 +265,6 @@ class TextBody(_CompletionBody):
             raise invalid("prompt", prompt, f"must be text or token ids; messages go to {CHAT_URL}")
         return prompt
 
-    def repeated(self) -> dict[str, Any]:
-        """See `GenerationBody`."""
-        return {"prompt": self.prompt} if self.echo else {}
-
 
 def _holds_messages(prompt: Any) -> bool:
     return isinstance(prompt, list) and any(isinstance(each, Mapping) for each in prompt)

@@ -13,6 +13,7 @@ from dfastllm.scores import ScoreParams, score_params
 from dfastllm.settings import GatewaySettings
 from dfastllm_producer.openai.answer_size import check_answer_size
 from dfastllm_producer.openai.chat_schemas import TextBody
+from dfastllm_producer.openai.echo import Echo, adds_space
 from dfastllm_producer.openai.requests import read_body, without_idle
 from dfastllm_producer.openai.schemas import (
     SCORE_URL,
@@ -28,21 +29,6 @@ _MOST_PROMPTS = 1024
 def default_fields(url: str, chat_max_tokens: int) -> dict[str, Any]:
     """Return what a body may leave out. A diffusion model needs a length, and a chat has none."""
     return {} if url == TEXT_URL else {"max_tokens": chat_max_tokens}
-
-
-@dataclass(frozen=True, slots=True)
-class Echo:
-    """The prompts that an answer repeats.
-
-    Attributes:
-        prompts: As they were given.
-        first_request: The number of the request that reads the first of them, if a worker must.
-        wants_logprobs: Whether each of their tokens is listed.
-    """
-
-    prompts: list[CleanPrompt]
-    first_request: int | None
-    wants_logprobs: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +77,7 @@ class CompletionRequest:
         if not is_echoed:
             return cls(url, requests, options, params.n, asked.repeated())
         needs_worker = is_scored or not all(isinstance(each, str) for each in prompts)
-        echo = Echo(prompts, len(requests) if needs_worker else None, is_scored)
+        echo = Echo(prompts, len(requests) if needs_worker else None, is_scored, adds_space(fields))
         if needs_worker:
             reading = ScoreParams(echo=params.logprobs or 0)
             requests += [RequestMessage(each, reading) for each in prompts]

@@ -1,11 +1,10 @@
-"""Log-probabilities, in the shape of each route, and a prompt's before those of its answer."""
+"""Log-probabilities, in the shape of each route."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from dfastllm.outputs import CompletionOutput, TokenLogprob
+from dfastllm.outputs import TokenLogprob
 from dfastllm_producer.openai.schemas import TEXT_URL
 
 
@@ -29,18 +28,6 @@ def token_entries(entries: Sequence[TokenLogprob]) -> list[dict[str, Any]]:
         _token(entry) | {"top_logprobs": list(map(_token, entry.top)), "step": entry.step}
         for entry in entries
     ]
-
-
-def echo_of(text: str, entries: Sequence[TokenLogprob] | None = None) -> CompletionOutput:
-    """Return a prompt as a choice that generated nothing. Its first token has no probability."""
-    logprobs = [replace(entries[0], logprob=math.nan), *entries[1:]] if entries else None
-    return CompletionOutput(0, text, [], 0.0, logprobs, "length")
-
-
-def behind(echo: CompletionOutput, choice: CompletionOutput) -> CompletionOutput:
-    """Return a choice with its prompt in front."""
-    logprobs = echo.logprobs + (choice.logprobs or []) if echo.logprobs else choice.logprobs
-    return replace(choice, text=echo.text + choice.text, logprobs=logprobs)
 
 
 def _token(entry: TokenLogprob) -> dict[str, Any]:

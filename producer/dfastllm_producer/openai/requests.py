@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import Any
 
 from dfastllm.errors import ValidationError
+from dfastllm.params import SamplingParams
 from dfastllm.validation import invalid
 from dfastllm_producer.openai.chat_schemas import ChatBody, GenerationBody, TextBody, read_format
+from dfastllm_producer.openai.echo import adds_space
 from dfastllm_producer.openai.responses_schemas import ResponsesBody
-from dfastllm_producer.openai.schemas import CHAT_URL as CHAT_URL
-from dfastllm_producer.openai.schemas import RESPONSES_URL, TEXT_URL, checked
+from dfastllm_producer.openai.schemas import CHAT_URL, RESPONSES_URL, TEXT_URL, checked
 
 BODIES: dict[str, type[GenerationBody]] = {
     CHAT_URL: ChatBody,
@@ -58,12 +59,16 @@ def without_idle(fields: dict[str, Any], *, job_has_tools: bool = False) -> dict
     return {n: value for n, value in fields.items() if value not in idle.get(n, ())}
 
 
-def reply_shape(url: Any, body: Any) -> list[Any]:
+def answer_shape(url: Any, body: Any, defaults: SamplingParams) -> list[Any]:
     """Return what a batch line's answer needs of it: the URL, and then anything that it repeats."""
     url = endpoint_of(url, body)
     if url == RESPONSES_URL or (url == TEXT_URL and isinstance(body, Mapping) and body.get("echo")):
         with suppress(ValidationError):  # then the line is rejected, and has no answer
-            return [url, read_body(url, body).repeated()]
+            asked = read_body(url, body)
+            if not isinstance(asked, TextBody):
+                return [url, asked.repeated()]
+            space = {"adds_space": True} if adds_space(dict(defaults) | asked.settings()) else {}
+            return [url, {"prompt": asked.prompt, **space} if asked.echo else {}]
     return [url]
 
 

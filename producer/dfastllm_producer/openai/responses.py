@@ -1,4 +1,4 @@
-"""The reply of /v1/responses: a choice whose thought, text and calls are a list of items."""
+"""The answer of /v1/responses: a choice whose thought, text and calls are a list of items."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 from dfastllm.chunks import StreamChunk
 from dfastllm.outputs import CompletionOutput
+from dfastllm.spacing import spaced, wants_space_after
+from dfastllm_producer.openai.answers import AnswerHead, Usage, ending_fields, tool_call_body
 from dfastllm_producer.openai.logprobs import logprobs_body
-from dfastllm_producer.openai.replies import ReplyHead, Usage, ending_fields, tool_call_body
 from dfastllm_producer.openai.responses import text_part
 from dfastllm_producer.openai.schemas import CHAT_URL
 
@@ -19,17 +20,20 @@ class CompletionStream:
 
     ending_mark = b"data: [DONE]\n\n"
 
-    def __init__(self, head: ReplyHead, *, wants_usage: bool) -> None:
+    def __init__(self, head: AnswerHead, *, wants_usage: bool) -> None:
         self._url, self._wants_usage, self._usage = head.url, wants_usage, Usage()
         self._fields = head.fields(is_chunk=True) | ({"usage": None} if wants_usage else {})
+        self._owed_a_space: set[int] = set()  # choices, before their first text
 
     def opening(self, n: int) -> Iterator[Event]:
         """Yield what comes before any text."""
         for index in range(n) if self._url == CHAT_URL else ():
             yield self._chunk(index, "", {"role": "assistant"})
 
-    def echo(self, index: int, prompt: CompletionOutput) -> Event:
+    def echo(self, index: int, prompt: CompletionOutput, *, adds_space: bool) -> Event:
         """Return the chunk that repeats a choice's prompt."""
+        if adds_space and wants_space_after(prompt.text):
+            self._owed_a_space.add(index)
         return self._chunk(
             index, prompt.text, {}, logprobs=logprobs_body(self._url, prompt.logprobs)
         )
@@ -40,8 +44,11 @@ class CompletionStream:
         if calls := chunk.new_tool_calls:
             numbered = enumerate(calls, start=len(chunk.tool_calls) - len(calls))
             more["tool_calls"] = [{"index": n} | tool_call_body(call) for n, call in numbered]
-        if chunk.new_text or more:
-            yield self._chunk(chunk.index, chunk.new_text, more)
+        if (text := chunk.new_text) and chunk.index in self._owed_a_space:
+            self._owed_a_space.remove(chunk.index)
+            text = spaced(text, wants_space=True)
+        if text or more:
+            yield self._chunk(chunk.index, text, more)
 
     def ending(self, index: int, prompt_tokens: int, choice: CompletionOutput) -> Iterator[Event]:
         """Yield a choice's last chunk. A prompt counts with its first choice."""
@@ -72,7 +79,7 @@ class ResponseStream:
 
     ending_mark = b""
 
-    def __init__(self, head: ReplyHead) -> None:
+    def __init__(self, head: AnswerHead) -> None:
         self._response, self._numbers, self._index = head.response(), count(), -1
         self._item: dict[str, Any] = {}  # the open one, as it opened
 

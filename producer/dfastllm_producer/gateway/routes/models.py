@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from dfastllm_producer.gateway.bodies import Json
 from dfastllm_producer.gateway.context import Authorized, RequestContext
 from dfastllm_producer.gateway.queues import ModelRoute
-from dfastllm_producer.openai.replies import list_body, model_body
+from dfastllm_producer.openai.answers import list_body, model_body
 
 router = APIRouter(tags=["models"])
 

@@ -11,39 +11,40 @@ from dfastllm.chunks import ChunkAssembler, Delta
 from dfastllm.outputs import CompletionOutput, RequestOutput
 from dfastllm_producer.gateway.bodies import event_text
 from dfastllm_producer.gateway.encoding import LARGE_BYTES, encode, encode_gently
-from dfastllm_producer.openai.completion_request import CompletionRequest, Echo
-from dfastllm_producer.openai.logprobs import behind, echo_of
-from dfastllm_producer.openai.replies import PromptAnswer, ReplyHead, lazy_body, scores_body
+from dfastllm_producer.openai.answers import AnswerHead, PromptChoices, lazy_body, scores_body
+from dfastllm_producer.openai.completion_request import CompletionRequest
+from dfastllm_producer.openai.echo import Echo, behind, echo_of
 from dfastllm_producer.openai.schemas import RESPONSES_URL, SCORE_URL
 from dfastllm_producer.openai.streams import CompletionStream, Event, ResponseStream
 
 
 def whole_body(
-    completion: CompletionRequest, head: ReplyHead, outputs: Mapping[int, LazyOutput]
+    completion: CompletionRequest, head: AnswerHead, outputs: Mapping[int, LazyOutput]
 ) -> dict[str, Any]:
     """Return the answer to a call that is not streamed. Choices are decoded as they are read."""
     if completion.url == SCORE_URL:
         return scores_body(head, (outputs[number].whole() for number in range(len(outputs))))
     if echo := completion.echo:
-        answer = partial(_echoed_answer, completion, echo, outputs)
-        return lazy_body(head, map(answer, range(len(echo.prompts))))
-    return lazy_body(head, (_answer(outputs[number]) for number in range(len(outputs))))
+        echoed = partial(_echoed_choices, completion, echo, outputs)
+        return lazy_body(head, map(echoed, range(len(echo.prompts))))
+    return lazy_body(head, (_choices(outputs[number]) for number in range(len(outputs))))
 
 
-def _answer(encoded: LazyOutput) -> PromptAnswer:
+def _choices(encoded: LazyOutput) -> PromptChoices:
     output, choices = encoded.split()
-    return PromptAnswer(len(output.prompt_token_ids), choices)
+    return PromptChoices(len(output.prompt_token_ids), choices)
 
 
-def _echoed_answer(
+def _echoed_choices(
     completion: CompletionRequest, echo: Echo, outputs: Mapping[int, LazyOutput], number: int
-) -> PromptAnswer:
+) -> PromptChoices:
     # Decoded anew for each choice, so that a reader who stops between two holds none of it.
     prompts = (_prompt(echo, outputs, number) for _ in range(completion.n))
-    prompt_tokens, choices = _answer(outputs[number])
-    return PromptAnswer(
-        prompt_tokens, map(behind, prompts, choices) if completion.num_generated else prompts
-    )
+    prompt_tokens, choices = _choices(outputs[number])
+    if not completion.num_generated:
+        return PromptChoices(prompt_tokens, prompts)
+    join = partial(behind, adds_space=echo.adds_space)
+    return PromptChoices(prompt_tokens, map(join, prompts, choices))
 
 
 def _prompt(echo: Echo, outputs: Mapping[int, LazyOutput], number: int) -> CompletionOutput:
@@ -58,7 +59,7 @@ def _prompt(echo: Echo, outputs: Mapping[int, LazyOutput], number: int) -> Compl
 class StreamedAnswer:
     """Turns a call's updates into the text of its events. No piece holds more than one choice."""
 
-    def __init__(self, completion: CompletionRequest, head: ReplyHead) -> None:
+    def __init__(self, completion: CompletionRequest, head: AnswerHead) -> None:
         self._completion, self._assembler = completion, ChunkAssembler()
         self._stream = (
             ResponseStream(head)
@@ -72,8 +73,8 @@ class StreamedAnswer:
         yield _text(stream.opening(completion.n), encode)
         if (echo := completion.echo) and isinstance(stream, CompletionStream):
             for index in range(len(echo.prompts) * completion.n):
-                number = index // completion.n
-                yield _text([stream.echo(index, _prompt(echo, outputs, number))], encode_gently)
+                prompt = _prompt(echo, outputs, index // completion.n)
+                yield _text([stream.echo(index, prompt, adds_space=echo.adds_space)], encode_gently)
 
     def pieces(self, number: int, update: Delta | LazyOutput) -> Iterator[str]:
         """Yield what a request's delta or output adds. A delta's index counts over all prompts."""

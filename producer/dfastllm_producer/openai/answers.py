@@ -1,4 +1,4 @@
-"""The bodies of whole replies: completions, scores, models and lists."""
+"""The bodies of whole answers: completions, scores, models and lists."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 from dfastllm.outputs import CompletionOutput, RequestOutput, ToolCall, optional_fields
 from dfastllm.scores import read_score
-from dfastllm_producer.openai.logprobs import behind, echo_of, logprobs_body
+from dfastllm_producer.openai.echo import behind, echo_of
+from dfastllm_producer.openai.logprobs import logprobs_body
 from dfastllm_producer.openai.responses import ResponseObject
 from dfastllm_producer.openai.schemas import CHAT_URL, RESPONSES_URL
 
 _IN_THE_MESSAGE = ("reasoning", "tool_calls")
 
 
-class ReplyHead(NamedTuple):
-    """What a reply says before any text. `repeated` is what it repeats of the request."""
+class AnswerHead(NamedTuple):
+    """What an answer says before any text. `repeated` is what it repeats of the request."""
 
     url: str
     id: str
@@ -41,8 +42,8 @@ class ReplyHead(NamedTuple):
         return ResponseObject(self.id, self.model, self.created, self.repeated)
 
 
-class PromptAnswer(NamedTuple):
-    """One prompt's part of a reply."""
+class PromptChoices(NamedTuple):
+    """One prompt's part of an answer."""
 
     prompt_tokens: int
     choices: Iterable[CompletionOutput]
@@ -61,20 +62,20 @@ class Usage(dict[str, int]):
         self["total_tokens"] += prompt_tokens + completion_tokens
 
 
-def lazy_body(head: ReplyHead, answers: Iterable[PromptAnswer]) -> dict[str, Any]:
-    """Return a reply whose `choices` are made as they are read, and only then counted in `usage`.
+def lazy_body(head: AnswerHead, prompts: Iterable[PromptChoices]) -> dict[str, Any]:
+    """Return a body whose `choices` are made as they are read, and only then counted in `usage`.
 
     So a huge answer is never held as objects all at once.
     """
     if head.url == RESPONSES_URL:
-        [(prompt_tokens, [choice])] = answers
+        [(prompt_tokens, [choice])] = prompts
         return head.response().ended(prompt_tokens, choice)
     usage, indexes = Usage(), count()
 
     def choices() -> Iterator[dict[str, Any]]:
-        for answer in answers:
-            usage.add(prompt_tokens=answer.prompt_tokens)
-            yield from map(partial(_choice_body, head.url, usage), answer.choices, indexes)
+        for prompt in prompts:
+            usage.add(prompt_tokens=prompt.prompt_tokens)
+            yield from map(partial(_choice_body, head.url, usage), prompt.choices, indexes)
 
     return head.fields() | {"choices": choices(), "usage": usage}
 
@@ -87,16 +88,17 @@ def response_body(
     choices: Sequence[CompletionOutput],
     repeated: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Return the reply to a batch's line. `reply_shape` gives `url` and `repeated`."""
-    head = ReplyHead(url, response_id, model, int(time.time()), repeated or {})
+    """Return the answer to a batch's line. `answer_shape` gives `url` and `repeated`."""
+    head = AnswerHead(url, response_id, model, int(time.time()), repeated or {})
     if "prompt" in head.repeated:
-        choices = [behind(echo_of(head.repeated["prompt"]), choice) for choice in choices]
-    body = lazy_body(head, [PromptAnswer(prompt_tokens, choices)])
+        prompt, adds_space = echo_of(head.repeated["prompt"]), "adds_space" in head.repeated
+        choices = [behind(prompt, choice, adds_space=adds_space) for choice in choices]
+    body = lazy_body(head, [PromptChoices(prompt_tokens, choices)])
     return body | {"choices": list(body["choices"])} if "choices" in body else body
 
 
-def scores_body(head: ReplyHead, outputs: Iterable[RequestOutput]) -> dict[str, Any]:
-    """Return the reply to /v1/score."""
+def scores_body(head: AnswerHead, outputs: Iterable[RequestOutput]) -> dict[str, Any]:
+    """Return the answer to /v1/score."""
     usage = Usage()
     data: list[dict[str, Any]] = []
     for output in outputs:
