@@ -35,7 +35,7 @@ def test_tls_with_a_private_ca_and_the_documented_acl_user(tmp_path, monkeypatch
         own := str(tmp_path / "own.pem")
     )
     (tmp_path / "password").write_text("p@ss/word\n")
-    manual = (ROOT / "docs/operations.md").read_text()
+    manual = (ROOT / "docs/redis.md").read_text()
     user = re.search(r"^ACL SETUSER (.*)$", manual, re.MULTILINE)[1].replace(
         "PASSWORD", "p@ss/word"
     )
