@@ -4,6 +4,8 @@ import builtins
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+INVALID_GRAMMAR = "invalid_grammar"
+
 
 class DFastLLMError(Exception):
     """Base of every error that dfastllm raises.
@@ -20,7 +22,14 @@ class DFastLLMError(Exception):
 
 
 class ValidationError(DFastLLMError):
-    """A parameter, prompt or setting cannot be used; `field` names it."""
+    """A parameter, prompt or setting cannot be used.
+
+    Attributes:
+        field: Its name.
+        value: What was given.
+        code: "invalid_grammar" if the model cannot follow a schema, a pattern, tools, labels or a
+            form, whatever the prompt. Otherwise None.
+    """
 
     def __init__(
         self,
@@ -29,10 +38,12 @@ class ValidationError(DFastLLMError):
         field: str | None = None,
         value: Any = None,
         request_id: str | None = None,
+        code: str | None = None,
     ) -> None:
         super().__init__(message, request_id=request_id)
         self.field = field
         self.value = value
+        self.code = code
 
 
 class ModelLoadError(DFastLLMError):

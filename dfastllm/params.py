@@ -27,6 +27,8 @@ Remasking: TypeAlias = Literal[
 _MAX_COUNT = 2**20
 _MOST_BIASES = 1024
 _GRAMMAR_FIELDS = ("json_schema", "regex", "one_of", "form")
+# Every field on which it can depend whether a request's grammar compiles.
+GRAMMAR_SOURCES = frozenset((*_GRAMMAR_FIELDS, "tools", "tool_choice", "parallel_tool_calls"))
 JSON_FIELDS = ("json_schema", "chat_template_kwargs", "logit_bias", "tools")
 _SWITCHES = (
     "ignore_eos",
@@ -275,6 +277,11 @@ class SamplingParams(BaseModel):
                 raise ValidationError(
                     f"{name} cannot be used with {other}", field=name, value=value
                 )
+
+
+def is_form(params: SamplingParams) -> bool:
+    """Return whether the answer is a form. `one_of` is a form of one blank."""
+    return params.form is not None or params.one_of is not None
 
 
 def labels_as_regex(params: SamplingParams) -> SamplingParams:

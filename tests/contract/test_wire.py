@@ -112,8 +112,11 @@ def test_a_url_is_shown_without_its_password(url):
 
 @pytest.mark.parametrize("value", ["\ud800", reduce(lambda inner, _: [inner], range(2000), [])])
 def test_an_error_travels_whatever_value_it_refused(value):
-    data = wire.encode_error(ValidationError("no", field="prompt", value=value))
-    assert wire.unpack(data)["field"] == "prompt"
+    data = wire.encode_error(ValidationError("no", field="regex", value=value, code="a_code"))
+    error = wire.decode_error(
+        {b"error": b"ValidationError", b"message": b"no", b"data": data}, None
+    )
+    assert (type(error), error.field, error.code) == (ValidationError, "regex", "a_code")
 
 
 def test_part_of_a_character_keeps_its_bytes_as_far_as_openais_logprobs():

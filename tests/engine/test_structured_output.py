@@ -1,17 +1,21 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import Literal
 
+import jsonschema
 import pydantic
 import pytest
 
 from dfastllm import GenerationError, ValidationError
 from dfastllm.engine.decoding import grammar as grammars
 from dfastllm.engine.decoding.matchers import Matcher
+from dfastllm.engine.decoding.spelling import Speller
 from tests.support.cores import add, core_on, params_for, run
 from tests.support.grammars import GRAMMARS, is_valid, record
 from tests.support.tiny import TASKS, TRAINED, chat, greedy
+from tests.support.tool_models import TOOLS
 from tests.support.waiting import until
 
 PERSON = record(name={"type": "string"}, age={"type": "integer"})
@@ -85,11 +89,42 @@ def test_a_grammar_that_cannot_be_enforced_fails_alone(llada, fields, cause):
         [chat("copy 123")] * 2, [greedy(**fields), greedy()], return_exceptions=True
     )
     assert isinstance(bad, ValidationError)
-    assert (bad.field, cause in bad.message, good.outputs[0].text) == (
-        next(iter(fields)),
-        True,
-        "123",
-    ), bad
+    assert cause in bad.message
+    assert ([bad.field], bad.code, good.outputs[0].text) == ([*fields], "invalid_grammar", "123")
+
+
+def test_a_fault_that_depends_on_the_prompt_is_not_blamed_on_the_grammar(models):
+    core = core_on(models("tiny-llada"))
+    speller = core.input_processor._speller
+    speller.tokens = [b"_" if data == b" " else data for data in speller.tokens]  # it has no space
+    add(core, "a\n", greedy(one_of=["x"]))
+    for params in (greedy(one_of=["x"]), greedy(tools=TOOLS, tool_choice="required")):
+        with pytest.raises(ValidationError) as caught:
+            add(core, "a:", params)
+        assert (caught.value.field, caught.value.code) == (params.grammar_field, None)
+
+
+@pytest.mark.parametrize("kind", ["integer", "number"])
+@pytest.mark.parametrize("keyword", ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"])
+def test_a_large_bound_is_either_kept_exactly_or_refused(models, kind, keyword):
+    model = models("tiny-llada")
+    compiler, kept = grammars.GrammarCompiler(Speller(model)), set()
+    sizes = [2**53 - 1, 2**53, 2**53 + 1, 2**53 + 2, 10**18, 2**62, 2**63 - 1, 2**64, 1e30, 10**400]
+    for size, sign in product(sizes, (1, -1)):
+        schema = {"type": kind, keyword: (bound := size * sign)}
+        try:
+            matcher = compiler.compile(
+                greedy(json_schema={"$defs": {"enum": schema}, "$ref": "#/$defs/enum"})
+            )
+        except ValidationError:
+            continue
+        kept.add(bound)
+        for value in range(int(bound) - 1, int(bound) + 2):
+            tokens = [*model.tokenizer.encode(str(value)), min(model.stop_ids)]
+            is_allowed = matcher.count_valid(tokens, model.stop_ids) == len(tokens)
+            assert is_allowed == jsonschema.Draft202012Validator(schema).is_valid(value), schema
+    assert {2**53 - 1, 1 - 2**53} <= kept
+    assert keyword != "maximum" or {10**18, 2**63 - 1 if kind == "integer" else 2**53} <= kept
 
 
 def test_a_dead_end_in_mid_answer_is_an_error_and_never_a_stop(llada):
@@ -98,10 +133,10 @@ def test_a_dead_end_in_mid_answer_is_an_error_and_never_a_stop(llada):
 
 
 def test_a_vocabulary_on_which_llguidance_panics_is_a_clear_refusal(models):
-    compiler = grammars.GrammarCompiler(models("tiny-llada"))
-    compiler.speller.tokens = [b"a" * 4000, *compiler.speller.tokens[1:]]
+    speller = Speller(models("tiny-llada"))
+    speller.tokens = [b"a" * 4000, *speller.tokens[1:]]
     with pytest.raises(ValidationError, match=r"regex cannot be enforced: .*vocabulary"):
-        compiler.compile(greedy(regex="a+"))
+        grammars.GrammarCompiler(speller).compile(greedy(regex="a+"))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dfastllm.engine.decoding.choice import LOWEST_LOGPROB, given_commit
-from dfastllm.engine.decoding.form_layout import LabelNode
+from dfastllm.engine.decoding.form_tokens import LabelNode
 from dfastllm.engine.decoding.queries import Read, Reading
 from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.kernels.top_tokens import keep_top_by_sorting
@@ -38,7 +38,7 @@ class BlankFiller(ABC):
     def __init__(self, spec: RequestSpec, number: int, key: int) -> None:
         assert spec.form is not None
         self._spec, self._speller = spec, spec.form.speller
-        self._layout, self._offset, self._key = spec.form.blanks[number], -1 - number, key
+        self._blank, self._offset, self._key = spec.form.blanks[number], -1 - number, key
         self.commits: list[Commit] = []
         self.steps: list[int] = []
         self._data = bytearray()  # the text of `commits`, while it is open
@@ -53,7 +53,7 @@ class BlankFiller(ABC):
     @property
     def num_open(self) -> int:
         """The positions that it may yet take."""
-        return 0 if self.result else self._layout.most_tokens - len(self.commits)
+        return 0 if self.result else self._blank.most_tokens - len(self.commits)
 
     @abstractmethod
     def shown(self, *, may_end: bool) -> tuple[list[int], int]:
@@ -94,7 +94,7 @@ class TextFiller(BlankFiller):
         """See `BlankFiller`. The space before a blank is free if it is a token of its own."""
         first = [commit.token_id for commit in self.commits[:1]]
         has_lone_space = self._speller.bytes_of(first) == b" "
-        return max(0, super().num_open - (self._layout.has_space and not has_lone_space))
+        return max(0, super().num_open - (self._blank.has_space and not has_lone_space))
 
     def shown(self, *, may_end: bool) -> tuple[list[int], int]:
         """See `BlankFiller`."""
@@ -122,7 +122,7 @@ class TextFiller(BlankFiller):
     def apply(self, commit: Commit, step: int) -> None:
         """See `BlankFiller`."""
         # A new match is white space and some of the pattern, and reaches the new text.
-        ending, before = self._layout.ending, self._raw_text()
+        ending, before = self._blank.ending, self._raw_text()
         first = len(before[: -len(ending.pattern)].rstrip())
         if not (has_stopped := commit.token_id in self._spec.stop_ids):
             self._add(commit, step)
@@ -141,7 +141,7 @@ class TextFiller(BlankFiller):
         sizes = (len(self._speller.bytes_of([commit.token_id])) for commit in self.commits)
         ends = [0, *(end for end in accumulate(sizes) if end <= len(data))]
         count, rest = len(ends) - 1, data[ends[-1] :].decode(errors="ignore")
-        parts = self._speller.exact(rest.encode())[: self._layout.most_tokens - count]
+        parts = self._speller.exact(rest.encode())[: self._blank.most_tokens - count]
         dropped, steps = self.commits[count:], self.steps[count:]
         del self.commits[count:], self.steps[count:]
         for number, token_id in enumerate(parts):
@@ -159,7 +159,7 @@ class LabelFiller(BlankFiller):
         super().__init__(spec, number, key)
         self._visits: dict[LabelNode, np.ndarray] = {}  # the log-probabilities of its options
         self._summary: Commit | None = None
-        self._enter(self._layout.branches[0], 1)
+        self._enter(self._blank.branches[0], 1)
 
     def shown(self, *, may_end: bool) -> tuple[list[int], int]:
         """See `BlankFiller`. A mask too many asks for a longer text, unless it can be padding."""
@@ -180,7 +180,7 @@ class LabelFiller(BlankFiller):
             yield self._commit(node, self._pick(penalised, len(node.tokens)), logprobs)
             return
         yield Commit(self._offset, _VISIT, 0.0, tuple(enumerate(logprobs.tolist())))
-        if len(self._visits) == len(self._layout.branches):
+        if len(self._visits) == len(self._blank.branches):
             yield from self._decide_among_all()
 
     def apply(self, commit: Commit, step: int) -> None:
@@ -203,7 +203,7 @@ class LabelFiller(BlankFiller):
 
     def _next_node(self) -> LabelNode:
         visits_all = self._spec.params.probabilities
-        return self._layout.branches[len(self._visits)] if visits_all else self._node
+        return self._blank.branches[len(self._visits)] if visits_all else self._node
 
     def _enter(self, node: LabelNode, step: int) -> None:
         self._node = node
@@ -213,7 +213,7 @@ class LabelFiller(BlankFiller):
             self._end()
 
     def _end(self) -> None:
-        labels = self._layout.spec.labels
+        labels = self._blank.spec.labels
         assert self._node.label is not None
         self.result = Blank(labels[self._node.label])
         if self._summary:
@@ -223,7 +223,7 @@ class LabelFiller(BlankFiller):
 
     def _decide_among_all(self) -> Iterator[Commit]:
         # For each node, and then each label: its log-probability among the labels, and among all.
-        totals, ends = {self._layout.branches[0]: np.zeros(2)}, dict[LabelNode, np.ndarray]()
+        totals, ends = {self._blank.branches[0]: np.zeros(2)}, dict[LabelNode, np.ndarray]()
         for node, logprobs in self._visits.items():
             steps = np.stack([_normalised(logprobs), logprobs], axis=1) + totals[node]
             for child, total in zip(node.children.values(), steps, strict=False):

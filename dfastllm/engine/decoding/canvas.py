@@ -8,6 +8,7 @@ import numpy as np
 from dfastllm.engine.decoding import schedules
 from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.engine.models.family import Attention
+from dfastllm.engine.models.model import Model
 from dfastllm.validation import invalid, prompt_too_long
 
 # What a position holds. Its token cannot tell: a prompt may hold the mask token itself.
@@ -62,14 +63,17 @@ class Canvas:
 
     def __init__(
         self,
+        model: Model,
+        decoding: DecodingConfig,
         prompt_ids: Sequence[int],
         tail_ids: Sequence[int],
         max_tokens: int,
-        context_length: int,
-        attention: Attention,
-        decoding: DecodingConfig,
+        *,
+        min_tokens: int = 1,
         lead: int = 0,
     ) -> None:
+        """Make room for `max_tokens`, or for what the context leaves if `min_tokens` fit."""
+        context_length, attention = model.context_length, model.family.attention
         self.prompt_ids = prompt_ids
         self.tail_ids = tail_ids
         self.lead = lead
@@ -96,6 +100,12 @@ class Canvas:
                 f"it has {start + len(tail_ids)} tokens, which leaves no room for an "
                 f"answer in the model's context of {context_length}{rounding}: shorten it",
                 start + len(tail_ids),
+            )
+        if self.length < min_tokens:
+            raise prompt_too_long(
+                f"it has {start + len(tail_ids)} tokens and what follows it takes {min_tokens}, "
+                f"which does not fit the model's context of {context_length}: shorten one of them",
+                start,
             )
 
     def draw(self, blank: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:

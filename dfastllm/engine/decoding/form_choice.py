@@ -59,7 +59,7 @@ class FormChoice(QueryChoice):
         """See `Choice`."""
         output = self._output_of(self._text, self._commits, self._steps)
         results = zip(self._form.blanks, (blank.result for blank in self._blanks), strict=True)
-        blanks = {layout.spec.name: result for layout, result in results if result}
+        blanks = {blank.spec.name: result for blank, result in results if result}
         if self.spec.params.form is not None:
             output.blanks = blanks
         elif label := self._blanks[0].result:

@@ -1,32 +1,23 @@
-"""Structured output: compile a schema, a pattern, tool calls, a form or a list of labels."""
+"""Structured output: compile a schema, a pattern or tool calls."""
 
 import json
-import reprlib
 import threading
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import cached_property, lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from dfastllm.engine.decoding.form_layout import FormLayout, lay_out
 from dfastllm.engine.decoding.matchers import Matcher, catching_panics, one_line
+from dfastllm.engine.decoding.schema_checks import check_schema
 from dfastllm.engine.decoding.spelling import Speller
 from dfastllm.engine.decoding.tool_calls import CallFormat
-from dfastllm.engine.models.model import Model
-from dfastllm.errors import GenerationError, ValidationError
-from dfastllm.forms import BlankSpec, Form, parse_form
-from dfastllm.params import SamplingParams
+from dfastllm.errors import INVALID_GRAMMAR, GenerationError, ValidationError
+from dfastllm.params import SamplingParams, is_form
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_COMPILE_SECONDS = 5.0
-_FORM_FIELDS = ("one_of", "form")
-_MOST_BRANCHES = 1024
-_MOST_PROBABILITIES = 2**16  # they are all worked out in one step
-# The parser keeps about four items for each optional property, and a step's time grows with them.
-_MOST_OPTIONAL_PROPERTIES = 1000
 _PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 100_000, "step_max_items": 5_000_000}
 # One optional space after a separator, which models are used to, and no other whitespace.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -36,41 +27,19 @@ _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 class GrammarCompiler:
     """Compiles and caches grammars for one model. Call it off the engine's thread."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self.speller = Speller(model)
-        self._lay_out_cached = lru_cache(maxsize=128)(self._lay_out)
+    def __init__(self, speller: Speller) -> None:
+        self._speller = speller
         self._start_cached = lru_cache(maxsize=128)(self._start)
-
-    def lay_out(self, params: SamplingParams, prompt_ids: Sequence[int]) -> FormLayout | None:
-        """Return a request's form or labels in tokens, if it has any."""
-        if (field := params.grammar_field) not in _FORM_FIELDS:
-            return None
-        source, wants_space = (
-            _source(field, getattr(params, field)),
-            self.speller.wants_space(prompt_ids),
-        )
-        layout = self._lay_out_cached(field, source, wants_space, params.probabilities)
-        if isinstance(layout, str):
-            raise ValidationError(f"{field} cannot be enforced: {layout}", field=field)
-        if params.probabilities and sum(len(b.branches) for b in layout.blanks) > _MOST_BRANCHES:
-            message = f"the labels part in over {_MOST_BRANCHES} places, and each takes a pass"
-            raise ValidationError(f"{message}: leave out probabilities", field="probabilities")
-        count = params.n * sum(len(blank.spec.labels) for blank in layout.blanks)
-        if params.probabilities and params.n > 1 and count > _MOST_PROBABILITIES:
-            message = f"n choices of these labels have over {_MOST_PROBABILITIES} probabilities"
-            raise ValidationError(f"{message}: lower n", field="n", value=params.n)
-        return layout
 
     def compile(self, params: SamplingParams, calls: CallFormat | None = None) -> Matcher | None:
         """Return a request's schema, pattern or calls at their start, if it must have any."""
         field = params.grammar_field
-        if field is None or field in _FORM_FIELDS:
+        if field is None or is_form(params):
             return None
         value = getattr(params, field)
         if calls:
             field, value = "tools", _calls_or_answer(calls, params)
-        source = _source(field, value)
+        source = grammar_source(field, value)
         # Failures are cached too, since every row of a job may carry the same bad schema. But a
         # compilation that was only late still counts once it ends.
         result, deadline = self._start_cached(field, source)
@@ -79,21 +48,11 @@ class GrammarCompiler:
         except TimeoutError:
             compiled = f"compiling it took over {MAX_COMPILE_SECONDS:g} s"
         if isinstance(compiled, str):
-            raise ValidationError(f"{field} cannot be enforced: {compiled}", field=field)
+            raise cannot_enforce(field, compiled)
         return compiled.fork()
 
-    def _lay_out(
-        self, field: str, source: str, wants_space: bool, scores_start: bool
-    ) -> FormLayout | str:
-        value = json.loads(source)
-        form = parse_form(value) if field == "form" else Form(("", ""), (BlankSpec("", (*value,)),))
-        try:
-            return lay_out(form, self.speller, wants_space, scores_start)
-        except ValueError as error:
-            return str(error)
-
     def _start(self, field: str, source: str) -> tuple[Future[Matcher | str], float]:
-        vocabulary, vocab_size = self._vocabulary, self._model.vocab_size
+        vocabulary, vocab_size = self._vocabulary, len(self._speller.tokens)
         result: Future[Matcher | str] = Future()
         if isinstance(vocabulary, str):
             result.set_result(vocabulary)
@@ -112,7 +71,7 @@ class GrammarCompiler:
     @cached_property
     def _vocabulary(self) -> LLTokenizer | str:
         try:
-            return catching_panics(LLTokenizer)(TokenizerWrapper(_Vocabulary(self.speller)))
+            return catching_panics(LLTokenizer)(TokenizerWrapper(_Vocabulary(self._speller)))
         except GenerationError as error:  # as for a token of over 1,024 bytes
             return f"this model's vocabulary cannot be read ({error.cause})"
 
@@ -145,12 +104,19 @@ def _arguments_schema(parameters: dict[str, Any] | None) -> dict[str, Any]:
     return schema
 
 
-def _source(field: str, value: Any) -> str:
+def grammar_source(field: str, value: Any) -> str:
+    """Return a grammar as text, by which it is cached."""
     source = json.dumps(value, ensure_ascii=False)
     if (size := len(source.encode())) > MAX_GRAMMAR_BYTES:
         message = f"{field} has {size} bytes, and the limit is {MAX_GRAMMAR_BYTES}"
-        raise ValidationError(message, field=field)
+        raise ValidationError(message, field=field, code=INVALID_GRAMMAR)
     return source
+
+
+def cannot_enforce(field: str, reason: str) -> ValidationError:
+    """Build the error for a grammar that this model cannot follow."""
+    message = f"{field} cannot be enforced: {reason}"
+    return ValidationError(message, field=field, code=INVALID_GRAMMAR)
 
 
 class _Vocabulary:
@@ -172,8 +138,8 @@ class _Vocabulary:
 
 @catching_panics
 def _build(field: str, value: Any, vocabulary: LLTokenizer, vocab_size: int) -> Matcher:
-    _refuse_wide_objects(value)
-    _refuse_long_integers(value)
+    for schema in value["schemas"].values() if field == "tools" else [value]:
+        check_schema(schema)
     limits = LLParserLimits(verbose_errors=False, **_PARSER_LIMITS)
     parser = LLMatcher(vocabulary, _grammar(field, value), log_level=0, limits=limits)
     if problem := parser.get_error() or " ".join(parser.get_grammar_warnings()):
@@ -181,40 +147,6 @@ def _build(field: str, value: Any, vocabulary: LLTokenizer, vocab_size: int) -> 
     matcher = Matcher(parser, vocab_size)
     matcher.allowed(end_ids=[0])  # the first mask is the slow one
     return matcher.fork()  # so that a fault in copying is a refusal too
-
-
-def _refuse_wide_objects(schema: Any) -> None:
-    parts = [schema]
-    while parts:
-        if isinstance(part := parts.pop(), list):
-            parts += part
-        elif isinstance(part, dict):
-            parts += part.values()
-            names, required = (part.get(key) for key in ("properties", "required"))
-            count = len(names) if isinstance(names, dict) else 0
-            if (
-                count - (len(required) if isinstance(required, list) else 0)
-                > _MOST_OPTIONAL_PROPERTIES
-            ):
-                raise ValueError(
-                    f"an object has over {_MOST_OPTIONAL_PROPERTIES} optional properties"
-                )
-
-
-def _refuse_long_integers(schema: Any) -> None:
-    """The compiler reads numbers as floats, so it would force a neighbour of such a value."""
-    parts = [(schema, False)]
-    while parts:
-        part, is_value = parts.pop()
-        if isinstance(part, list):
-            parts += ((item, is_value) for item in part)
-        elif isinstance(part, dict):
-            for key, item in part.items():
-                are_names = key == "properties" and isinstance(item, dict)
-                inner = list(item.values()) if are_names else item
-                parts.append((inner, is_value or key in ("const", "enum")))
-        elif is_value and isinstance(part, int) and abs(part) > 2**53:
-            raise ValueError(f"{reprlib.repr(part)} is beyond 2^53: give it as a string")
 
 
 def _grammar(field: str, value: Any) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.engine.decoding.detokenizer import Stops
-from dfastllm.engine.decoding.form_layout import FormLayout
+from dfastllm.engine.decoding.form_tokens import TokenizedForm
 from dfastllm.engine.decoding.matchers import Matcher
 from dfastllm.engine.decoding.thought import Thought
 from dfastllm.engine.decoding.tool_calls import CallFormat
@@ -46,7 +46,7 @@ class RequestSpec:
     stops: Stops
     grammar: Matcher | None = None
     thought: Thought | None = None
-    form: FormLayout | None = None
+    form: TokenizedForm | None = None
     score: tuple[Sequence[int], int] | None = None
     echoes: bool = False
     calls: CallFormat | None = None

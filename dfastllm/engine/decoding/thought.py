@@ -8,6 +8,8 @@ import numpy as np
 from dfastllm.engine.decoding.detokenizer import Detokenizer
 from dfastllm.engine.decoding.matchers import Matcher
 from dfastllm.engine.models.model import Model
+from dfastllm.errors import ValidationError
+from dfastllm.params import SamplingParams, labels_as_regex
 
 _BEFORE, _INSIDE, _JUST_AFTER, _AFTER = range(4)
 _LAST_TOKENS = 12
@@ -45,6 +47,55 @@ class Thought(NamedTuple):
             is_open = text.strip() in (b"", header.strip().encode())
         thought = cls(open_id, close_id, header, is_open, is_special)
         return thought if is_chat or is_special else None
+
+
+class ThoughtPlan(NamedTuple):
+    """What a request does about a thought.
+
+    Attributes:
+        thought: None if its answer cannot have one.
+        params: Its parameters, in which labels that follow a thought have become a pattern.
+        empty_thought: Tokens to add to its prompt, so that the model does not think unasked.
+    """
+
+    thought: Thought | None
+    params: SamplingParams
+    empty_thought: list[int]
+
+
+def plan_thought(
+    model: Model, prompt_ids: list[int], params: SamplingParams, *, is_chat: bool
+) -> ThoughtPlan:
+    """Decide whether a request thinks. Under a grammar, it does only if it was asked to."""
+    if (thought := Thought.behind(model, prompt_ids, is_chat=is_chat)) is None:
+        return ThoughtPlan(None, params, [])
+    has_switch = model.tokenizer.find(model.family.thought.switch) in prompt_ids
+    if has_switch or (params.chat_template_kwargs or {}).get("enable_thinking"):
+        return ThoughtPlan(thought, _behind_a_thought(params), [])
+    empty_thought = _empty_thought(model, thought, prompt_ids, params)
+    return ThoughtPlan(None if params.grammar_field else thought, params, empty_thought)
+
+
+def _behind_a_thought(params: SamplingParams) -> SamplingParams:
+    """A thought has no fixed length, so only a grammar can follow it."""
+    for name in ("form", "probabilities", "continue_final_message"):
+        if getattr(params, name):
+            message = f"{name} cannot be used while the model thinks: set enable_thinking to false"
+            raise ValidationError(message, field=name)
+    return labels_as_regex(params)
+
+
+def _empty_thought(
+    model: Model, thought: Thought, prompt_ids: list[int], params: SamplingParams
+) -> list[int]:
+    tokenizer, cue = model.tokenizer, model.family.thought.cue
+    if thought.is_open and params.grammar_field:
+        return [thought.close_id, *tokenizer.encode("" if cue else "\n\n")]
+    ending = tokenizer.encode(cue or "")
+    is_due = ending and prompt_ids[-len(ending) :] == ending
+    if not is_due or (params.mode == "standard" and not params.grammar_field):
+        return []
+    return [thought.open_id, *tokenizer.encode(thought.header), thought.close_id]
 
 
 class ThoughtReader:

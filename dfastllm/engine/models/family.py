@@ -125,6 +125,16 @@ class Family:
     block_in_name: str | None = None
     defaults: FamilyDefaults = FamilyDefaults()
 
+    @property
+    def pads_with_stop_tokens(self) -> bool:
+        """Whether it sees where its canvas ends, and so expects a stop token before that."""
+        return self.attention is Attention.FULL or self.is_uniform
+
+    @property
+    def has_thought_in_canvas(self) -> bool:
+        """Whether an empty thought that we supply counts as the start of the first block."""
+        return self.is_uniform
+
     def renamed(self, weight: str) -> str:
         """Return the base architecture's name for one of a checkpoint's weights."""
         for pattern, replacement in self.weight_renames:

@@ -1,14 +1,22 @@
 """A form in tokens. `one_of` is a form of one blank, with no pinned text."""
 
+import json
 import re
 import reprlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
+from dfastllm.engine.decoding.grammar import cannot_enforce, grammar_source
 from dfastllm.engine.decoding.spelling import Speller
-from dfastllm.forms import BlankSpec, Form
+from dfastllm.errors import ValidationError
+from dfastllm.forms import BlankSpec, Form, parse_form
+from dfastllm.params import SamplingParams
 from dfastllm.spacing import spaced
+
+_MOST_BRANCHES = 1024
+_MOST_PROBABILITIES = 2**16  # they are all worked out in one step
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +39,7 @@ class LabelNode:
 
 
 @dataclass(frozen=True, slots=True)
-class BlankLayout:
+class TokenizedBlank:
     """One blank.
 
     Attributes:
@@ -55,12 +63,12 @@ class BlankLayout:
 
 
 @dataclass(frozen=True, slots=True)
-class FormLayout:
+class TokenizedForm:
     """Each blank stands between two pieces of pinned text, given as text and as tokens."""
 
     texts: Sequence[str]
     pinned: Sequence[Sequence[int]]
-    blanks: Sequence[BlankLayout]
+    blanks: Sequence[TokenizedBlank]
     speller: Speller
 
     @property
@@ -69,7 +77,53 @@ class FormLayout:
         return sum(map(len, self.pinned)) + sum(blank.most_tokens for blank in self.blanks)
 
 
-def lay_out(form: Form, speller: Speller, wants_space: bool, scores_start: bool) -> FormLayout:
+class FormTokenizer:
+    """Tokenizes forms and labels for one model. It caches them, since a job repeats its own."""
+
+    def __init__(self, speller: Speller) -> None:
+        self._speller = speller
+        self._tokenize_cached = lru_cache(maxsize=128)(self._tokenize)
+
+    def tokenize(self, params: SamplingParams, prompt_ids: Sequence[int]) -> TokenizedForm:
+        """Return a request's form, or else its labels, as they are spelt behind its prompt."""
+        name = "one_of" if params.form is None else "form"
+        source = grammar_source(name, getattr(params, name))
+        wants_space = self._speller.wants_space(prompt_ids)
+        form = self._tokenize_cached(name, source, wants_space, params.probabilities)
+        if isinstance(form, str):
+            error = cannot_enforce(name, form)
+            other = self._tokenize_cached(name, source, not wants_space, params.probabilities)
+            if not isinstance(other, str):  # it would do behind another prompt
+                error.code = None
+            raise error
+        if params.probabilities:
+            _check_cost_of_probabilities(form, params.n)
+        return form
+
+    def _tokenize(
+        self, name: str, source: str, wants_space: bool, scores_start: bool
+    ) -> TokenizedForm | str:
+        """Return a refusal as its reason, so that it is cached too."""
+        value = json.loads(source)
+        form = parse_form(value) if name == "form" else Form(("", ""), (BlankSpec("", (*value,)),))
+        try:
+            return _tokenize_form(form, self._speller, wants_space, scores_start)
+        except ValueError as error:
+            return str(error)
+
+
+def _check_cost_of_probabilities(form: TokenizedForm, n: int) -> None:
+    if sum(len(blank.branches) for blank in form.blanks) > _MOST_BRANCHES:
+        message = f"the labels part in over {_MOST_BRANCHES} places, and each takes a pass"
+        raise ValidationError(f"{message}: leave out probabilities", field="probabilities")
+    if n > 1 and n * sum(len(blank.spec.labels) for blank in form.blanks) > _MOST_PROBABILITIES:
+        message = f"n choices of these labels have over {_MOST_PROBABILITIES} probabilities"
+        raise ValidationError(f"{message}: lower n", field="n", value=n)
+
+
+def _tokenize_form(
+    form: Form, speller: Speller, wants_space: bool, scores_start: bool
+) -> TokenizedForm:
     """Tokenize a form, for a prompt that does or does not want a space behind it.
 
     With `scores_start`, the tokens that all of a blank's labels begin with get nodes too.
@@ -90,8 +144,8 @@ def lay_out(form: Form, speller: Speller, wants_space: bool, scores_start: bool)
         branches = _branches(
             blank.labels, [tuple(speller.natural(each)) for each in spellings], scores_start
         )
-        blanks.append(BlankLayout(blank, has_space, branches, _ending(form.pinned[number + 1])))
-    return FormLayout(form.pinned, [speller.natural(text) for text in texts], blanks, speller)
+        blanks.append(TokenizedBlank(blank, has_space, branches, _ending(form.pinned[number + 1])))
+    return TokenizedForm(form.pinned, [speller.natural(text) for text in texts], blanks, speller)
 
 
 def _branches(
@@ -99,9 +153,9 @@ def _branches(
 ) -> list[LabelNode]:
     number_of: dict[tuple[int, ...], int] = {}
     for number, tokens in enumerate(spellings):
-        twin, label = labels[number_of.setdefault(tokens, number)], labels[number]
-        if not tokens or twin.strip() != label.strip():
-            other = reprlib.repr(twin if tokens else "")
+        same, label = labels[number_of.setdefault(tokens, number)], labels[number]
+        if not tokens or same.strip() != label.strip():
+            other = reprlib.repr(same if tokens else "")
             raise ValueError(f"the model reads {reprlib.repr(label)} just as it reads {other}")
     if not labels:
         return []
