@@ -196,7 +196,7 @@ async def _run_without_end(url: str, window: int) -> None:
     session = Session(QueueSettings(redis_url=url))
     header = JobHeader("endless", shared.encode(), JobInfo().encode())
     try:
-        async with aclosing(WindowedJob(session, header, rows, window).results()) as batches:
+        async with aclosing(WindowedJob(session, header, rows, 10**6, window).results()) as batches:
             async for batch in batches:
                 assert all(result.state == "completed" for result in batch)
     finally:

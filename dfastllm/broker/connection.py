@@ -18,6 +18,7 @@ from dfastllm.broker.replication import ACCEPTING_SCRIPTS, UnreplicatedError, ru
 from dfastllm.broker.scripts import script_source
 from dfastllm.broker.sentinel import FailoverError
 from dfastllm.broker.server_check import ADVICE, check_info, missing_commands
+from dfastllm.broker.wire import Event
 from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError
 from dfastllm.settings import QueueSettings
 
@@ -97,6 +98,11 @@ class Connection:
         """Return whether each string key exists."""
         values = await self._call(lambda redis: redis.mget(keys))
         return [value is not None for value in values]
+
+    async def oldest_entries(self, stream: str, count: int) -> list[Event]:
+        """Return the fields of a stream's first entries."""
+        entries: Any = await self._call(lambda redis: redis.xrange(stream, count=count))
+        return [fields for _, fields in entries]
 
     async def memory(self) -> tuple[int, int]:
         """Return Redis's bytes in use, and its limit or else its host's; 0 if hidden."""

@@ -93,6 +93,7 @@ class Drained(NamedTuple):
 
     pending: int
     live_workers: int
+    is_held: bool
     events: list[wire.Event]
 
 
@@ -153,15 +154,23 @@ async def list_jobs(connection: Connection) -> list[JobStatus]:
 
 
 async def drain(
-    connection: Connection, job_id: str, stored_rows: Sequence[int], *, unsent: int | None = None
+    connection: Connection,
+    job_id: str,
+    stored_rows: Sequence[int],
+    count: int = MAX_CALL_ITEMS,
+    *,
+    unsent: int | None = None,
 ) -> Drained:
-    """Delete the results that the caller has stored, and return the next ones.
+    """Delete the results that the caller has stored, and return up to `count` more.
 
     `unsent` is as for `add_rows`. It counts in the backlog for 30 seconds after each call.
     """
-    arguments: list[Argument] = [job_id, MAX_CALL_ITEMS, MAX_CALL_BYTES, _optional(unsent)]
-    pending, workers, events = await connection.run("job_drain", [*arguments, *stored_rows])
-    return Drained(pending, workers, [wire.as_event(event) for event in events])
+    arguments = [job_id, _optional(unsent), msgpack.packb(list(map(str, stored_rows)))]
+    pending, workers, is_held = await connection.run("job_drain", arguments)
+    # Outside the script, which would copy and hash every byte. And after it, so that a row which
+    # is not counted as pending is among the results, unless Redis has lost it.
+    events = await connection.oldest_entries(connection.keys.results(job_id), count)
+    return Drained(pending, workers, bool(is_held), events)
 
 
 async def sweep(

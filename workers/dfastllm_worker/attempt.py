@@ -43,6 +43,7 @@ class Attempt:
 
     Attributes:
         claim: Its lease.
+        claimed_at: When that was asked for, by `time.monotonic`.
         request: None if it could not be prepared.
         outcome: Set when it has ended, and is to be finished.
         release_cause: Set when it is to be released; empty unless it broke a step.
@@ -51,6 +52,7 @@ class Attempt:
     """
 
     claim: Claim
+    claimed_at: float = field(default_factory=time.monotonic)
     request: Request | None = None
     outcome: RequestOutput | DFastLLMError | None = None
     release_cause: str | None = None

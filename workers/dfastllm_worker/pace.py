@@ -7,7 +7,7 @@ import time
 # The fleet as a whole looks this often for lapsed leases, and for entries that woke nobody.
 _POLL_SECONDS = 0.1
 _SHORTEST_BEAT_SECONDS, _LONGEST_BEAT_SECONDS = 1.0, 7.0
-_SHORTEST_GATHER_SECONDS, _LONGEST_GATHER_SECONDS = 0.25, 1.0
+_SHORTEST_GATHER_SECONDS, _LONGEST_GATHER_SECONDS = 0.25, 2.0
 _EARLY_SHARE = 0.3
 
 
@@ -29,7 +29,7 @@ class Pace:
     @property
     def row_save_seconds(self) -> float:
         """The least time between two saves of a row. A crash costs it a whole lease anyway."""
-        return min(4 * self.gather_seconds, self._lease_seconds / 4)
+        return min(8 * self.gather_seconds, self._lease_seconds / 2)
 
     def heartbeat_seconds(self, *, is_idle: bool) -> float:
         """Return the longest time between two heartbeats. An idle worker has no lease to lose."""

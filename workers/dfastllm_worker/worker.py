@@ -54,7 +54,7 @@ class Worker:
         self._preparing: set[Attempt] = set()
         self._in_engine: dict[Request, Attempt] = {}
         self._dry_below = 0  # nothing more urgent waits, and Redis will wake us when it does
-        self._was_woken = self._has_room = False
+        self._was_woken = self._has_room = self._renews_all = False
         self._polled: list[Attempt] = []
         self._calling_since: float | None = None
         self._may_call = asyncio.Event()
@@ -147,6 +147,7 @@ class Worker:
             self._beat_now()
 
     def _beat_now(self) -> None:
+        self._renews_all = True
         self._pace.beat_now()
         self._may_call.set()
 
@@ -185,7 +186,7 @@ class Worker:
                 room = None
         if room:
             self._pace.note_poll(can_be_woken=self._notifier.is_subscribed)
-        self._calling_since = time.monotonic()
+        self._calling_since = called_at = time.monotonic()
         synced = await self._sync(self._outbox.take(), room, has_heartbeat=has_heartbeat)
         self._calling_since = None
         if room:
@@ -193,19 +194,21 @@ class Worker:
             self._was_woken |= synced.status == "more"
         if synced.status == "unregistered":
             self._beat_now()
-        self._accept(synced.claims)
+        self._accept(synced.claims, called_at)
 
     async def _keep_leases(self) -> None:
         """Renew on another connection while a call is slow, as a large or a lost one is."""
         while True:
             await asyncio.sleep(seconds := self._settings.lease_seconds / 4)
             if self._calling_since and time.monotonic() - self._calling_since > seconds / 2:
+                self._renews_all = True
                 await self._sync({}, None, has_heartbeat=True)
 
     async def _sync(
         self, writes: dict[Attempt, Write], room: Room | None, *, has_heartbeat: bool
     ) -> Synced:
-        renewed = list(self._leased) if has_heartbeat else []
+        is_partial = not self._renews_all
+        renewed = self._due_renewals(writes) if has_heartbeat else []
         heartbeat = None
         if has_heartbeat:
             heartbeat = Heartbeat(self._describe(), [attempt.claim for attempt in renewed])
@@ -222,6 +225,8 @@ class Worker:
                 self._forget(attempt, receipt)
             elif receipt is Receipt.ABORTED:
                 self._abort(attempt)
+        if is_partial and any(receipt is not Receipt.TAKEN for receipt in synced.renewals):
+            self._beat_now()
         for attempt, receipt in zip(renewed, synced.renewals, strict=True):
             if receipt is Receipt.LOST and not attempt.is_over:
                 self._forget(attempt, receipt)
@@ -233,9 +238,27 @@ class Worker:
             self._note_load(synced.load)
         return synced
 
-    def _accept(self, claims: Iterable[Claim]) -> None:
+    def _due_renewals(self, writes: dict[Attempt, Write]) -> list[Attempt]:
+        """Most rows end long before their first lease does, so young ones are left out.
+
+        A renewal also tells of an abort, so each job keeps one, whose answer goes for the rest.
+        """
+        renews_all, self._renews_all = self._renews_all, False
+        young = time.monotonic() - self._settings.lease_seconds / 4
+        due: list[Attempt] = []
+        jobs: set[str] = set()
+        for attempt in self._leased:
+            if attempt in writes and writes[attempt].is_last:
+                continue
+            if renews_all or attempt.claim.job_id not in jobs or attempt.claimed_at < young:
+                due.append(attempt)
+            if attempt.claim.job_id:
+                jobs.add(attempt.claim.job_id)
+        return due
+
+    def _accept(self, claims: Iterable[Claim], claimed_at: float) -> None:
         # Leased first, because tokenizing and compiling can outlast a lease.
-        attempts = [Attempt(claim) for claim in claims]
+        attempts = [Attempt(claim, claimed_at) for claim in claims]
         self._leased.update(attempts)
         self._preparing.update(attempts)
         for attempt in attempts if self._stopping.is_set() else ():

@@ -37,9 +37,12 @@
 --   storage:OWNER    hash    a file's or an open batch's key -> its bytes, and their total
 --   storage:OWNER:due  zset  the same keys -> when to look whether they are gone
 --
--- Nothing unfinished has a TTL, and everything finished has one. A failing script is not undone,
--- so each checks before it writes, and deletes the request's entry last. Payloads are never
--- decoded here.
+-- A request has a TTL only once it has ended, and a job only while it has no pending row. A failing
+-- script is not undone, so each checks before it writes, and deletes the request's entry last.
+-- Payloads are never decoded here.
+--
+-- A command costs Redis about as much as the Lua around it, so rows are read and written many to a
+-- command. A table that is made for each row names its fields at once, since growing one is slow.
 
 local prefix = KEYS[1]
 local call = redis.call
@@ -86,14 +89,14 @@ end
 local function new_batch()
   local commands, by_name, batch = {}, {}, {}
   function batch.add(name, key, first, second)
-    by_name[name] = by_name[name] or {}
-    local command = by_name[name][key]
+    local by_key = by_name[name] or {}
+    local command = by_key[key]
     if not command or #command > 2000 then
       command = key == '' and {name} or {name, key}
-      by_name[name][key], commands[#commands + 1] = command, command
+      by_name[name], by_key[key], commands[#commands + 1] = by_key, command, command
     end
     command[#command + 1] = first
-    command[#command + 1] = second
+    if second then command[#command + 1] = second end
   end
   function batch.run()
     if #commands == 0 then return end
@@ -146,10 +149,14 @@ local function load_state(id)
   return state
 end
 
-local function load_row(job, row)
-  local value = call('HGET', rows_key(job), row)
-  if not value then return nil end
-  return string.match(value, '^(%S+) (%S+) (%S+) (%S+)$')
+-- Returns a value for `parse_row` for each of some rows, or false where the job has no such row.
+local function load_rows(job, rows)
+  return #rows > 0 and call('HMGET', rows_key(job), unpack(rows)) or {}
+end
+
+-- Returns a row's status, digest, priority and entry.
+local function parse_row(value)
+  if value then return string.match(value, '^(%S+) (%S+) (%S+) (%S+)$') end
 end
 
 local function next_lapsed(priority)

@@ -10,24 +10,25 @@ local job, shared, info, retention = take(), take(), take(), take()
 local memory_share, total, unsent = take_number(), take_number(), take_number()
 local rows = cmsgpack.unpack(take())
 
-local old_shared, old_info, old_total = unpack(call('HMGET', job_key(job), 'shared', 'info', 'total'))
-old_total = old_total and tonumber(old_total)
+local old_shared, old_info, old_total, last, pending =
+  unpack(call('HMGET', job_key(job), 'shared', 'info', 'total', 'last', 'pending'))
+old_total, last = old_total and tonumber(old_total), tonumber(last or 0)
 if old_shared and (old_shared ~= shared or old_info ~= info) then return {'conflict', 0} end
 if not old_shared and call('EXISTS', state_key(job)) == 1 then return {'taken'} end
 if total and old_total and total ~= old_total then return {'conflict', 0} end
 
-local fresh, last = {}, tonumber(call('HGET', job_key(job), 'last') or 0)
-for _, fields in ipairs(rows) do
-  local number, priority, payload, meta, rejection = unpack(fields)
-  local row = {number = string.format('%d', number), priority = string.format('%d', priority),
-    payload = payload, meta = meta, rejection = rejection}
-  row.digest = string.sub(redis.sha1hex(row.priority .. row.payload .. row.meta), 1, 8)
-  local status, digest = load_row(job, row.number)
-  if (status and digest ~= row.digest) or (old_total and number > old_total) then
+local fresh, numbers = {}, {}
+for i, fields in ipairs(rows) do numbers[i] = string.format('%d', fields[1]) end
+for i, value in ipairs(load_rows(job, numbers)) do
+  local number, priority, payload, meta, rejection = unpack(rows[i])
+  priority = string.char(48 + priority)
+  local digest = string.sub(redis.sha1hex(priority .. payload .. meta), 1, 8)
+  local status, old_digest = parse_row(value)
+  if (status and old_digest ~= digest) or (old_total and number > old_total) then
     return {'conflict', number}
   end
-  if not status then fresh[#fresh + 1] = row end
-  last = math.max(last, number)
+  if not status then fresh[#fresh + 1] = {numbers[i], digest, priority, payload, meta, rejection} end
+  if number > last then last = number end
 end
 if total then
   local missing = total - call('HLEN', rows_key(job)) - #fresh
@@ -36,7 +37,7 @@ if total then
 end
 local used, limit = memory_use()
 -- Each waiting row may have yet to get its place in a lane.
-local lane_bytes = 20 * tonumber(call('HGET', job_key(job), 'pending') or 0)
+local lane_bytes = 20 * tonumber(pending or 0)
 if #fresh > 0 and used and limit > 0 and used + lane_bytes >= memory_share * limit then return {'memory', used, limit} end
 
 if not old_shared then
@@ -44,24 +45,35 @@ if not old_shared then
     'announces', 1)
 end
 if total then call('HSET', job_key(job), 'total', total) end
-local batch, num_rejected = new_batch(), 0
+local batch, num_rejected, entries = new_batch(), 0, {}
 for _, row in ipairs(fresh) do
-  if row.rejection == '' then
-    enqueue_row(batch, job, row.number, row.digest, row.priority, row.payload, row.meta)
-    announce_work(row.priority)
+  local number, digest, priority, payload, meta, rejection = unpack(row)
+  if rejection == '' then
+    if entries[priority] == nil then entries[priority] = is_indexed(priority) and {} end
+    local entry = enqueue_row(batch, job, number, digest, priority, payload, meta)
+    if entries[priority] then table.insert(entries[priority], entry) end
   else
-    local result = call('XADD', results_key(job), '*', 'type', 'failed', 'row', row.number,
-      'error', 'ValidationError', 'message', row.rejection, 'meta', row.meta)
-    store_row(batch, job, row.number, 'failed', row.digest, row.priority, result)
+    local result = call('XADD', results_key(job), '*', 'type', 'failed', 'row', number,
+      'error', 'ValidationError', 'message', rejection, 'meta', meta)
+    store_row(batch, job, number, 'failed', digest, priority, result)
     num_rejected = num_rejected + 1
   end
 end
 batch.run()
+for priority, added in pairs(entries) do
+  -- This spares a worker reading them all back, only to learn their job.
+  if added then
+    join_lane(priority, job, added)
+    call('HSET', queue_key, 'indexed:' .. priority, added[#added])
+  end
+  announce_work(priority)
+end
 call('HINCRBY', job_key(job), 'pending', #fresh - num_rejected)
 call('HINCRBY', job_key(job), 'failed', num_rejected)
 call('HSET', job_key(job), 'last', last)
 if #rows > 0 then call('HSET', job_key(job), 'priority', rows[#rows][2]) end
 if unsent then note_unsent(job, unsent) end
-update_job_expiry(job)
+-- With rows pending before and after, the job's keys have no expiry and need none.
+if tonumber(pending or 0) == 0 then update_job_expiry(job) end
 notify(results_key(job))
 return {'ok'}

@@ -4,9 +4,10 @@
 --include job_status
 local job, first, count, max_bytes = take(), take_number(), take_number(), take_number()
 
-local results = {}
-for row = first, first + count - 1 do
-  local status, _, _, entry = load_row(job, row)
+local rows, results = {}, {}
+for i = 1, count do rows[i] = string.format('%d', first + i - 1) end
+for _, value in ipairs(load_rows(job, rows)) do
+  local status, _, _, entry = parse_row(value)
   local found = status and status ~= 'pending' and call('XRANGE', results_key(job), entry, entry)[1]
   results[#results + 1] = found and found[2] or {}
   for _, value in ipairs(results[#results]) do max_bytes = max_bytes - #value end

@@ -72,7 +72,7 @@ repeat
   pages = pages + 1
   rows, cursor = next_page()
   for _, row in ipairs(rows) do
-    local status, digest, priority, entry = load_row(job, row)
+    local status, digest, priority, entry = parse_row(call('HGET', rows_key(job), row))
     if status and actions[action](row, status, digest, priority, entry) then changed = changed + 1 end
   end
 until cursor == '' or pages == MAX_PAGES or row_bytes_moved >= MAX_BYTES

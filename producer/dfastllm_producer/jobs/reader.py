@@ -39,15 +39,13 @@ class ResultPage(NamedTuple):
         ]
 
 
-def warn_if_held(status: JobStatus) -> bool:
-    """Say so if workers are leaving a job alone, and return whether they are."""
-    if status.is_held:
-        logger.warning(
-            "job %s waits, since more results would fill Redis's memory: delete finished jobs, or "
-            "raise maxmemory",
-            status.job_id,
-        )
-    return status.is_held
+def warn_of_hold(job_id: str) -> None:
+    """Say why workers are leaving a job alone."""
+    logger.warning(
+        "job %s waits, since more results would fill Redis's memory: delete finished jobs, or "
+        "raise maxmemory",
+        job_id,
+    )
 
 
 async def read_page(
@@ -97,5 +95,7 @@ async def follow_results(
             elif status.finished:
                 raise BrokerError(f"Redis no longer holds row {first} of job {job_id}")
             else:
-                has_warned = has_warned or warn_if_held(status)
+                if status.is_held and not has_warned:
+                    warn_of_hold(job_id)
+                    has_warned = True
                 await deadline.wait(notified, status.workers)

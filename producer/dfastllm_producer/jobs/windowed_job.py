@@ -11,7 +11,7 @@ from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError, ValidationError
 from dfastllm_producer.client.session import Session
-from dfastllm_producer.jobs.reader import warn_if_held
+from dfastllm_producer.jobs.reader import warn_of_hold
 from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
 from dfastllm_producer.jobs.upload import RowSender
 
@@ -19,9 +19,10 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_WINDOW = 4096
 _WINDOW_BYTES = 32 * 2**20
-_GATHER_SECONDS = 0.02
-_HOLD_CHECK_SECONDS = 5
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.25
+_HOLD_SECONDS = 5  # without a result; a shorter hold ends as results are taken
 _DISCARD_SECONDS = 3
+_FIRST_PAGE = 16
 _BAD_GRAMMAR = tuple(f"{name} cannot be enforced" for name in ("json_schema", "regex", "tools"))
 
 
@@ -58,6 +59,7 @@ class WindowedJob:
         self._bytes = 0
         self._has_more = True
         self._is_refused = False
+        self._pause_seconds = _SHORTEST_PAUSE_SECONDS
         self.fingerprint: str | None = None
 
     async def results(self) -> AsyncGenerator[list[RowResult]]:
@@ -74,7 +76,8 @@ class WindowedJob:
 
     async def _results(self) -> AsyncGenerator[list[RowResult]]:
         stored: list[int] = []
-        has_warned, check_at = False, time.monotonic() + _HOLD_CHECK_SECONDS
+        page = _FIRST_PAGE
+        has_warned, warn_at = False, time.monotonic() + _HOLD_SECONDS
         connection, job_id = self._session.connection, self._header.job_id
         with self._session.watch(connection.keys.results(job_id)) as notified:
             # Fill the window first, to know every row that an earlier run left finished there.
@@ -87,10 +90,14 @@ class WindowedJob:
                 rejected = self._read_rows()
                 await self._send()
                 unsent = self._num_unread + len(self._sender.unsent)
-                pending, workers, events = await jobs.drain(
-                    connection, job_id, stored, unsent=unsent
+                pending, workers, is_held, events = await jobs.drain(
+                    connection, job_id, stored, page, unsent=unsent
                 )
                 stored = [int(event[b"row"]) for event in events]
+                is_behind = len(events) == page or len(events) >= MAX_CALL_ITEMS // 4
+                if events:
+                    page = _next_page(page, events)
+                    warn_at = time.monotonic() + _HOLD_SECONDS
                 if events or workers:
                     self._session.note_served()
                 yield rejected + [r for r in map(self._receive, stored, events) if r]
@@ -98,13 +105,23 @@ class WindowedJob:
                 if not events and pending < len(self._in_flight) - len(self._sender.unsent):
                     logger.warning("Redis has lost some rows; submitting them again")
                     self._sender.unsent = [*map(_without_meta, self._in_flight.values())]
-                elif len(events) < MAX_CALL_ITEMS // 4 and self._is_waiting():
+                elif not is_behind and self._is_waiting():
                     await self._session.note_workers(workers)
-                    if pending and not events and not has_warned and time.monotonic() > check_at:
-                        has_warned = warn_if_held((await jobs.read_rows(connection, job_id)).status)
-                        check_at = time.monotonic() + _HOLD_CHECK_SECONDS
+                    if is_held and not has_warned and time.monotonic() > warn_at:
+                        warn_of_hold(job_id)
+                        has_warned = True
                     await notified.wait()
-                    await asyncio.sleep(_GATHER_SECONDS)  # each batch costs the caller an fsync
+                    await self._pause(len(events))
+
+    async def _pause(self, num_results: int) -> None:
+        """Let results gather, since each batch costs Redis two calls and the caller an fsync.
+
+        The pause grows only while a batch is a small part of the window, so no worker runs dry.
+        """
+        is_few = num_results < min(self._window // 32, MAX_CALL_ITEMS // 4)
+        seconds = self._pause_seconds * (1.25 if is_few and self._has_more else 0.5)
+        self._pause_seconds = min(max(seconds, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        await asyncio.sleep(self._pause_seconds)
 
     def _is_waiting(self) -> bool:
         return self._is_refused or (bool(self._in_flight) and not self._has_room())
@@ -176,6 +193,12 @@ async def discard_job(session: Session, job_id: str) -> None:
     with suppress(DFastLLMError, TimeoutError):
         async with asyncio.timeout(_DISCARD_SECONDS):
             await jobs.sweep(session.connection, job_id, "delete")
+
+
+def _next_page(page: int, events: list[wire.Event]) -> int:
+    """Return how many results to ask for, so that a reply stays small even if they are large."""
+    largest = max(sum(map(len, event.values())) for event in events)
+    return max(1, min(2 * page, MAX_CALL_ITEMS, MAX_CALL_BYTES // largest))
 
 
 def _without_meta(row: QueuedRow) -> QueuedRow:

@@ -3,7 +3,7 @@
 --include grants
 
 -- So that no call blocks for long.
-local MAX_DISCARDS, MAX_BYTES = 200, 8 * 1024 * 1024
+local MAX_DISCARDS, MAX_BYTES, MAX_TURN = 200, 8 * 1024 * 1024, 1000
 -- A worker stops sorting out a job's rows while this many wait for another.
 local MAX_PARKED = 1000
 
@@ -58,14 +58,16 @@ local function take_turn(priority, lane, count, up_to, starved)
     claim.isolating = not claim.displacing and volunteer() and tonumber(priority)
     return false
   end
-  local entries, is_stale = call('LPOP', lane.key, tostring(count)) or {}, false
-  for i, entry in ipairs(entries) do
-    if not wants(up_to) then
+  local entries = call('LPOP', lane.key, string.format('%d', math.min(count, MAX_TURN))) or {}
+  local states, is_stale = first_states(priority, lane.job, entries, MAX_BYTES - claim.bytes), false
+  for i = 1, #entries do
+    if i > #states or not wants(up_to) then
       for j = #entries, i, -1 do call('LPUSH', lane.key, entries[j]) end
       break
     end
     local before = #claim.ids
-    is_stale = not take_from_lane(priority, entry, starved)
+    is_stale = not states[i]
+    if states[i] then take_from_lane(states[i], starved) end
     if #claim.ids == before then claim.discards = claim.discards + 1 end
   end
   claim.leases.run()

@@ -22,19 +22,38 @@ local function dead_letter(state, fields, reason, retention)
   if call('PTTL', dead_key) < retention then call('PEXPIRE', dead_key, retention) end
 end
 
-local function finish_row(batch, counts, state, status, event)
-  local job, fields = state.job, not (state.size and status == 'completed') and entry_fields(state) or {}
-  local row_status, digest = load_row(job, state.row)
-  row_bytes_moved = row_bytes_moved + #(fields.payload or '') + #(fields.meta or '')
-  if row_status == 'pending' then
-    put(event, 'meta', fields.meta)
-    put(event, 'request', status ~= 'completed' and fields.payload)  -- for a retry
-    local result = call('XADD', results_key(job), '*', 'type', status, 'row', state.row, unpack(event))
-    store_row(batch, job, state.row, status, digest, state.priority, result)
-    counts[job] = counts[job] or {}
-    counts[job][status] = (counts[job][status] or 0) + 1
+-- Write the results of some of a job's rows, and return how many there were of each status.
+local function finish_rows(batch, job, endings)
+  local rows, counts, results_at = {}, {}, results_key(job)
+  for i, ending in ipairs(endings) do rows[i] = ending[1].row end
+  for i, value in ipairs(load_rows(job, rows)) do
+    local state, status, event = unpack(endings[i])
+    local row_status, digest = parse_row(value)
+    local fields = not (state.size and status == 'completed') and entry_fields(state)
+    if fields then
+      row_bytes_moved = row_bytes_moved + #(fields.payload or '') + #(fields.meta or '')
+      put(event, 'meta', fields.meta)
+      put(event, 'request', status ~= 'completed' and fields.payload)  -- for a retry
+    end
+    if row_status == 'pending' then
+      local result = call('XADD', results_at, '*', 'type', status, 'row', state.row, unpack(event))
+      store_row(batch, job, state.row, status, digest, state.priority, result)
+      counts[status] = (counts[status] or 0) + 1
+    end
+    batch.add('DEL', '', state_key(state.id))
   end
-  batch.add('DEL', '', state_key(state.id))
+  return counts
+end
+
+local function count_finished(job, counts)
+  local total = 0
+  for status, count in pairs(counts) do
+    call('HINCRBY', job_key(job), status, string.format('%d', count))
+    total = total + count
+  end
+  if total == 0 then return end
+  if call('HINCRBY', job_key(job), 'pending', string.format('%d', -total)) == 0 then update_job_expiry(job) end
+  notify(results_key(job))
 end
 
 local function finish_request(batch, state, status, event)
@@ -56,30 +75,27 @@ end
 
 -- Write the one terminal event of each {state, status, event}. An event is a flat list of fields.
 local function finish_all(endings)
-  local batch, counts, priorities = new_batch(), {}, {}
+  local batch, by_job, counts, priorities = new_batch(), {}, {}, {}
   for _, ending in ipairs(endings) do
     local state, status, event = unpack(ending)
     put(event, 'fingerprint', state.fingerprint)
     if state.job then
-      finish_row(batch, counts, state, status, event)
+      by_job[state.job] = by_job[state.job] or {}
+      table.insert(by_job[state.job], ending)
     else
       finish_request(batch, state, status, event)
     end
+  end
+  for job, of_job in pairs(by_job) do counts[job] = finish_rows(batch, job, of_job) end
+  for _, ending in ipairs(endings) do
+    local state = ending[1]
     batch.add('DEL', '', progress_key(state.id))
     batch.add('ZREM', leases_key(state.priority), state.id)
     batch.add('XDEL', requests_key(state.priority), state.entry)
     priorities[state.priority] = true
   end
   batch.run()
-  for job, by_status in pairs(counts) do
-    local total = 0
-    for status, count in pairs(by_status) do
-      call('HINCRBY', job_key(job), status, count)
-      total = total + count
-    end
-    if call('HINCRBY', job_key(job), 'pending', -total) == 0 then update_job_expiry(job) end
-    notify(results_key(job))
-  end
+  for job, by_status in pairs(counts) do count_finished(job, by_status) end
   for priority in pairs(priorities) do
     if call('XLEN', requests_key(priority)) == 0 then clear_lanes(priority) end
   end

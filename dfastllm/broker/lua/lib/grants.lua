@@ -16,21 +16,24 @@ end
 
 local function hand_over(state)
   local submitted, job = entry_time(state.entry), state.job and job_facts(state.job)
+  local started = state.started == now_text and now or state.started
   local payload, progress = state.fields.payload, state.seq and call('GET', progress_key(state.id)) or ''
   claim.requests[#claim.requests + 1] = {
     state.id, state.job or '', job and job.created or '', state.entry, payload, progress,
     tonumber(state.priority), tonumber(state.attempts), tonumber(state.seq or 0),
     tonumber(state.starved or 0), tonumber(state.alone or 0), (job or state).announces and 1 or 0,
-    now - submitted, state.started - submitted, state.first_chunk and state.first_chunk - submitted or -1,
+    now - submitted, started - submitted, state.first_chunk and state.first_chunk - submitted or -1,
   }
   claim.ids[#claim.ids + 1] = state.id
   claim.bytes = claim.bytes + #payload + #progress
 end
 
 local function is_later(entry, other)
+  local dash, other_dash = string.find(entry, '-', 1, true), string.find(other, '-', 1, true)
+  if dash ~= other_dash then return dash > other_dash end
+  if #entry == #other then return entry > other end
   local time, other_time = entry_time(entry), entry_time(other)
-  if time ~= other_time then return time > other_time end
-  return #entry > #other or (#entry == #other and entry > other)
+  return time > other_time or (time == other_time and #entry > #other)
 end
 
 local function grant(state, starved)
@@ -39,15 +42,14 @@ local function grant(state, starved)
   state.attempts, state.started = state.attempts or '1', state.started or now_text
   state.starved = starved and '1' or state.starved and '0'
   state.alone = is_suspect(state) and '1' or state.alone and '0'
-  local stored = {'token', claim.token, 'worker', me.id, 'fingerprint', me.fingerprint, 'priority', state.priority,
-    'entry', state.entry, 'attempts', state.attempts, 'started', state.started}
-  put(stored, 'starved', state.starved)
-  put(stored, 'alone', state.alone)
-  put(stored, 'job', state.job)
-  put(stored, 'row', state.row)
+  local optional = state.job and {'job', state.job, 'row', state.row} or {}
+  put(optional, 'starved', state.starved)
+  put(optional, 'alone', state.alone)
   -- All that a completed row needs of its entry, which then need not be read again.
-  put(stored, 'size', state.job and not state.fields.meta and #state.fields.payload .. '')
-  call('HSET', state_key(state.id), unpack(stored))
+  put(optional, 'size', state.job and not state.fields.meta and string.format('%d', #state.fields.payload))
+  call('HSET', state_key(state.id), 'token', claim.token, 'worker', me.id, 'fingerprint', me.fingerprint,
+    'priority', state.priority, 'entry', state.entry, 'attempts', state.attempts, 'started', state.started,
+    unpack(optional))
   claim.leases.add('ZADD', leases_key(state.priority), me.lease_end, state.id)
   local newest = claim.newest[state.priority]
   if not newest or is_later(state.entry, newest) then claim.newest[state.priority] = state.entry end
@@ -69,13 +71,56 @@ local function consider(state, starved)
   grant(state, starved)
 end
 
--- Returns the state of an entry, or nil if it must be dropped.
-local function adopt(priority, entry, fields)
-  local state = {priority = priority, entry = entry}
-  if fields.job then
-    local status, _, _, pending_entry = load_row(fields.job, fields.row or '')
-    state.id, state.job, state.row = fields.job .. ':' .. (fields.row or ''), fields.job, fields.row
-    if status == 'pending' and pending_entry == entry then return load_state(state.id) or state end
+-- Return the fields of a lane's entries, or false for one that is gone, until they hold
+-- `most_bytes`. Small entries are read a page at a time, as long as they lie side by side.
+local function read_entries(priority, entries, most_bytes)
+  local PAGE, SMALL_BYTES = 16, 4096
+  local found, count = {}, 1
+  while #found < #entries and most_bytes > 0 do
+    local before, bytes = #found, 0
+    count = math.min(count, #entries - before)
+    local page = call('XRANGE', requests_key(priority), entries[before + 1], '+', 'COUNT', string.format('%d', count))
+    for _, entry in ipairs(page) do
+      if entry[1] == entries[#found + 1] then
+        local fields = as_table(entry[2])
+        found[#found + 1], bytes = fields, bytes + #(fields.payload or '')
+      end
+    end
+    count = #found == before + count and bytes < SMALL_BYTES * count and PAGE or 1
+    most_bytes = most_bytes - bytes
+    if #found == before then found[before + 1] = false end
+  end
+  return found
+end
+
+-- Return a first state for each entry that was read, or false if it is gone. For a row, `listed`
+-- is its job's record of it, and `is_new` says that Redis has no state for it.
+local function first_states(priority, lane_job, entries, most_bytes)
+  local states, seen, of_job, rows, keys = {}, {}, {}, {}, {}
+  for i, fields in ipairs(read_entries(priority, entries, most_bytes)) do
+    local entry = entries[i]
+    fields = not seen[entry] and fields
+    local job, row = fields and fields.job, fields and fields.job and (fields.row or '')
+    states[i] = fields and {id = job and job .. ':' .. row, job = job, row = row, priority = priority,
+      entry = entry, fields = fields, listed = nil, is_new = nil, attempts = nil} or false
+    if job == lane_job then
+      of_job[#of_job + 1], rows[#rows + 1], keys[#keys + 1] = states[i], row, state_key(states[i].id)
+    end
+    seen[entry] = true
+  end
+  local are_new = #keys > 0 and call('EXISTS', unpack(keys)) == 0
+  for i, value in ipairs(load_rows(lane_job, rows)) do of_job[i].listed, of_job[i].is_new = value, are_new end
+  return states
+end
+
+-- Returns all that is known of an entry's request, or nil if the entry must be dropped.
+local function adopt(state)
+  local priority, entry, fields = state.priority, state.entry, state.fields
+  if state.job then
+    local status, _, _, pending_entry = parse_row(state.listed)
+    if status == 'pending' and pending_entry == entry then
+      return not state.is_new and load_state(state.id) or state
+    end
     return dead_letter(state, fields, 'its job does not list it', me.dead_retention)
   end
   state.id = fields.id or priority .. '-' .. entry
@@ -116,19 +161,15 @@ local function find_fault(state, fields)
   if kind ~= 'none' and kind ~= 'stream' then return 'its reply key is not a stream' end
 end
 
--- Returns false if the entry is gone.
-local function take_from_lane(priority, entry, starved)
-  local fields = find_entry(priority, entry)
-  if not fields then return false end
-  local state = adopt(priority, entry, fields)
-  if not state then return call('XDEL', requests_key(priority), entry) end
+local function take_from_lane(first_state, starved)
+  local priority, fields, state = first_state.priority, first_state.fields, adopt(first_state)
+  if not state then return call('XDEL', requests_key(priority), first_state.entry) end
   state.fields = fields
   -- Release 0.1 claims without the lanes. What it has taken comes back by way of its lease.
   if state.token then return call('HDEL', state_key(state.id), 'lane') end
-  if state.started and not state.lane and call('ZSCORE', leases_key(priority), state.id) then return true end
+  if state.started and not state.lane and call('ZSCORE', leases_key(priority), state.id) then return end
   local fault = find_fault(state, fields)
   if fault then fail(state, 'ValidationError', fault) else consider(state, starved) end
-  return true
 end
 
 local function take_lapsed(priority, id, starved)

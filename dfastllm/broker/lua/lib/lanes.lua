@@ -58,6 +58,12 @@ local function clear_lanes(priority)
   call('HDEL', queue_key, 'indexed:' .. priority)
 end
 
+-- Whether workers keep this priority's lanes, and every entry is in one.
+local function is_indexed(priority)
+  local last = call('HGET', queue_key, 'indexed:' .. priority)
+  return last and #call('XRANGE', requests_key(priority), '(' .. last, '+', 'COUNT', '1') == 0
+end
+
 -- Sort new entries into lanes. Returns whether some are left for another call.
 local function index_entries(priority)
   local MAX_ENTRIES, MAX_BYTES = 1000, 2 * 1024 * 1024

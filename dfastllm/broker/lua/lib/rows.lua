@@ -7,12 +7,17 @@ local function store_row(batch, job, row, status, digest, priority, entry)
   batch.add('HSET', rows_key(job), row, status .. ' ' .. digest .. ' ' .. priority .. ' ' .. entry)
 end
 
+-- Returns the row's entry.
 local function enqueue_row(batch, job, row, digest, priority, payload, meta)
-  local fields = {'job', job, 'row', row, 'payload', payload}
-  put(fields, 'meta', meta ~= '' and meta)
+  local entry
+  if meta == '' then
+    entry = call('XADD', requests_key(priority), '*', 'job', job, 'row', row, 'payload', payload)
+  else
+    entry = call('XADD', requests_key(priority), '*', 'job', job, 'row', row, 'payload', payload, 'meta', meta)
+  end
   row_bytes_moved = row_bytes_moved + #payload + #meta
-  local entry = call('XADD', requests_key(priority), '*', unpack(fields))
   store_row(batch, job, row, 'pending', digest, priority, entry)
+  return entry
 end
 
 -- A job expires only while it has no pending row. Its abort lasts while more rows may come.

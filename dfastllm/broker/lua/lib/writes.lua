@@ -6,11 +6,10 @@
 local LOST, WRITTEN, ABORTED, PUT_BACK = 0, 1, 2, 3
 
 local function load_for_write(id)
-  local state = {id = id}
-  state.token, state.seq, state.job, state.row, state.priority, state.entry, state.fingerprint, state.unlogged,
-    state.size = unpack(call('HMGET', state_key(id),
-      'token', 'seq', 'job', 'row', 'priority', 'entry', 'fingerprint', 'unlogged', 'size'))
-  return state
+  local values = call('HMGET', state_key(id),
+    'token', 'seq', 'job', 'row', 'priority', 'entry', 'fingerprint', 'unlogged', 'size')
+  return {id = id, token = values[1], seq = values[2], job = values[3], row = values[4], priority = values[5],
+    entry = values[6], fingerprint = values[7], unlogged = values[8], size = values[9]}
 end
 
 -- Save a piece of the log together with the chunks that it explains. Writes are numbered, so a
@@ -19,7 +18,7 @@ local function save(state, seq, progress, chunks, is_last)
   local saved = tonumber(state.seq or 0)
   if seq ~= saved + 1 then return seq <= saved end
   if state.job and is_last then return true end
-  local key, changes = state_key(state.id), {'seq', tostring(seq)}
+  local key, changes = state_key(state.id), {'seq', string.format('%d', seq)}
   if #chunks > 0 then
     local reply = call('HGET', key, 'reply') or reply_key(state.id)
     for _, chunk in ipairs(chunks) do
@@ -71,8 +70,7 @@ local function apply(endings, id, token, seq, has_progress, chunks, has_result, 
   local progress = has_progress and take() or ''
   local data = has_result and take()
   local state = load_for_write(id)
-  local holds = state.token == token
-  if not holds then return LOST end
+  if state.token ~= token then return LOST end
   if action == 'save' then
     if not save(state, seq, progress, chunks) then return LOST end
     return has_abort_key(state.job or id) and ABORTED or WRITTEN
