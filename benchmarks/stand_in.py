@@ -87,8 +87,8 @@ class _Memory:
     def progress_of(self, request: Request) -> int:
         return request.choices[0].passes
 
-    def allocate(self, request: Request) -> None:
-        pass
+    def allocate(self, request: Request, room: int) -> bool:
+        return True
 
     def free(self, request: Request) -> list[Request]:
         return []

@@ -291,5 +291,5 @@ class EngineCore:
         )
         size = request.token_count()
         runner = Runner(self.model, Limits(batch_size=1, cache_tokens=size, pass_tokens=size))
-        runner.cache.allocate(request)
+        runner.cache.allocate(request, size)
         runner.launch(runner.plan(runner.cache.rows_of([request])))()

@@ -53,8 +53,8 @@ class Memory(Protocol[R]):
     def tokens_needed_with(self, request: R, others: Iterable[R]) -> int:
         """Return what it would be if only the request and some running `others` ran."""
 
-    def allocate(self, request: R) -> None:
-        """Give a request its room."""
+    def allocate(self, request: R, room: int) -> bool:
+        """Give a request what it needs, unless that is more than `room`. Return whether it did."""
 
     def progress_of(self, request: R) -> int:
         """Return a number that changes when a running request gains what an eviction keeps."""
@@ -278,20 +278,22 @@ class Scheduler(Generic[R]):
         for priority in sorted(waiting, key=self._unserved_since.__getitem__):
             oldest = next(iter(self._lines[priority]))
             if self._unserved_since[priority] <= due and (oldest.starved or priority > waiting[0]):
-                if not self._find_room_for_starved(oldest, now):
+                if not self._start_starved(oldest, now):
                     return False
-                oldest.starved, self._saving_room_since = True, None
-                self._start(oldest)
+                self._saving_room_since = None
         self._saving_room_since = None
         return True
 
-    def _find_room_for_starved(self, request: R, now: float) -> bool:
+    def _start_starved(self, request: R, now: float) -> bool:
         """Nothing else starts meanwhile, so it waits only for a slice, and then takes the room."""
         if self._saving_room_since is None:
             self._saving_room_since = now
+        was_starved, request.starved = request.starved, True  # which changes what it needs
         if now - self._saving_room_since >= self._slice_seconds:
             self._preempt(request, [each for each in self.running if not each.starved])
-        return self._fits(request)
+        if not (has_started := self._start(request)):
+            request.starved = was_starved
+        return has_started
 
     def _preempt_for(self, urgent: R) -> bool:
         if max(+self._num_running, default=0) <= urgent.priority:
@@ -334,12 +336,8 @@ class Scheduler(Generic[R]):
         pending, num_running = sorted(front, key=lambda each: each.token_count()), len(self.running)
         while places := self.max_batch_size - len(self.running):
             tried = pending[: min(places, _CANDIDATES)]
-            candidates = [_Candidate(each, self._memory.tokens_needed(each)) for each in tried]
-            batch, _ = form_batch(candidates, places, self._free_tokens())
-            for request, _ in batch:
-                # An admission may have dropped a cached prompt that this one was counting on.
-                if request.token_count() <= self._free_tokens() or self._fits(request):
-                    self._start(request)
+            for request in self._that_fit(tried):
+                self._start(request)  # unless an admission has dropped a prompt that it counted on
             if (left := [each for each in tried if each in line]) == tried:
                 break
             pending[: len(tried)] = left
@@ -353,17 +351,27 @@ class Scheduler(Generic[R]):
                 overtakers += 1
         return True
 
-    def _start_oldest(self, line: OrderedDict[R, int]) -> bool:
-        oldest = next(iter(line))
-        if fits := self._fits(oldest):
-            self._start(oldest)
-        return fits
+    def _that_fit(self, requests: list[R]) -> list[R]:
+        room = self._free_tokens()
+        if sum(each.token_count() for each in requests) <= room:  # no need to look up prefixes
+            return requests
+        candidates = [_Candidate(each, self._memory.tokens_needed(each)) for each in requests]
+        batch, _ = form_batch(candidates, len(requests), room)
+        return [candidate.request for candidate in batch]
 
-    def _start(self, request: R) -> None:
-        self.remove(request)
+    def _start_oldest(self, line: OrderedDict[R, int]) -> bool:
+        return self._start(next(iter(line)))
+
+    def _start(self, request: R) -> bool:
+        """Admit a waiting request if there is a place and room for it. Return whether there was."""
+        if len(self.running) >= self.max_batch_size:
+            return False
+        before, was_starved = self._memory.tokens_promised, request.starved
         request.starved |= self._preemptions.get(request.request_id, 0) >= _FREE_PREEMPTIONS
-        before = self._memory.tokens_promised
-        self._memory.allocate(request)
+        if not self._memory.allocate(request, self.max_tokens - before):
+            request.starved = was_starved
+            return False
+        self.remove(request)
         self.mean_tokens += (self._memory.tokens_promised - before - self.mean_tokens) / 4
         self.running[request] = None
         self._num_running[request.priority] += 1
@@ -372,3 +380,4 @@ class Scheduler(Generic[R]):
         if request.starved:
             ends_at = self._clock() + self._slice_seconds
             self._slices[request] = _Slice(ends_at, self._memory.progress_of(request))
+        return True

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from dfastllm import ValidationError
 from dfastllm.engine.kernels.layer_ops import LayerOps
 from dfastllm.engine.kv.pool import KVShape, bytes_per_token, new_pool
+from dfastllm.engine.kv.prefixes import PrefixCache
 from dfastllm.engine.models.family import Attention
 from dfastllm.engine.runner.forward_batch import Sampled
 from tests.support.cores import (
@@ -20,6 +21,7 @@ from tests.support.cores import (
     add,
     check_nothing_is_held,
     core_on,
+    finish,
     params_for,
     run,
     step,
@@ -216,9 +218,7 @@ def test_when_room_runs_out_the_least_urgent_gives_way_and_goes_on_later(models,
     prompts, priorities = [[row] * 8 for row in range(4)], [5, 9, 0, 5]
     core = core_on(models(name), max_tokens_per_batch=340)
     requests = [add(core, p, params, priority=n) for p, n in zip(prompts, priorities, strict=True)]
-    updates = []
-    while core.has_work:
-        updates += step(core)
+    updates = finish(core)
     evicted = [requests.index(update.request) for update in updates if update.evicted]
     assert evicted == [1, 3], "and none is admitted only to be evicted again"
     outcomes = {update.request: update.outcome for update in updates}
@@ -258,6 +258,32 @@ def test_a_starved_request_does_not_lose_its_place_with_anothers_prefill(models)
     assert [update.request for update in core.step() if update.evicted] == [leader]
 
 
+@pytest.mark.parametrize("cause", ["waiting", "preemptions"])
+def test_a_request_that_starts_as_starved_needs_room_for_all_of_its_prompt(models, cause):
+    """It would fit on the slots of another's prefill, but it may not wait for that."""
+    limits = {"max_tokens_per_batch": 150, "max_tokens_per_pass": 16}
+    core, params = core_on(models("causal"), **limits), params_for("causal", max_tokens=4)
+    requests = [add(core, [*PREAMBLE, 1], params, priority=0)]
+    core.step()
+    if cause == "waiting":
+        requests.append(add(core, [1] * 140, params, priority=0))
+        core.scheduler._starvation_seconds = 0
+    else:
+        core.scheduler._preemptions["test"] = 2
+    requests.append(add(core, [*PREAMBLE, 2], params, priority=9))
+    outcomes = {update.request: update.outcome for update in finish(core)}
+    expected = run(core_on(models("causal"), **PLAIN), [each.prompt for each in requests], params)
+    assert tokens_of(map(outcomes.get, requests)) == tokens_of(expected)
+    check_nothing_is_held(core)
+
+
+def test_where_there_is_room_a_prefix_is_looked_up_once_for_each_request(models, monkeypatch):
+    core, lookups, match = core_on(models("causal")), [], PrefixCache.match
+    monkeypatch.setattr(PrefixCache, "match", lambda *a: lookups.append(1) or match(*a))
+    run(core, [[*PREAMBLE, row] for row in range(20)], greedy(max_tokens=1))
+    assert (len(lookups), core.stats().tokens_reused) == (20, 19 * len(PREAMBLE))
+
+
 def test_those_that_waited_for_an_aborted_prefill_go_on_without_it(models):
     core, params = core_on(models("causal"), max_tokens_per_pass=32), params_for("causal")
     prompts = [[*PREAMBLE, row] for row in range(3)]
@@ -266,8 +292,7 @@ def test_those_that_waited_for_an_aborted_prefill_go_on_without_it(models):
     updates = core.abort([leader, followers[0]])
     assert [(u.request, u.evicted) for u in updates if not u.outcome] == [(followers[1], True)]
     core.add(followers[1])
-    while core.has_work:
-        [*_, last] = [None, *core.step()]
+    last = finish(core)[-1]
     expected = run(core_on(models("causal"), **PLAIN), prompts[2:], params)
     assert tokens_of([last.outcome]) == tokens_of(expected)
 

@@ -33,8 +33,13 @@ class Clock:
 class Memory(set):
     """Nothing is shared, and nothing grows."""
 
-    allocate, tokens_needed = set.add, staticmethod(Item.token_count)
+    tokens_needed = staticmethod(Item.token_count)
     tokens_promised = property(lambda self: sum(item.size for item in self))
+
+    def allocate(self, item, room):
+        if item.size <= room:
+            self.add(item)
+        return item in self
 
     def tokens_needed_with(self, item, others):
         return item.size + sum(other.size for other in others)

@@ -29,9 +29,16 @@ def run(core, prompts, params):
     """Answer the prompts in one batch, with one set of parameters or one each."""
     each = params if isinstance(params, list) else [params] * len(prompts)
     outcomes = dict.fromkeys(add(core, *pair) for pair in zip(prompts, each, strict=True))
-    while core.has_work:
-        outcomes |= {update.request: update.outcome for update in step(core)}
+    outcomes |= {update.request: update.outcome for update in finish(core)}
     return list(outcomes.values())
+
+
+def finish(core):
+    """Step until there is no work, and return all the updates."""
+    updates = []
+    while core.has_work:
+        updates += step(core)
+    return updates
 
 
 def step(core):

@@ -50,7 +50,7 @@ class KVCache:
         self._prefixes = PrefixCache(self.allocator, max_idle_prompts)
         self._reuses_prefixes = max_idle_prompts > 0
         self.requests: dict[int, Request] = {}  # by row
-        self._tokens_reserved = 0
+        self._tokens_reserved = 0  # full attention only
         self._expected_tokens: float = _FIRST_EXPECTED_TOKENS
         self._headroom: int | None = None  # computed when it is asked for
 
@@ -68,7 +68,7 @@ class KVCache:
 
     def tokens_needed(self, request: Request) -> int:
         """Return what admitting a request would add to `tokens_promised`."""
-        return self._size(request) - self.allocator.count_in_use(self._match(request).slots)
+        return self._needed(request, self._match(request))
 
     def tokens_needed_with(self, request: Request, others: Iterable[Request]) -> int:
         """Return what `tokens_promised` would be if only it and some running `others` ran."""
@@ -78,10 +78,16 @@ class KVCache:
         held = np.unique(np.concatenate([matched, *map(self._slots_of, rows.tolist())]))
         return self._size(request) + len(held) - len(matched) + self._headroom_of(rows)
 
-    def allocate(self, request: Request) -> None:
-        """Put a request's open choices in the table, with the slots for their next pass."""
-        choices = request.open_choices()
+    def allocate(self, request: Request, room: int) -> bool:
+        """Put a request's open choices in the table, with the slots for their next pass.
+
+        Returns:
+            False, with nothing done, if it needs more than `room`.
+        """
         spec, table, match = request.spec, self._table, self._match(request)
+        if request.token_count() > room and self._needed(request, match) > room:
+            return False
+        choices = request.open_choices()
         first = self._add_row(request, choices[0], match)
         self.tokens_reused += len(match.slots)
         if self._reuses_prefixes and spec.shared_length:
@@ -95,6 +101,7 @@ class KVCache:
             leader = first if is_fork or len(slots) else -1
             row = self._add_row(request, choice, PrefixMatch(slots.copy(), leader))
             table.state["is_fork"][row] = is_fork
+        return True
 
     def progress_of(self, request: Request) -> int:
         """Return the open choices' committed tokens, or a form's passes; 0 if it has no log."""
@@ -200,6 +207,9 @@ class KVCache:
         self.allocator.release(self._slots_of(row))
         self._table.remove(row)
 
+    def _needed(self, request: Request, match: PrefixMatch) -> int:
+        return self._size(request) - self.allocator.count_in_use(match.slots)
+
     def _size(self, request: Request) -> int:
         """Return the room that a waiting request would be promised if it ran alone."""
         states = [_saved(choice).row for choice in request.open_choices()]
@@ -236,14 +246,16 @@ class KVCache:
         self.allocator.share(shared.slots)  # first, since taking slots may drop their prompt
         slots[:num_shared] = shared.slots
         slots[num_shared:length] = self._take_slots(length - num_shared)
-        self._tokens_reserved += request.spec.canvas.total_length
-        if self._grows and self._headroom is not None:
+        if not self._grows:
+            self._tokens_reserved += length
+        elif self._headroom is not None:
             self._headroom += int(self._expected_length(state)) - length
         return row
 
     def _remove_row(self, row: int) -> None:
         choice, self._headroom = self._table.choices[row], None
-        self._tokens_reserved -= choice.spec.canvas.total_length
+        if not self._grows:
+            self._tokens_reserved -= choice.spec.canvas.total_length
         choice.row = None
         del self.requests[row]
         self._prefixes.note_gone(row)
