@@ -109,11 +109,9 @@ def optional_fields(choice: CompletionOutput) -> dict[str, Any]:
     fields: dict[str, Any] = {
         "probabilities": choice.probabilities,
         "label_mass": choice.label_mass,
-    }
-    fields["reasoning"] = choice.reasoning
-    fields["tool_calls"] = choice.tool_calls and [asdict(call) for call in choice.tool_calls]
-    fields["blanks"] = choice.blanks and {
-        name: asdict(each) for name, each in choice.blanks.items()
+        "reasoning": choice.reasoning,
+        "tool_calls": choice.tool_calls and [asdict(call) for call in choice.tool_calls],
+        "blanks": choice.blanks and {name: asdict(each) for name, each in choice.blanks.items()},
     }
     return {name: value for name, value in fields.items() if value is not None}
 

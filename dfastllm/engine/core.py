@@ -169,7 +169,11 @@ class EngineCore:
         )
 
     def _run_batch(self, deliver: Deliver) -> None:
-        """Run everything. A cut in `pass_tokens` heals slowly, unless one request explains it."""
+        """Run every running request.
+
+        Running out of memory lowers `pass_tokens`, which then grows back slowly. It is restored at
+        once if a single request was the cause.
+        """
         runner, before = self._runner, self._runner.pass_tokens
         if not self._run(list(self.scheduler.running), deliver):
             runner.pass_tokens = before
@@ -212,8 +216,8 @@ class EngineCore:
             deliver(updates)
         if isinstance(sampled := self._attempt(wait, plan), _Failure):
             return sampled
-        steps, answers = runner.commit(plan, sampled)
-        self._outputs.add_answers(answers, runner.table.choices, self._cache.requests)
+        steps, query_steps = runner.commit(plan, sampled)
+        self._outputs.add_query_steps(query_steps, runner.table.choices, self._cache.requests)
         for number, step in enumerate(steps):
             self._outputs.add(
                 step, runner.table.choices, self._cache.requests, is_new_pass=number == 0

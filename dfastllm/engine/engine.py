@@ -58,7 +58,7 @@ class EngineHealth:
 
 
 @dataclass(slots=True)
-class _PendingCall:
+class _Submission:
     request: Request
     listener: Callable[[Update], None] | None = None
     outcome: Future[RequestOutput | DFastLLMError] = field(default_factory=Future)
@@ -80,7 +80,7 @@ class DFastLLMEngine:
         self._lock = threading.Lock()
         self._state = EngineState.UNINITIALIZED
         self._error: str | None = None
-        self._calls: dict[str, _PendingCall] = {}
+        self._submissions: dict[str, _Submission] = {}
         self._core: EngineCore | None = None
         self._loop: EngineLoop | None = None
         self._final_stats = EngineStats()
@@ -122,9 +122,9 @@ class DFastLLMEngine:
             GenerationError: If it failed while running.
             TimeoutError: After `timeout` seconds. The request is aborted.
         """
-        call = _PendingCall(self._prepare(prompt, params, request_id, priority))
-        self._run([call], check_seconds("timeout", timeout))
-        return _unwrap(call.outcome.result())
+        submission = _Submission(self._prepare(prompt, params, request_id, priority))
+        self._run([submission], check_seconds("timeout", timeout))
+        return _unwrap(submission.outcome.result())
 
     @overload
     def generate_batch(
@@ -159,18 +159,18 @@ class DFastLLMEngine:
         An invalid request raises before any work is done. With `return_exceptions`, a request's
         error takes its place in the list instead, and the others are answered.
         """
-        slots: list[_PendingCall | DFastLLMError] = []
+        entries: list[_Submission | DFastLLMError] = []
         each_params = params_for_each(prompts, params)
         for prompt, own_params in zip(prompts, each_params, strict=True):
             try:
-                slots.append(_PendingCall(self._prepare(prompt, own_params, None, priority)))
+                entries.append(_Submission(self._prepare(prompt, own_params, None, priority)))
             except ValidationError as error:
                 if not return_exceptions:
                     raise
-                slots.append(error)
-        self._run([slot for slot in slots if isinstance(slot, _PendingCall)], timeout=None)
+                entries.append(error)
+        self._run([entry for entry in entries if isinstance(entry, _Submission)], timeout=None)
         outcomes = [
-            slot.outcome.result() if isinstance(slot, _PendingCall) else slot for slot in slots
+            entry.outcome.result() if isinstance(entry, _Submission) else entry for entry in entries
         ]
         return outcomes if return_exceptions else [_unwrap(outcome) for outcome in outcomes]
 
@@ -183,14 +183,14 @@ class DFastLLMEngine:
         priority: int = DEFAULT_PRIORITY,
     ) -> RequestOutput:
         """Like `generate`, awaited. Cancelling it aborts the request."""
-        call = _PendingCall(
+        submission = _Submission(
             await asyncio.to_thread(self._prepare, prompt, params, request_id, priority)
         )
-        self._submit([call])
+        self._submit([submission])
         try:
-            return _unwrap(await asyncio.shield(asyncio.wrap_future(call.outcome)))
+            return _unwrap(await asyncio.shield(asyncio.wrap_future(submission.outcome)))
         finally:
-            self._abandon([call])
+            self._abandon([submission])
 
     async def generate_stream(
         self,
@@ -237,9 +237,11 @@ class DFastLLMEngine:
             timeout: Seconds, after which the work is aborted.
         """
         each = score_params(continuations, samples, seed, block_length)
-        calls = [_PendingCall(self._prepare(prompt, params, None, priority)) for params in each]
-        self._run(calls, check_seconds("timeout", timeout))
-        return [read_score(_unwrap(call.outcome.result())) for call in calls]
+        submissions = [
+            _Submission(self._prepare(prompt, params, None, priority)) for params in each
+        ]
+        self._run(submissions, check_seconds("timeout", timeout))
+        return [read_score(_unwrap(submission.outcome.result())) for submission in submissions]
 
     def abort(self, request_id: str) -> bool:
         """Stop a request within a step; its caller gets the partial text.
@@ -247,9 +249,9 @@ class DFastLLMEngine:
         Returns:
             Whether the request was waiting or running.
         """
-        call = self._calls.get(request_id)
-        self._abandon([call] if call else [])
-        return call is not None
+        submission = self._submissions.get(request_id)
+        self._abandon([submission] if submission else [])
+        return submission is not None
 
     def get_health(self) -> EngineHealth:
         """Return the state, and what is loaded."""
@@ -273,11 +275,11 @@ class DFastLLMEngine:
         with self._lock:
             if self._state is EngineState.READY:
                 self._state = EngineState.DRAINING
-            calls, loop = list(self._calls.values()), self._loop
+            submissions, loop = list(self._submissions.values()), self._loop
         try:
-            wait([call.outcome for call in calls], timeout)
+            wait([submission.outcome for submission in submissions], timeout)
         finally:
-            self._abandon(calls)
+            self._abandon(submissions)
             if loop:
                 loop.stop()
             if core := self._core:
@@ -316,12 +318,12 @@ class DFastLLMEngine:
             warn_of_commas(params := clean_params(params))
         return core.input_processor.prepare(request_id, prompt, params, priority=priority)
 
-    def _submit(self, calls: Sequence[_PendingCall]) -> None:
+    def _submit(self, submissions: Sequence[_Submission]) -> None:
         with self._lock:
             self._require(EngineState.READY)
-            for call in calls:
-                request_id = call.request.request_id
-                if self._calls.setdefault(request_id, call) is not call:
+            for submission in submissions:
+                request_id = submission.request.request_id
+                if self._submissions.setdefault(request_id, submission) is not submission:
                     raise ValidationError(
                         f"request {request_id} is still running: use another id",
                         field="request_id",
@@ -329,19 +331,19 @@ class DFastLLMEngine:
                         request_id=request_id,
                     )
             assert self._loop is not None
-            self._loop.submit(call.request for call in calls)
+            self._loop.submit(submission.request for submission in submissions)
 
-    def _run(self, calls: Sequence[_PendingCall], timeout: float | None) -> None:
-        self._submit(calls)
+    def _run(self, submissions: Sequence[_Submission], timeout: float | None) -> None:
+        self._submit(submissions)
         try:
-            if wait([call.outcome for call in calls], timeout).not_done:
+            if wait([submission.outcome for submission in submissions], timeout).not_done:
                 raise TimeoutError(
                     f"no answer within {timeout:g} s, so the request was aborted",
                     timeout_seconds=timeout,
-                    request_id=calls[0].request.request_id,
+                    request_id=submissions[0].request.request_id,
                 )
         finally:
-            self._abandon(calls)
+            self._abandon(submissions)
 
     async def _updates(self, request: Request) -> AsyncGenerator[Update]:
         event_loop = asyncio.get_running_loop()
@@ -351,30 +353,30 @@ class DFastLLMEngine:
             with suppress(RuntimeError):  # the caller's event loop has closed
                 event_loop.call_soon_threadsafe(inbox.put_nowait, update)
 
-        call = _PendingCall(request, listen)
-        self._submit([call])
+        submission = _Submission(request, listen)
+        self._submit([submission])
         try:
             while True:
                 yield await inbox.get()
         finally:
-            self._abandon([call])
+            self._abandon([submission])
 
-    def _abandon(self, calls: Sequence[_PendingCall]) -> None:
-        for call in calls:
-            if (loop := self._loop) and not call.outcome.done():
-                loop.abort(call.request)
+    def _abandon(self, submissions: Sequence[_Submission]) -> None:
+        for submission in submissions:
+            if (loop := self._loop) and not submission.outcome.done():
+                loop.abort(submission.request)
 
     def _deliver(self, updates: list[Update]) -> None:
         for update in updates:
-            call = self._calls[update.request.request_id]
+            submission = self._submissions[update.request.request_id]
             if update.outcome is not None:
                 with self._lock:
-                    del self._calls[update.request.request_id]
-                call.outcome.set_result(update.outcome)
+                    del self._submissions[update.request.request_id]
+                submission.outcome.set_result(update.outcome)
             elif update.evicted and (loop := self._loop):
                 loop.submit([update.request])
-            if call.listener:
-                call.listener(update)
+            if submission.listener:
+                submission.listener(update)
 
     def _note_error(self, reason: str) -> None:
         """Refuse new requests. Those that are running fail at their next pass."""
@@ -385,7 +387,7 @@ class DFastLLMEngine:
     def _fail_all(self, error: Exception) -> None:
         with self._lock:
             self._state, self._error = EngineState.ERROR, describe(error)
-            requests = [call.request for call in self._calls.values()]
+            requests = [submission.request for submission in self._submissions.values()]
         message = f"the engine stopped: {self._error}"
         for request in requests:
             failure = GenerationError(message, cause=self._error, request_id=request.request_id)

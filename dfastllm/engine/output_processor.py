@@ -20,11 +20,11 @@ class OutputProcessor:
         tokens_generated: Tokens whose text has been released.
     """
 
-    def __init__(self, num_tokens: int) -> None:
-        self._num_tokens = num_tokens  # that the tokenizer has, which may be fewer than the logits
+    def __init__(self, tokenizer_size: int) -> None:
+        self._tokenizer_size = tokenizer_size  # a model may have more logits than that
         self.tokens_generated = 0
         self._steps: list[tuple[Commits, dict[int, Choice], dict[int, Request], bool]] = []
-        self._answers: list[tuple[QueryStep, Choice, Request]] = []
+        self._query_steps: list[tuple[QueryStep, Choice, Request]] = []
 
     def add(
         self,
@@ -34,21 +34,21 @@ class OutputProcessor:
         *,
         is_new_pass: bool,
     ) -> None:
-        """Queue one step, with whose each row is now."""
+        """Queue one step, with the choice and the request that each row belongs to now."""
         self._steps.append((commits, choices.copy(), requests.copy(), is_new_pass))
 
-    def add_answers(
+    def add_query_steps(
         self, steps: dict[int, QueryStep], choices: dict[int, Choice], requests: dict[int, Request]
     ) -> None:
         """Queue the steps of choices that have made their own text."""
-        self._answers += [(step, choices[row], requests[row]) for row, step in steps.items()]
+        self._query_steps += [(step, choices[row], requests[row]) for row, step in steps.items()]
 
     def process(self, updates: dict[Request, Update]) -> dict[Choice, Request]:
         """Add to the update of each request that has advanced. Return the choices that ended."""
         ended: dict[Choice, Request] = {}
         steps, self._steps, now = self._steps, [], time.monotonic()
-        answers, self._answers = self._answers, []
-        for (record, delta), choice, request in answers:
+        query_steps, self._query_steps = self._query_steps, []
+        for (record, delta), choice, request in query_steps:
             update = _update_of(request, updates, now)
             update.records.append(record)
             self.tokens_generated += len(record.token_ids)
@@ -61,7 +61,7 @@ class OutputProcessor:
             columns = step.state["final_end"] - start, step.state["block_end"] - start
             for row, commits, num_final, block_end, ending in zip(
                 step.positions.rows.tolist(),
-                _commits_of_each(step, self._num_tokens),
+                _commits_of_each(step, self._tokenizer_size),
                 *(column.tolist() for column in (*columns, step.state["ending"])),
                 strict=True,
             ):
@@ -75,7 +75,9 @@ class OutputProcessor:
                     update.records.append(record := choice.apply(commits, num_final, ending))
                     self.tokens_generated += len(record.token_ids)
                     if request.stream:
-                        update.deltas.append(choice.delta(record, block_end, step.drafts.get(row)))
+                        update.deltas.append(
+                            choice.delta(record, block_end, step.previews.get(row))
+                        )
                 except Exception as error:
                     choice.error = as_generation_error(error)
                 if choice.finish_reason or choice.error:

@@ -103,7 +103,7 @@ def test_requests_join_and_leave_a_running_batch(gate):
         long = pool.submit(engine.generate, chat("copy 1"), slow(6))
         until(lambda: gate.sizes)
         short = pool.submit(engine.generate, chat("copy 2"), slow(2))
-        until(lambda: len(engine._calls) == 2)
+        until(lambda: len(engine._submissions) == 2)
         gate.release(6)
         assert [each.result().metrics.forward_passes for each in (long, short)] == [6, 2]
     assert gate.sizes == [1, 2, 2, 1, 1, 1]
@@ -147,7 +147,7 @@ def test_a_preempted_request_goes_on_to_the_same_answer(llada, monkeypatch, requ
         gate.release(4)
         until(lambda: len(gate.sizes) == 5)
         urgent = pool.submit(engine.generate, chat("copy 1"), slow(2), priority=0)
-        until(lambda: len(engine._calls) == 2)
+        until(lambda: len(engine._submissions) == 2)
         gate.release(3)
         urgent.result()
         assert not low.done()

@@ -108,7 +108,7 @@ class Canvas:
                 start,
             )
 
-    def draw(self, blank: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def unfilled(self, blank: int | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the token and the status of every position, before the first step.
 
         `blank` is the mask, or noise for every position.
@@ -135,11 +135,9 @@ class Canvas:
             return (1,)
         num_blocks = -(-self.length // decoding.block_length)
         if decoding.steps_per_block:
-            size, steps = (
-                self.sub_block_length if self._on_fixed_grid else size,
-                decoding.steps_per_block,
-            )
-            steps = max(1, steps * self.sub_block_length // decoding.block_length)
+            size = self.sub_block_length if self._on_fixed_grid else size
+            steps = decoding.steps_per_block * self.sub_block_length // decoding.block_length
+            steps = max(1, steps)
         elif self._on_fixed_grid:
             # The makers set the steps of a whole block, however much of it the prompt fills.
             size = self.sub_block_length

@@ -1,12 +1,12 @@
 """A mode is a preset. This resolves it, with a request's overrides, for one model."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from dfastllm.engine.models.family import Attention, Family, FamilyDefaults
 from dfastllm.errors import ValidationError
-from dfastllm.params import Cache, Mode, Remasking, SamplingParams
+from dfastllm.params import Cache, Mode, Remasking, SamplingParams, is_form
 
 Order: TypeAlias = Remasking | Literal["left_to_right"]
 
@@ -82,7 +82,19 @@ def resolve_decoding(
     params: SamplingParams, family: Family, model_block: int | None
 ) -> DecodingConfig:
     """Combine a request's mode and overrides with the family's defaults."""
-    _check_applicable(params, family, model_block)
+    _check_applicable(params, family)
+    if not family.is_uniform:
+        return _for_masks(params, family, model_block, params.steps_per_block)
+    # Under a grammar it is filled by the masked rules, so those are resolved too.
+    return _for_uniform_noise(_for_masks(params, family, model_block), params, family, model_block)
+
+
+def _for_masks(
+    params: SamplingParams,
+    family: Family,
+    model_block: int | None,
+    steps_per_block: int | None = None,
+) -> DecodingConfig:
     preset, defaults = _PRESETS[params.mode], family.defaults
     standard = params.mode == "standard" or family.attention is Attention.CAUSAL
     fixed_schedule = params.steps is not None and params.confidence_threshold is None
@@ -95,8 +107,8 @@ def resolve_decoding(
             threshold = min(threshold, defaults.threshold)
         factor = None if standard else preset.factor
     steps = params.steps
-    if params.steps_per_block and not family.is_uniform:
-        steps = params.steps_per_block * params.max_tokens  # only says that there is a schedule
+    if steps_per_block:
+        steps = steps_per_block * params.max_tokens  # only says that there is a schedule
     if steps is None and threshold is None and factor is None:
         steps = params.max_tokens
 
@@ -105,7 +117,7 @@ def resolve_decoding(
         order = "left_to_right"
 
     block_length = params.block_length
-    if family.shifts_first and (params.one_of or params.form is not None):
+    if family.shifts_first and is_form(params):
         block_length = 1  # its causal predictions are exact, and take a pass less
     elif block_length is None:
         block_length = model_block or (params.max_tokens if as_makers else _DEFAULT_BLOCK_LENGTH)
@@ -116,46 +128,47 @@ def resolve_decoding(
     if lookahead is None and not standard and family.attention is Attention.FULL:
         lookahead = _LOOKAHEAD
 
-    # A grammar has checked the tokens where they stand, and a fixed schedule has no spare pass.
-    may_edit = not (params.grammar_field or fixed_schedule or params.mode == "streaming")
-    edit_threshold = defaults.edit_threshold if may_edit else None
-    if params.edit_threshold is not None:
-        if edit_threshold is None:
-            where = " under a grammar, a fixed schedule or streaming" * bool(
-                defaults.edit_threshold
-            )
-            _refuse(params, ["edit_threshold"], f"does not apply: {family.name} never edits{where}")
-        edit_threshold = params.edit_threshold
-    length_step, most_parallel = 1, params.max_parallel_tokens or preset.max_parallel_tokens
-    if family.is_uniform:
-        length_step = block_length if standard else min(block_length, _NARROWED_CANVAS_STEP)
     return DecodingConfig(
         defaults=defaults,
         block_length=block_length,
         steps=steps,
-        steps_per_block=params.steps_per_block,
-        length_step=length_step,
+        steps_per_block=steps_per_block,
+        length_step=1,
         order=params.remasking or order,
         threshold=threshold,
         factor=factor,
-        max_parallel_tokens=most_parallel,
+        max_parallel_tokens=params.max_parallel_tokens or preset.max_parallel_tokens,
         cache=_cache(params, preset, family),
         lookahead=lookahead,
         tempered=defaults.tempered and as_makers,
-        defer_stops=not (as_makers or family.is_uniform) and params.confidence_threshold is None,
-        edit_threshold=edit_threshold,
+        defer_stops=not as_makers and params.confidence_threshold is None,
+        edit_threshold=_edit_threshold(params, family, fixed_schedule=fixed_schedule),
     )
+
+
+def _edit_threshold(
+    params: SamplingParams, family: Family, *, fixed_schedule: bool
+) -> float | None:
+    default, refusal = family.defaults.edit_threshold, f"does not apply: {family.name} never edits"
+    if default is None:
+        _refuse(params, ["edit_threshold"], refusal)
+    # A grammar has checked the tokens where they stand, and a fixed schedule has no spare pass.
+    if params.grammar_field or fixed_schedule or params.mode == "streaming":
+        where = "under a grammar, a fixed schedule or streaming"
+        _refuse(params, ["edit_threshold"], f"{refusal} {where}")
+        return None
+    return default if params.edit_threshold is None else params.edit_threshold
 
 
 def _cache(params: SamplingParams, preset: _Preset, family: Family) -> Cache:
     if family.attention is not Attention.FULL:
         return params.cache or "prefix"
-    if params.one_of or params.form is not None:  # their canvas changes with every pass
+    if is_form(params):  # their canvas changes with every pass
         return "none"
     return params.cache or ("none" if family.encoder else preset.cache)
 
 
-def _check_applicable(params: SamplingParams, family: Family, model_block: int | None) -> None:
+def _check_applicable(params: SamplingParams, family: Family) -> None:
     if family.attention is not Attention.FULL:
         need = f"needs a full-attention model: {family.name} models"
         _refuse(params, ["suffix"] if params.suffix else [], f"{need} cannot see what follows")
@@ -164,18 +177,25 @@ def _check_applicable(params: SamplingParams, family: Family, model_block: int |
         _refuse(
             params, _DIFFUSION_FIELDS, "needs a diffusion model, and this one is autoregressive"
         )
-    if family.is_uniform:
-        sampler = (
-            f"does not apply to {family.name}, whose sampler revises a whole block in each pass"
-        )
-        _refuse(params, _NOT_FOR_UNIFORM, f"{sampler}: steps_per_block limits those passes")
-        _refuse(params, () if params.grammar_field else _ONLY_FROM_THE_LEFT, sampler)
-        if (params.steps_per_block or 0) > _MOST_UNIFORM_STEPS:
-            _refuse(
-                params, ["steps_per_block"], f"cannot exceed {_MOST_UNIFORM_STEPS} on this model"
-            )
-        if model_block and (params.block_length or 0) > model_block:
-            _refuse(params, ["block_length"], f"cannot exceed this model's canvas of {model_block}")
+
+
+def _for_uniform_noise(
+    decoding: DecodingConfig, params: SamplingParams, family: Family, model_block: int | None
+) -> DecodingConfig:
+    """Its sampler has no schedule of commits, and is trained on whole blocks."""
+    sampler = f"does not apply to {family.name}, whose sampler revises a whole block in each pass"
+    _refuse(params, _NOT_FOR_UNIFORM, f"{sampler}: steps_per_block limits those passes")
+    _refuse(params, () if params.grammar_field else _ONLY_FROM_THE_LEFT, sampler)
+    if (params.steps_per_block or 0) > _MOST_UNIFORM_STEPS:
+        _refuse(params, ["steps_per_block"], f"cannot exceed {_MOST_UNIFORM_STEPS} on this model")
+    if model_block and (params.block_length or 0) > model_block:
+        _refuse(params, ["block_length"], f"cannot exceed this model's canvas of {model_block}")
+    length_step = decoding.block_length
+    if params.mode != "standard":
+        length_step = min(length_step, _NARROWED_CANVAS_STEP)
+    return replace(
+        decoding, steps_per_block=params.steps_per_block, length_step=length_step, defer_stops=False
+    )
 
 
 def _refuse(params: SamplingParams, names: Iterable[str], reason: str) -> None:

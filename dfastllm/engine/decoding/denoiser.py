@@ -23,13 +23,13 @@ class Commits(NamedTuple):
         state: Their rows of the table, after the step.
         positions: What each of them wrote.
         sampled: The token at each of those positions.
-        drafts: By row, the tokens that its open positions show for now, or -1.
+        previews: By row, the tokens that its open positions show for now, or -1.
     """
 
     state: np.ndarray
     positions: Positions
     sampled: Sampled
-    drafts: Mapping[int, np.ndarray] = MappingProxyType({})
+    previews: Mapping[int, np.ndarray] = MappingProxyType({})
 
 
 class Denoiser(Protocol):

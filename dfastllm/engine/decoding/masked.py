@@ -171,8 +171,10 @@ class MaskedDenoiser:
         is_closed = state["num_open"][rows] == 0
         if (edits := np.isfinite(state["edit_threshold"][rows])).any():
             state["edit_passes"][rows] += was_full
-            is_tired = state["edit_passes"][rows] >= self._model.family.defaults.max_edit_passes
-            is_closed = np.where(edits, was_full & (~wrote | is_tired), is_closed)
+            has_no_pass_left = (
+                state["edit_passes"][rows] >= self._model.family.defaults.max_edit_passes
+            )
+            is_closed = np.where(edits, was_full & (~wrote | has_no_pass_left), is_closed)
         self._leave_closed_blocks(rows[is_closed])
         # A token that may still be edited is not final.
         settled = np.where(edits, state["block_start"][rows], state["block_end"][rows])

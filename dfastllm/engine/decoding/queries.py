@@ -1,4 +1,4 @@
-"""Choices that draw their own canvas for each pass: labels, forms and scores.
+"""Choices that lay out their own canvas for each pass: labels, forms and scores.
 
 Free text keeps one canvas, which the batch's arrays describe. These ask the model a new question in
 each pass: a blank shrinks when it ends, a label's rivals are tried in turn, a score masks anew.
@@ -61,7 +61,7 @@ class QueryStep(NamedTuple):
 
 
 class QueryChoice(Choice):
-    """See `Choice`. It is never behind the arrays.
+    """See `Choice`. Unlike a `TextChoice`, it makes its text within the step.
 
     Attributes:
         query: What its next pass asks.
@@ -71,9 +71,9 @@ class QueryChoice(Choice):
 
     @abstractmethod
     def advance(self, readings: Sequence[Reading]) -> QueryStep:
-        """Take the answers to `query`, and either set the next one or finish."""
+        """Take the readings for `query`, and either set the next one or finish."""
 
-    def draw(self, state: Any, tokens: np.ndarray, status: np.ndarray) -> None:
+    def write_query(self, state: Any, tokens: np.ndarray, status: np.ndarray) -> None:
         """Write `query` into its sequence."""
         model, start = self.spec.model, int(state["answer_start"])
         shown = [*self.query.tokens, *self.spec.canvas.tail_ids]
@@ -85,11 +85,8 @@ class QueryChoice(Choice):
             state["num_stored"] = min(state["num_stored"], still_valid)
         reads = [start + read.offset for read in self.query.reads]
         tokens[start:], status[start:], status[reads] = answer, PINNED, OPEN
-        state["block_start"], state["block_end"], state["step"] = (
-            reads[0],
-            reads[-1] + 1,
-            self.passes,
-        )
+        state["block_start"], state["block_end"] = reads[0], reads[-1] + 1
+        state["step"] = self.passes
         state["final_end"] = start + len(self.query.tokens)
         if model.family.attention is Attention.FULL:
             state["gap_start"], state["gap_end"] = start + len(shown), len(tokens)
@@ -97,7 +94,7 @@ class QueryChoice(Choice):
     def _start(self, query: Query) -> None:
         self.query, self.saved = query, initial_state(self.spec, self.key)
         self._unfilled = self.saved.tokens[len(self.spec.canvas.prompt_ids) :].copy()
-        self.draw(*self.saved[:3])
+        self.write_query(*self.saved[:3])
 
     def _block_end(self, offset: int) -> int:
         """Return the offset just past those that the position at `offset` sees."""

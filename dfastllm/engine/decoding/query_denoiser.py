@@ -1,4 +1,4 @@
-"""The step of the choices that draw their own canvas."""
+"""The step of the choices that lay out their own canvas."""
 
 from dfastllm.engine.decoding.denoiser import alternatives, without_failures
 from dfastllm.engine.decoding.queries import QueryChoice, QueryStep, Reading
@@ -11,7 +11,7 @@ from dfastllm.engine.runner.forward_batch import Sampled
 def answer_queries(
     model: Model, table: SequenceTable, targets: Positions, sampled: Sampled
 ) -> dict[int, QueryStep]:
-    """Give each choice what it asked for, draw its next query, and return its step by row."""
+    """Give each choice what it asked for, write its next query, and return its step by row."""
     targets, sampled = without_failures(model, table, targets, sampled)
     counts = table.state["sampling"]["num_top"][targets.rows][targets.lists.owner]
     columns = (each.tolist() for each in (sampled.token_ids, sampled.logprobs, sampled.confidence))
@@ -26,5 +26,5 @@ def answer_queries(
             if choice.finish_reason:
                 table.state["ending"][row] = AT_GRAMMAR_END
             else:
-                choice.draw(table.state[row], table.tokens[cells], table.status[cells])
+                choice.write_query(table.state[row], table.tokens[cells], table.status[cells])
     return steps

@@ -123,7 +123,7 @@ def initial_state(spec: RequestSpec, key: int, opening: Sequence[int] = ()) -> S
     blank: int | np.ndarray = spec.model.mask_id or 0
     if spec.model.family.is_uniform:
         blank = noise(key, 0, spec.canvas.total_length, spec.model.vocab_size)
-    tokens, status = spec.canvas.draw(blank)
+    tokens, status = spec.canvas.unfilled(blank)
     given = slice(fields["answer_start"], fields["answer_start"] + len(opening))
     tokens[given], status[given] = opening, COMMITTED
     start, end = map(int, block_at(fields, given.stop))
@@ -145,10 +145,8 @@ def _settings(spec: RequestSpec) -> dict[str, Any]:
     is_shifted_grid = family.shift and family.attention is not Attention.FULL
     opens_alone = family.shifts_first or (is_shifted_grid and params.mode == "standard")
     is_free = spec.grammar is None or isinstance(spec.grammar, ThinkingMatcher)
-    is_renoised, schedule = (
-        family.is_uniform and is_free and not is_query,
-        spec.model.noise_schedule,
-    )
+    schedule = spec.model.noise_schedule
+    is_renoised = schedule is not None and is_free and not is_query
     return {
         "is_renoised": is_renoised,
         "max_block_steps": decoding.steps_per_block

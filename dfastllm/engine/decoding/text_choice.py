@@ -66,8 +66,8 @@ class TextChoice(Choice):
         self._text.flush()
         super().finish(reason)
 
-    def delta(self, record: StepRecord, block_end: int, draft: np.ndarray | None = None) -> Delta:
-        """Describe, for a stream, the step just applied. See `Commits` for `draft`."""
+    def delta(self, record: StepRecord, block_end: int, guesses: np.ndarray | None = None) -> Delta:
+        """Describe, for a stream, the step just applied. `guesses` is from `Commits.previews`."""
         total, finished = self.spec.canvas.max_tokens, self.finish_reason is not None
         preview, num_open = "", 0
         if not finished:
@@ -75,9 +75,9 @@ class TextChoice(Choice):
             table, stop_ids = self.spec.model.tokenizer.token_bytes, self.spec.stop_ids
             pending = [self._commits.get(offset) for offset in range(self._num_final, end)]
             tokens = [None if commit is None else commit.token_id for commit in pending]
-            if draft is not None:
-                drafted = (None if token < 0 else token for token in draft.tolist())
-                tokens = [next(drafted, None) if token is None else token for token in tokens]
+            if guesses is not None:
+                guessed = (None if token < 0 else token for token in guesses.tolist())
+                tokens = [next(guessed, None) if token is None else token for token in tokens]
             shown = [None if t is None else b"" if t in stop_ids else table[t] for t in tokens]
             if self._thought:
                 self._thought.preview(tokens, shown)

@@ -50,7 +50,7 @@ class UniformDenoiser(MaskedDenoiser):
             np.concatenate([commits.state, more.state]),
             Positions.join([commits.positions, more.positions]),
             Sampled(*map(np.concatenate, zip(commits.sampled, more.sampled, strict=True))),
-            commits.drafts,
+            commits.previews,
         )
 
     def replay(self, row: int, records: Sequence[StepRecord]) -> None:
@@ -81,10 +81,8 @@ class UniformDenoiser(MaskedDenoiser):
         is_settled = state["stable_steps"][rows] >= schedule.stability_threshold
         is_settled &= mean_entropy < schedule.confidence_threshold
         is_settled |= state["block_step"][rows] >= state["max_block_steps"][rows]
-        table.due[cells], table.tokens[cells] = (
-            best,
-            np.where(is_kept, sampled.draws, self._noise(targets)),
-        )
+        table.due[cells] = best
+        table.tokens[cells] = np.where(is_kept, sampled.draws, self._noise(targets))
 
         chosen = is_settled[lists.owner] & self._through_thought(targets, best, is_settled)
         table.tokens[cells[chosen]], table.status[cells[chosen]] = best[chosen], COMMITTED
@@ -93,8 +91,10 @@ class UniformDenoiser(MaskedDenoiser):
         settled = rows[is_settled & (state["ending"][rows] == RUNNING)]
         finalise(self._model, table, settled, state["block_end"][settled])
         shown = np.where(is_kept, best, -1)
-        drafts = {int(rows[n]): shown[lists.span(n)] for n in np.flatnonzero(~is_settled).tolist()}
-        return Commits(state.take(rows), targets.where(chosen), sampled.take(chosen), drafts)
+        previews = {
+            int(rows[n]): shown[lists.span(n)] for n in np.flatnonzero(~is_settled).tolist()
+        }
+        return Commits(state.take(rows), targets.where(chosen), sampled.take(chosen), previews)
 
     def _through_thought(
         self, targets: Positions, best: np.ndarray, is_settled: np.ndarray
@@ -105,9 +105,8 @@ class UniformDenoiser(MaskedDenoiser):
         there is turned into the thought's end.
         """
         table, lists, is_kept = self._table, targets.lists, np.ones(len(best), bool)
-        for number in np.flatnonzero(
-            is_settled & table.state["has_grammar"][targets.rows]
-        ).tolist():
+        has_grammar = table.state["has_grammar"][targets.rows]
+        for number in np.flatnonzero(is_settled & has_grammar).tolist():
             row, span = targets.rows[number], lists.span(number)
             thought = table.choices[row].spec.thought
             if thought is None:

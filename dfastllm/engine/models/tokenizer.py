@@ -20,7 +20,7 @@ from dfastllm.engine.models.tool_chats import map_texts, template_input, texts_i
 from dfastllm.engine.models.tool_syntax import PROBE_CHAT, PROBE_TOOLS, ToolSyntax, syntax_in
 from dfastllm.errors import ModelLoadError, ValidationError, describe
 from dfastllm.params import SamplingParams
-from dfastllm.prompts import CleanPrompt, Span
+from dfastllm.prompts import CleanPrompt, Span, is_chat
 
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _DEFAULTS = SamplingParams()
@@ -87,7 +87,7 @@ class Tokenizer:
             return False
         if isinstance(prompt, str):
             return bool(cells) and self.specials.is_spelt_in(prompt, cells)
-        if not prompt or not isinstance(prompt[0], dict):
+        if not is_chat(prompt):
             return False
         return self._is_spelt_in(template_input(prompt, params, lambda: self.tool_syntax))
 
@@ -106,7 +106,7 @@ class Tokenizer:
             starts_twice = ids[:2] == [self.named("bos")] * 2
             if starts_twice and encode(prompt, add_special_tokens=False)[:2] != ids[:2]:
                 del ids[0]
-        elif isinstance(prompt[0], dict):
+        elif is_chat(prompt):
             return self._encode_chat(prompt, params), []
         else:
             ids = [token for token in prompt if isinstance(token, int)]
