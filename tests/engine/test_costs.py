@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dfastllm import ValidationError
 from dfastllm.engine.decoding import detokenizer, schedules
-from tests.support.cores import add, core_on, step
+from tests.support.cores import add, core_on, finish
 from tests.support.tiny import chat, greedy
 from tests.support.tool_models import function
 
@@ -46,15 +46,11 @@ def test_tokens_saved_under_another_schedule_are_kept_and_finished(models, name)
     core = core_on(models(name))
     old = greedy(remasking="origin", steps=6, block_length=8, ignore_eos=True, seed=1)
     add(core, chat("copy 123"), old)
-    log = []
-    while core.has_work:
-        log += [record for update in step(core) for record in update.records]
+    log = [record for update in finish(core) for record in update.records]
     for cut in range(1, len(log)):
         request = add(core, chat("copy 123"), old.replace(seed=cut + 1))
         request.restore(log[:cut])
-        while core.has_work:
-            updates = step(core)
-        tokens = updates[-1].outcome.outputs[0].token_ids
+        tokens = finish(core)[-1].outcome.outputs[0].token_ids
         assert len(tokens) == 16
         assert core.model.mask_id not in tokens
         assert all(tokens[c.offset] == c.token_id for r in log[:cut] for c in r.commits)

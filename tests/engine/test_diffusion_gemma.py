@@ -13,9 +13,8 @@ from dfastllm import DFastLLMConfig, DFastLLMEngine, ModelLoadError, SamplingPar
 from dfastllm.chunks import OPEN_MARK
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.runner.draws import draw, noise, random_key, seed_for_prompt
-from tests.engine.test_forms import finish
 from tests.support.checkpoints import copy_checkpoint
-from tests.support.cores import add, check_nothing_is_held, core_on, run, tokens_of
+from tests.support.cores import add, check_nothing_is_held, core_on, finish, run, tokens_of
 from tests.support.grammars import GRAMMARS, is_valid, record
 from tests.support.tiny import FIXTURES, TASKS, chat, greedy, reference
 

@@ -42,7 +42,7 @@ def gate(monkeypatch):
 def test_text_messages_and_token_ids_are_the_same_prompt(llada):
     first = llada.generate(chat("reverse 1234"), greedy())
     assert (first.outputs[0].text, first.outputs[0].finish_reason) == ("4321", "stop")
-    assert (first.model, first.finished, first.metrics.attempts) == (LLADA, True, 1)
+    assert (first.model, first.aborted, first.metrics.attempts) == (LLADA, False, 1)
     text = "<|startoftext|><|user|>reverse 1234<|eot|><|assistant|>"
     for prompt in (text, first.prompt_token_ids):
         assert llada.generate(prompt, greedy()).outputs == first.outputs
@@ -62,7 +62,7 @@ def test_a_request_ends_as_soon_as_its_stop_token_is_final(llada):
     cache=st.sampled_from([None, "none", "prefix", "dual", "vicinity"]),
     remasking=st.sampled_from([None, "random", "origin", "entropy", "topk_margin"]),
 )
-def test_any_lengths_work_together_and_no_mask_rebatch(engines, name, **fields):
+def test_any_lengths_work_together_and_no_mask_remains(engines, name, **fields):
     params = greedy(ignore_eos=True, temperature=1.5, seed=0, allow_special_tokens=True, **fields)
     output = engines(name).generate(chat("copy <|mask|>12"), params)
     assert len(output.outputs[0].token_ids) == params.max_tokens
@@ -138,7 +138,7 @@ def test_abort_stops_within_a_step_and_a_waiting_request_never_runs(gate):
         assert engine._core._cache.allocator.num_in_use == 0
 
 
-def test_a_preempted_request_goes_on_to_the_same_answer(llada, monkeypatch, request):
+def test_a_preempted_request_goes_on_to_the_same_answer(llada, request):
     params = slow(12, temperature=1.0, seed=3)
     expected = llada.generate(chat("shuffle 123456"), params).outputs[0].token_ids
     gate = request.getfixturevalue("gate")
@@ -168,15 +168,20 @@ async def test_every_step_yields_a_chunk_and_the_pieces_join(llada, mode):
     assert all(c.preview.count("░") == c.total_tokens - c.unmasked_count for c in chunks)
 
 
-async def test_closing_a_stream_or_cancelling_a_call_aborts():
+async def test_closing_a_stream_or_cancelling_a_call_aborts(gate):
     with fresh() as engine:
-        stream = engine.generate_stream(chat("copy 1"), slow(400))
+        gate.release()
+        stream = engine.generate_stream(chat("copy 1"), slow())
         await anext(stream)
         await stream.aclose()
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(engine.generate_async(chat("copy 1"), slow(400)), 0.2)
+        task = asyncio.create_task(engine.generate_async(chat("copy 1"), slow(), request_id="task"))
+        await asyncio.to_thread(until, lambda: "task" in engine._submissions)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
         with pytest.raises(dfastllm.TimeoutError):
-            engine.generate(chat("copy 1"), slow(400), timeout=0)
+            engine.generate(chat("copy 1"), slow(), timeout=0)
+        gate.release()  # the pass that any of them is in
         until(lambda: engine.get_stats().requests_aborted == 3)
 
 
@@ -256,17 +261,21 @@ def test_a_broken_model_puts_the_engine_in_its_error_state(monkeypatch):
         assert engine.get_health().state is EngineState.ERROR
 
 
-def test_the_life_cycle():
+def test_the_life_cycle(request):
     engine = DFastLLMEngine(DFastLLMConfig(model=LLADA, dtype="bfloat16"), load=False)
     assert engine.get_health().state is EngineState.UNINITIALIZED
     engine.load()
     health = engine.get_health()
     assert (health.healthy, health.family, health.dtype) == (True, "llada", "bfloat16")
     assert engine.generate(chat("copy 123"), greedy()).outputs[0].text == "123"
+    gate = request.getfixturevalue("gate")
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(engine.generate, chat("copy 1"), slow(400))
-        until(lambda: engine.get_stats().requests_running)
-        engine.shutdown(timeout=0)
+        running = pool.submit(engine.generate, chat("copy 1"), slow())
+        until(lambda: gate.sizes)
+        stopping = pool.submit(engine.shutdown, timeout=0)
+        until(lambda: engine._loop._aborts)
+        gate.release()
+        stopping.result()
         assert running.result().aborted
     assert (engine.get_health().state, engine.get_stats().requests_completed) == ("shutdown", 1)
     with pytest.raises(dfastllm.DFastLLMError, match="shutdown"):

@@ -7,13 +7,13 @@ from dfastllm import SamplingParams
 from dfastllm.chunks import OPEN_MARK
 from dfastllm.engine.decoding.form_choice import FormChoice
 from dfastllm.engine.decoding.queries import Reading
-from dfastllm.progress import StepRecord
 from tests.support.cores import (
     PLAIN,
     PREAMBLE,
     add,
     check_nothing_is_held,
     core_on,
+    finish,
     params_for,
     run,
 )
@@ -24,13 +24,6 @@ PERSON = '{"name": "[[name: 3]]", "age": [[age: 41|42|57]]}'
 MIXED = "a: [[a: 5]], b=[[b: x|xy|xyz|q]] and then some pinned text [[c: 3]][[d: 1|2]] [[e]]."
 NEAR = partial(pytest.approx, abs=1e-4)
 PATTERNS = ["tiny-llada", "tiny-dream", "causal", "shifted", "bd3lm", "LLaDA2.1"]
-
-
-def finish(core):
-    updates = []
-    while core.has_work:
-        updates += core.step()
-    return updates
 
 
 def summary(output, near=lambda shares: shares):
@@ -64,7 +57,8 @@ def test_the_blanks_are_filled_and_streamed(models, name, mode):
     assert "".join(delta.new_text for delta in deltas) == choice.text
     assert [token for delta in deltas for token in delta.token_ids] == choice.token_ids
     assert all(OPEN_MARK in d.preview and d.preview.endswith("}") for d in deltas[:-1])
-    assert deltas[-1].finished and len(deltas) <= 6
+    assert [delta.finished for delta in deltas] == [False] * (len(deltas) - 1) + [True]
+    assert len(deltas) <= 6
 
 
 @pytest.mark.parametrize("name", ["tiny-dream", "tiny-bd3lm"])
@@ -122,8 +116,8 @@ def test_caches_batch_mates_evictions_and_drafts_change_nothing(models, name):
 
 @pytest.mark.parametrize("name", PATTERNS)
 def test_a_form_goes_on_from_any_step_of_its_log(models, name):
-    core, form = core_on(models(name)), MIXED
-    params = params_for(name, form=form, temperature=1.0, seed=2, probabilities=True, logprobs=1)
+    core = core_on(models(name))
+    params = params_for(name, form=MIXED, temperature=1.0, seed=2, probabilities=True, logprobs=1)
     request = add(core, [7] * 8, params)
     updates = finish(core)
     expected = updates[-1].outcome
@@ -169,7 +163,7 @@ def test_where_free_text_ends(engines, form, written, text, reason):
     choice = FormChoice(core.input_processor.prepare("a", "Hi\n", greedy(form=form)).spec, 0)
     tokens = iter(core.model.tokenizer.encode(written))
     while not choice._blanks[0].result:
-        assert isinstance(choice.advance([Reading(next(tokens), 0, 1, (), None)])[0], StepRecord)
+        choice.advance([Reading(next(tokens), 0, 1, (), None)])
     choice.finish("abort")
     output = choice.output()
     assert (output.blanks["x"].text, output.blanks["x"].finish_reason) == (text, reason)

@@ -12,9 +12,9 @@ from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.special_tokens import SpecialTokens
 from dfastllm.engine.models.tokenizer import Tokenizer
 from tests.engine.test_real_weights import BERT, SMOL
-from tests.engine.test_thinking import say, streamed
-from tests.support.cores import add, core_on, tokens_of
+from tests.support.cores import add, core_on, streamed, tokens_of
 from tests.support.tiny import chat, greedy
+from tests.support.tool_models import say
 
 BOS, EOT, USER, ASSISTANT = 98, 99, 103, 104
 BEGUN = [*chat("copy 123456"), {"role": "assistant", "content": "123"}]

@@ -28,7 +28,8 @@ from dfastllm.engine.runner.forward_batch import (
 )
 from dfastllm.engine.runner.sampler import Sampler, fetch
 from dfastllm.progress import Commit, StepRecord
-from tests.support.cores import add, core_on
+from tests.engine.test_references import packed_logits
+from tests.support.cores import add, core_on, finish
 from tests.support.tiny import TRAINED, chat, greedy, reference
 
 LOGITS = torch.tensor([2.0, 1.0, 0.5, 0.0, -1.0, -2.0, 1.5])
@@ -258,9 +259,7 @@ def test_a_choice_can_be_saved_restored_and_rolled_back_at_any_step(engines, nam
 
     def run_on():
         core.add(request)
-        steps = []
-        while core.has_work:
-            steps += core.step()
+        steps = finish(core)
         return [record for update in steps for record in update.records], steps[-1].outcome
 
     log, whole = run_on()
@@ -291,8 +290,6 @@ def test_a_penalty_counts_committed_tokens_but_not_the_padding(engines):
 
 
 def test_logprobs_are_those_of_the_step_that_committed_each_token(llada):
-    from tests.engine.test_references import packed_logits
-
     params = greedy(max_tokens=4, block_length=1, mode="standard", logprobs=20, ignore_eos=True)
     output = llada.generate(chat("shuffle 1234"), params)
     [choice], prompt = output.outputs, output.prompt_token_ids

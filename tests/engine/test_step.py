@@ -1,4 +1,4 @@
-"""Pinned positions, and what happens beside a pass on a device that works by itself."""
+"""The step: its limits, and what happens beside a pass on a device that works by itself."""
 
 import gc
 import sys
@@ -13,13 +13,6 @@ from dfastllm.engine.decoding import schedules
 from dfastllm.engine.decoding.detokenizer import Detokenizer
 from tests.support.cores import add, check_nothing_is_held, core_on, run, tokens_of
 from tests.support.tiny import LLADA, chat, greedy, slow
-
-
-def finish(core):
-    updates = []
-    while core.has_work:
-        updates += core.step()
-    return updates
 
 
 @pytest.mark.parametrize("mode", ["standard", "streaming"])

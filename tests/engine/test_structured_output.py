@@ -12,7 +12,7 @@ from dfastllm import GenerationError, ValidationError
 from dfastllm.engine.decoding import grammar as grammars
 from dfastllm.engine.decoding.matchers import Matcher
 from dfastllm.engine.decoding.spelling import Speller
-from tests.support.cores import add, core_on, params_for, run
+from tests.support.cores import add, core_on, finish, params_for, run
 from tests.support.grammars import GRAMMARS, is_valid, record
 from tests.support.tiny import TASKS, TRAINED, chat, greedy
 from tests.support.tool_models import TOOLS
@@ -207,9 +207,7 @@ class Address(pydantic.BaseModel):
 def test_forced_text_takes_no_pass_and_is_logged_like_any_other(models, monkeypatch, name):
     params = params_for(name, json_schema=Address, max_tokens=90, logprobs=1, max_parallel_tokens=1)
     core = core_on(models(name))
-    request, updates = add(core, [7] * 9, params), []
-    while core.has_work:
-        updates += core.step()
+    request, updates = add(core, [7] * 9, params), finish(core)
     [choice], records = updates[-1].outcome.outputs, [r for u in updates for r in u.records]
     Address.model_validate_json(choice.text)
     assert len(records) <= 8 and len(choice.token_ids) > 55
@@ -220,9 +218,7 @@ def test_forced_text_takes_no_pass_and_is_logged_like_any_other(models, monkeypa
     for cut in range(1, len(records)):
         request.restore(records[:cut])
         core.add(request)
-        while core.has_work:
-            updates += core.step()
-        resumed = updates[-1].outcome.outputs[0]
+        resumed = finish(core)[-1].outcome.outputs[0]
         assert name == "tiny-llada" or [(e.token, e.step) for e in resumed.logprobs] == [
             (e.token, e.step) for e in choice.logprobs
         ]

@@ -5,14 +5,11 @@ import json
 import pytest
 
 from dfastllm import ValidationError
-from dfastllm.broker import wire
-from dfastllm.chunks import ChunkAssembler
 from dfastllm.progress import Commit, StepRecord
 from dfastllm_producer.openai.answers import response_body
 from dfastllm_producer.openai.schemas import CHAT_URL
-from tests.engine.test_forms import finish
 from tests.support.checkpoints import random_checkpoint
-from tests.support.cores import add, core_on
+from tests.support.cores import add, core_on, finish, streamed
 from tests.support.tiny import chat, greedy
 from tests.support.tool_models import say
 
@@ -36,12 +33,6 @@ def thinker(engines, tmp_path_factory):
         "{{ messages[0].content }}:{{ '<think>\\n' if enable_thinking }}"
     )
     return engines(str(folder))._core.model
-
-
-def streamed(core):
-    updates, assembler = finish(core), ChunkAssembler()
-    deltas = (wire.decode_delta(wire.encode_delta(d)) for update in updates for d in update.deltas)
-    return updates, [assembler.add("0", delta) for delta in deltas]
 
 
 @pytest.mark.parametrize(

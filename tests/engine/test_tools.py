@@ -8,9 +8,9 @@ import pytest
 
 from dfastllm import ValidationError
 from dfastllm.broker import wire
-from tests.engine.test_thinking import ON, streamed
+from tests.engine.test_thinking import ON
 from tests.support.checkpoints import copy_checkpoint
-from tests.support.cores import add, core_on, run
+from tests.support.cores import add, core_on, run, streamed
 from tests.support.grammars import DIGIT, SCHEMAS, record
 from tests.support.tiny import chat, greedy
 from tests.support.tool_models import SYNTAXES, TOOLS, function, say, template_for, tool_checkpoint

@@ -3,6 +3,8 @@
 import random
 
 from dfastllm import DFastLLMConfig
+from dfastllm.broker import wire
+from dfastllm.chunks import ChunkAssembler
 from dfastllm.engine.core import EngineCore
 from tests.support.tiny import greedy
 
@@ -39,6 +41,13 @@ def finish(core):
     while core.has_work:
         updates += step(core)
     return updates
+
+
+def streamed(core):
+    """Finish, and also return the chunks as a client would get them."""
+    updates, assembler = finish(core), ChunkAssembler()
+    deltas = (wire.decode_delta(wire.encode_delta(d)) for update in updates for d in update.deltas)
+    return updates, [assembler.add("0", delta) for delta in deltas]
 
 
 def step(core):
