@@ -39,12 +39,12 @@ def progress_bar(
     interval, end, width = (
         (0.5, "\r", 60) if console.is_jupyter else (_PLAIN_REPORT_SECONDS, "\n", 0)
     )
-    started = reported = time.monotonic()
+    started = reported = time.perf_counter()  # on Windows, two monotonic readings can be equal
     new_rows = new_tokens = 0
 
     def advance(rows: int, tokens: int) -> None:
         nonlocal new_rows, new_tokens, reported
-        new_rows, new_tokens, now = new_rows + rows, new_tokens + tokens, time.monotonic()
+        new_rows, new_tokens, now = new_rows + rows, new_tokens + tokens, time.perf_counter()
         speed = f"{new_tokens / (now - started):,.0f} tokens/s" if new_tokens else ""
         bar.update(task, advance=rows, description=speed)
         if (

@@ -14,8 +14,8 @@ from dfastllm_producer.files.columns import TableLayout
 from dfastllm_producer.files.writers import open_writer
 from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.results import RowResult
-from tests.jobs.test_run import read_rows, write_rows
 from tests.support.grammars import record
+from tests.support.jobs import read_rows, write_rows
 from tests.support.tiny import chat, greedy
 
 FORM = '{"name": "[[text: 3]]", "age": [[age: 41|42]]}'

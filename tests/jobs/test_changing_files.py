@@ -14,7 +14,7 @@ from dfastllm_producer.files.columns import TableLayout
 from dfastllm_producer.files.inputs import Inputs
 from dfastllm_producer.files.on_disk import StorageError
 from dfastllm_producer.files.writers import open_writer
-from tests.jobs.test_run import SHORT, copies, read_rows, start, write_rows
+from tests.support.jobs import SHORT, copies, read_rows, start, write_rows
 from tests.support.queues import dfastllm
 from tests.support.waiting import until
 

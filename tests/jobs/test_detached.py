@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 
 from dfastllm import BrokerError, NotFoundError, ValidationError
-from dfastllm.broker import jobs
+from dfastllm.broker import jobs, wire
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm_producer import AsyncClient
 from dfastllm_producer.jobs.results import JobInfo
@@ -16,7 +16,7 @@ from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.upload import job_header
 from dfastllm_producer.jobs.windowed_job import WindowedJob
 from tests.engine.test_references import params_of
-from tests.jobs.test_run import SHORT, copies, read_rows, start, write_rows
+from tests.support.jobs import SHORT, add_rows, copies, read_rows, start, write_rows
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import FIXTURES, TRAINED, greedy, reference, slow
@@ -93,6 +93,21 @@ def test_a_broken_upload_goes_on_under_its_id_and_other_content_is_refused(queue
     ):
         with pytest.raises(ValidationError, match="already exists"):
             queue.client.submit_job(**other, job_id="j")
+
+
+def test_submit_skips_the_rows_that_are_there_only_if_an_older_release_sent_them(queue, tmp_path):
+    lines = [{"custom_id": n, "url": "/v1/completions", "body": {"prompt": n}} for n in "abc"]
+    submit = "submit", write_rows(tmp_path / "in.jsonl", lines), "--job-id"
+    assert queue.command(*submit, "new").returncode == queue.command(*submit, "new").returncode == 0
+    refused = queue.command(*submit, "new", "--priority", 3)
+    assert (refused.returncode, "already exists" in refused.stderr) == (2, True)
+
+    shared, info = queue.redis.hmget(f"{queue.prefix}job:new", "shared", "info")
+    info = wire.pack({n: value for n, value in wire.unpack(info).items() if n != "reading"})
+    add_rows(queue, JobHeader("old", shared, info), [QueuedRow(1, 7, b"as 0.1 encoded it")])
+    assert queue.command(*submit, "old").returncode == 0
+    status = queue.client.get_job("old").status()
+    assert (status.total, status.pending) == (3, 3)
 
 
 async def test_rows_that_redis_loses_during_an_upload_are_reported_and_can_be_sent_again(queue):
@@ -190,12 +205,29 @@ def test_a_large_job_is_swept_in_many_calls(size, count):
 
 def test_submit_checks_first_that_redis_has_room(tmp_path):
     with Server("--maxmemory", "5mb") as server, Queue(server) as queue:
-        done = queue.command("submit", write_rows(tmp_path / "in.jsonl", ['"a"'] * 20_000))
-        assert (done.returncode, "MB of Redis's memory" in done.stderr, queue.keys()) == (
-            2,
-            True,
-            set(),
+        rows = write_rows(tmp_path / "in.jsonl", ['"a"'] * 20_000)
+        for flags in ([], ["--limit", 200, "--logprobs", 20]):
+            done = queue.command("submit", rows, *flags)
+            assert (done.returncode, "MB of Redis's memory" in done.stderr) == (2, True)
+        assert queue.keys() == set()
+        assert queue.command("submit", rows, "--limit", 200).returncode == 0
+
+
+@pytest.mark.parametrize("call", ["run", "results"])
+async def test_whoever_waits_for_a_held_job_is_told_why(queue, caplog, monkeypatch, call):
+    monkeypatch.setattr("dfastllm_producer.jobs.windowed_job._HOLD_SECONDS", 0)
+    async with AsyncClient(queue.url, queue.name) as client:
+        if call == "run":
+            waiting = asyncio.ensure_future(client.run(["a"], progress=False))
+        else:
+            waiting = asyncio.ensure_future(anext((await client.submit_job(["a"])).results()))
+        [job_id] = await asyncio.to_thread(
+            until, lambda: queue.redis.zrange(f"{queue.prefix}jobs", 0, -1)
         )
+        queue.redis.hset(f"{queue.prefix}job:{job_id.decode()}", "held", 1)
+        await asyncio.to_thread(until, lambda: "would fill Redis's memory" in caplog.text)
+        waiting.cancel()
+        await asyncio.wait([waiting])
 
 
 def test_run_fits_a_file_through_a_redis_that_cannot_hold_its_window(tmp_path):
@@ -216,7 +248,7 @@ async def test_the_async_client_has_the_same_job_calls(served):
         )
         again = await client.get_job(job.job_id)
         assert [row["text"] async for row in again.results()] == [str(n) for n in range(100, 140)]
-        assert ((await job.status()).finished, await job.retry()) == (True, 0)
+        assert ((await job.status()).completed, await job.retry()) == (40, 0)
         await job.abort()
         await job.delete()
         empty = await client.submit_job([])

@@ -20,7 +20,8 @@ from dfastllm_producer.files.inputs import Inputs
 from dfastllm_producer.files.records import MAX_ROW_CHARACTERS, InputRecord
 from dfastllm_producer.files.writers import is_start_of, open_writer
 from dfastllm_producer.jobs.job_file import JobFile
-from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
+from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS
+from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.template import Template
 
 ROWS = [

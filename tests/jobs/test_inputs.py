@@ -1,12 +1,15 @@
 """Folders, globs, shards, workbooks and URLs."""
 
 import datetime
+import glob
 import http.server
 import io
 import json
+import os
 import resource
 import threading
 import zipfile
+from types import SimpleNamespace
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import openpyxl
@@ -17,11 +20,12 @@ import pytest
 
 from dfastllm import SamplingParams, ValidationError
 from dfastllm_producer.commands.options import check_output
+from dfastllm_producer.files import listing
 from dfastllm_producer.files.inputs import Inputs
 from dfastllm_producer.files.on_disk import StorageError
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.rows import RowRules
-from tests.jobs.test_run import SHORT, read_rows
+from tests.support.jobs import SHORT, read_rows
 
 
 def rows(*names, wanted=("prompt",), **how):
@@ -91,6 +95,17 @@ def test_an_output_may_not_become_part_of_the_input(tmp_path):
             check_output(str(tmp_path / "in/out.jsonl"), str(tmp_path / name))
     for name in ("in/*.csv", "*.jsonl"):
         check_output(str(tmp_path / "in/out.jsonl"), str(tmp_path / name))
+
+
+def test_a_path_with_backslashes_gives_the_same_columns_and_files_on_windows(tmp_path, monkeypatch):
+    shard(tmp_path / "lang=en/a.parquet", "a")
+    shard(tmp_path / "_temporary/a.parquet", "unfinished")
+    windows = SimpleNamespace(sep="\\", path=os.path, walk=os.walk)
+    find = glob.glob
+    monkeypatch.setattr(listing, "os", windows)
+    monkeypatch.setattr(glob, "glob", lambda *a, **k: [p.replace("/", "\\") for p in find(*a, **k)])
+    for name in ("lang=en", "*/*.parquet"):
+        assert rows(str(tmp_path / name).replace("/", "\\")) == [{"prompt": "a", "lang": "en"}]
 
 
 def test_a_saved_dataset_is_read_without_its_caches(tmp_path):

@@ -21,7 +21,7 @@ from dfastllm_producer.files.writers import is_start_of, open_writer, output_for
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo, build_result
 from dfastllm_producer.jobs.rows import RowRules
-from tests.jobs.test_run import SHORT
+from tests.support.jobs import SHORT
 
 KEEP = {"keep_types": True, "no_formula_guard": False}
 NOON = datetime.datetime(2026, 1, 2, 12, 0, 0, 5000)

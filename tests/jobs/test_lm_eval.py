@@ -1,12 +1,11 @@
 """Our model for lm-evaluation-harness, run by the real harness on small local tasks."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
-from tests.jobs.test_run import write_rows
+from dfastllm import ValidationError
+from tests.support.jobs import write_rows
 from tests.support.tiny import LLADA
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,14 +32,13 @@ def offline_datasets(monkeypatch):
     monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
 
 
-def test_on_smollm2_it_equals_the_harnesss_own_model(queue, tmp_path, monkeypatch):
+def test_on_smollm2_it_equals_the_harnesss_own_model(queue, tmp_path):
     queue.worker("--model", SMOL, wait=False)
     import lm_eval
     from lm_eval.tasks import TaskManager
 
     import dfastllm_producer.lm_eval  # noqa: F401
 
-    monkeypatch.setattr("signal.signal", lambda *_: None)
     asked = {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "gold"}
     write_task(tmp_path, "pick", QUESTIONS, output_type="multiple_choice", **asked)
     whole = {"doc_to_text": "", "doc_to_target": "question"}
@@ -82,23 +80,11 @@ def test_on_smollm2_it_equals_the_harnesss_own_model(queue, tmp_path, monkeypatc
     assert len(ours["pick"]) == 7 and any(greedy for _, greedy in ours["pick"])
 
 
-@pytest.mark.usefixtures("unmeasured")
-def test_its_command_runs_a_diffusion_model_with_its_chat_template(tmp_path):
-    rows = [{"question": f"reverse {n}", "answer": str(n)[::-1]} for n in (1234, 5678)]
-    write_task(
-        tmp_path,
-        "reverse",
-        rows,
-        output_type="generate_until",
-        doc_to_text="question",
-        doc_to_target="answer",
-        generation_kwargs={"until": [], "max_gen_toks": 16},
-        metric_list=[{"metric": "exact_match"}],
-    )
-    command = [sys.executable, "-m", "dfastllm_producer.lm_eval", "--model", "dfastllm"]
-    command += ["--model_args", f"model={LLADA},threads=1,block_length=16", "--apply_chat_template"]
-    command += ["--tasks", tmp_path / "reverse.yaml", "--output_path", tmp_path / "out"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    [report] = (tmp_path / "out").rglob("results*.json")
-    assert json.loads(report.read_text())["results"]["reverse"]["exact_match,none"] == 1
+def test_its_arguments_choose_a_worker_of_its_own_and_the_sampling():
+    from dfastllm_producer.lm_eval import DFastLLM
+
+    model = DFastLLM.create_from_arg_string(f"model={LLADA},block_length=16", {"device": "cpu"})
+    engine = model._deployment.engine
+    assert (engine.model, engine.device, model._params.block_length) == (LLADA, "cpu", 16)
+    with pytest.raises(ValidationError, match="did you mean 'block_length'"):
+        DFastLLM.create_from_arg_string("block_lenght=16")

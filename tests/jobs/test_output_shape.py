@@ -1,17 +1,15 @@
 """Byte order marks, the formula guard and Parquet's types."""
 
-import asyncio
 import codecs
 import csv
 import sqlite3
 from contextlib import closing
 
-from dfastllm.broker import jobs, wire
-from dfastllm.settings import QueueSettings
-from dfastllm_producer.client.async_client import InternalClient
+from dfastllm import SamplingParams
+from dfastllm.broker import wire
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.upload import Upload
-from tests.jobs.test_run import SHORT, read_rows, write_rows
+from tests.support.jobs import SHORT, add_rows, read_rows, write_rows
 from tests.support.tiny import chat
 
 SHEET = "id,text,note\n1,copy 123,Zoë 東京\n2,copy 456,@you\n"
@@ -70,14 +68,9 @@ def test_columns_keep_their_meaning_in_a_run_that_an_older_release_began(served,
 def test_columns_keep_their_meaning_in_an_upload_that_an_older_release_began(queue):
     rows, system = [{"prompt": "a", "lang": "fr", "system": "b"}] * 2, "Say {lang}"
     old = Upload.of_rows(
-        rows[:1], RowRules.of_call(None, None, system=system, is_as_in_0_1=True), "j"
+        rows[:1], RowRules(params=SamplingParams(), system=system), "j", is_from_0_1=True
     )
     assert wire.unpack(old.header.shared)["system"] == system
     assert "reading" not in wire.unpack(old.header.info)
-
-    async def begin():
-        async with InternalClient(QueueSettings(redis_url=queue.url, queue=queue.name)) as client:
-            await jobs.add_rows(client.session.connection, old.header, old.rows)
-
-    asyncio.run(begin())
+    add_rows(queue, old.header, old.rows)
     assert queue.client.submit_job(rows, job_id="j", system=system).status().pending == 2

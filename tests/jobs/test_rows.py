@@ -1,15 +1,21 @@
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from dfastllm import SamplingParams, ValidationError
+from dfastllm.broker import wire
 from dfastllm_producer.commands.options import text_flag
 from dfastllm_producer.files.inputs import Inputs
 from dfastllm_producer.jobs.job_file import JobFile
-from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
+from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS
+from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.template import Template
-from tests.jobs.test_run import SHORT, copies, read_rows, write_rows
+from tests.support.grammars import record
+from tests.support.jobs import SHORT, copies, read_rows, write_rows
 from tests.support.tiny import chat, greedy
+from tests.support.tool_models import function
 
 ASK = chat("copy 123")
 SHAREGPT = [{"from": "human", "value": "copy 123"}]
@@ -158,6 +164,29 @@ def test_a_schema_that_would_fail_every_row_is_one_error(served, tmp_path):
     assert [row["text"] for row in read_rows(out)] == ["123", "456"]
     own = [{"messages": ASK, "json_schema": bad}, {"messages": ASK}]
     assert [row["text"] for row in served.client.run(own, greedy())] == [None, "123"]
+
+
+def test_tools_that_cannot_be_enforced_stop_a_run_unless_the_fault_is_a_rows_own(served):
+    bad = {"type": "array", "uniqueItems": True}
+    ask = greedy(tools=[function("f", parameters=record(v=bad))], tool_choice="required")
+    with pytest.raises(ValidationError, match="tools cannot be enforced"):
+        served.client.run([ASK, ASK], ask)
+    rows = [{"messages": ASK, "tool_choice": "required"}, {"messages": ASK}]
+    own, other = served.client.run(rows, ask.replace(tool_choice="none"))
+    assert ("cannot be enforced" in own["error"], other["text"]) == (True, "123")
+
+
+def test_a_float32_cell_shows_only_its_own_digits_in_a_slot(tmp_path):
+    long, single = 0.10000000149011612, pa.float32()
+    table = {"a": pa.array([0.1], single), "b": pa.array([[1.2345678, 3]], pa.list_(single))}
+    pq.write_table(pa.table(table | {"c": [long]}), tmp_path / "a")
+    with Inputs([str(tmp_path / "a")], "abc") as source:
+        rules = RowRules(params=greedy(), template=Template("{A} {b} {c}"), system="{b[0]}")
+        new = JobFile(source, rules, None)
+        [row], [old] = new.rows(), new.as_in_0_1().rows()
+    prompt = new.rules.shared.decode_row(row.payload, can_chat=False).prompt
+    assert prompt == f"1.2345678\n\n0.1 [1.2345678, 3.0] {long}"
+    assert json.loads(row.meta)[2]["a"] == long == float(wire.unpack(old.payload)["values"][0])
 
 
 def test_a_system_column_that_fills_a_slot_does_not_replace_the_message(sent):

@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,60 +17,23 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.stats import WorkerInfo
+from dfastllm.settings import QueueSettings
+from dfastllm_producer.commands.deployment import Deployment
+from dfastllm_producer.jobs.job_file import warn_of_plain_text
 from dfastllm_producer.local.processes import find_server, private_server
-from tests.support.queues import COMMAND, UNMEASURED, dfastllm
+from tests.support.grammars import record
+from tests.support.jobs import SHORT, add_rows, copies, count_lines, read_rows, start, write_rows
+from tests.support.queues import COMMAND, dfastllm
 from tests.support.tiny import FIXTURES, LLADA, chat
-from tests.support.tools import ROOT
+from tests.support.tool_models import function
 from tests.support.waiting import free_port, until
-
-SHORT = ("--max-tokens", 8)
-
-
-def write_rows(path, rows):
-    path.write_text(
-        "".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows)
-    )
-    return path
-
-
-def copies(numbers, **fields):
-    return [{"messages": chat(f"copy {n}"), **fields} for n in numbers]
-
-
-def read_rows(path):
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-
-
-def count_lines(path):
-    return path.read_text().count("\n") if path.exists() else 0
-
-
-def start(*arguments, **options):
-    return subprocess.Popen(
-        [*UNMEASURED, *map(str, arguments)], stderr=subprocess.PIPE, text=True, **options
-    )
 
 
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out.jsonl"
-
-
-def test_the_demo_job_is_answered_with_real_weights(out):
-    # These variables are for a server of the user's, and the private one has no use for them.
-    variables = {"DFASTLLM_REDIS_PASSWORD": "secret", "DFASTLLM_REDIS_CA_FILE": __file__}
-    model, environment = "answerdotai/ModernBERT-base", os.environ | variables
-    done = dfastllm(
-        "run", ROOT / "examples/demo.jsonl", "-o", out, "--model", model, env=environment
-    )
-    assert (done.stderr.startswith(f"Loading {model}"), "chat model" in done.stderr) == (
-        True,
-        False,
-    )
-    texts = {row["id"]: row["text"] for row in read_rows(out)}
-    assert (done.returncode, "7 completed, 0 failed" in done.stderr) == (0, True)
-    assert (texts["code"], texts["gap"], texts["choice"]) == (" a + b", " door", " cold")
-    assert texts["days"].startswith(" Tuesday, Wednesday")
 
 
 def test_rows_come_out_in_order_and_bad_ones_fail_alone(served, tmp_path, out):
@@ -374,7 +338,10 @@ def test_the_private_server_and_worker_never_outlive_the_command(tmp_path, out, 
         [*copies([123]), *copies(range(999), mode="standard", max_tokens=400, ignore_eos=True)],
     )
     flags = ["--model", LLADA, "--threads", 1, "--max-batch-size", 1, *SHORT]
-    with start("run", rows, "-o", out, *flags, start_new_session=True) as run:
+    # These variables are for a server of the user's, and the private one has no use for them.
+    variables = os.environ | {"DFASTLLM_REDIS_PASSWORD": "a", "DFASTLLM_REDIS_CA_FILE": __file__}
+    with start("run", rows, "-o", out, *flags, start_new_session=True, env=variables) as run:
+        assert run.stderr.readline().startswith(f"Loading {LLADA}")
         until(lambda: count_lines(out), timeout=120)
         family = psutil.Process(run.pid).children(recursive=True)
         [folder] = [Path(child.cwd()) for child in family if "-server" in child.name()]
@@ -425,6 +392,43 @@ def test_generate_shows_the_denoising_on_a_terminal_and_prints_the_answer(queue)
         check=True,
     )
     assert (done.stdout, "░" in os.read(screen, 2**16).decode()) == (b"4321\n", True)
+
+
+def test_generate_prints_tool_calls(served):
+    tools = json.dumps([function("f", parameters=record(v={"const": 7}))])
+    flags = ["--tools", tools, "--tool-choice", "required", "--no-parallel-tool-calls"]
+    [line] = served.command("generate", "a", *flags, "--max-tokens", 96).stdout.splitlines()
+    assert (line[:2], json.loads(line[2:-1])) == ("f(", {"v": 7})
+
+
+def test_only_a_chat_model_draws_the_warning_about_plain_text(caplog):
+    for can_chat in (False, True):
+        warn_of_plain_text([WorkerInfo("w", "m", "f", can_chat=can_chat)], "--chat")
+        assert ("is a chat model" in caplog.text) == can_chat
+
+
+def test_a_program_keeps_its_signal_handlers_and_may_use_any_thread(queue):
+    deployment = Deployment(QueueSettings(redis_url=queue.url, queue=queue.name))
+
+    async def handler(_):
+        return signal.getsignal(signal.SIGTERM)
+
+    before = signal.getsignal(signal.SIGTERM)
+    assert deployment.run(handler) != before == signal.getsignal(signal.SIGTERM)
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(deployment.run, handler).result() == before
+
+
+def test_a_run_goes_on_although_its_last_job_holds_a_row_in_other_bytes(queue, tmp_path, out):
+    arguments = ["run", write_rows(tmp_path / "in.jsonl", copies([123])), "-o", out, *SHORT]
+    with start(*arguments, *queue.flags) as run:
+        [job_id] = until(lambda: queue.redis.zrange(f"{queue.prefix}jobs", 0, -1))
+        run.kill()
+    stored = queue.redis.hmget(f"{queue.prefix}job:{job_id.decode()}", "shared", "info")
+    queue.client.get_job(job_id.decode()).delete()
+    add_rows(queue, JobHeader(job_id.decode(), *stored), [QueuedRow(1, 7, b"other")])
+    queue.worker()
+    assert (queue.command(*arguments).returncode, read_rows(out)[0]["text"]) == (0, "123")
 
 
 def test_compare_reports_each_mode(queue, tmp_path):

@@ -1,6 +1,8 @@
 import asyncio
 import io
+import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import datasets
 import numpy as np
@@ -12,8 +14,11 @@ import pytest
 from rich.console import Console
 
 from dfastllm import BrokerError, ModelLoadError, ValidationError
+from dfastllm.broker import wire
 from dfastllm_producer import AsyncClient, Client, progress
 from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.template import Template
+from dfastllm_producer.jobs.upload import Upload
 from tests.support.tiny import FIXTURES, chat, greedy
 from tests.support.waiting import until
 
@@ -59,13 +64,61 @@ def test_a_table_comes_back_as_its_own_kind_with_the_answers(served, kind):
 def test_values_of_numpy_and_pandas_are_read_as_what_they_stand_for():
     row = {"a": pd.NA, "b": pd.NaT, "c": np.arange(2000), "d": np.float32("nan"), "e": pa.scalar(3)}
     row |= {"f": np.datetime64("2020-01-02T03:04:05.000000006"), "messages": np.array(chat("a"))}
+    row |= {"g": np.datetime64("NaT"), "h": np.float32(0.1)}
     assert RowRules(params=greedy()).as_record(1, row).fields == {
-        **dict.fromkeys("abd"),
+        **dict.fromkeys("abdg"),
+        "h": 0.1,
         "c": [*range(2000)],
         "e": 3,
         "f": "2020-01-02T03:04:05.000000006",
         "messages": chat("a"),
     }
+
+
+FROM_ARROW = {
+    "arrow": lambda table: table,
+    "pandas": lambda table: table.to_pandas(),
+    "polars": pl.from_arrow,
+    "dataset": datasets.Dataset,
+}
+
+
+@pytest.mark.parametrize("kind", FROM_ARROW)
+def test_a_float32_cell_shows_only_its_own_digits_in_a_slot(kind):
+    table = pa.table({"a": pa.array([0.1], pa.float32()), "b": [0.10000000149011612]})
+    table = table.append_column("c", pa.array([[0.7]], pa.list_(pa.float32())))
+    rules = RowRules(params=greedy(), template=Template("{a} {b} {c}"))
+    [row] = Upload.of_rows(FROM_ARROW[kind](table), rules, None, is_from_0_1=False).rows
+    assert wire.unpack(row.payload)["values"] == ["0.1", "0.10000000149011612", "[0.7]"]
+
+
+@pytest.mark.parametrize("kind", ["arrow", "polars", "dataset"])
+def test_a_date_that_python_cannot_hold_fails_its_row_alone(served, kind):
+    days = pa.array([0, 10**7, 0], pa.date32())
+    table = FROM_ARROW[kind](pa.table({"id": [7, 8, 9], "day": days}))
+    first, bad, last = served.client.run(table, greedy(max_tokens=1), template="{day}")["error"]
+    assert ("row 2: it holds a value that cannot be read" in str(bad), str(first), str(last)) == (
+        True,
+        "None",
+        "None",
+    )
+    job = served.client.submit_job(table, greedy(max_tokens=1), template="{day}")
+    assert [(row["id"], bool(row["error"])) for row in job.results()] == [
+        (7, False),
+        (8, True),
+        (9, False),
+    ]
+    job.delete()
+
+
+def test_closing_a_client_stops_its_run(queue):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(queue.client.run, ["a"] * 3, progress=False)
+        until(lambda: queue.redis.xlen(f"{queue.prefix}requests:7") == 3)
+        queue.client.close()
+        assert (queue.redis.xlen(f"{queue.prefix}requests:7"), queue.leaks()) == (0, set())
+        with pytest.raises(BrokerError, match="the client is closed"):
+            running.result()
 
 
 def test_rows_keep_their_settings_and_a_list_of_prompts_becomes_rows(served):
@@ -138,8 +191,10 @@ def test_a_local_client_brings_its_own_server_and_worker_and_ends_them(monkeypat
     assert row["text"] == "123" and set(psutil.Process().children()) <= before
     with pytest.raises(ValidationError, match="thread"):
         Client.local("a", thread=1)
+    (tmp_path / "torch.py").write_text("raise SystemExit(2)")  # a quick way for a worker to fail
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with pytest.raises(ModelLoadError, match="did not start"):
-        Client.local(str(tmp_path))
+        Client.local(FIXTURES / "tiny-llada")
     assert set(psutil.Process().children()) <= before
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.jobs.test_run import SHORT, copies, start, write_rows
+from tests.support.jobs import SHORT, copies, start, write_rows
 from tests.support.queues import Queue, dfastllm
 from tests.support.server import Server
 from tests.support.waiting import until

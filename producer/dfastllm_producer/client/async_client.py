@@ -180,17 +180,9 @@ class AsyncClient:
             chat: Send each `prompt` as a user's message.
             id_column: The column that names a row.
         """
-        rules = RowRules.of_call(
-            params,
-            template,
-            priority=priority,
-            system=system,
-            chat=chat,
-            expand=bool(expand),
-            id_column=id_column,
-            is_as_in_0_1=bool(await begun_by_0_1(self._session.connection, job_id)),
-        )
-        upload = Upload.of_rows(rows, rules, job_id)
+        rules = RowRules.of_call(params, priority, template, system, expand, chat, id_column)
+        is_from_0_1 = bool(await begun_by_0_1(self._session.connection, job_id))
+        upload = Upload.of_rows(rows, rules, job_id, is_from_0_1=is_from_0_1)
         with upload.naming_its_job():
             await upload.run(self._session.connection)
         return AsyncJob(self._session, upload.header.job_id)
@@ -221,9 +213,7 @@ class AsyncClient:
             priority: For rows that have none.
             progress: Show progress on standard error.
         """
-        rules = RowRules.of_call(
-            params, template, priority=priority, system=system, chat=chat, expand=bool(expand)
-        )
+        rules = RowRules.of_call(params, priority, template, system, expand, chat)
         job = TableJob(table, rules)
         with progress_bar(job.total, 0, is_quiet=not progress) as advance:
             await job.run(self._session, lambda *step: invoke_here(partial(advance, *step)))
@@ -240,7 +230,7 @@ class AsyncClient:
         return job
 
     async def close(self) -> None:
-        """Close the connections. Submitted requests go on."""
+        """Close the connections. Submitted requests and jobs go on, but a `run` is stopped."""
         await self._session.close()
 
     async def __aenter__(self) -> Self:

@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 from dfastllm.errors import BrokerError
@@ -14,6 +15,7 @@ from dfastllm.errors import BrokerError
 T = TypeVar("T")
 
 _CLEANUP_SECONDS = 4
+_WAKE_SECONDS = 0.2
 
 
 class Invoke(Protocol):
@@ -32,7 +34,10 @@ class LoopThread:
     """An event loop on a daemon thread. Any number of threads can call through it."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        # Windows' default loop would take over the main thread's signals, and never give them back.
+        self._loop = (
+            asyncio.SelectorEventLoop() if sys.platform == "win32" else asyncio.new_event_loop()
+        )
         self._lock = threading.RLock()  # the garbage collector may close it during a call
         self._thread = threading.Thread(target=self._serve, name="dfastllm-client", daemon=True)
         self._process = os.getpid()
@@ -115,7 +120,7 @@ class LoopThread:
             future = asyncio.run_coroutine_threadsafe(run(), self._loop)
         try:
             future.add_done_callback(lambda _: calls.put(None))
-            while call := calls.get():
+            while call := _next_item(calls):
                 call()
             return future.result()
         finally:
@@ -126,6 +131,13 @@ class LoopThread:
         self._loop.run_forever()
         self._loop.run_until_complete(self._loop.shutdown_asyncgens())
         self._loop.close()
+
+
+def _next_item(items: "SimpleQueue[T]") -> T:
+    """Wait in short turns: on Windows, or once Polars is imported, Ctrl-C ends no longer wait."""
+    while True:
+        with suppress(Empty):
+            return items.get(timeout=_WAKE_SECONDS)
 
 
 def _settle(outcome: Future[T], function: Callable[[], T]) -> None:

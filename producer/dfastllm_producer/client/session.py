@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from dfastllm.broker import requests
 from dfastllm.broker.connection import Connection
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 _READS_PER_CALL = 200
 _LOOKUP_SECONDS = 1.0
+_CLEANUP_SECONDS = 4.0
 _MOST_NAMES = 10
 _FIRST_WARNING_SECONDS, _WARNING_INTERVAL_SECONDS = 1.5, 60.0
 
@@ -37,6 +39,7 @@ class Session:
         self._warn_at = 0.0
         self.worker_timeout: float | None = None
         self._is_closed = False
+        self._cleanups: set[asyncio.Future[None]] = set()
 
     @property
     def connection(self) -> Connection:
@@ -65,6 +68,17 @@ class Session:
     def watch(self, channel: str) -> AbstractContextManager[asyncio.Event]:
         """Yield an event that is set when a stream may have grown."""
         return self._notifier.listen(channel)
+
+    @contextmanager
+    def delaying_close(self) -> Iterator[Connection]:
+        """Yield the connection, which `close` keeps open for a moment so that we can clean up."""
+        connection, done = self.connection, asyncio.get_running_loop().create_future()
+        self._cleanups.add(done)
+        try:
+            yield connection
+        finally:
+            self._cleanups.remove(done)
+            done.set_result(None)
 
     async def read(self, request_id: str, cursor: str) -> requests.Reply:
         """Read one reply, in the same call as everyone else who is waiting to."""
@@ -107,6 +121,8 @@ class Session:
             await asyncio.wait([self._reader])
         self._fail_reads(BrokerError("the client is closed"))
         await self._notifier.close()
+        if self._cleanups:
+            await asyncio.wait(self._cleanups, timeout=_CLEANUP_SECONDS)
         await self._connection.close()
 
     async def _serve_reads(self) -> None:

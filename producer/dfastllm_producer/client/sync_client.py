@@ -164,17 +164,9 @@ class Client:
     ) -> "Job":
         """Upload a job. A bad row fails alone."""
         loop, client = self._process_state()
-        rules = RowRules.of_call(
-            params,
-            template,
-            priority=priority,
-            system=system,
-            chat=chat,
-            expand=bool(expand),
-            id_column=id_column,
-            is_as_in_0_1=bool(loop.call(begun_by_0_1(client.session.connection, job_id))),
-        )
-        upload = Upload.of_rows(rows, rules, job_id)
+        rules = RowRules.of_call(params, priority, template, system, expand, chat, id_column)
+        is_from_0_1 = bool(loop.call(begun_by_0_1(client.session.connection, job_id)))
+        upload = Upload.of_rows(rows, rules, job_id, is_from_0_1=is_from_0_1)
         with upload.naming_its_job():
             # The rows are read on the caller's thread, which their source may insist on.
             loop.call_with_invoke(partial(upload.run, client.session.connection))
@@ -193,9 +185,7 @@ class Client:
         progress: bool = True,
     ) -> Any:
         """Return the same kind of table, with the answers added. Ctrl-C stops the job."""
-        rules = RowRules.of_call(
-            params, template, priority=priority, system=system, chat=chat, expand=bool(expand)
-        )
+        rules = RowRules.of_call(params, priority, template, system, expand, chat)
         job, (loop, client) = TableJob(table, rules), self._process_state()
         with progress_bar(job.total, 0, is_quiet=not progress) as advance:
             # A notebook shows what another thread prints under the cell that started the thread.

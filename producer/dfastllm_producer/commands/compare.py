@@ -92,9 +92,8 @@ def _variants(vary: Sequence[str], flags: options.Flags) -> list[Variant]:
     values: dict[str, list[Any]] = {}
     for text in vary or [f"mode={','.join(get_args(Mode))}"]:
         field, _, listed = text.partition("=")
-        if (
-            field := field.strip().lstrip("-").replace("-", "_")
-        ) not in SamplingParams.model_fields:
+        field = field.strip().lstrip("-").replace("-", "_")
+        if field not in SamplingParams.model_fields:
             raise unknown_field(field, SamplingParams.model_fields)
         if field in values or flags[field] not in (None, ()):
             message = f"{field} is both varied and given: list all its values in one --vary"
@@ -134,10 +133,10 @@ async def _run(
     rules = replace(file.rules, params=params, forced=forced)
     header = job_header(None, rules, file.info)
     rows = [rules.prepare(*numbered) for numbered in enumerate(records, start=1)]
-    windowed_job, started = WindowedJob(session, header, rows, len(rows)), time.monotonic()
+    windowed_job, started = WindowedJob(session, header, rows, len(rows)), time.perf_counter()
     async with aclosing(windowed_job.results()) as batches:
         results = [result async for batch in batches for result in batch]
-    return sorted(results, key=lambda result: result.number), time.monotonic() - started
+    return sorted(results, key=lambda result: result.number), time.perf_counter() - started
 
 
 def _is_completed(result: RowResult) -> bool:

@@ -5,6 +5,7 @@ import logging
 import secrets
 import signal
 import subprocess
+import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -67,10 +68,9 @@ class Deployment:
 
     def run(self, work: Callable[[InternalClient], Awaitable[T]]) -> T:
         """Start what is needed, do the work, and stop it all. SIGTERM acts like Ctrl-C."""
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
-        if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a script's background job
-            signal.signal(signal.SIGINT, signal.default_int_handler)
         with ExitStack() as stack:
+            if threading.current_thread() is threading.main_thread():
+                _interrupt_on_signals(stack)
             queue = self.queue
             if self.is_private:
                 url = stack.enter_context(private_server())
@@ -103,6 +103,15 @@ class Deployment:
                 return await _watching(worker, work(client))
             except BrokerError as error:  # Redis was there at the start, so the usage was right
                 raise CommandError(error.message, Exit.UNFINISHED) from None
+
+
+def _interrupt_on_signals(stack: ExitStack) -> None:
+    """Only until the stack closes, since lm-eval's model runs inside other people's programs."""
+    before = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # as in a script's background job
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        stack.callback(signal.signal, signal.SIGINT, signal.SIG_IGN)
 
 
 def _worker_settings(flags: Flags, engine: DFastLLMConfig) -> dict[str, Any]:

@@ -56,17 +56,16 @@ def submit(job_id: str | None, **flags: Any) -> None:
 async def _submit(session: Session, job_id: str | None, file: JobFile) -> None:
     num_skipped = 0
     if older := await begun_by_0_1(session.connection, job_id):
-        # The header has the input's digest, so the rows that are there need no comparing.
-        file = file if file.info.is_openai else file.as_in_0_1()
+        # This release may encode the same rows in other bytes, which Redis would refuse. The
+        # header has the input's digest, so the rows that are there need no comparing.
+        file = file.as_in_0_1()
         num_skipped = min(file.total, older.last_row) * (older.submitted == older.last_row)
     header = job_header(job_id, file.rules, file.info)
     await _check_room(session, header, file)
     try:
         with progress_bar(file.total, 0) as advance:
-            upload = Upload(
-                header, islice(_rows_to_send(file, advance), num_skipped, None), num_skipped
-            )
-            await upload.run(session.connection, asyncio.to_thread)
+            rows = islice(_rows_to_send(file, advance), num_skipped, None)
+            await Upload(header, rows, num_skipped).run(session.connection, asyncio.to_thread)
     except (BrokerError, QueueFullError, StorageError, asyncio.CancelledError) as error:
         advice = f"run it again with --job-id {header.job_id} to go on"
         raise CommandError(f"{str(error) or 'interrupted'}; {advice}", Exit.UNFINISHED) from None
@@ -154,10 +153,9 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
                     advance(len(page), 0)
         return report(summary, (await job.status()).total, output)
 
+    deployment = Deployment(options.read_queue(flags), worker_timeout=flags["worker_timeout"])
     try:
-        return Deployment(options.read_queue(flags), worker_timeout=flags["worker_timeout"]).run(
-            fetch
-        )
+        return deployment.run(fetch)
     except StorageError as error:
         message = f"{error.message}, and run the same command again"
         raise CommandError(message, Exit.UNFINISHED) from None

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shlex
 import sqlite3
@@ -27,7 +28,8 @@ from dfastllm_producer.files.remote import is_url
 from dfastllm_producer.files.writers import OutputFormat
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.rows import JOB_PRIORITY, PROMPT_COLUMNS, RowRules
+from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS
+from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
 from dfastllm_producer.jobs.template import Template
 
 logger = logging.getLogger(__name__)
@@ -259,6 +261,8 @@ def check_output(output: str, *inputs: str) -> None:
         message = f"{output} would become part of the input {holder}: write it elsewhere"
         raise ValidationError(message, field="output")
     for name in inputs:
-        source = Path("/dev/stdin" if name == "-" else name)
-        if path.exists() and source.exists() and path.samefile(source):
-            raise ValidationError(f"{output} is the input: choose another output", field="output")
+        with suppress(OSError):  # the output may be new, and a name may be a glob or a URL
+            if os.path.samestat(path.stat(), os.fstat(0) if name == "-" else Path(name).stat()):
+                raise ValidationError(
+                    f"{output} is the input: choose another output", field="output"
+                )

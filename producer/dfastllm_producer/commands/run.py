@@ -67,7 +67,7 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
             with open_resume_file(Path(output), overwrite=overwrite) as resume_file:
                 identity = _identity(file, deployment)
                 resumes = not overwrite and resume_file.can_resume(identity, format, file.total)
-                if resumes and resume_file.is_from_0_1 and not file.info.is_openai:
+                if resumes and resume_file.is_from_0_1:
                     file = file.as_in_0_1()
                     layout = layout._replace(inputs=file.info.columns, answers=file.info.answers)
                 job = _ResumableJob(
@@ -89,15 +89,14 @@ def run(output: str, overwrite: bool, retry_failed: bool, window: int, **flags: 
 
 def _identity(file: JobFile, deployment: Deployment) -> dict[str, Any]:
     """Return everything that can change an output row."""
-    rules = file.rules
+    rules, engine = file.rules, deployment.engine
     model_fields = {"model", "revision", "tokenizer", "family", "dtype", "quantization"}
-    model = deployment.engine.model_dump(include=model_fields) if deployment.engine else {}
-    if deployment.engine and deployment.engine.random_weights:  # absent from older resume files
-        model["random_weights"] = True
-    if deployment.engine and deployment.engine.adapter:
-        model["adapter"] = deployment.engine.adapter
+    model = engine.model_dump(include=model_fields) if engine else {}
+    for name in ("random_weights", "adapter"):  # only if set, since older resume files lack them
+        if value := getattr(engine, name, None):
+            model[name] = value
     return {
-        "input": [file.info.input_digest, *file.source.reading],
+        "input": [file.info.input_digest, *file.source.read_options],
         "template": rules.template and [rules.template.pieces, rules.template.columns],
         "system": rules.system,
         "chat": rules.chat or None,
@@ -153,36 +152,46 @@ class _ResumableJob:
             resume_file.forget_failed()
         with open_writer(self.output, self.format, layout) as writer:
             self._write_ready_rows(writer)
-            header = await self._choose_job(session)
             try:
-                await self._run_rows(session, header, writer, own_model or resume_file.fingerprint)
+                await self._run_job(session, writer, own_model)
             except BrokerError as error:
                 raise CommandError(f"{error.message}; {self.advice}", Exit.UNFINISHED) from None
 
-    async def _choose_job(self, session: Session) -> JobHeader:
+    async def _run_job(self, session: Session, writer: Writer, own_model: str | None) -> None:
         """Go on with the last run's job, unless it was aborted or its rows would now differ."""
         connection, resume_file, rules = session.connection, self.resume_file, self.file.rules
+        if num_done := resume_file.summary(self.file.total).rows:
+            say(f"Resuming: {num_done:,} of {self.file.total:,} rows are done")
         header = job_header(resume_file.job_id, rules, self.file.info.without_output_hints())
         terms = hashlib.sha256(header.shared + header.info + bytes([rules.priority])).hexdigest()
         if resume_file.job_id:
             [is_aborted] = await connection.exist([connection.keys.abort(resume_file.job_id)])
             if resume_file.job_terms == terms and not is_aborted:
-                return header
-            await discard_job(session, resume_file.job_id)
-        return header._replace(job_id=resume_file.name_job(terms))
+                try:
+                    return await self._run_rows(session, header, writer, own_model, num_done)
+                except ValidationError as error:
+                    if error.field != "job_id":  # another release sent some row in other bytes
+                        raise
+                num_done = resume_file.summary(self.file.total).rows
+            await discard_job(connection, resume_file.job_id)
+        header = header._replace(job_id=resume_file.name_job(terms))
+        return await self._run_rows(session, header, writer, own_model, num_done)
 
     async def _run_rows(
-        self, session: Session, header: JobHeader, writer: Writer, fingerprint: str | None
+        self,
+        session: Session,
+        header: JobHeader,
+        writer: Writer,
+        own_model: str | None,
+        num_done: int,
     ) -> None:
         file, resume_file = self.file, self.resume_file
-        if num_done := resume_file.summary(file.total).rows:
-            say(f"Resuming: {num_done:,} of {file.total:,} rows are done")
         rows = (
             file.rules.prepare(*numbered) for numbered in resume_file.unfinished(file.records())
         )
         windowed_job = WindowedJob(session, header, rows, file.total - num_done, self.window)
-        windowed_job.fingerprint = fingerprint
-        started, tokens = time.monotonic(), 0
+        windowed_job.fingerprint = own_model or resume_file.fingerprint
+        started, tokens = time.perf_counter(), 0
         with progress_bar(file.total, num_done) as advance:
             async with aclosing(windowed_job.results()) as batches:
                 async for batch in batches:
@@ -200,7 +209,7 @@ class _ResumableJob:
                         file.warn_of_plain_text(workers)
         file.source.check_unchanged()
         if tokens:
-            seconds = time.monotonic() - started
+            seconds = time.perf_counter() - started
             say(f"{tokens:,} tokens in {duration(seconds)}, {tokens / seconds:,.0f} tokens/s")
 
     def _write_ready_rows(self, writer: Writer) -> None:

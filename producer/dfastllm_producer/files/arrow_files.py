@@ -1,7 +1,7 @@
 """Reading Parquet and Arrow files, a batch at a time."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import IO, Any
 
 from dfastllm.errors import describe
@@ -13,6 +13,7 @@ from dfastllm_producer.files.records import (
     InputRecord,
     check_distinct,
     plain_value,
+    readable_rows,
     unreadable,
 )
 
@@ -103,21 +104,17 @@ def _in_microseconds(field: Any) -> Any:
 
 
 def _rows(batch: Any) -> list[_Row]:
-    """Return each row's columns and its problem. A bad row keeps what it can, such as its id."""
-    try:
-        return [_measured(row) for row in batch.to_pylist()]
-    except (ValueError, OverflowError) as error:
-        if half := len(batch) // 2:
-            return _rows(batch[:half]) + _rows(batch[half:])
-        row = {}
-        for name in batch.schema.names:
-            with suppress(ValueError, OverflowError):
-                row[name] = batch[name][0].as_py()
-        return [(_measured(row)[0], f"it holds a value that cannot be read ({describe(error)})")]
+    found = readable_rows(
+        lambda rows, names: batch[rows].select(names).to_pylist(),
+        range(len(batch)),
+        batch.schema.names,
+    )
+    return [_measured(*row) for row in found]
 
 
-def _measured(row: dict[str, Any]) -> _Row:
+def _measured(row: dict[str, Any], problem: str | None) -> _Row:
     sizes = {name: len(value) for name, value in row.items() if isinstance(value, str | bytes)}
     if sum(sizes.values()) <= MAX_ROW_CHARACTERS:
-        return plain_value(row), None
-    return plain_value({n: v for n, v in row.items() if sizes.get(n, 0) <= _LONGEST_KEPT}), TOO_LONG
+        return plain_value(row), problem
+    short = {name: value for name, value in row.items() if sizes.get(name, 0) <= _LONGEST_KEPT}
+    return plain_value(short), problem or TOO_LONG

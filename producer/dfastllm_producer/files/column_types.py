@@ -58,6 +58,19 @@ def of_arrow(kind: Any) -> InputType:
     return _ARROW + base64.b64encode(pa.schema({"": kind}).serialize()).decode()
 
 
+def is_float32(name: InputType) -> bool:
+    """Return whether a column holds floats, at any depth, and all of them have 32 bits."""
+    return name.startswith(_ARROW) and _float_widths(_as_arrow(name)) == {32}
+
+
+def _float_widths(kind: Any) -> set[int]:
+    import pyarrow as pa
+
+    if pa.types.is_floating(kind):
+        return {kind.bit_width}
+    return {width for i in range(kind.num_fields) for width in _float_widths(kind.field(i).type)}
+
+
 def common_type(one: InputType, other: InputType) -> InputType:
     """Return the type for a column that two files have."""
     if one == other or "text" in (one, other):

@@ -92,6 +92,12 @@ def as_text(value: Any) -> str | None:
     return json.dumps(value, ensure_ascii=False)
 
 
+def error_cell(row: Mapping[str, Any]) -> str | None:
+    """Return an output row's error as one text."""
+    error = row["error"]
+    return f"{error['type']}: {error['message']}" if error else None
+
+
 def typed_cell(value: Any, kind: ColumnType) -> Any:
     """Return None for a value that the column cannot hold; the row's `text` still has it."""
     if kind == "text":

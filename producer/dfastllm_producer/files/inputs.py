@@ -82,8 +82,8 @@ class Inputs:
         return "row" if self.sources[0].format in ("parquet", "arrow", "xlsx") else "line"
 
     @property
-    def reading(self) -> list[str | None]:
-        """How its bytes are read, so that a job is not resumed with other rows."""
+    def read_options(self) -> list[str | None]:
+        """Its formats and encodings or sheets, so that a job is not resumed with other rows."""
         ways = (
             (each.format, each.sheet if each.format == "xlsx" else each.encoding)
             for each in self.sources

@@ -21,7 +21,7 @@ _TOO_DEEP = f"the row is nested more than {MAX_NESTING} deep"
 _CHUNK_CHARACTERS = 2**16
 _STRUCTURE = re.compile(r'\\.|["\[\]{},\n]', re.DOTALL)
 _FIRST_KEY = re.compile(r'\s*\{\s*("[^"\n]*")\s*:')
-_decode = json.JSONDecoder(parse_constant=lambda name: without_json_number(float(name))).decode
+_DECODER = json.JSONDecoder(parse_constant=lambda name: without_json_number(float(name)))
 
 
 def read_json_lines(stream: IO[str]) -> Iterator[InputRecord]:
@@ -140,17 +140,23 @@ def _parse(line: int, text: str | None) -> InputRecord:
         return InputRecord(line, {}, f"it is not JSON ({error.msg}: column {error.colno})")
     except ValueError:
         return InputRecord(line, {}, "it holds a number with thousands of digits")
-    if (
-        isinstance(value, dict)
-        and text.count("{") + text.count("[") > MAX_NESTING
-        and _is_too_deep(value)
-    ):
-        return InputRecord(line, {}, _TOO_DEEP)
     if isinstance(value, str):
         return InputRecord(line, {"prompt": value})
     if not isinstance(value, dict):
         return InputRecord(line, {}, 'a row must be an object, such as {"prompt": "..."}')
+    may_be_deep = len(text) > 2 * MAX_NESTING and text.count("{") + text.count("[") > MAX_NESTING
+    if may_be_deep and _is_too_deep(value):
+        return InputRecord(line, {}, _TOO_DEEP)
     return InputRecord(line, value)
+
+
+def _decode(text: str) -> Any:
+    """Most rows have no space around them, and to look for it takes a third of the time."""
+    if text.startswith("{") and text.endswith("}"):
+        value, end = _DECODER.raw_decode(text)
+        if end == len(text):
+            return value
+    return _DECODER.decode(text)
 
 
 def _is_too_deep(value: Any) -> bool:

@@ -68,7 +68,7 @@ class _Disk:
         if not glob.has_magic(path) or os.path.lexists(path):
             return None
         found = glob.glob(os.path.expanduser(path), recursive=True)  # noqa: PTH111, PTH207
-        return {each: self.is_folder(each) for each in found}
+        return {_with_slashes(each): self.is_folder(each) for each in found}
 
     def has_match(self, folder: str, pattern: str) -> bool:
         return any(glob.iglob(pattern, root_dir=folder))  # noqa: PTH207
@@ -123,12 +123,12 @@ class _Listing:
         self._shown, self._any_extension = _shown(name), any_extension
         self._remote = RemoteStore(name) if is_url(name) else None
         self._store: _Store = self._remote or _Disk()
-        self._path = self._remote.path if self._remote else name
+        self._path = self._remote.path if self._remote else _with_slashes(name)
         self._checked: set[PurePosixPath] = set()
         self._skipped: list[str] = []
 
     def files(self, *, is_alone: bool) -> Iterator[tuple[str, ListedFile]]:
-        """Yield each file, behind what tells it from all others."""
+        """Yield each file with a key that is the same under any of its names."""
         paths, remote = None if self._path == "-" else self._expand(), self._remote
         for path in paths or [self._path]:
             if paths or not is_alone:  # a shell may have expanded the glob
@@ -146,8 +146,9 @@ class _Listing:
     def _expand(self) -> list[str] | None:
         store, path = self._store, self._path
         if (matches := store.matches(path)) is not None:
-            fixed = re.split(r"[*?\[]", os.path.expanduser(path))[0].count("/")  # noqa: PTH111
-            wants_hidden = _is_hidden(path.split("/")[fixed:])
+            expanded = _with_slashes(os.path.expanduser(path))  # noqa: PTH111
+            fixed = re.split(r"[*?\[]", expanded)[0].count("/")
+            wants_hidden = _is_hidden(expanded.split("/")[fixed:])
             found = [
                 each
                 for match in sorted(matches, key=_natural)
@@ -207,6 +208,11 @@ class _Listing:
                         f"{folder} is a table of {kind}, whose files also hold deleted rows: "
                         "export it to Parquet, or load it and use Client.run"
                     )
+
+
+def _with_slashes(path: str) -> str:
+    """Windows takes slashes too, so one way of splitting a path serves everywhere."""
+    return path.replace(os.sep, "/")
 
 
 def _shown(name: str) -> str:

@@ -29,7 +29,7 @@ def write_error(name: object, error: OSError) -> Exception:
     return disk_full(name, error.strerror) if error.errno in _NO_ROOM else error
 
 
-class _Window(io.RawIOBase):
+class _FixedSizeReader(io.RawIOBase):
     """Reads a fixed number of bytes."""
 
     def __init__(self, size: int) -> None:
@@ -89,7 +89,7 @@ class _Appender(io.RawIOBase):
         return count
 
 
-class _Copy(_Window):
+class _Copy(_FixedSizeReader):
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         super().__init__(size)
         self._file, self._start = file, start
@@ -102,7 +102,7 @@ class _Copy(_Window):
         return len(data)
 
 
-class InputFile(_Window):
+class InputFile(_FixedSizeReader):
     """Gives the same bytes at every reading, or raises `StorageError`.
 
     Each block is compared by its hash, since a file's times can miss a change.
@@ -200,13 +200,13 @@ class OutputFile(io.RawIOBase):
             raise write_error(name, error) from None
 
     def writable(self) -> bool:
-        """It is."""
+        """Return True."""
         return True
 
     def write(self, data: Any) -> int:
         """Append, unless the file is no longer ours."""
         left = whole = memoryview(data).cast("B")
-        self._look()
+        self._check_is_ours()
         try:
             while left and self._file and not self._fault:
                 count = os.write(self._file.fileno(), left)
@@ -217,7 +217,7 @@ class OutputFile(io.RawIOBase):
 
     def close(self) -> None:
         """Close it. A network drive may report a full disk only now."""
-        self._look()
+        self._check_is_ours()
         file, self._file = self._file, None
         try:
             if file:
@@ -228,14 +228,14 @@ class OutputFile(io.RawIOBase):
 
     def check(self) -> None:
         """Raise unless the file under its name holds all that was written."""
-        self._look()
+        self._check_is_ours()
         if self._fault:
             raise self._fault
 
     def _note(self, error: OSError) -> None:
         self._fault = self._fault or write_error(self._path or "standard output", error)
 
-    def _look(self) -> None:
+    def _check_is_ours(self) -> None:
         if self._fault or not self._path or not self._file:
             return
         try:

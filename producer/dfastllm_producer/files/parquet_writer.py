@@ -35,12 +35,11 @@ class ParquetWriter:
                 "choices": text,
             }
         )
-        types = {"text": text, "integer": pa.int64(), "number": pa.float64(), "boolean": pa.bool_()}
         self._answers = dict(
             zip(layout.answer_names(self._schema.names), layout.answers, strict=True)
         )
         for name, column in self._answers.items():
-            self._schema = self._schema.append(pa.field(name, types[column.type]))
+            self._schema = self._schema.append(pa.field(name, kept_type(column.type).type))
         self._to_table = pa.Table.from_pylist
         self._writer = pyarrow.parquet.ParquetWriter(file, self._schema)
         self._lines: list[str] = []
@@ -71,10 +70,8 @@ class ParquetWriter:
     def _as_table(self, lines: Sequence[str]) -> Any:
         rows = [json.loads(line) for line in lines]
         for row in rows:
-            row["id"], row["choices"] = (
-                _restored_id(self._id, row["id"]),
-                as_text(self._layout.choices_of(row)),
-            )
+            row["id"] = _restored_id(self._id, row["id"])
+            row["choices"] = as_text(self._layout.choices_of(row))
             row |= {
                 name: typed_cell(each.value(row), each.type) for name, each in self._answers.items()
             }

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-from dfastllm_producer.files.columns import USAGE, TableLayout, as_text, free_name
+from dfastllm_producer.files.columns import USAGE, TableLayout, as_text, error_cell, free_name
 from dfastllm_producer.files.on_disk import write_error
 
 MOST_WORKBOOK_ROWS = 2**20 - 1
@@ -126,11 +126,10 @@ def _header(layout: TableLayout) -> list[str]:
 
 
 def _cells(layout: TableLayout, row: dict[str, Any]) -> list[Any]:
-    error = row["error"] and f"{row['error']['type']}: {row['error']['message']}"
     cells = [row["id"], row["text"], row["finish_reason"], *map(row["usage"].get, USAGE)]
     kept = [row["input"]] if layout.inputs is None else map(row["input"].get, layout.inputs)
     parts = (column.value(row) for column in layout.answers)
-    return [*cells, error, layout.choices_of(row), *parts, *kept]
+    return [*cells, error_cell(row), layout.choices_of(row), *parts, *kept]
 
 
 def _inert(cell: str) -> str:

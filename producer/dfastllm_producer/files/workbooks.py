@@ -21,7 +21,7 @@ from dfastllm_producer.files.sheets import (
     warn_of_title,
 )
 
-_LAYOUT = re.compile(r"[_*].|\[[^\]]*\]")  # a number format's padding, colours and locales
+_DECORATION = re.compile(r"[_*].|\[[^\]]*\]")  # a number format's padding, colours and locales
 _LITERAL = re.compile(r'"[^"]*"|\\.')
 _ESCAPE = re.compile("_x(00[01][0-9A-Fa-f]|005[Ff])_")
 
@@ -143,7 +143,7 @@ def _text(cell: Any, source: Any) -> str:
 
 
 def _number(value: float, format: str) -> str:
-    format = _LAYOUT.sub("", format).partition(";")[0].strip()
+    format = _DECORATION.sub("", format).partition(";")[0].strip()
     if "%" in _LITERAL.sub("", format):
         return f"{value * 100:.15g}%"
     if not (isinstance(value, int) or (value.is_integer() and abs(value) < 1e15)):

@@ -14,14 +14,15 @@ from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm.errors import ValidationError
 from dfastllm.params import SamplingParams
-from dfastllm_producer.files.column_types import kind_of, of_kinds
+from dfastllm_producer.files.column_types import is_float32, kind_of, of_kinds
 from dfastllm_producer.files.columns import AnswerColumn, merge_columns
 from dfastllm_producer.files.inputs import Inputs
 from dfastllm_producer.files.records import InputRecord, column_key
 from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.column_checks import check_columns, require_column
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.rows import PROMPT_COLUMNS, RowRules
+from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS
+from dfastllm_producer.jobs.rows import RowRules
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ ORDER BY line LIMIT 2
 
 
 class JobFile:
-    """Reads an input once, in bounded memory, to count its rows and find what would spoil them all.
+    """Reads through an input, in bounded memory, to count its rows and find what spoils them all.
 
     Attributes:
         source: The files.
@@ -70,7 +71,8 @@ class JobFile:
             repeat = ids.execute(_FIRST_REPEAT).fetchall()
 
         place = source.place
-        self.rules = self.rules.for_columns(() if is_openai else self._columns)
+        float32 = [key for key, kind in source.declared_types().items() if is_float32(kind)]
+        self.rules = self.rules.for_columns(() if is_openai else self._columns, float32)
         self._check_columns()
         if repeat:
             (row_id, one), (_, other) = repeat
@@ -79,17 +81,17 @@ class JobFile:
         kept = [name for name in self.rules.kept(self._columns) if _is_text(name)]
         columns, answers = kept if is_known else None, [*self._answers.values()]
         info = JobInfo(is_openai, columns, place, source.digest(), answers=answers)
+        info = replace(info, reading=rules.reading)
         self.info = info if is_openai or rules.is_as_in_0_1 else self._with_output_hints(info)
 
     def as_in_0_1(self) -> "JobFile":
         """Return it as release 0.1 read it, to finish a job that was begun there."""
         file = JobFile(self.source, replace(self.rules, is_as_in_0_1=True), self._limit)
-        if (file.info.columns, file.rules.system_slots) != (
-            self.info.columns,
-            self.rules.system_slots,
-        ) or any(
-            file.rules.request_field(name) != self.rules.request_field(name)
-            for name in self._columns
+        old, new = file.rules, self.rules
+        if (
+            file.info.columns != self.info.columns
+            or old.system_slots != new.system_slots
+            or any(old.request_field(name) != new.request_field(name) for name in self._columns)
         ):
             logger.warning("release 0.1 began this job, so its columns mean what they meant there")
         return file
@@ -153,7 +155,7 @@ class JobFile:
                 self.may_warn |= self.rules.is_plain_text(fields)
             if has_own_params and (params := self.rules.own_params(fields)):
                 self._note_params(params)
-            if (row_id := self.rules.row_id(record.fields)) is not None:
+            if (row_id := self.rules.row_id(fields)) is not None:
                 self._num_ids += 1
                 yield self._id_key(row_id), record.place
 

@@ -1,27 +1,41 @@
 """From a record of the input to a row that Redis can take."""
 
 import json
-import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, TypeAlias
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, TypeAlias
 
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.errors import ValidationError
 from dfastllm.params import JSON_FIELDS, SamplingParams, clean_params, warn_of_commas
-from dfastllm.prompts import CleanPrompt, Prompt, clean_prompt, is_chat
-from dfastllm.validation import check_priority, check_text, invalid, unknown_field
+from dfastllm.prompts import Prompt, clean_prompt, is_chat
+from dfastllm.validation import check_priority, check_text
 from dfastllm_producer.files.records import (
     MAX_ROW_CHARACTERS,
     TOO_LONG,
     InputRecord,
     column_key,
     plain_value,
+    python_value,
+    short_float32,
 )
 from dfastllm_producer.jobs.cells import read_cell
+from dfastllm_producer.jobs.results import READING
+from dfastllm_producer.jobs.row_settings import (
+    FIELDS,
+    FIELDS_OF_0_1,
+    NESTED_PARAMS,
+    PROMPT_COLUMNS,
+    REQUEST_COLUMNS,
+    add_setting,
+    check_system,
+    nested_params,
+    read_priority,
+    take_prompt,
+)
 from dfastllm_producer.jobs.template import (
     Template,
     fill_slots,
@@ -30,42 +44,21 @@ from dfastllm_producer.jobs.template import (
     slot_value,
     slots_in,
 )
-from dfastllm_producer.openai.requests import answer_shape, endpoint_of, parse_body, schema_of
+from dfastllm_producer.openai.requests import answer_shape, endpoint_of, parse_body
 
 Row: TypeAlias = Prompt | Mapping[str, Any]
 
 JOB_PRIORITY = 7
-PROMPT_COLUMNS = ("prompt", "messages")
-NESTED_PARAMS = "sampling_params"
-_OFTEN_DATA = {"form", "probabilities", "tools"}  # so they are settings only in `NESTED_PARAMS`
-REQUEST_COLUMNS = frozenset(
-    {*PROMPT_COLUMNS, "priority", NESTED_PARAMS, *SamplingParams.model_fields.keys() - _OFTEN_DATA}
-)
-# Release 0.1 copied these to the output as data, so they are still copied.
-_OTHER_NAMES = {
-    **dict.fromkeys(
-        ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "gen_length"), "max_tokens"
-    ),
-    "stop_sequences": "stop",
-    "num_return_sequences": "n",
-    "guided_json": "json_schema",
-    "guided_regex": "regex",
-    "guided_choice": "one_of",
-    "response_format": "json_schema",
-    "system": "system",
-    "system_prompt": "system",
-    "conversations": "conversations",
-}
-_FIELDS = _OTHER_NAMES | {name: name for name in REQUEST_COLUMNS}
-_FIELDS_OF_0_1 = {
-    name: name
-    for name in """prompt messages priority n max_tokens temperature top_p top_k seed stop
-    stop_token_ids ignore_eos presence_penalty frequency_penalty repetition_penalty logprobs suffix
-    json_schema regex one_of mode steps block_length confidence_threshold remasking cache
-    max_parallel_tokens""".split()  # noqa: SIM905
-}
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+class _Roles(NamedTuple):
+    """What becomes of a row's columns. Most rows have the same ones, so it is worked out once."""
+
+    id_column: str | None
+    kept: list[tuple[str, str]]  # each one's name in the output, and in the row
+    settings: list[tuple[str, str]]  # each column, and the field that it sets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +71,7 @@ class RowRules:
         template: With one, a row is only data.
         system: A system message for every row that has none.
         system_slots: Those of its `{names}` that name a column.
+        float32_columns: Their `column_key`s. In a slot, they show only the digits that they have.
         chat: A `prompt` that is text is a user's message.
         id_column: The column that names a row.
         keep_columns: What goes into the output's `input`; by default, all that is not used up.
@@ -93,6 +87,7 @@ class RowRules:
     template: Template | None = None
     system: str | None = None
     system_slots: Sequence[str] = ()
+    float32_columns: Collection[str] = ()
     chat: bool = False
     id_column: str = "id"
     keep_columns: Sequence[str] | None = None
@@ -111,16 +106,40 @@ class RowRules:
 
     @classmethod
     def of_call(
-        cls, params: SamplingParams | None, template: str | None, **more: Any
+        cls,
+        params: SamplingParams | None,
+        priority: int,
+        template: str | None,
+        system: str | None,
+        expand: bool,
+        chat: bool,
+        id_column: str = "id",
     ) -> "RowRules":
         """Return the rules that a client's arguments give."""
-        parsed = None if template is None else Template(template)
-        return cls(params=clean_params(params), template=parsed, **more)
+        return cls(
+            params=clean_params(params),
+            priority=priority,
+            template=None if template is None else Template(template),
+            system=system,
+            expand=bool(expand),
+            chat=chat,
+            id_column=id_column,
+        )
 
-    def for_columns(self, columns: Collection[str], **changes: Any) -> "RowRules":
+    def for_columns(
+        self, columns: Collection[str], float32_columns: Collection[str] = (), **changes: Any
+    ) -> "RowRules":
         """Return the rules for an input that has these columns."""
-        slots = () if self.is_as_in_0_1 else slots_in(self.system or "", columns)
-        return replace(self, system_slots=slots, **changes)
+        if self.is_as_in_0_1:
+            return replace(self, system_slots=(), float32_columns=(), **changes)
+        rules = replace(self, system_slots=slots_in(self.system or "", columns), **changes)
+        float32 = {column_key(name) for name in float32_columns if rules.fills_a_slot(name)}
+        return replace(rules, float32_columns=float32)
+
+    @property
+    def reading(self) -> int:
+        """See `JobInfo`."""
+        return 1 if self.is_as_in_0_1 else READING
 
     @cached_property
     def shared(self) -> SharedMessage:
@@ -128,21 +147,33 @@ class RowRules:
         pieces = self.template.pieces if self.template else None
         return SharedMessage(self.params, pieces, None if self.system_slots else self.system)
 
+    @cached_property
+    def _roles_of(self) -> Callable[[tuple[str, ...]], _Roles]:
+        return lru_cache(maxsize=64)(self._find_roles)
+
+    def _find_roles(self, columns: tuple[str, ...]) -> _Roles:
+        if self.is_openai:
+            return _Roles(find_column(columns, "custom_id"), [], [])
+        id_column = find_column(columns, self.id_column)
+        if self.keep_columns is not None:
+            found = ((name, find_column(columns, name)) for name in self.keep_columns)
+            kept = [(name, column) for name, column in found if column is not None]
+        else:
+            used_up = FIELDS_OF_0_1 if self.is_as_in_0_1 else REQUEST_COLUMNS
+            data = columns if self.template else [c for c in columns if self._key(c) not in used_up]
+            kept = [(column, column) for column in data if column != id_column]
+        settings = [(column, name) for column in columns if (name := self.request_field(column))]
+        return _Roles(id_column, kept, settings)
+
     def row_id(self, fields: Mapping[str, Any]) -> Any:
         """Return a row's own id, or None."""
-        column = find_column(fields, "custom_id" if self.is_openai else self.id_column)
+        column = self._roles_of(tuple(fields)).id_column
         return None if column is None or fields[column] == "" else fields[column]
 
     def kept(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         """Return the columns that go on to the output."""
-        if self.is_openai:
-            return {}
-        if self.keep_columns is not None:
-            columns = ((name, find_column(fields, name)) for name in self.keep_columns)
-            return {name: fields[column] for name, column in columns if column is not None}
-        id_column = find_column(fields, self.id_column)
-        used_up = () if self.template else _FIELDS_OF_0_1 if self.is_as_in_0_1 else REQUEST_COLUMNS
-        return {n: v for n, v in fields.items() if n != id_column and self._key(n) not in used_up}
+        kept = self._roles_of(tuple(fields)).kept
+        return {name: fields[column] for name, column in kept} if kept else {}
 
     def request_field(self, column: str) -> str | None:
         """Return the field of a request that a column sets, if any."""
@@ -153,7 +184,7 @@ class RowRules:
     @property
     def setting_names(self) -> Collection[str]:
         """The names of the columns that are not just data."""
-        return () if self.template else _FIELDS.keys()
+        return () if self.template else FIELDS.keys()
 
     def is_setting(self, column: str) -> bool:
         """Return whether a column would be a setting, if there were no template."""
@@ -165,8 +196,8 @@ class RowRules:
         return any(find_slot([column], slot) for slot in slots)
 
     def _field(self, column: str) -> str | None:
-        fields = _FIELDS_OF_0_1 if self.is_as_in_0_1 else _FIELDS
-        return fields.get(column_key(column) if self.is_sheet else column)
+        fields = FIELDS_OF_0_1 if self.is_as_in_0_1 else FIELDS
+        return fields.get(self._key(column))
 
     def _key(self, column: str) -> str:
         return column_key(column) if self.is_sheet else column
@@ -192,12 +223,14 @@ class RowRules:
         """Return whether a column may give a row's answer columns of its own."""
         return self.request_field(column) in (NESTED_PARAMS, "one_of", *JSON_FIELDS)
 
-    def as_record(self, number: int, row: Row) -> InputRecord:
+    def as_record(self, number: int, row: Row | InputRecord) -> InputRecord:
         """Return a row that a program gave, as a file would have it."""
+        if isinstance(row, InputRecord):
+            return self.as_record(number, row.fields)._replace(problem=row.problem)
         if not isinstance(row, Mapping):
             row = {"prompt": row}
         try:
-            fields = {str(name): _python_value(value) for name, value in row.items()}
+            fields = {str(name): python_value(value) for name, value in row.items()}
             for name, value in fields.items():
                 if isinstance(value, float) or not self.request_field(name):
                     fields[name] = plain_value(value)
@@ -223,14 +256,15 @@ class RowRules:
             return QueuedRow(number, self.priority, b"", _salvage_meta(number, meta), rejection)
 
     def _payload(self, fields: Mapping[str, Any]) -> tuple[bytes, int]:
-        system = (
-            fill_slots(self.system or "", self.system_slots, fields) if self.system_slots else ""
-        )
-        own: dict[str, Any] = {"system": system} if system.strip() else {}
+        own: dict[str, Any] = {}
+        slots = self._with_short_floats(fields) if self.float32_columns else fields
+        if self.system_slots:
+            system = fill_slots(self.system or "", self.system_slots, slots)
+            own = {"system": system} if system.strip() else {}
         if self.template is not None:
             if chat := self._as_chat(self.template, fields):
                 return self.shared.encode_row(clean_prompt(chat), own), self.priority
-            values = self.template.values(fields, may_be_empty=self.is_as_in_0_1)
+            values = self.template.values(slots, may_be_empty=self.is_as_in_0_1)
             return self.shared.encode_values(values, own), self.priority
         if self.is_openai:
             if not isinstance(fields.get("custom_id"), str):
@@ -241,19 +275,20 @@ class RowRules:
             )
         else:
             settings = self._settings(fields)
-            prompts = [settings.pop(name) for name in PROMPT_COLUMNS if name in settings]
-            conversation = settings.pop("conversations", None)
-            prompts = prompts or [conversation] * is_chat(conversation)
-            if len(prompts) != 1:
-                raise ValidationError("a row needs either prompt or messages", field="prompt")
-            [prompt] = prompts
+            prompt = take_prompt(settings)
         has_priority = "priority" in settings
-        priority = _read_priority(settings.pop("priority")) if has_priority else self.priority
-        settings.update(self.forced or {})
+        priority = read_priority(settings.pop("priority")) if has_priority else self.priority
+        if self.forced:
+            settings.update(self.forced)
         is_message = self.chat and isinstance(prompt, str) and prompt.strip()
         prompt = clean_prompt([{"role": "user", "content": prompt}] if is_message else prompt)
-        _check_system(settings.get("system"), prompt)
+        if "system" in settings:
+            check_system(settings["system"], prompt)
         return self.shared.encode_row(prompt, own | settings), priority
+
+    def _with_short_floats(self, fields: Mapping[str, Any]) -> dict[str, Any]:
+        keys = self.float32_columns
+        return {n: short_float32(v) if column_key(n) in keys else v for n, v in fields.items()}
 
     def _as_chat(self, template: Template, fields: Mapping[str, Any]) -> Any:
         """Return the messages that a template of one slot names, if it does."""
@@ -266,76 +301,14 @@ class RowRules:
 
     def _settings(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         settings: dict[str, Any] = {}
-        for column, value in fields.items():
-            if name := self.request_field(column):
-                if isinstance(value, str) and (
-                    self.is_sheet or name in ("messages", "conversations")
-                ):
-                    value = read_cell(name, value)
-                _add_setting(settings, name, self._key(column), value)
+        for column, name in self._roles_of(tuple(fields)).settings:
+            value = fields[column]
+            if (self.is_sheet or name in ("messages", "conversations")) and isinstance(value, str):
+                value = read_cell(name, value)
+            add_setting(settings, name, self._key(column), value)
         if NESTED_PARAMS in settings:
-            settings |= _nested_params(settings.pop(NESTED_PARAMS))
+            settings |= nested_params(settings.pop(NESTED_PARAMS))
         return settings
-
-
-def _nested_params(value: Any) -> dict[str, Any]:
-    if isinstance(value, SamplingParams):
-        return value.model_dump(exclude_unset=True)
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if not isinstance(value, Mapping):
-        raise invalid(NESTED_PARAMS, value, 'must be a JSON object, such as {"max_tokens": 8}')
-    settings: dict[str, Any] = {}
-    for given_as, each in value.items():
-        if (name := _OTHER_NAMES.get(given_as, given_as)) not in SamplingParams.model_fields:
-            raise unknown_field(str(given_as), SamplingParams.model_fields)
-        _add_setting(settings, name, given_as, each)
-    return settings
-
-
-def _add_setting(settings: dict[str, Any], name: str, given_as: str, value: Any) -> None:
-    if given_as == "response_format" and value is not None:
-        with suppress(TypeError, ValueError, RecursionError):
-            value = json.loads(value)
-        value = schema_of(value)
-    is_blank = name == "system" and isinstance(value, str) and not value.strip()
-    if value is not None and not is_blank and settings.setdefault(name, value) not in (value,):
-        raise ValidationError(
-            f"{given_as} and another column both set {name}: give one", field=name
-        )
-
-
-def _check_system(system: Any, prompt: CleanPrompt) -> None:
-    if system is None:
-        return
-    if not isinstance(system, str):
-        raise invalid("system", system, "must be text")
-    first = prompt[0] if check_text("system", system) and prompt else None
-    if isinstance(first, dict) and first["role"] == "system" and first["content"] != system:
-        raise ValidationError("system differs from the system message: give one", field="system")
-
-
-def _python_value(value: Any) -> Any:
-    """Return a value of NumPy, pandas or Arrow as Python's own. As text, a null would be <NA>."""
-    if value is None or type(value) in (str, int, float):
-        return value
-    if type(value).__name__ in ("NAType", "NaTType"):
-        return None
-    if not isinstance(value, type):
-        if getattr(getattr(value, "dtype", None), "kind", "") in ("M", "m"):
-            value = value.astype(str)  # or nanoseconds would become a number
-        if convert := getattr(value, "tolist", None) or getattr(value, "as_py", None):
-            value = convert()
-    if isinstance(value, Mapping):
-        return {name: _python_value(item) for name, item in value.items()}
-    return [*map(_python_value, value)] if isinstance(value, list | tuple) else value
-
-
-def _read_priority(value: Any) -> int:
-    """Take 3.0 and "3" too, as the other whole numbers of a row do."""
-    is_lookalike = isinstance(value, float | str) and re.fullmatch(r"\s*[0-9](\.0)?\s*", str(value))
-    return check_priority(int(float(value)) if is_lookalike else value)
 
 
 def _encode_meta(meta: list[Any]) -> bytes:

@@ -12,6 +12,8 @@ from dfastllm_producer.client.session import Session
 from dfastllm_producer.files.columns import (
     AnswerColumn,
     ColumnType,
+    TableLayout,
+    error_cell,
     free_name,
     merge_columns,
     typed_cell,
@@ -35,7 +37,9 @@ class TableJob:
         table = as_table(rows)
         self._table = table = RowList(rows) if table is None else table
         self.total = len(table)
-        self._rules = rules = rules.for_columns(table.columns, keep_columns=[])
+        self._rules = rules = rules.for_columns(
+            table.columns, table.float32_columns, keep_columns=[]
+        )
         if self.total:
             check_columns(rules, table.columns, "the table", dashes="")
         self._used = [c for c in table.columns if rules.request_field(c) or rules.fills_a_slot(c)]
@@ -46,14 +50,12 @@ class TableJob:
         self._header = job_header(None, rules, JobInfo())
 
     async def run(self, session: Session, on_step: Callable[[int, int], Awaitable[object]]) -> None:
-        """Run it. `on_step` gets how many more rows and tokens are done: now and then, none."""
+        """Run it. `on_step` gets the rows and tokens that are newly done, which may be none."""
         if not self.total:
             return
         rows = (self._prepare(*each) for each in enumerate(self._table.rows(self._used), start=1))
-        has_warned = False
-        async with aclosing(
-            WindowedJob(session, self._header, rows, self.total).results()
-        ) as batches:
+        windowed_job, has_warned = WindowedJob(session, self._header, rows, self.total), False
+        async with aclosing(windowed_job.results()) as batches:
             async for batch in batches:
                 if any(result.state == RequestState.ABORTED for result in batch):
                     raise GenerationError(f"job {self._header.job_id} was aborted")
@@ -66,12 +68,11 @@ class TableJob:
     def answered(self) -> Any:
         """Return the table with its answers."""
         rows = [self._results[number] for number in range(1, self.total + 1)]
-        layout = JobInfo(answers=[*self._answers.values()]).layout
-        errors = (row["error"] for row in rows)
+        layout = TableLayout(None, [*self._answers.values()])
         columns: dict[str, tuple[ColumnType, list[Any]]] = {
             "text": ("text", [row["text"] for row in rows]),
             "finish_reason": ("text", [row["finish_reason"] for row in rows]),
-            "error": ("text", [e and f"{e['type']}: {e['message']}" for e in errors]),
+            "error": ("text", [*map(error_cell, rows)]),
         }
         if any(choices := [typed_cell(layout.choices_of(row), "text") for row in rows]):
             columns["choices"] = ("text", choices)

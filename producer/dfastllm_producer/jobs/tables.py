@@ -2,18 +2,20 @@
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import narwhals.stable.v2 as nw
 
 from dfastllm.errors import ValidationError
 from dfastllm.validation import invalid
+from dfastllm_producer.files.column_types import is_float32, kept_type, of_arrow
 from dfastllm_producer.files.columns import ColumnType
-from dfastllm_producer.files.records import check_distinct
+from dfastllm_producer.files.records import InputRecord, check_distinct, readable_rows
 
 NewColumns = Mapping[str, tuple[ColumnType, list[Any]]]
 
+_BATCH_ROWS = 2048
 _NARWHALS_TYPES: dict[str, Any] = {
     "text": nw.String,
     "integer": nw.Int64,
@@ -22,18 +24,18 @@ _NARWHALS_TYPES: dict[str, Any] = {
 }
 # Pandas' default integers, booleans and text cannot hold a null.
 _PANDAS_TYPES = {"text": "string", "integer": "Int64", "number": "float64", "boolean": "boolean"}
-_ARROW_TYPES = {"text": "string", "integer": "int64", "number": "float64", "boolean": "bool"}
 
 
 class Table(Protocol):
     """Rows whose number and columns are known."""
 
     columns: list[str]
+    float32_columns: list[str]
 
     def __len__(self) -> int: ...
 
     def rows(self, columns: Sequence[str]) -> Iterable[Any]:
-        """Yield each row, with at least these columns."""
+        """Yield each row with these columns; or its `InputRecord`, if it cannot be read."""
 
     def extended(self, renames: Mapping[str, str], new: NewColumns) -> Any:
         """Return a copy of what was given, with some columns renamed and some added."""
@@ -74,6 +76,7 @@ class RowList:
     def __init__(self, rows: Iterable[Any]) -> None:
         self._rows = [row if isinstance(row, Mapping) else {"prompt": row} for row in rows]
         self.columns = [*dict.fromkeys(str(name) for row in self._rows for name in row)]
+        self.float32_columns: list[str] = []
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -100,17 +103,22 @@ class _Frame:
             if names:
                 self._readable = nw.from_native(native.reset_index(level=names), eager_only=True)
         self.columns = [str(name) for name in self._readable.columns]
+        kinds = self._readable.schema.items()
+        self.float32_columns = [str(n) for n, kind in kinds if _float_types(kind) == {nw.Float32}]
 
     def __len__(self) -> int:
         return len(self._frame)
 
     def rows(self, columns: Sequence[str]) -> Iterator[Any]:
-        chosen = self._readable[:, [self.columns.index(name) for name in columns]]
-        return (dict(zip(columns, row, strict=True)) for row in chosen.iter_rows())
+        def read(rows: slice, names: Sequence[str]) -> list[dict[str, Any]]:
+            part = self._readable[rows, [self.columns.index(name) for name in names]]
+            return [dict(zip(names, row, strict=True)) for row in part.iter_rows()]
+
+        return _in_batches(read, len(self), columns)
 
     def extended(self, renames: Mapping[str, str], new: NewColumns) -> Any:
         frame = self._frame.rename(
-            {n: new for n, new in renames.items() if n in self._frame.columns}
+            {old: name for old, name in renames.items() if old in self._frame.columns}
         )
         if frame.implementation.is_pandas_like():
             native, array = frame.to_native().copy(), nw.get_native_namespace(frame).array
@@ -127,6 +135,23 @@ class _Frame:
         ):
             return native.replace_schema_metadata(_renamed_metadata(metadata, renames))
         return native
+
+
+def _float_types(kind: Any) -> set[Any]:
+    if kind.is_float():
+        return {type(kind)}
+    parts = [field.dtype for field in getattr(kind, "fields", ())]
+    parts += [kind.inner] if hasattr(kind, "inner") else []
+    return {found for part in parts for found in _float_types(part)}
+
+
+def _in_batches(
+    read: Callable[[slice, Sequence[str]], list[dict[str, Any]]], size: int, names: Sequence[str]
+) -> Iterator[Any]:
+    for start in range(0, size, _BATCH_ROWS):
+        rows = readable_rows(read, range(start, min(start + _BATCH_ROWS, size)), names)
+        for number, (row, problem) in enumerate(rows, start + 1):
+            yield InputRecord(number, row, problem) if problem else row
 
 
 def _renamed_metadata(
@@ -146,17 +171,25 @@ def _renamed_metadata(
 class _Dataset:
     def __init__(self, dataset: Any) -> None:
         self._dataset, self.columns = dataset, dataset.column_names
+        fields = dataset.features.arrow_schema
+        self.float32_columns = [field.name for field in fields if is_float32(of_arrow(field.type))]
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def rows(self, columns: Sequence[str]) -> Iterator[Any]:
-        yield from (self._dataset.with_format(None).select_columns(list(columns)))
+        plain = self._dataset.with_format(None).select_columns(list(columns))
+
+        def read(rows: slice, names: Sequence[str]) -> list[dict[str, Any]]:
+            part = (plain if names is columns else plain.select_columns(list(names)))[rows]
+            return [dict(zip(part, row, strict=True)) for row in zip(*part.values(), strict=True)]
+
+        return _in_batches(read, len(self), columns)
 
     def extended(self, renames: Mapping[str, str], new: NewColumns) -> Any:
         import pyarrow as pa
 
         dataset = self._dataset.rename_columns(dict(renames))
         for name, (kind, values) in new.items():
-            dataset = dataset.add_column(name, pa.array(values, _ARROW_TYPES[kind]))
+            dataset = dataset.add_column(name, pa.array(values, kept_type(kind).type))
         return dataset

@@ -18,7 +18,7 @@ from dfastllm_producer.client.loop_thread import Invoke, invoke_here
 from dfastllm_producer.files.columns import AnswerColumn, merge_columns
 from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.column_checks import check_columns
-from dfastllm_producer.jobs.results import READING, JobInfo
+from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.tables import RowList, as_table, has_transform
 
@@ -26,16 +26,12 @@ from dfastllm_producer.jobs.tables import RowList, as_table, has_transform
 def job_header(job_id: str | None, rules: RowRules, info: JobInfo) -> JobHeader:
     """Return a job's constant part, under a new id unless one is given."""
     job_id = f"job-{uuid.uuid4().hex[:16]}" if job_id is None else check_name("job_id", job_id)
-    reading = 1 if rules.is_as_in_0_1 or rules.is_openai else READING
-    info = replace(info, num_choices=rules.params.n, expand=rules.expand, reading=reading)
+    info = replace(info, num_choices=rules.params.n, expand=rules.expand)
     return JobHeader(job_id, rules.shared.encode(), info.encode())
 
 
 async def begun_by_0_1(connection: Connection, job_id: str | None) -> JobStatus | None:
-    """Return the status of a job whose upload must go on by release 0.1's rules.
-
-    A job of OpenAI's lines has no mark of its release, so it may always be one.
-    """
+    """Return the status of a job whose upload must go on by release 0.1's rules."""
     if job_id is not None:
         with suppress(NotFoundError):
             status, stored, _ = await jobs.read_rows(connection, check_name("job_id", job_id))
@@ -88,10 +84,14 @@ class Upload:
     num_skipped: int = 0  # rows before these, which are known to be there
 
     @classmethod
-    def of_rows(cls, rows: Any, rules: RowRules, job_id: str | None) -> "Upload":
+    def of_rows(
+        cls, rows: Any, rules: RowRules, job_id: str | None, *, is_from_0_1: bool
+    ) -> "Upload":
         """Plan the upload of rows that a program gives."""
+        rules = replace(rules, is_as_in_0_1=is_from_0_1)
         if not has_transform(rows) and (table := as_table(rows)) is not None:
-            rules, rows = rules.for_columns(table.columns), table.rows(table.columns)
+            rules = rules.for_columns(table.columns, table.float32_columns)
+            rows = table.rows(table.columns)
             check_columns(rules, table.columns, "the table", dashes="")
         elif rules.system and "{" in rules.system:  # a stream's columns are those of its first row
             seen = rows if isinstance(rows, Sequence) else [*islice(rows := iter(rows), 1)]
@@ -100,15 +100,13 @@ class Upload:
         prepared = (rules.prepare(n, rules.as_record(n, row)) for n, row in enumerate(rows, 1))
         columns: dict[tuple[str, ...], AnswerColumn] = {}
         merge_columns(columns, answer_columns(rules.params, expand=rules.expand))
-        return cls(job_header(job_id, rules, JobInfo(answers=[*columns.values()])), prepared)
+        info = JobInfo(answers=[*columns.values()], reading=rules.reading)
+        return cls(job_header(job_id, rules, info), prepared)
 
     async def run(self, connection: Connection, invoke: Invoke = invoke_here) -> None:
         """Send all the rows. `invoke` reads each call's, while the one before is in flight."""
-        sender, calls, total = (
-            RowSender(connection, self.header),
-            in_calls(self.rows),
-            self.num_skipped,
-        )
+        sender, calls = RowSender(connection, self.header), in_calls(self.rows)
+        total = self.num_skipped
         rows = await invoke(lambda: next(calls, None))
         while rows:
             total, sender.unsent = total + len(rows), rows

@@ -7,9 +7,17 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 
 from dfastllm.broker import jobs, wire
+from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS
-from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError, ValidationError
+from dfastllm.errors import (
+    INVALID_GRAMMAR,
+    DFastLLMError,
+    ModelNotFoundError,
+    QueueFullError,
+    ValidationError,
+)
+from dfastllm.params import GRAMMAR_SOURCES
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.reader import warn_of_hold
 from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result
@@ -23,7 +31,6 @@ _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.25
 _HOLD_SECONDS = 5  # without a result; a shorter hold ends as results are taken
 _DISCARD_SECONDS = 3
 _FIRST_PAGE = 16
-_BAD_GRAMMAR = tuple(f"{name} cannot be enforced" for name in ("json_schema", "regex", "tools"))
 
 
 class WindowedJob:
@@ -67,19 +74,20 @@ class WindowedJob:
 
         However it ends, the job is then deleted.
         """
-        try:
-            async with aclosing(self._results()) as batches:
-                async for batch in batches:
-                    yield batch
-        finally:
-            await discard_job(self._session, self._header.job_id)
+        with self._session.delaying_close() as connection:
+            try:
+                async with aclosing(self._results()) as batches:
+                    async for batch in batches:
+                        yield batch
+            finally:
+                await discard_job(connection, self._header.job_id)
 
     async def _results(self) -> AsyncGenerator[list[RowResult]]:
         stored: list[int] = []
         page = _FIRST_PAGE
         has_warned, warn_at = False, time.monotonic() + _HOLD_SECONDS
-        connection, job_id = self._session.connection, self._header.job_id
-        with self._session.watch(connection.keys.results(job_id)) as notified:
+        job_id = self._header.job_id
+        with self._session.watch(self._session.connection.keys.results(job_id)) as notified:
             # Fill the window first, to know every row that an earlier run left finished there.
             while self._has_room():
                 rejected = self._read_rows()
@@ -91,7 +99,7 @@ class WindowedJob:
                 await self._send()
                 unsent = self._num_unread + len(self._sender.unsent)
                 pending, workers, is_held, events = await jobs.drain(
-                    connection, job_id, stored, page, unsent=unsent
+                    self._session.connection, job_id, stored, page, unsent=unsent
                 )
                 stored = [int(event[b"row"]) for event in events]
                 is_behind = len(events) == page or len(events) >= MAX_CALL_ITEMS // 4
@@ -175,11 +183,11 @@ class WindowedJob:
                     "answers are never mixed: bring the first back, or start anew with --overwrite"
                 )
         outcome = wire.decode_row_output(event, self._info.num_choices)
-        # Only a worker can compile the job's schema or pattern, and every row would fail by it.
+        # Only a worker can compile the job's grammar, and every row would fail by it.
         if (
             isinstance(outcome, ValidationError)
-            and outcome.message.startswith(_BAD_GRAMMAR)
-            and outcome.field not in wire.unpack(row.payload).get("params", ())
+            and outcome.code == INVALID_GRAMMAR
+            and GRAMMAR_SOURCES.isdisjoint(wire.unpack(row.payload).get("params", ()))
         ):
             raise outcome
         return self._result(row, outcome)
@@ -188,11 +196,11 @@ class WindowedJob:
         return build_result(self._header.job_id, self._info, row.number, row.meta, outcome)
 
 
-async def discard_job(session: Session, job_id: str) -> None:
+async def discard_job(connection: Connection, job_id: str) -> None:
     """Delete a job, unless that takes long. What is left of it is aborted, and then expires."""
     with suppress(DFastLLMError, TimeoutError):
         async with asyncio.timeout(_DISCARD_SECONDS):
-            await jobs.sweep(session.connection, job_id, "delete")
+            await jobs.sweep(connection, job_id, "delete")
 
 
 def _next_page(page: int, events: list[wire.Event]) -> int:

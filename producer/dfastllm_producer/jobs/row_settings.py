@@ -1,0 +1,101 @@
+"""Which of a row's columns are settings, under our names or other tools'."""
+
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from dfastllm.errors import ValidationError
+from dfastllm.params import SamplingParams
+from dfastllm.prompts import CleanPrompt, is_chat
+from dfastllm.validation import check_priority, check_text, invalid, unknown_field
+from dfastllm_producer.openai.requests import schema_of
+
+PROMPT_COLUMNS = ("prompt", "messages")
+NESTED_PARAMS = "sampling_params"
+_OFTEN_DATA = {"form", "probabilities", "tools"}  # so they are settings only in `NESTED_PARAMS`
+REQUEST_COLUMNS = frozenset(
+    {*PROMPT_COLUMNS, "priority", NESTED_PARAMS, *SamplingParams.model_fields.keys() - _OFTEN_DATA}
+)
+# Release 0.1 copied these to the output as data, so they are still copied.
+_OTHER_NAMES = {
+    **dict.fromkeys(
+        ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "gen_length"), "max_tokens"
+    ),
+    "stop_sequences": "stop",
+    "num_return_sequences": "n",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "one_of",
+    "response_format": "json_schema",
+    "system": "system",
+    "system_prompt": "system",
+    "conversations": "conversations",
+}
+FIELDS = _OTHER_NAMES | {name: name for name in REQUEST_COLUMNS}
+FIELDS_OF_0_1 = {
+    name: name
+    for name in """prompt messages priority n max_tokens temperature top_p top_k seed stop
+    stop_token_ids ignore_eos presence_penalty frequency_penalty repetition_penalty logprobs suffix
+    json_schema regex one_of mode steps block_length confidence_threshold remasking cache
+    max_parallel_tokens""".split()  # noqa: SIM905
+}
+
+
+def take_prompt(settings: dict[str, Any]) -> Any:
+    """Remove a row's prompt from its settings, and return it."""
+    text, messages = settings.pop("prompt", None), settings.pop("messages", None)
+    conversation = settings.pop("conversations", None)
+    if (text is None) != (messages is None):
+        return messages if text is None else text
+    if text is None and is_chat(conversation):
+        return conversation
+    raise ValidationError("a row needs either prompt or messages", field="prompt")
+
+
+def nested_params(value: Any) -> dict[str, Any]:
+    """Return the settings in a row's `sampling_params`."""
+    if isinstance(value, SamplingParams):
+        return value.model_dump(exclude_unset=True)
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if not isinstance(value, Mapping):
+        raise invalid(NESTED_PARAMS, value, 'must be a JSON object, such as {"max_tokens": 8}')
+    settings: dict[str, Any] = {}
+    for given_as, each in value.items():
+        if (name := _OTHER_NAMES.get(given_as, given_as)) not in SamplingParams.model_fields:
+            raise unknown_field(str(given_as), SamplingParams.model_fields)
+        add_setting(settings, name, given_as, each)
+    return settings
+
+
+def add_setting(settings: dict[str, Any], name: str, given_as: str, value: Any) -> None:
+    """Add a value unless it is empty. Two names of one setting must agree."""
+    if given_as == "response_format" and value is not None:
+        with suppress(TypeError, ValueError, RecursionError):
+            value = json.loads(value)
+        value = schema_of(value)
+    is_blank = name == "system" and isinstance(value, str) and not value.strip()
+    if value is None or is_blank:
+        return
+    if (first := settings.setdefault(name, value)) is not value and first != value:
+        raise ValidationError(
+            f"{given_as} and another column both set {name}: give one", field=name
+        )
+
+
+def check_system(system: Any, prompt: CleanPrompt) -> None:
+    """Refuse a row's system text if its messages start with another."""
+    if not isinstance(system, str):
+        raise invalid("system", system, "must be text")
+    first = prompt[0] if check_text("system", system) and prompt else None
+    if isinstance(first, dict) and first["role"] == "system" and first["content"] != system:
+        raise ValidationError("system differs from the system message: give one", field="system")
+
+
+def read_priority(value: Any) -> int:
+    """Take 3.0 and "3" too, as the other whole numbers of a row do."""
+    is_lookalike = isinstance(value, float | str) and re.fullmatch(r"\s*[0-9](\.0)?\s*", str(value))
+    return check_priority(int(float(value)) if is_lookalike else value)
