@@ -173,7 +173,7 @@ def test_status_shows_the_queue_and_why_it_is_stuck(queue):
 
 @pytest.mark.timeout(400)
 def test_a_supervisor_restarts_dead_and_hung_processes_and_serves_them_on_one_port(queue):
-    from tests.jobs.test_run import start
+    from tests.support.jobs import start
 
     def workers():
         listed = json.loads(queue.command("status", "--json").stdout)["workers"]

@@ -9,7 +9,7 @@ import trustme
 from dfastllm import BrokerError, ValidationError
 from dfastllm.broker import connection, replication
 from dfastllm_producer import Client
-from tests.jobs.test_run import copies
+from tests.support.jobs import copies
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import chat, greedy, slow

@@ -15,7 +15,7 @@ from dfastllm.broker import replication
 from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.broker.sentinel import Sentinels
 from dfastllm_producer import AsyncClient, Client
-from tests.jobs.test_run import SHORT, copies, count_lines, read_rows, write_rows
+from tests.support.jobs import SHORT, copies, count_lines, read_rows, write_rows
 from tests.support.queues import Queue
 from tests.support.server import SentinelGroup, Server
 from tests.support.tiny import chat, greedy, slow
