@@ -30,8 +30,9 @@ from dfastllm_producer.openai.errors import fault_of
 logger = logging.getLogger(__name__)
 
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
-# A pass that found no room may have read the whole input for nothing.
+# A pass that found no room in Redis may have read the whole input for nothing, so it rests longer.
 _REST_PER_SECOND_SPENT = 4
+_DISK_REST_SECONDS = 1.0
 
 
 class Reconciliation:
@@ -53,7 +54,12 @@ class Reconciliation:
         except BrokerError:
             raise
         except Exception as error:
-            await self._save(ending="failed", ended_at=_now(), faults=self._faults(error))
+            if isinstance(error, OSError) and _now() < self.batch.expires_at:
+                # This gateway's disk is at fault. It may recover, and another's may have room.
+                logger.warning("%s waits, as its input cannot be copied: %s", self.batch.id, error)
+                rest_seconds = _DISK_REST_SECONDS
+            else:
+                await self._save(ending="failed", ended_at=_now(), faults=self._faults(error))
         if not self.batch.ending:
             await self._lease.hold("release", self._pause_seconds(rest_seconds))
             return
@@ -106,7 +112,7 @@ class Reconciliation:
             except QueueFullError:
                 await self._wait_or_end_upload()
                 return
-        elif status.total < self.batch.total:
+        elif status.total < self.batch.total:  # an earlier pass ended the upload short
             return
         await self._save(in_progress_at=_now())
 
