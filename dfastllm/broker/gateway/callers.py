@@ -64,7 +64,7 @@ async def leave_group(
     caller: str,
     ending: Ending,
 ) -> bool:
-    """Stop waiting for a request group, and return whether it is now of no use to anybody."""
+    """Stop waiting for a request group, and return whether nobody can ask for it again."""
     key = idempotency_key.redis_key(connection.keys)
     ttl = milliseconds(connection.settings.retention_seconds)
     return bool(await connection.run("gateway/group_leave", [key, group_id, caller, ending, ttl]))

@@ -225,7 +225,7 @@ class BatchLease:
 async def claim_batch(
     connection: Connection, lease_seconds: float, busy_owners: Iterable[str] = ()
 ) -> BatchLease | float:
-    """Lease a batch that is due; or else return the seconds, perhaps infinite, until one is."""
+    """Lease a batch that is due, or else return the seconds, perhaps infinite, until one is."""
     keys, token = connection.keys, secrets.token_hex(8)
     arguments: list[Argument] = [keys.open_batches, token, milliseconds(lease_seconds)]
     passed_over = [keys.record("batch", owner, "") for owner in busy_owners]

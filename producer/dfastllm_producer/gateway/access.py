@@ -25,7 +25,7 @@ class KeyLimits:
     storage_bytes: int | None = None
 
     def priority(self, asked: int | None, default: int = DEFAULT_PRIORITY) -> int:
-        """Return a request's priority. Only the default is moved to fit; a wish is refused."""
+        """Return a request's priority. The default is moved to fit, but a given one is refused."""
         if asked is None:
             return max(default, self.most_urgent_priority)
         if asked < self.most_urgent_priority:

@@ -30,11 +30,6 @@ def event_text(content: dict[str, Any], encoder: Callable[[Any], str] = encode) 
     return f"{name}data: {encoder(content)}\n\n"
 
 
-def event(content: dict[str, Any]) -> bytes:
-    """Encode a server-sent event."""
-    return event_text(content).encode()
-
-
 async def page(items: AsyncGenerator[dict[str, Any]], limit: int) -> Json:
     """Return the first `limit` items as a list that says whether there are more."""
     shown: list[dict[str, Any]] = []

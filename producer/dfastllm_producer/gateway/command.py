@@ -14,7 +14,7 @@ _QUEUE_DEFAULTS: dict[str, Any] = {"reconnect_seconds": 5}
 
 
 def _short_flag(name: str, field_name: str, **options: Any) -> Callable[[F], F]:
-    """Add a flag whose setting has a longer name. Kubernetes, for one, sets DFASTLLM_PORT."""
+    """Add a flag whose setting has a longer name. Kubernetes may set DFASTLLM_PORT itself."""
     field = GatewaySettings.model_fields[field_name]
     default = f"  [default: {field.default}]" if field.default else ""
     return click.option(name, field_name, help=f"{field.description}{default}", **options)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import aclosing
 from itertools import chain, starmap
+from typing import Self
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -20,7 +21,7 @@ from dfastllm_producer.openai.answers import AnswerHead
 from dfastllm_producer.openai.completion_request import CompletionRequest
 
 _KEEP_ALIVE_SECONDS = 15.0
-_DELTA_BYTES = 100  # of a result, that take as long to encode as a delta does
+_DELTA_BYTES = 100  # a delta takes about as long to encode as so many bytes of a result
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -47,6 +48,12 @@ class CompletionResponse(Response):
         self._group = RequestGroup(
             context.gateway.queues, route.queue, completion, caller, idempotency_key
         )
+
+    @classmethod
+    async def routed(cls, context: RequestContext, completion: CompletionRequest) -> Self:
+        """Return the response for the queue that serves the completion's model."""
+        route = await context.gateway.queues.route(completion.options.model)
+        return cls(context, completion, route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Send the answer. An error is left to the middleware, which knows how far it got."""
@@ -79,6 +86,7 @@ class CompletionResponse(Response):
         return whole_body(self._completion, self._head(model), outputs)
 
     def _whole_pieces(self) -> Iterator[str]:
+        """A generator, so that even the body is built on the encoder's thread."""
         yield from object_pieces(self._whole_body())
 
     def _size(self, sizes: Iterable[int]) -> int:
@@ -105,7 +113,7 @@ class CompletionResponse(Response):
         return answer.closing()
 
     async def _send_updates(self, send: Send, answer: StreamedAnswer) -> None:
-        """Send text or endings; or, once proxies are due a sign of life, a comment."""
+        """Send new text and endings. If none come for long, send a comment to keep proxies open."""
         limit = asyncio.timeout(_KEEP_ALIVE_SECONDS)
         try:
             async with limit:

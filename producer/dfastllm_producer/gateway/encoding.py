@@ -16,14 +16,14 @@ encode = json.JSONEncoder(separators=(",", ":"), default=list).encode
 _thread = ThreadPoolExecutor(1, thread_name_prefix="encoder")
 
 
-def encode_gently(value: Any) -> str:
+def encode_in_slices(value: Any) -> str:
     """Encode in many short calls, since each one keeps the event loop's thread waiting."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{encode(n)}:{encode_gently(v)}" for n, v in value.items()) + "}"
+        return "{" + ",".join(f"{encode(n)}:{encode_in_slices(v)}" for n, v in value.items()) + "}"
     if not isinstance(value, list):
         return encode(value)
     if len(value) <= _FEW_ITEMS:  # which may each be large
-        return "[" + ",".join(map(encode_gently, value)) + "]"
+        return "[" + ",".join(map(encode_in_slices, value)) + "]"
     starts = range(0, len(value), _ITEMS_AT_ONCE)
     return "[" + ",".join(encode(value[n : n + _ITEMS_AT_ONCE])[1:-1] for n in starts) + "]"
 
@@ -36,11 +36,11 @@ def object_pieces(body: dict[str, Any]) -> Iterator[str]:
         mark = ","
         if isinstance(body[name], Iterator):
             yield "["
-            for number, item in enumerate(map(encode_gently, body.pop(name))):
+            for number, item in enumerate(map(encode_in_slices, body.pop(name))):
                 yield f",{item}" if number else item
             yield "]"
         else:
-            yield encode_gently(body.pop(name))
+            yield encode_in_slices(body.pop(name))
     yield "}"
 
 

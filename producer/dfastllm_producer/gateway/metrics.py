@@ -13,7 +13,7 @@ from dfastllm_producer.gateway.queues import Queues
 _SECONDS = (0.002, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 # /metrics needs no key, so its callers must not decide how much Redis works.
 _FRESH_SECONDS = 1.0
-_LOOK_SECONDS = 2.0
+_REFRESH_TIMEOUT_SECONDS = 2.0
 
 
 class Metrics:
@@ -49,17 +49,17 @@ class Metrics:
         )
         self._stale_at = 0.0
 
-    async def look_at(self, queues: Queues) -> None:
-        """Show each queue's state, which with no worker nobody else does; none if Redis is away."""
+    async def refresh(self, queues: Queues) -> None:
+        """Read each queue's backlog, which with no worker only a gateway can report."""
         if time.monotonic() < self._stale_at:
             return
         self._stale_at = time.monotonic() + _FRESH_SECONDS
         found: dict[str, QueueStats] = {}
         with suppress(BrokerError, TimeoutError):
-            async with asyncio.timeout(_LOOK_SECONDS):
+            async with asyncio.timeout(_REFRESH_TIMEOUT_SECONDS):
                 for route in await queues.routes():
                     found[route.queue] = await queue_stats(queues.connection(route.queue))
-        self._backlog.clear()
+        self._backlog.clear()  # while Redis is away, no figure is better than an old one
         self._ready_workers.clear()
         for name, queue in found.items():
             ready = [worker for worker in queue.workers if worker.state == "ready"]

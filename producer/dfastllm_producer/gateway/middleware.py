@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dfastllm.errors import BrokerError, DFastLLMError
-from dfastllm_producer.gateway.bodies import Json, event
+from dfastllm_producer.gateway.bodies import Json
 from dfastllm_producer.gateway.cancellation import OpenRequests
 from dfastllm_producer.gateway.errors import to_api_error
 from dfastllm_producer.gateway.metrics import Metrics
@@ -27,19 +27,19 @@ class _ResponseSender:
     send: Send
     headers: dict[str, str]
     status: int = 0
-    is_event_stream: bool = False
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            headers = MutableHeaders(scope=message)
-            headers.update(self.headers)
+            MutableHeaders(scope=message).update(self.headers)
             self.status = message["status"]
-            self.is_event_stream = headers.get("content-type", "").startswith("text/event-stream")
         await self.send(message)
 
 
 class RequestMiddleware:
-    """ASGI middleware. It leaves `request_id`, and `headers` to add to, in the request's state."""
+    """ASGI middleware. It leaves `request_id`, and `headers` to add to, in the request's state.
+
+    A route that opens a stream puts `error_event` there, which encodes an error as its last event.
+    """
 
     def __init__(self, app: ASGIApp, metrics: Metrics, open_requests: OpenRequests) -> None:
         self._app = app
@@ -81,8 +81,7 @@ async def _report(
 
     if not sender.status:
         await Json(public.body, public.status, public.headers)(scope, receive, sender)
-    elif sender.is_event_stream:
-        encode = scope["state"].get("error_event", event)  # a route may have a shape of its own
-        await sender({"type": "http.response.body", "body": encode(public.body)})
+    elif error_event := scope["state"].get("error_event"):
+        await sender({"type": "http.response.body", "body": error_event(public.body)})
     # Any other answer is left unfinished, so the server cuts the connection and the caller knows.
     sender.status = public.status

@@ -89,10 +89,10 @@ class Queues:
         return self._cleaners[queue]
 
     async def routes(self) -> list[ModelRoute]:
-        """Look at every queue."""
-        # Meanwhile others go by the last look, or a burst of requests would each take one.
+        """Read every queue's state from Redis."""
+        # Set first, so that a burst of requests uses the old routes and does not read them each.
         self._stale_at = time.monotonic() + _FRESH_SECONDS
-        self._routes = list(await asyncio.gather(*map(self._look, self._aliases)))
+        self._routes = list(await asyncio.gather(*map(self._read_route, self._aliases)))
         return self._routes
 
     async def route(self, model: str) -> ModelRoute:
@@ -114,10 +114,10 @@ class Queues:
         )
 
     async def lacks_workers(self, queue: str) -> bool:
-        """Return whether a quick look shows that a queue has no worker."""
+        """Return whether a queue is known to have no worker. It waits only briefly for Redis."""
         with suppress(BrokerError, TimeoutError):
             async with asyncio.timeout(_FRESH_SECONDS):
-                return not (await self._look(queue)).workers
+                return not (await self._read_route(queue)).workers
         return False
 
     async def close(self) -> None:
@@ -125,7 +125,7 @@ class Queues:
         await asyncio.gather(*(cleaner.close() for cleaner in self._cleaners.values()))
         await asyncio.gather(*(client.close() for client in self._clients.values()))
 
-    async def _look(self, queue: str) -> ModelRoute:
+    async def _read_route(self, queue: str) -> ModelRoute:
         live, last = await serving_workers(self.connection(queue))
         served = sorted({worker.model for worker in live or ([last] if last else [])})
         return ModelRoute(queue, self._aliases[queue], served, len(live))

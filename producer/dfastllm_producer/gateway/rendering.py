@@ -10,7 +10,7 @@ from dfastllm.broker.lazy_output import LazyOutput
 from dfastllm.chunks import ChunkAssembler, Delta
 from dfastllm.outputs import CompletionOutput, RequestOutput
 from dfastllm_producer.gateway.bodies import event_text
-from dfastllm_producer.gateway.encoding import LARGE_BYTES, encode, encode_gently
+from dfastllm_producer.gateway.encoding import LARGE_BYTES, encode, encode_in_slices
 from dfastllm_producer.openai.answers import AnswerHead, PromptChoices, lazy_body, scores_body
 from dfastllm_producer.openai.completion_request import CompletionRequest
 from dfastllm_producer.openai.echo import Echo, behind, echo_of
@@ -74,7 +74,9 @@ class StreamedAnswer:
         if (echo := completion.echo) and isinstance(stream, CompletionStream):
             for index in range(len(echo.prompts) * completion.n):
                 prompt = _prompt(echo, outputs, index // completion.n)
-                yield _text([stream.echo(index, prompt, adds_space=echo.adds_space)], encode_gently)
+                yield _text(
+                    [stream.echo(index, prompt, adds_space=echo.adds_space)], encode_in_slices
+                )
 
     def pieces(self, number: int, update: Delta | LazyOutput) -> Iterator[str]:
         """Yield what a request's delta or output adds. A delta's index counts over all prompts."""
@@ -87,7 +89,7 @@ class StreamedAnswer:
             choices = (replace(echo_of(""), index=index) for index in range(completion.n))
         elif number >= completion.num_generated:
             return
-        encoder = encode_gently if update.size > LARGE_BYTES else encode
+        encoder = encode_in_slices if update.size > LARGE_BYTES else encode
         ending = partial(self._ending, output, encoder)
         yield from map(ending, choices, count(number * completion.n))
 

@@ -111,7 +111,7 @@ class RequestGroup:
 
     async def _submit(self, priority: int, seconds: float) -> None:
         for number, request in enumerate(self._completion.requests):
-            # It expires for when this gateway dies, and cannot abort it.
+            # It expires, in case this gateway dies and so cannot abort it.
             handle = await self._client.submit_message(
                 request, f"{self.id}.{number}", priority, seconds
             )
@@ -162,12 +162,12 @@ class RequestGroup:
         # A lost connection says nothing of the requests, which a retry may yet read.
         has_failed = self._error is not None and not isinstance(self._error, BrokerError)
         ending: Ending = "answered" if self.is_answered else "failed" if has_failed else "abandoned"
-        is_useless = True  # without an Idempotency-Key, nobody can ask for it again
+        is_unwanted = True  # without an Idempotency-Key, nobody can ask for it again
         if self._idempotency_key and self._joining:
             try:
                 async with asyncio.timeout(_CLEANUP_SECONDS):
                     await self._joining
-                    is_useless = await leave_group(
+                    is_unwanted = await leave_group(
                         self._home, self._idempotency_key, self.id, self._caller, ending
                     )
             except ValidationError:  # the key was refused, so there is nothing to leave
@@ -175,7 +175,7 @@ class RequestGroup:
             except (BrokerError, QueueFullError, TimeoutError):
                 logger.warning("%s is left as it is, since a retry may be reading it", self.id)
                 return
-        if is_useless:
+        if is_unwanted:
             request_ids = [f"{self.id}.{n}" for n in range(len(self._completion.requests))]
             self._cleaner.expire(request_ids, 0 if self.is_answered else _UNANSWERED_SECONDS)
             if not self.is_answered:

@@ -40,8 +40,9 @@ def check_answer_size(
 
 
 def check_line_size(url: str, body: Any, defaults: SamplingParams, limit: int) -> None:
-    """Refuse a batch's line whose answer could be too large, or whose body is bad."""
-    if isinstance(body, Mapping) and not _MULTIPLIERS.isdisjoint(body):  # most are not read twice
+    """Refuse a batch's line whose answer could be too large."""
+    # Without one of these, the model's context bounds the answer, and a second parse is saved.
+    if isinstance(body, Mapping) and not _MULTIPLIERS.isdisjoint(body):
         prompt, fields = parse_body(url, body)
         fields.pop("priority", None)
         check_answer_size(

@@ -14,7 +14,7 @@ from dfastllm.settings import GatewaySettings
 from dfastllm_producer.openai.answer_size import check_answer_size
 from dfastllm_producer.openai.chat_schemas import TextBody
 from dfastllm_producer.openai.echo import Echo, adds_space
-from dfastllm_producer.openai.requests import read_body, without_idle
+from dfastllm_producer.openai.requests import read_body, without_no_ops
 from dfastllm_producer.openai.schemas import (
     SCORE_URL,
     TEXT_URL,
@@ -59,7 +59,7 @@ class CompletionRequest:
             raise ValidationError("stream_options needs stream to be true", field="stream_options")
         asked = read_body(url, {**body, "stream": None, "priority": None})
         prompts = _each_prompt(asked.as_prompt())
-        fields = default_fields(url, settings.chat_max_tokens) | without_idle(asked.settings())
+        fields = default_fields(url, settings.chat_max_tokens) | without_no_ops(asked.settings())
         is_echoed = isinstance(asked, TextBody) and asked.echo
         is_scored = is_echoed and "logprobs" in fields
         only_echoes = is_scored and fields.get("max_tokens") == 0

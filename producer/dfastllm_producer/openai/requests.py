@@ -17,7 +17,7 @@ BODIES: dict[str, type[GenerationBody]] = {
     TEXT_URL: TextBody,
     RESPONSES_URL: ResponsesBody,
 }
-_IDLE_WITHOUT_TOOLS: dict[str, tuple[Any, ...]] = {
+_NO_OPS_WITHOUT_TOOLS: dict[str, tuple[Any, ...]] = {
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True, False),
@@ -49,14 +49,14 @@ def parse_body(url: Any, body: Any, *, job_has_tools: bool = False) -> tuple[Any
     if is_echoed and ("logprobs" in fields or not isinstance(prompt, str)):
         message = "in a batch, echo needs a prompt that is text, and no logprobs"
         raise ValidationError(f"{message}: send this one to {TEXT_URL}", field="echo")
-    return prompt, without_idle(fields, job_has_tools=job_has_tools)
+    return prompt, without_no_ops(fields, job_has_tools=job_has_tools)
 
 
-def without_idle(fields: dict[str, Any], *, job_has_tools: bool = False) -> dict[str, Any]:
+def without_no_ops(fields: dict[str, Any], *, job_has_tools: bool = False) -> dict[str, Any]:
     """Drop what does nothing, as 0.1 did: its workers, uploads and Idempotency-Keys expect that."""
-    idle = {} if job_has_tools or fields.get("tools") else _IDLE_WITHOUT_TOOLS
-    idle = idle | {"logit_bias": ({},)}
-    return {n: value for n, value in fields.items() if value not in idle.get(n, ())}
+    no_ops = {} if job_has_tools or fields.get("tools") else _NO_OPS_WITHOUT_TOOLS
+    no_ops = no_ops | {"logit_bias": ({},)}
+    return {n: value for n, value in fields.items() if value not in no_ops.get(n, ())}
 
 
 def answer_shape(url: Any, body: Any, defaults: SamplingParams) -> list[Any]:

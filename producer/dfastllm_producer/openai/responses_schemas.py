@@ -254,7 +254,10 @@ def _nested(flat: FunctionTool | NamedFunction) -> dict[str, Any]:
 
 
 def _turn(messages: list[dict[str, Any]], before: tuple[str, ...]) -> dict[str, Any]:
-    """Return the assistant's message that an item joins, unless it has what the item precedes."""
+    """Return the assistant's message that an item belongs to.
+
+    That is the last one, unless it already has one of the parts that the item comes `before`.
+    """
     last = messages[-1] if messages else {}
     if last.get("role") != "assistant" or any(last.get(name) for name in before):
         messages.append({"role": "assistant", "content": ""})

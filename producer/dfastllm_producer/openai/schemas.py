@@ -57,6 +57,12 @@ class Body(BaseModel):
         return {name: value for name, value in _few_fields(given).items() if value is not None}
 
 
+ModelName: TypeAlias = Annotated[
+    str, Field(min_length=1, max_length=4096, description="A name from /v1/models, or a queue's.")
+]
+Priority: TypeAlias = Annotated[int, Field(ge=0, le=9, description="0 is the most urgent.")]
+
+
 class StreamOptions(Body):
     """What a stream holds besides its text."""
 
@@ -71,13 +77,11 @@ class CompletionOptions(Body):
 
     model_config = ConfigDict(extra="ignore", strict=True)
 
-    model: str = Field(min_length=1, max_length=4096)
-    """A name from /v1/models, or a queue's."""
+    model: ModelName
     stream: bool = False
     """Answer with server-sent events."""
     stream_options: StreamOptions | None = None
-    priority: int = Field(DEFAULT_PRIORITY, ge=0, le=9)
-    """0 is the most urgent."""
+    priority: Priority = DEFAULT_PRIORITY
 
     @property
     def given_priority(self) -> int | None:
@@ -90,8 +94,7 @@ class ScoreRequest(Body):
 
     model_config = ConfigDict(strict=True)
 
-    model: str = Field(min_length=1, max_length=4096)
-    """A name from /v1/models, or a queue's."""
+    model: ModelName
     prompt: Any = None
     """Text or token ids."""
     messages: Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
@@ -104,8 +107,7 @@ class ScoreRequest(Body):
     """Decides those maskings."""
     block_length: int | None = None
     """For a block-causal checkpoint that does not record its own."""
-    priority: int = Field(DEFAULT_PRIORITY, ge=0, le=9)
-    """0 is the most urgent."""
+    priority: Priority = DEFAULT_PRIORITY
 
 
 class Expiry(Body):

@@ -45,5 +45,5 @@ class Batch(BatchObject, Stored):
 
     @classmethod
     def of(cls, record: StoredRecord) -> Self:
-        """Read a record. The wish to cancel is stored apart, since any gateway may write it."""
+        """Read a record. The request to cancel is stored apart, since any gateway may write it."""
         return replace(cls.decode(record.info), cancelling_at=record.cancelling_at)

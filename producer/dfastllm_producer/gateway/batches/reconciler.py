@@ -65,9 +65,9 @@ class BatchReconciler:
                 if not await lease.hold("renew", _LEASE_SECONDS):
                     return None
         except DFastLLMError as error:
-            logger.warning("A batch is left for a later visit: %s", error.message)
+            logger.warning("A batch is left for a later pass: %s", error.message)
         except Exception:  # one unreadable record must not stop the others
-            logger.exception("A batch is left for a later visit")
+            logger.exception("A batch is left for a later pass")
         finally:
             work.cancel()
             self._passes_by_owner[lease.owner] -= 1

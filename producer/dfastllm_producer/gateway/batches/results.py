@@ -22,7 +22,7 @@ async def write_results(
     connection: Connection,
     batch: Batch,
     ending: BatchEnding,
-    unqueued: AsyncIterable[ResultPage] | None = None,
+    unqueued: AsyncIterable[ResultPage],
 ) -> Batch:
     """Publish the files that are not empty, and return the batch with them and its usage.
 
@@ -32,7 +32,7 @@ async def write_results(
     # They need no room or quota of their own: compressed, they take the place of the job.
     writers = [FileWriter(records, each, needs_room=False) for each in batch.result_file_ids]
     lines = _LineRenderer(batch, is_expired=ending == "expired")
-    for pages in filter(None, (_job_pages(connection, batch.id), unqueued)):
+    for pages in (_job_pages(connection, batch.id), unqueued):
         async for page in pages:
             texts = await asyncio.to_thread(lines.render, page)
             for writer, text in zip(writers, texts, strict=True):
@@ -95,8 +95,8 @@ class _LineRenderer:
         if isinstance(outcome, wire.RowOutput):
             alias = self.batch.is_alias and self.batch.model
             return replace(outcome, model=alias or outcome.model)
-        # A worker's own verdict with no fault behind it, such as that JSON ran out of room.
-        is_verdict = isinstance(outcome, GenerationError) and b"data" in event and not outcome.cause
-        if is_verdict or isinstance(outcome, ValidationError):
+        # With no cause, it is the worker's own words about the request: JSON ran out of room, say.
+        is_public = isinstance(outcome, GenerationError) and b"data" in event and not outcome.cause
+        if is_public or isinstance(outcome, ValidationError):
             return outcome
         return GenerationError(INTERNAL_MESSAGE)

@@ -47,9 +47,5 @@ async def stored_response(context: Authorized) -> NoReturn:
 
 async def _complete(context: RequestContext, url: str) -> CompletionResponse:
     settings = context.gateway.settings
-    completion = CompletionRequest.parse(
-        url, await read_object(context.request, settings), settings
-    )
-    return CompletionResponse(
-        context, completion, await context.gateway.queues.route(completion.options.model)
-    )
+    body = await read_object(context.request, settings)
+    return await CompletionResponse.routed(context, CompletionRequest.parse(url, body, settings))

@@ -91,10 +91,8 @@ async def _find(context: RequestContext, file_id: str) -> File:
 
 
 async def _receive(context: RequestContext, writer: FileWriter) -> File:
-    settings, form = (
-        context.gateway.settings,
-        MultipartForm(context.request.headers.get("content-type")),
-    )
+    settings = context.gateway.settings
+    form = MultipartForm(context.request.headers.get("content-type"))
     limit, digest = settings.max_upload_bytes, hashlib.sha256()
     refusal = too_large("file", limit)
     body = pieces(context.request, limit + MAX_OVERHEAD_BYTES, refusal, settings.request_timeout)

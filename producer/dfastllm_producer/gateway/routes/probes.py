@@ -34,5 +34,5 @@ async def readiness(request: Request) -> Response:
 async def metrics(request: Request) -> Response:
     """Return this process's metrics and its queues' state, for Prometheus."""
     gateway = request.app.state.gateway
-    await gateway.metrics.look_at(gateway.queues)
+    await gateway.metrics.refresh(gateway.queues)
     return Response(generate_latest(gateway.metrics.registry), media_type=CONTENT_TYPE_LATEST)

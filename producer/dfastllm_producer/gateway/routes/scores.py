@@ -16,7 +16,5 @@ router = APIRouter(tags=["scores"])
 async def create_score(context: Authorized) -> Response:
     """Return how likely each of some continuations of a prompt is."""
     settings = context.gateway.settings
-    request = CompletionRequest.of_scores(await read_object(context.request, settings), settings)
-    return CompletionResponse(
-        context, request, await context.gateway.queues.route(request.options.model)
-    )
+    body = await read_object(context.request, settings)
+    return await CompletionResponse.routed(context, CompletionRequest.of_scores(body, settings))
