@@ -81,6 +81,7 @@ services:
     environment:
       <<: *queue
       DFASTLLM_API_KEY: ${API_KEY:-}
+      DFASTLLM_MAX_STORAGE_BYTES: ${MAX_STORAGE_BYTES:-536870912}  # for each key: a quarter of Redis
     ports:
       - 127.0.0.1:8000:8000
     depends_on: *after-redis

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from urllib.parse import quote
 
@@ -17,7 +18,7 @@ import yaml
 
 from dfastllm.cli.root import cli
 from dfastllm.settings import GatewaySettings, QueueSettings
-from tests.gateway.support import GatewayProcess
+from tests.gateway.support import CHAT, GatewayProcess
 from tests.support.queues import COMMAND, Queue
 from tests.support.scraping import fetch, scrape
 from tests.support.server import Server
@@ -84,6 +85,7 @@ def test_prometheus_scrapes_the_ports_of_the_workers_and_the_gateway(services):
         assert port == flags["gateway_port" if name == "gateway" else "metrics_port"]
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_each_service_runs_as_a_plain_process(services):
     port = str(free_port())
 
@@ -137,16 +139,20 @@ def check_gateway(service, process):
     assert gateway.returncode == 0
 
 
-def firing(tmp_path, *pages):
-    """Return the alerts that promtool finds after 15 minutes in which these pages stay the same."""
+def steady(*pages):
+    """Return the series of metrics pages that stay the same."""
     samples = [line.rpartition(" ") for page in pages for line in page.splitlines()]
-    series = [
-        {"series": name, "values": f"{float(value):f}+0x15"}
-        for name, _, value in samples
-        if name.startswith("dfastllm_")
+    return {name: (float(value), 0) for name, _, value in samples if name.startswith("dfastllm_")}
+
+
+def firing(tmp_path, series):
+    """Return the alerts that fire after 15 minutes. A series is (start, rise each minute)."""
+    inputs = [
+        {"series": name, "values": f"{start:f}+{rise:f}x15"}
+        for name, (start, rise) in series.items()
     ]
     none_fires = {"expr": 'ALERTS{alertstate="firing"}', "eval_time": "15m", "exp_samples": []}
-    test = {"interval": "1m", "input_series": series, "promql_expr_test": [none_fires]}
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [none_fires]}
     path = tmp_path / "rules.yml"
     path.write_text(json.dumps({"rule_files": [str(MONITORING / "alerts.yml")], "tests": [test]}))
     done = subprocess.run(
@@ -155,6 +161,52 @@ def firing(tmp_path, *pages):
     names = set(re.findall(r'alertname="Dfastllm(\w+)"', done.stdout + done.stderr))
     assert bool(names) == bool(done.returncode), done.stdout + done.stderr
     return names
+
+
+def alert_rules():
+    [group] = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"]
+    return group["rules"]
+
+
+def calls(route, status):
+    return f'dfastllm_gateway_requests_total{{route="{route}",status="{status}"}}'
+
+
+# A busy fleet, just within every threshold. The next test checks these names on real processes.
+HEALTHY = {
+    "dfastllm_token_budget_used_ratio": (0.5, 0),
+    "dfastllm_worker_ready": (1, 0),
+    'dfastllm_backlog_requests{priority="7"}': (100, 0),
+    "dfastllm_step_duration_seconds_count": (0, 600),
+    "dfastllm_held_jobs": (0, 0),
+    "dfastllm_dead_letters": (0, 0),
+    'dfastllm_oldest_wait_seconds{priority="5"}': (30, 0),
+    'dfastllm_oldest_wait_seconds{priority="6"}': (3600, 0),
+    'dfastllm_requests_total{outcome="completed"}': (0, 96),
+    'dfastllm_requests_total{outcome="failed"}': (0, 4),
+    calls(f"POST {CHAT}", 200): (0, 46),
+    calls(f"POST {CHAT}", 400): (0, 50),
+    calls(f"POST {CHAT}", 504): (0, 4),
+    calls("GET /readyz", 503): (0, 1000),
+}
+TROUBLES = {
+    "NoWorkers": {"dfastllm_token_budget_used_ratio": None},
+    "NoWorkerReady": {"dfastllm_worker_ready": (0, 0)},
+    "Stalled": {"dfastllm_step_duration_seconds_count": (600, 0)},
+    "JobsHeld": {"dfastllm_held_jobs": (1, 0)},
+    "LiveTrafficWaits": {'dfastllm_oldest_wait_seconds{priority="5"}': (31, 0)},
+    "Failures": {'dfastllm_requests_total{outcome="failed"}': (0, 6)},
+    "GatewayErrors": {calls(f"POST {CHAT}", 504): (0, 6)},
+    "DeadLetters": {"dfastllm_dead_letters": (1, 0)},
+}
+
+
+def test_each_alert_fires_for_its_own_trouble_and_none_for_a_healthy_fleet(tmp_path):
+    assert {rule["alert"] for rule in alert_rules()} == {f"Dfastllm{name}" for name in TROUBLES}
+    assert not firing(tmp_path, HEALTHY)
+    for name, changes in TROUBLES.items():
+        series = {each: values for each, values in (HEALTHY | changes).items() if values}
+        assert firing(tmp_path, series) == {name}
 
 
 @pytest.fixture
@@ -168,19 +220,23 @@ def test_the_alerts_and_the_dashboard_work_on_real_metrics(queue, gateway, tmp_p
     worker_port, port = free_port(), free_port()
 
     def alerts():
-        return firing(tmp_path, fetch(gateway.port, "/metrics")[1])
+        return firing(tmp_path, steady(fetch(gateway.port, "/metrics")[1]))
 
-    assert (firing(tmp_path), alerts()) == ({"NoWorkers"}, set())
+    assert (firing(tmp_path, {}), alerts()) == ({"NoWorkers"}, set())
     handle = queue.client.submit(chat("copy 123"), greedy())
     assert alerts() == {"NoWorkerReady"}
     queue.worker("--metrics-port", worker_port, "--priorities", "0-5")
-    assert handle.result() and not alerts()
+    assert (handle.result().outputs[0].text, alerts()) == ("123", set())
     queue.client.submit(chat("copy 123"), greedy(), priority=6)
     assert alerts() == {"NoWorkerReady"}
     until(lambda: scrape(worker_port).get(("dfastllm_backlog_requests", "6")))
     page = fetch(worker_port, "/metrics")[1]
-    assert "NoWorkerReady" not in firing(tmp_path, page)
-    assert "NoWorkerReady" in firing(tmp_path, page.replace("worker_ready 1", "worker_ready 0"))
+    assert "NoWorkerReady" not in firing(tmp_path, steady(page))
+    assert gateway.fetch("POST", CHAT)[0] == 400
+    real = steady(page, fetch(gateway.port, "/metrics")[1]).keys()
+    assert {name for name in HEALTHY if "gateway" not in name} | {
+        calls(f"POST {CHAT}", 400)
+    } <= real
     for each in (worker_port, gateway.port):
         check(tool("promtool"), "check", "metrics", input=fetch(each, "/metrics")[1])
 
@@ -191,9 +247,8 @@ def test_the_alerts_and_the_dashboard_work_on_real_metrics(queue, gateway, tmp_p
     }
     (tmp_path / "config.yml").write_text(json.dumps({"scrape_configs": [target]}))
     panels = json.loads((MONITORING / "dashboard.json").read_text())["panels"]
-    [group] = yaml.safe_load((MONITORING / "alerts.yml").read_text())["groups"]
     expressions = [
-        each["expr"] for each in [*group["rules"], *(t for p in panels for t in p["targets"])]
+        each["expr"] for each in [*alert_rules(), *(t for p in panels for t in p["targets"])]
     ]
 
     def query(expression):
@@ -225,6 +280,13 @@ def manifest(name):
     return {document["kind"]: document for document in documents}
 
 
+def test_the_deployment_files_name_this_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    paths = [ROOT / "docker-compose.yml", *ROOT.glob("*/Dockerfile"), *DEPLOY.rglob("*.*")]
+    text = "".join(path.read_text() for path in paths)
+    assert set(re.findall(r"dfastllm[\w-]*(?::|==)(\d[\d.]*)", text)) == {version}
+
+
 def test_the_gateways_manifest_leads_from_its_service_to_its_port():
     documents = manifest("gateway")
     service, pod = documents["Service"]["spec"], documents["Deployment"]["spec"]["template"]
@@ -236,7 +298,11 @@ def test_the_gateways_manifest_leads_from_its_service_to_its_port():
     scraped = pod["metadata"]["annotations"]["prometheus.io/port"]
     assert flags["gateway_port"] == scraped == str(port["containerPort"])
     names = {each["name"].removeprefix("DFASTLLM_").lower() for each in container["env"]}
-    assert {"api_key"} < names <= {*GatewaySettings.model_fields, *QueueSettings.model_fields}
+    assert (
+        {"api_key", "max_storage_bytes"}
+        < names
+        <= {*GatewaySettings.model_fields, *QueueSettings.model_fields}
+    )
 
 
 def test_the_manifests_fit_kubernetes_and_the_scaler_watches_the_real_streams(server):
@@ -260,10 +326,11 @@ def test_the_manifests_fit_kubernetes_and_the_scaler_watches_the_real_streams(se
         handles = [queue.client.submit("a", priority=priority) for priority in range(10)]
         assert [queue.redis.xlen(stream) for stream in streams] == [1] * 10
         queue.worker()
-        assert all(handle.result() for handle in handles)
+        assert not any(handle.result().aborted for handle in handles)
         assert [queue.redis.xlen(stream) for stream in streams] == [0] * 10
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_the_scaler_sees_what_a_run_has_yet_to_send(queue, tmp_path):
     triggers = manifest("autoscaler")["ScaledObject"]["spec"]["triggers"]
     [name] = [each["metadata"]["listName"] for each in triggers if each["type"] == "redis"]
@@ -277,7 +344,7 @@ def test_the_scaler_sees_what_a_run_has_yet_to_send(queue, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("signal_name", "variables", "calls", "status"),
+    ("signal_name", "variables", "requeues", "status"),
     [
         ("USR1", {}, ["requeue 7"], 0),
         ("USR1", {"SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}, ["requeue 7_2"], 0),
@@ -286,7 +353,7 @@ def test_the_scaler_sees_what_a_run_has_yet_to_send(queue, tmp_path):
     ],
 )
 def test_the_slurm_script_drains_and_requeues_at_its_time_limit_but_not_when_cancelled(
-    tmp_path, signal_name, variables, calls, status
+    tmp_path, signal_name, variables, requeues, status
 ):
     script, log = DEPLOY / "slurm/workers.sbatch", tmp_path / "log"
     assert "#SBATCH --signal=B:USR1@" in script.read_text()
@@ -306,7 +373,7 @@ def test_the_slurm_script_drains_and_requeues_at_its_time_limit_but_not_when_can
         until(log.read_text)
         job.send_signal(signal.Signals[f"SIG{signal_name}"])
     assert (log.read_text().splitlines(), job.returncode) == (
-        ["started", "drained", *calls],
+        ["started", "drained", *requeues],
         status,
     )
 

@@ -23,6 +23,7 @@ spec:
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
     spec:
       terminationGracePeriodSeconds: 30  # the pause below, --drain-seconds, and time to abort the rest
+      enableServiceLinks: false  # or the Service above sets DFASTLLM_GATEWAY_PORT to a URL
       securityContext: {runAsNonRoot: true}
       containers:
         - name: gateway
@@ -30,6 +31,7 @@ spec:
           args: [gateway, --host, 0.0.0.0, --port, "8000"]
           env:
             - {name: DFASTLLM_REDIS_URL, value: "redis://redis:6379"}
+            - {name: DFASTLLM_MAX_STORAGE_BYTES, value: "536870912"}  # for each key: a quarter of Redis
             - name: DFASTLLM_REDIS_PASSWORD
               valueFrom:
                 secretKeyRef: {name: dfastllm-redis, key: password}
