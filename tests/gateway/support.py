@@ -4,16 +4,15 @@ import http.client
 import json
 import os
 import re
-import subprocess
-import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 
-from tests.support.queues import COMMAND
+from tests.gateway.forked import ForkedGateway
 from tests.support.scraping import scrape
 from tests.support.tiny import LLADA, chat
 from tests.support.waiting import until
@@ -37,18 +36,11 @@ class GatewayProcess:
     """`constants` sets what has no flag, by its dotted path below `dfastllm_producer`."""
 
     def __init__(self, *flags, environment=None, constants=None):
-        script = ["from dfastllm.cli.root import main"]
-        for name, value in (constants or {}).items():
-            name = f"dfastllm_producer.{name}"
-            module = name.rpartition(".")[0]
-            script += [f"import {module}", name, f"{name} = {value}"]  # the bare name must exist
-        command = [sys.executable, "-c", "\n".join([*script, "main()"])] if constants else COMMAND
+        assert "PYTHONPATH" not in (environment or {}), "a fork runs this checkout's code"
         self._log = tempfile.NamedTemporaryFile(prefix="dfastllm-test-")  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*command, "gateway", "--port", "0", *map(str, flags)],
-            stderr=self._log,
-            env=os.environ | (environment or {}),
-        )
+        arguments = ["gateway", "--port", "0", *map(str, flags)]
+        environment = os.environ | (environment or {})
+        self.process = ForkedGateway(arguments, self._log.name, environment, constants or {})
         self._clients = {}
 
     @property
@@ -95,6 +87,11 @@ class GatewayProcess:
     def refusal(self, *request, **headers):
         status, body = self.fetch(*request, **headers)
         return status, json.loads(body)["error"]["message"]
+
+    def memory(self):
+        """Return its own bytes. A fork maps the libraries' pages only as it first runs them."""
+        info = psutil.Process(self.process.pid).memory_info()
+        return info.rss - getattr(info, "shared", 0)
 
     def count(self, route, status):
         return scrape(self.port).get(("dfastllm_gateway_requests_total", route, str(status)), 0)

@@ -6,7 +6,6 @@ import tracemalloc
 from contextlib import closing
 
 import openai
-import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -36,9 +35,8 @@ def keys_of(queue, answer_id):
 
 def peak_growth(gateway, action):
     """Return an action's result, and the bytes that it added to the gateway at its peak."""
-    process = psutil.Process(gateway.process.pid)
-    sizes = [process.memory_info().rss]
-    result = action(lambda: sizes.append(process.memory_info().rss))
+    sizes = [gateway.memory()]
+    result = action(lambda: sizes.append(gateway.memory()))
     return result, max(sizes) - sizes[0]
 
 
@@ -116,9 +114,10 @@ def test_a_body_with_many_faults_costs_no_report_for_each(fields):
         tracemalloc.stop()
 
 
+texts = st.text('a"\\é\u2028', max_size=3)
 values = st.recursive(
-    st.none() | st.text(max_size=3) | st.integers(60, 130).map(lambda n: [*range(n)]),
-    lambda inner: st.lists(inner, max_size=6) | st.dictionaries(st.text(max_size=3), inner),
+    st.none() | texts | st.integers(60, 130).map(lambda n: [*range(n)]),
+    lambda inner: st.lists(inner, max_size=6) | st.dictionaries(texts, inner),
     max_leaves=6,
 )
 
@@ -132,7 +131,7 @@ def test_pieces_join_to_the_plain_encoding(value, items):
 
 def test_a_reader_who_stops_costs_little_and_misses_nothing(scripted):
     """Its 8 MB are more than the sockets hold."""
-    body = {"model": "scripted", "prompt": LONG, "n": 16, "max_tokens": 500, "stream": True}
+    body = {"model": "scripted", "prompt": LONG, "n": 64, "max_tokens": 125, "stream": True}
 
     def read_late(note_memory):
         with closing(scripted.gateway.send("POST", TEXT, body)) as connection:
@@ -147,10 +146,10 @@ def test_a_reader_who_stops_costs_little_and_misses_nothing(scripted):
 
     text, growth = peak_growth(scripted.gateway, read_late)
     choices = [json.loads(each[6:])["choices"][0] for each in text.split("\n\n")[:-2]]
-    for index in range(16):
+    for index in range(64):
         *parts, last = [choice for choice in choices if choice["index"] == index]
-        assert ("".join(p["text"] for p in parts), last["finish_reason"]) == (LONG * 500, "length")
-    assert growth < len(LONG) * 16 * 500
+        assert ("".join(p["text"] for p in parts), last["finish_reason"]) == (LONG * 125, "length")
+    assert growth < len(LONG) * 64 * 125
 
 
 @pytest.mark.parametrize("stream", [False, True])

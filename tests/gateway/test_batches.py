@@ -1,5 +1,4 @@
 import json
-import signal
 import time
 import uuid
 
@@ -185,10 +184,10 @@ def test_a_cancelled_batch_keeps_what_it_had_finished(fleet):
     assert errors == [(None, "batch_cancelled")] * 5
 
 
-def test_the_window_ends_a_batch_that_nobody_asks_about(client, empty):
-    batch = start_batch(client, [line("a", ASLEEP)], completion_window="2s")
-    until(lambda: f"job:{batch.id}" in empty.keys())
-    until(lambda: f"job:{batch.id}" not in empty.keys())
+def test_the_window_ends_a_batch_that_nobody_asks_about(client, quick, empty):
+    batch = start_batch(client, [line("a", ASLEEP)], completion_window="1s")
+    until(lambda: batch.id not in str(quick.redis.zrange(f"{quick.prefix}open-batches", 0, -1)))
+    assert f"job:{batch.id}" not in empty.keys()
     batch = client.batches.retrieve(batch.id)
     assert (batch.status, batch.output_file_id) == ("expired", None)
     assert batch.expired_at >= batch.expires_at
@@ -232,16 +231,32 @@ def test_a_repeated_create_with_a_key_makes_one_batch_even_if_its_input_has_gone
     assert ended(first, batch).status == "completed"
 
 
+def test_a_batch_waits_while_the_gateway_cannot_copy_its_input_to_disk(queue, tmp_path):
+    (folder := tmp_path / "temporary").mkdir()
+    with GatewayProcess(*queue.flags, environment={"TMPDIR": str(folder)}) as gateway:
+        client = gateway.client
+        ended(client, start_batch(client, b"no"))  # now it has settled on that folder
+        folder.rmdir()
+        batch = start_batch(client, [line("a")])
+        until(lambda: f"{batch.id} waits, as its input cannot be copied" in gateway.log)
+        assert client.batches.retrieve(batch.id).status == "validating"
+        folder.mkdir()
+        batch_when(client, batch, lambda now: now.status == "in_progress")
+
+
 def test_another_gateway_completes_a_batch_whose_own_died_in_mid_upload(queue):
-    total = 10_000
-    with GatewayProcess(
-        *queue.flags, constants={"gateway.batches.reconciler._LEASE_SECONDS": 1}
-    ) as doomed:
+    total = 600
+    # A turn of no time reads one line, so the upload is slow enough to be caught halfway.
+    constants = {
+        "gateway.batches.reconciler._LEASE_SECONDS": 1,
+        "gateway.batches.turns._TURN_SECONDS": 0,
+    }
+    with GatewayProcess(*queue.flags, constants=constants) as doomed:
         batch = start_batch(doomed.client, [line(str(n)) for n in range(total)])
         doomed.client.files.delete(batch.input_file_id)
         job_rows = f"{queue.prefix}job:{batch.id}:rows"
         until(lambda: queue.redis.hlen(job_rows))
-        doomed.process.send_signal(signal.SIGKILL)
+        doomed.process.kill()
         doomed.process.wait()
     assert queue.redis.hlen(job_rows) < total
 

@@ -211,6 +211,29 @@ def test_echo_without_logprobs_works_on_any_model_and_with_them_only_where_exact
     assert refused(openai.BadRequestError, create, **fields, echo=True, logprobs=1).param == "echo"
 
 
+@pytest.mark.parametrize(
+    ("prompt", "fields", "text"),
+    [
+        ("Mood:", {"one_of": ["good"]}, "Mood: good"),
+        ("Mood:", {"guided_choice": [" good"]}, "Mood: good"),
+        (
+            "Mood:",
+            {"form": "so [[mood: up|down]].", "logit_bias": {ord("u") - 32: 100}},
+            "Mood: so up.",
+        ),
+        ("Mood:", {"one_of": ["."]}, "Mood:."),
+        ('Mood: "', {"one_of": ["good"]}, 'Mood: "good'),
+        ("a<|assistant|>", {"one_of": ["good"]}, "a<|assistant|>good"),
+        ("Mood:", {"regex": "good"}, "Mood:good"),
+    ],
+)
+def test_echo_has_the_space_that_the_engine_put_before_a_label(scripted, prompt, fields, text):
+    for choice in echo(scripted, prompt=prompt, n=2, logprobs=0, **fields)["choices"]:
+        assert choice["text"] == "".join(choice["logprobs"]["tokens"]) == text
+    chunks = [each["choices"][0] for each in echo(scripted, prompt=prompt, stream=True, **fields)]
+    assert "".join(chunk["text"] for chunk in chunks) == text
+
+
 def test_batch_lines_take_the_same_fields(scripted):
     def run(url, *bodies):
         lines = [line(str(n), {"model": "scripted", **b}, url=url) for n, b in enumerate(bodies)]
@@ -227,6 +250,6 @@ def test_batch_lines_take_the_same_fields(scripted):
     assert (thought.message.reasoning, pattern.message.content) == ("Let me ponder", "77")
 
     echoed = {"prompt": "7", "echo": True}
-    answer, refusal = run(TEXT, echoed, echoed | {"logprobs": 1})
-    assert answer["choices"][0]["text"] == "7It makes seven"
+    *answers, refusal = run(TEXT, echoed, echoed | {"one_of": ["up"]}, echoed | {"logprobs": 1})
+    assert [each["choices"][0]["text"] for each in answers] == ["7It makes seven", "7 up"]
     assert "echo" in refusal["error"]["message"]

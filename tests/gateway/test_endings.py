@@ -2,6 +2,7 @@
 
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import openai
 import pytest
@@ -26,7 +27,7 @@ ROUTE = f"POST {CHAT}"
 
 
 @pytest.fixture
-def once():
+def keyed():
     return {"Idempotency-Key": f"order {uuid.uuid4()}"}
 
 
@@ -77,10 +78,10 @@ def test_an_abort_in_mid_stream_is_an_error_event(client, slow):
     assert not any(chunk.choices[0].finish_reason for chunk in seen)
 
 
-def test_a_workers_failure_is_a_500_whose_cause_is_only_in_the_log(gateway, client, once):
+def test_a_workers_failure_is_a_500_whose_cause_is_only_in_the_log(gateway, client, keyed):
     for _ in range(2):  # and its key does not keep the failure
         error = refused(
-            openai.InternalServerError, ask, client, POISON, model="slow", extra_headers=once
+            openai.InternalServerError, ask, client, POISON, model="slow", extra_headers=keyed
         )
         assert (error.status_code, error.code) == (500, "internal_error")
         assert "poisoned" not in error.response.text
@@ -88,9 +89,9 @@ def test_a_workers_failure_is_a_500_whose_cause_is_only_in_the_log(gateway, clie
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_retry_at_any_gateway_gets_the_same_answer_from_one_run(fleet, quick, once, stream):
+def test_a_retry_at_any_gateway_gets_the_same_answer_from_one_request(fleet, quick, keyed, stream):
     def sample(client):
-        answer = ask(client, "shuffle 1234567", temperature=1, stream=stream, extra_headers=once)
+        answer = ask(client, "shuffle 1234567", temperature=1, stream=stream, extra_headers=keyed)
         return list(answer) if stream else answer
 
     before = request_ids(quick)
@@ -100,15 +101,15 @@ def test_a_retry_at_any_gateway_gets_the_same_answer_from_one_run(fleet, quick, 
     assert sample(fleet[0].client_with(OTHER_KEY)) != first
 
 
-def test_a_key_cannot_be_used_for_other_content(client, once):
-    ask(client, extra_headers=once)
-    error = refused(openai.BadRequestError, ask, client, "copy 1", extra_headers=once)
+def test_a_key_cannot_be_used_for_other_content(client, keyed):
+    ask(client, extra_headers=keyed)
+    error = refused(openai.BadRequestError, ask, client, "copy 1", extra_headers=keyed)
     assert error.param == "Idempotency-Key"
 
 
-def test_a_retry_after_a_disconnect_gets_a_whole_answer(fleet, slow, once):
+def test_a_retry_after_a_disconnect_gets_a_whole_answer(fleet, slow, keyed):
     body = question("copy 123", model="slow", stream=True, **slowly(64))
-    connection, request_id = begin(fleet[0], slow, body, **once)
+    connection, request_id = begin(fleet[0], slow, body, **keyed)
     until(lambda: slow.saved_steps(request_id))
     connection.close()
     assert ending_of(slow, request_id) == "aborted"
@@ -119,18 +120,18 @@ def test_a_retry_after_a_disconnect_gets_a_whole_answer(fleet, slow, once):
         stream=True,
         stream_options={"include_usage": True},
         extra_body=slowly(64),
-        extra_headers=once,
+        extra_headers=keyed,
     )
     assert last.usage.completion_tokens == 64
     assert text_of(chunks).startswith("123")
 
 
-def test_a_retry_that_has_joined_keeps_the_run_alive_when_the_first_caller_leaves(
-    fleet, quick, empty, once
+def test_a_retry_that_has_joined_keeps_the_request_alive_when_the_first_caller_leaves(
+    fleet, quick, empty, keyed
 ):
     body, before = question(model="asleep"), callers(quick)
-    first, request_id = begin(fleet[0], empty, body, **once)
-    second = fleet[1].send("POST", CHAT, body, **once)
+    first, request_id = begin(fleet[0], empty, body, **keyed)
+    second = fleet[1].send("POST", CHAT, body, **keyed)
     until(lambda: callers(quick) == before + 2)
     left_before = fleet[0].count(ROUTE, 499)
     first.close()
@@ -140,20 +141,28 @@ def test_a_retry_that_has_joined_keeps_the_run_alive_when_the_first_caller_leave
     assert ending_of(empty, request_id) == "aborted"
 
 
-def test_a_dead_gateways_caller_keeps_a_run_alive_only_until_its_timeout(queue, once):
-    flags = [*queue.flags, "--api-key", KEY]
-    with GatewayProcess(*flags, "--request-timeout", 2) as doomed, GatewayProcess(*flags) as other:
-        first, request_id = begin(doomed, queue, question(), **once)
+def test_a_dead_gateways_caller_keeps_a_request_alive_only_until_its_timeout(queue, keyed):
+    flags = [*queue.flags, "--api-key", KEY, "--request-timeout", 1000]
+    with GatewayProcess(*flags) as doomed, GatewayProcess(*flags) as other:
+        first, request_id = begin(doomed, queue, question(), **keyed)
         doomed.process.kill()
         doomed.process.wait()
         first.close()
-        second = other.send("POST", CHAT, question(), **once)
-        until(lambda: callers(queue) == 2)
-        began_at = queue.redis.time()[0]
-        until(lambda: queue.redis.time()[0] > began_at + 2)
-        second.close()
-        until(lambda: not callers(queue))
-        assert ending_of(queue, request_id) in ("aborted", "failed")
+
+        def join_and_leave(times_before):
+            with closing(other.send("POST", CHAT, question(), **keyed)):
+                until(lambda: callers(queue) == 2)
+            until(lambda: other.count(ROUTE, 499) > times_before)
+
+        join_and_leave(0)
+        assert (callers(queue), queue.events(request_id)) == (1, [])
+
+        [key] = (queue.prefix + key for key in queue.keys() if key.startswith("once:"))
+        field, now = f"caller:{request_id.removesuffix('.0')}", queue.redis.time()[0]
+        assert 700 < int(queue.redis.hget(key, field)) / 1000 - now <= 1001
+        queue.redis.hincrby(key, field, -1_000_000)  # as if its timeout had passed
+        join_and_leave(1)
+        assert ending_of(queue, request_id) == "aborted"
 
 
 def test_callers_who_leave_at_once_leave_nothing_behind(gateway, quick):

@@ -4,7 +4,6 @@ import uuid
 from urllib.parse import unquote
 
 import openai
-import psutil
 import pytest
 
 from tests.gateway.support import OTHER_KEY, refused, upload
@@ -45,15 +44,14 @@ def test_a_large_upload_passes_through_in_bounded_memory_and_small_calls(gateway
     with path.open("wb") as file:
         file.write(random.Random(0).randbytes(2**21))
         file.truncate(size)
-    process = psutil.Process(gateway.process.pid)
-    readings = [process.memory_info().rss]
+    readings = [gateway.memory()]
 
     def body():
         yield PURPOSE + FILE.removesuffix(b"{}\r\n")
         with path.open("rb") as file:
             while piece := file.read(2**20):
                 yield piece
-                readings.append(process.memory_info().rss)
+                readings.append(gateway.memory())
         yield b"\r\n" + END
 
     file = json.loads(gateway.fetch("POST", "/v1/files", body(), **FORM)[1])

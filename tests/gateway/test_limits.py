@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing, suppress
 from http.client import HTTPResponse
 
 import openai
-import psutil
 import pytest
 
 from dfastllm import QueueFullError, ValidationError
@@ -150,24 +149,23 @@ def test_a_request_that_cannot_be_parsed_within_the_limits_is_told_why(
 )
 def test_a_flood_with_no_key_takes_no_memory(limited, start, piece):
     assert limited.fetch("GET", "/healthz")[0] == 200
-    process = psutil.Process(limited.process.pid)
-    readings = [process.memory_info().rss]
+    readings = [limited.memory()]
     with connect(limited, start) as connection, suppress(ConnectionError):
         for _ in range(63):
             connection.sendall(piece)
-            readings.append(process.memory_info().rss)
-    assert max(*readings, process.memory_info().rss) - readings[0] < 2**23
+            readings.append(limited.memory())
+    assert max(*readings, limited.memory()) - readings[0] < 2**23
 
 
 def test_a_waiting_connection_does_not_keep_a_body_that_was_refused(hasty):
     assert hasty.fetch("POST", CHAT, Authorization="")[0] == 401
-    process, request = psutil.Process(hasty.process.pid), POST + b"Content-Length: 9999999\r\n\r\n"
-    before = process.memory_info().rss
+    request = POST + b"Content-Length: 9999999\r\n\r\n"
+    before = hasty.memory()
     with ExitStack() as stack:
         for _ in range(100):
             connection = stack.enter_context(connect(hasty, request + bytes(2**18)))
             assert answer(connection)[0] == 401
-        assert process.memory_info().rss - before < 2**22
+        assert hasty.memory() - before < 2**22
 
 
 def test_a_few_pipelined_requests_are_all_answered(limited):

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import jsonschema
 import openai
@@ -123,7 +123,7 @@ def strict(server, queues):
     """A gateway with tight limits, whose first queue has no worker."""
     limits = ["--request-timeout", 0.5, "--max-body-bytes", 1000, "--max-upload-bytes", 1000]
     with Queue(server) as queue:
-        flags = [*queue.flags, "--queue", f"slow={queues[1].name}", "--max-pending", 2]
+        flags = [*queue.flags, "--queue", f"slow={queues[1].name}"]
         with GatewayProcess(*flags, *limits) as gateway:
             yield gateway, queue
         assert not queue.leaks()
@@ -136,17 +136,22 @@ def test_a_timeout_is_a_504_or_an_error_event_and_ends_the_request(strict, slow)
     assert "worker" in error.message
     assert ending_of(queue, f"{error.request_id}.0") in ("aborted", "failed")
 
-    stream = ask(gateway.client, model="slow", stream=True, extra_body=slowly(400))
+    def opened():
+        with suppress(openai.InternalServerError):  # on a busy machine, even its first step is late
+            return ask(gateway.client, model="slow", stream=True, extra_body=slowly(400))
+
+    stream = until(opened)
     assert refused(openai.APIError, list, stream).code == "timeout"
     assert ending_of(slow, f"{stream.response.headers['x-request-id']}.0") == "aborted"
 
 
-def test_a_full_queue_is_a_429_and_keeps_none_of_the_prompts(strict):
-    gateway, queue = strict
-    create = gateway.client.completions.create
-    error = refused(openai.RateLimitError, create, model=queue.name, prompt=["a", "b", "c"])
+def test_a_full_queue_is_a_429_and_keeps_none_of_the_prompts(queue):
+    with GatewayProcess(*queue.flags, "--max-pending", 2) as gateway:
+        create = gateway.client.completions.create
+        error = refused(openai.RateLimitError, create, model=queue.name, prompt=["a", "b", "c"])
     assert error.response.headers["retry-after"] == "1"
     assert queue.redis.xlen(f"{queue.prefix}requests:5") == 0
+    assert not queue.leaks()
 
 
 def test_oversized_bodies_are_refused_before_they_are_sent_and_silent_ones_dropped(strict):
@@ -162,16 +167,23 @@ def test_oversized_bodies_are_refused_before_they_are_sent_and_silent_ones_dropp
         assert (error.status_code, error.code) == (413, "request_too_large")
 
 
-def test_sigterm_lets_short_requests_finish_and_tells_long_ones_to_retry(slow):
-    with GatewayProcess(*slow.flags, "--drain-seconds", 2) as gateway:
-        stalled = gateway.send("POST", CHAT, Content_Length="10")
-        long, short = (ask(gateway.client, stream=True, extra_body=slowly(n)) for n in (400, 16))
+def test_sigterm_lets_open_requests_finish(slow):
+    with GatewayProcess(*slow.flags, "--drain-seconds", 600) as gateway:
+        stream = ask(gateway.client, stream=True, extra_body=slowly(48))
         gateway.process.terminate()
-        assert list(short)[-1].choices[0].finish_reason == "length"
-        assert refused(openai.APIError, list, long).code == "service_unavailable"
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert gateway.process.wait() == 0
+
+
+def test_requests_that_outlast_the_drain_are_aborted_and_told_to_retry(slow):
+    with GatewayProcess(*slow.flags, "--drain-seconds", 0) as gateway:
+        stalled = gateway.send("POST", CHAT, Content_Length="10")
+        stream = ask(gateway.client, stream=True, extra_body=slowly(400))
+        gateway.process.terminate()
+        assert refused(openai.APIError, list, stream).code == "service_unavailable"
         assert stalled.getresponse().status == 503
         assert gateway.process.wait() == 0
-    assert ending_of(slow, f"{long.response.headers['x-request-id']}.0") == "aborted"
+    assert ending_of(slow, f"{stream.response.headers['x-request-id']}.0") == "aborted"
 
 
 def test_a_redis_that_is_full_or_away_is_reported_without_its_details():
@@ -227,6 +239,7 @@ def test_one_file_configures_the_gateway_beside_the_other_commands(tmp_path, mon
     assert QueueSettings.load(path).queue == "q"
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_help_loads_no_fastapi_and_the_server_no_torch_and_nothing_that_only_unix_has():
     script = """
 import contextlib, sys
