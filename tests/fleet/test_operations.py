@@ -1,12 +1,10 @@
 import json
 import signal
 
-import psutil
-import pytest
-
 from tests.support.queues import Queue
 from tests.support.scraping import fetch, scrape
 from tests.support.server import Server
+from tests.support.supervisors import load_for_ever
 from tests.support.tiny import FIXTURES, LLADA, chat, greedy, slow
 from tests.support.waiting import free_port, until
 from tests.support.workers import POISON
@@ -37,9 +35,9 @@ def test_sigterm_finishes_short_work_and_hands_back_the_rest_at_no_cost(queue):
 
 
 def test_a_reserved_worker_leaves_other_priorities_and_exits_when_idle(queue):
-    mine, other = (queue.client.submit("a", priority=priority) for priority in (5, 6))
+    mine, other = (queue.client.submit(chat("copy 123"), greedy(), priority=p) for p in (5, 6))
     worker = queue.worker("--priorities", "0-5", "--exit-when-idle", 3)
-    assert mine.result().finished
+    assert mine.result().outputs[0].text == "123"
     worker.send(signal.SIGSTOP)  # or it might have left before the command has started
     assert "no worker serves priority 6" in queue.command("status").stdout
     worker.send(signal.SIGCONT)
@@ -122,12 +120,6 @@ def test_metrics_count_what_happened(queue):
     ) == (1, True)
 
 
-def load_for_ever():
-    from dfastllm.engine.core import EngineCore
-
-    EngineCore.load = lambda _: signal.pause()
-
-
 def test_a_loading_worker_reports_that_work_waits_and_that_it_is_not_ready(queue):
     queue.client.submit("a")
     queue.worker("--metrics-port", port := free_port(), wait=False, patch=load_for_ever)
@@ -169,39 +161,3 @@ def test_status_shows_the_queue_and_why_it_is_stuck(queue):
         True,
     )
     assert (status["jobs"][0]["pending"], status["redis"]["used_bytes"] > 0) == (3, True)
-
-
-@pytest.mark.timeout(400)
-def test_a_supervisor_restarts_dead_and_hung_processes_and_serves_them_on_one_port(queue):
-    from tests.support.jobs import start
-
-    def workers():
-        listed = json.loads(queue.command("status", "--json").stdout)["workers"]
-        return sorted(int(worker["id"].split("-")[-2]) for worker in listed)
-
-    port = free_port()
-    flags = ["--model", LLADA, "--threads", 1, "--lease-seconds", 2, "--step-timeout", 3]
-    with start(
-        "worker", "--devices", "cpu,cpu", "--metrics-port", port, *flags, *queue.flags
-    ) as supervisor:
-        try:
-            killed, frozen = until(lambda: len(pids := workers()) == 2 and pids, timeout=120)
-            until(lambda: fetch(port, "/readyz") == (200, "ok\nok\n"))  # the supervisor knows it
-            psutil.Process(killed).kill()
-            psutil.Process(frozen).suspend()
-            handle = queue.client.submit(chat("copy 123"), greedy())
-            fresh = until(lambda: len(p := {*workers()} - {killed, frozen}) == 2 and p, timeout=120)
-            assert handle.result().outputs[0].text == "123"
-            until(lambda: fetch(port, "/readyz") == (200, "ok\nok\n"))
-            devices = ("cpu#0", "cpu#1")
-            until(
-                lambda: (
-                    sum(scrape(port)["dfastllm_requests_total", d, "completed"] for d in devices)
-                    == 1
-                )
-            )
-            assert [scrape(port)["dfastllm_restarts_total", device] for device in devices] == [1, 1]
-        finally:
-            supervisor.terminate()
-            supervisor.communicate()
-    assert (supervisor.returncode, any(map(psutil.pid_exists, fresh))) == (0, False)

@@ -25,7 +25,9 @@ from dfastllm_worker.process import run_worker
 
 logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS = 0.5
+_REPORT_SECONDS, _POLL_SECONDS = 0.5, 0.05
+# A load may take hours, but its process goes on reporting. An import or a compiler can delay that.
+_LOADING_SILENCE_SECONDS = 300.0
 _MOST_RESTARTS_BEFORE_READY = 2
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 60.0
 # A process ends itself after --step-timeout; one that is frozen gets this long on top.
@@ -35,8 +37,12 @@ _EXIT_GRACE_SECONDS = 15.0
 _Settings = tuple[DFastLLMConfig, QueueSettings, WorkerSettings]
 
 
-class _Slot:
-    """A device, and the process that serves it for now."""
+class _Replica:
+    """One of the workers, and the process that runs it for now.
+
+    Attributes:
+        final_status: None until its process has ended for good.
+    """
 
     def __init__(self, label: str, settings: _Settings) -> None:
         self.label = label
@@ -46,11 +52,12 @@ class _Slot:
         self.final_status: int | None = None
         self._settings = settings
         self._has_been_ready = False
-        self._backoff = _FIRST_BACKOFF_SECONDS
+        self._hang: str | None = None  # why the process is being killed
+        self._backoff, self._restart_at = _FIRST_BACKOFF_SECONDS, 0.0
         self._start()
 
-    def tend(self, *, may_restart: bool) -> None:
-        """Take in the process's reports, and replace it if it is dead or hung."""
+    def poll(self, *, may_restart: bool) -> None:
+        """Kill the process if it hangs, and replace it once it is dead."""
         if self.process is None:
             if not may_restart:
                 self.final_status = Exit.OK
@@ -58,15 +65,27 @@ class _Slot:
                 self.restarts += 1
                 self._start()
             return
-        if self.health.stalled_seconds() > self._settings[2].step_timeout + _KILL_GRACE_SECONDS:
+        # Polls are counted, so that a supervisor that was suspended too does not count that time.
+        self._silent_seconds += _POLL_SECONDS
+        if not self._hang and (hang := self._find_hang()):
+            self._hang = hang
             self.process.kill()
         if (status := self.process.exitcode) is not None:
-            self._bury(status)
+            self._note_exit(status, may_restart=may_restart)
+
+    def _find_hang(self) -> str | None:
+        if self.health.state == "loading":
+            is_frozen = self._silent_seconds > _LOADING_SILENCE_SECONDS
+            return "it froze while it was loading" if is_frozen else None
+        seconds = max(self.health.stalled_seconds(), self._silent_seconds)
+        is_stalled = seconds > self._settings[2].step_timeout + _KILL_GRACE_SECONDS
+        return f"no step had ended for {seconds:.0f} s" if is_stalled else None
 
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         ours, theirs = context.Pipe(duplex=False)
-        self.health, self._started_at = Health(), time.monotonic()
+        self.health, self._started_at, self._silent_seconds = Health(), time.monotonic(), 0.0
+        self._hang = None
         self.process: BaseProcess | None = context.Process(
             target=_work, args=(self.label, self._settings, theirs)
         )
@@ -80,18 +99,25 @@ class _Slot:
         with pipe, suppress(EOFError, OSError):
             while True:
                 self.health, self.metrics = pipe.recv()
+                self._silent_seconds = 0.0
                 self._has_been_ready |= self.health.state == "ready"
 
-    def _bury(self, status: int) -> None:
+    def _note_exit(self, status: int, *, may_restart: bool) -> None:
         self._listener.join(1)
         self.process, self.health, self.metrics = None, Health("down"), []
+        fate = f"was killed, because {self._hang}" if self._hang else f"died ({status})"
         is_hopeless = status == Exit.BAD_USAGE or self.restarts >= _MOST_RESTARTS_BEFORE_READY
         if status == Exit.OK or (is_hopeless and not self._has_been_ready):
+            if status not in (Exit.OK, Exit.BAD_USAGE):  # with which it has given its own reason
+                logger.error("Worker %s %s, and has never been ready: giving up", self.label, fate)
             self.final_status = status if status >= 0 else Exit.FAILED
+            return
+        if not may_restart:
+            self.final_status = Exit.OK
             return
         if time.monotonic() - self._started_at > _LONGEST_BACKOFF_SECONDS:
             self._backoff = _FIRST_BACKOFF_SECONDS
-        logger.warning("Worker %s died (%d); restart in %g s", self.label, status, self._backoff)
+        logger.warning("Worker %s %s; restart in %g s", self.label, fate, self._backoff)
         self._restart_at = time.monotonic() + self._backoff
         self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
 
@@ -101,29 +127,33 @@ def supervise(config: DFastLLMConfig, queue: QueueSettings, settings: WorkerSett
     if config.device != "auto":
         raise ValidationError("give --device or --devices, not both", field="devices")
     devices = _groups(settings.devices or "", config.tensor_parallel)
-    slots: list[_Slot] = []
+    replicas: list[_Replica] = []
     if settings.metrics_port:
-        serve_monitor(settings, lambda: _merge(slots), lambda: [slot.health for slot in slots])
+        serve_monitor(
+            settings, lambda: _merge(replicas), lambda: [replica.health for replica in replicas]
+        )
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     for index, device in enumerate(devices):
         label = device if devices.count(device) == 1 else f"{device}#{index}"
-        slots.append(_Slot(label, (config.model_copy(update={"device": device}), queue, settings)))
+        replicas.append(
+            _Replica(label, (config.model_copy(update={"device": device}), queue, settings))
+        )
 
     kill_at = None
-    while live := [slot for slot in slots if slot.final_status is None]:
-        misconfigured = any(slot.final_status for slot in slots)
+    while live := [replica for replica in replicas if replica.final_status is None]:
+        misconfigured = any(replica.final_status for replica in replicas)
         if kill_at is None and (stop.is_set() or misconfigured):
             kill_at = time.monotonic() + settings.drain_seconds + _EXIT_GRACE_SECONDS
-            for process in filter(None, (slot.process for slot in live)):
+            for process in filter(None, (replica.process for replica in live)):
                 process.terminate()
-        for slot in live:
-            if slot.process and kill_at and time.monotonic() > kill_at:
-                slot.process.kill()
-            slot.tend(may_restart=kill_at is None)
-        time.sleep(0.05)
-    return max(slot.final_status or 0 for slot in slots)
+        for replica in live:
+            if replica.process and kill_at and time.monotonic() > kill_at:
+                replica.process.kill()
+            replica.poll(may_restart=kill_at is None)
+        time.sleep(_POLL_SECONDS)
+    return max(replica.final_status or 0 for replica in replicas)
 
 
 def _groups(devices: str, size: int) -> list[str]:
@@ -150,19 +180,19 @@ def _device_names(devices: str) -> list[str]:
     return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
 
 
-def _merge(slots: list[_Slot]) -> Iterable[Metric]:
+def _merge(replicas: list[_Replica]) -> Iterable[Metric]:
     """Join the processes' metrics, told apart by a `device` label."""
     restarts = CounterMetricFamily("dfastllm_restarts", "Worker restarts.", labels=["device"])
     merged: dict[str, Metric] = {restarts.name: restarts}
-    for slot in slots:
-        restarts.add_metric([slot.label], slot.restarts)
-        for metric in slot.metrics:
+    for replica in replicas:
+        restarts.add_metric([replica.label], replica.restarts)
+        for metric in replica.metrics:
             family = merged.setdefault(
                 metric.name, Metric(metric.name, metric.documentation, metric.type)
             )
             for sample in metric.samples:
                 family.add_sample(
-                    sample.name, {**sample.labels, "device": slot.label}, sample.value
+                    sample.name, {**sample.labels, "device": replica.label}, sample.value
                 )
     return merged.values()
 
