@@ -37,7 +37,7 @@ class Workload:
     tokens_per_step: int
 
     @classmethod
-    def suiting(
+    def for_model(
         cls, model: Model, prompt_tokens: int | None, max_tokens: int | None, per_step: int | None
     ) -> "Workload":
         """Fill in what was not given: shorter texts on a CPU, and within the model's context."""
@@ -52,7 +52,7 @@ class Workload:
     def params(self, model: Model) -> SamplingParams:
         """Return each request's parameters."""
         params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=self.max_tokens)
-        if model.family.is_uniform:  # at most so many steps: real weights may settle sooner
+        if model.noise_schedule:  # at most so many steps: real weights may settle sooner
             width = min(self.max_tokens, model.block_length or 1)
             return params.replace(steps_per_block=-(-width // self.tokens_per_step))
         if self.tokens_per_step == 1:
@@ -130,10 +130,10 @@ def count_flops(model: Model, tokens_fed: int, tokens_read: int) -> float:
         elif not isinstance(owner, torch.nn.Linear | Conv1D):
             continue
         is_past_attention = last_layer in path and not path.endswith(("q_proj", "k_proj", "v_proj"))
-        is_skipped = (owner not in in_body and "self_conditioning" not in path) or (
+        sees_only_read_rows = (owner not in in_body and "self_conditioning" not in path) or (
             is_past_attention and isinstance(model.body, FusedBody)
         )
-        total += 2 * size * (tokens_read if is_skipped else tokens_fed)
+        total += 2 * size * (tokens_read if sees_only_read_rows else tokens_fed)
     return total
 
 

@@ -188,6 +188,8 @@ def test_dllms_name_for_llada_moe_is_read(tmp_path):
         ("SDAR-8B-Chat-b32", None, 32),
         ("SDAR-b64/final", None, 64),
         ("SDAR-b16", 8, 8),
+        ("mine/snapshots/SDAR-b32", None, 32),
+        ("models--JetLM--SDAR-b16/snapshots/0123abcd", None, 16),
     ],
 )
 def test_sdars_block_comes_from_its_config_or_else_its_name(tmp_path, path, recorded, expected):

@@ -29,10 +29,10 @@ def layout(group=None, **weight_fields):
 
 
 def quantized_copy(name, folder, block=None, **weight_fields):
-    """Store the layers in FP8, with the scales in another shard. Return the plain twin's folder."""
+    """Store the layers in FP8, with the scales in another shard. Return an expanded copy."""
     copy_checkpoint(name, folder, quantization_config=layout(**weight_fields))
-    twin = copy_checkpoint(name, folder.with_name(f"twin-{folder.name}"))
-    stored, scales = load_file(twin / "model.safetensors"), {}
+    expanded = copy_checkpoint(name, folder.with_name(f"expanded-{folder.name}"))
+    stored, scales = load_file(expanded / "model.safetensors"), {}
     exact = {key: weight.clone() for key, weight in stored.items()}
     for key, weight in exact.items():
         if key.endswith(("_proj.weight", "query_key_value.weight")):
@@ -43,13 +43,13 @@ def quantized_copy(name, folder, block=None, **weight_fields):
             each = each[: len(weight), : weight.shape[1]]
             stored[key] = (weight / each).to(FP8)
             exact[key] = stored[key].float() * each
-    save_file(exact, twin / "model.safetensors")
+    save_file(exact, expanded / "model.safetensors")
     shards = {"a.safetensors": stored, "b.safetensors": scales}
     for shard, tensors in shards.items():
         save_file(tensors, folder / shard)
     index = {key: shard for shard, tensors in shards.items() for key in tensors}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
-    return twin
+    return expanded
 
 
 def test_an_fp8_model_is_still_accurate_and_says_that_a_cpu_is_slower(caplog):
@@ -91,8 +91,8 @@ def test_split_experts_and_fused_heads_get_their_own_scales(
     tmp_path, monkeypatch, fields, quantization
 ):
     monkeypatch.setattr(weights, "_COPY_ELEMENTS", 700)
-    twin = quantized_copy("tiny-llada2-moe", tmp_path / "llada2", **fields)
-    actual, expected = load(tmp_path / "llada2", quantization=quantization), load(twin)
+    expanded = quantized_copy("tiny-llada2-moe", tmp_path / "llada2", **fields)
+    actual, expected = load(tmp_path / "llada2", quantization=quantization), load(expanded)
     for ours, theirs in zip(actual.model.layers[1:], expected.model.layers[1:], strict=True):
         assert (stored_weight(ours.mlp.experts, "down_proj")[0].dtype == FP8) == bool(quantization)
         for name in ("gate_up_proj", "down_proj"):

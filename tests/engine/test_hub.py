@@ -77,18 +77,18 @@ def load():
 
 def test_a_cached_model_starts_when_the_hub_is_silent_or_busy(mock, monkeypatch, caplog):
     first = load()
-    assert first.block_length in (4, 16) and any("safetensors" in path for path in mock.paths)
+    assert first.block_length == 16 and any("safetensors" in path for path in mock.paths)
     mock.busy = [(503, "3600")]
     assert load().fingerprint == first.fingerprint
     mock.is_silent = True
-    monkeypatch.setattr(hub, "_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(hub, "_TIMEOUT_SECONDS", 0.2)
     assert load().fingerprint == first.fingerprint
     assert caplog.text.count("using the cached someone/SDAR-b16") == 2
 
 
 def test_with_no_copy_a_silent_hub_is_an_error(mock, monkeypatch):
     mock.is_silent = True
-    monkeypatch.setattr(hub, "_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(hub, "_TIMEOUT_SECONDS", 0.2)
     with pytest.raises(ModelLoadError, match=r"the hub did not supply it.*Timeout"):
         load()
 
@@ -125,3 +125,13 @@ def test_an_update_that_is_cut_short_leaves_the_offline_copy_working(mock, monke
     load()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert hub.Snapshot("someone/SDAR-b16", None, lambda _: True).folder.name == "b" * 40
+
+
+def test_whole_weights_win_over_an_adapter_beside_them_before_and_after_their_download(
+    mock, caplog
+):
+    lora = json.dumps({"peft_type": "LORA", "base_model_name_or_path": "/gone"}).encode()
+    mock.files = FILES | {"adapter_config.json": lora, "adapter_model.safetensors": b""}
+    plain = load_model(DFastLLMConfig(model=str(FIXTURES / "recorded/sdar")))
+    assert load().fingerprint == load().fingerprint == plain.fingerprint
+    assert caplog.text.count("holds an adapter beside whole weights") == 2

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer as Backend
+from tokenizers import Tokenizer as FastTokenizer
 from tokenizers import processors
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, EngineState, ModelLoadError
@@ -17,7 +17,8 @@ from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.models.model import build_module
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.models.weights import Placement
-from tests.support.checkpoints import copy_checkpoint
+from dfastllm.engine.parallel.shard import Shard
+from tests.support.checkpoints import copy_checkpoint, random_checkpoint
 from tests.support.full_size import FULL_SIZE
 from tests.support.tiny import LLADA, chat, greedy
 
@@ -131,7 +132,7 @@ def test_shards_and_a_separate_tokenizer_give_the_same_model(tmp_path):
 
 def test_bos_is_added_at_most_once(tmp_path):
     folder = copy_checkpoint("tiny-llada", tmp_path / "model")
-    backend = Backend.from_file(str(folder / "tokenizer.json"))
+    backend = FastTokenizer.from_file(str(folder / "tokenizer.json"))
     bos = "<|startoftext|>"
     backend.post_processor = processors.TemplateProcessing(f"{bos} $A", special_tokens=[(bos, 98)])
     backend.save(str(folder / "tokenizer.json"))
@@ -160,3 +161,20 @@ def test_auto_picks_the_best_device_and_a_native_dtype(
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu_flags)
     device = hardware.pick_device("auto")
     assert (str(device), hardware.pick_dtype("auto", device)) == expected
+
+
+@pytest.mark.parametrize("is_own_head", [True, False])
+@pytest.mark.parametrize("shard", [None, Shard(1, 2)])
+def test_a_head_that_is_stored_with_values_of_its_own_is_not_tied(
+    tmp_path, caplog, is_own_head, shard
+):
+    stored = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+    random_checkpoint(folder := tmp_path / "model", "qwen2", {"tie_word_embeddings": True}, stored)
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"][-1] += is_own_head  # as if only one new token had been trained
+    save_file(weights, folder / "model.safetensors")
+    module = load_model(DFastLLMConfig(model=str(folder), dtype="float32"), shard).module
+    for name in ("lm_head.weight", "model.embed_tokens.weight"):
+        assert torch.equal(module.get_parameter(name), weights[name][56 if shard else 0 :])
+    assert (module.lm_head.weight is not module.model.embed_tokens.weight) == is_own_head
+    assert ("ties lm_head.weight to a weight with other values" in caplog.text) == is_own_head

@@ -66,7 +66,7 @@ def _measure(settings: DFastLLMConfig, sizes: list[int], flags: dict[str, Any]) 
     core = EngineCore.load(settings, paths := FastPaths(is_timed=True))
     model, most = core.model, core.limits.batch_size
     lengths = (flags[name] for name in ("prompt_tokens", "max_tokens", "tokens_per_step"))
-    workload = benchmark.Workload.suiting(model, *lengths)
+    workload = benchmark.Workload.for_model(model, *lengths)
     usual = _CPU_SIZES if model.device.type == "cpu" else _ACCELERATOR_SIZES
     sizes = sizes or sorted({min(size, most) for size in usual})
     best_rate, batches = benchmark.best_matrix_rate(model), []

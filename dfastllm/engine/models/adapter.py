@@ -10,21 +10,20 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from dfastllm.engine.models.checkpoint import Checkpoint
+from dfastllm.engine.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
 from dfastllm.engine.models.family import Family
 from dfastllm.errors import ModelLoadError
 
-CONFIG_FILE, _WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")
 # What a merge can honour, or has no need of. Any other option that is set is refused.
 _UNDERSTOOD = frozenset(
     {"peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "runtime_config"}
     | {"base_model_name_or_path", "revision", "r", "lora_alpha", "lora_dropout", "use_rslora"}
     | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "eva_config"}
-    | {"rank_pattern", "alpha_pattern", "fan_in_fan_out", "init_lora_weights", "bias"}
+    | {"rank_pattern", "alpha_pattern", "fan_in_fan_out"}
     | {"megatron_core", "qalora_group_size"}
 )
-# The others change the base's weights before training.
+# Other values of `init_lora_weights` change the base's weights before training.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _NEVER_MERGED = {
     r"(\b|_)d2f(\b|_)": "a D2F adapter needs its makers' own decoder",
@@ -40,9 +39,9 @@ class Adapter:
     """
 
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
-        config = checkpoint.read_json(CONFIG_FILE)
+        config = checkpoint.read_json(ADAPTER_CONFIG)
         _check_config(config, checkpoint.name, family)
-        [path] = checkpoint.files([_WEIGHTS_FILE])
+        [path] = checkpoint.files([ADAPTER_WEIGHTS])
         pairs: dict[tuple[str, bool], dict[str, torch.Tensor]] = defaultdict(dict)
         digest = hashlib.sha256()
         for name, tensor in sorted(load_file(path).items()):
@@ -63,7 +62,7 @@ class Adapter:
         self.digest = digest.hexdigest()
 
     def check_fit(self, shapes: Mapping[str, list[int]], tied: Collection[str]) -> None:
-        """Raise unless each change has a weight of its shape, among a checkpoint's, to itself."""
+        """Raise unless the checkpoint has an untied weight of the right shape for each change."""
         for name in list(self._factors):
             # An adapter that was trained without the head lacks the first part of each name.
             own = next((n for n in (name, f"model.{name}") if n in shapes or n in tied), None)
@@ -85,14 +84,11 @@ class Adapter:
 
 def _check_config(config: Mapping[str, Any], name: str, family: Family) -> None:
     if not config:
-        raise _refusal(f"it has no {CONFIG_FILE}")
+        raise _refusal(f"it has no {ADAPTER_CONFIG}")
     if config.get("peft_type") != "LORA":
         raise _refusal(f"it is {config.get('peft_type')}, and not a LoRA")
     for option, value in config.items():
-        is_unplain = option == "init_lora_weights" and value not in _PLAIN_STARTS
-        if is_unplain or (
-            value != "none" if option == "bias" else value and option not in _UNDERSTOOD
-        ):
+        if not _can_merge(option, value):
             raise _refusal(f"it has {option}={value!r}")
     for pattern, reason in _NEVER_MERGED.items():
         if re.search(pattern, name, re.IGNORECASE):
@@ -102,6 +98,14 @@ def _check_config(config: Mapping[str, Any], name: str, family: Family) -> None:
             "the adapter cannot be merged: DiffusionGemma's encoder and decoder share their "
             "weights, and an adapter changes them apart"
         )
+
+
+def _can_merge(option: str, value: Any) -> bool:
+    if option == "init_lora_weights":
+        return value in _PLAIN_STARTS
+    if option == "bias":
+        return bool(value == "none")
+    return not value or option in _UNDERSTOOD
 
 
 def _scale(config: Mapping[str, Any], module: str, rank: int) -> float:

@@ -10,6 +10,7 @@ from typing import Any
 from dfastllm.engine.models.hub import Snapshot
 from dfastllm.errors import ModelLoadError
 
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _TRAINERS_NAME = re.compile(
     r"(checkpoint|final|merged)([-_].*)?|(best|last)([-_](model|checkpoint))?"
@@ -34,8 +35,9 @@ class Checkpoint:
     @property
     def name(self) -> str:
         """The last part of the hub id; or the nearest folder's name that no trainer made up."""
-        if self.folder.parent.name == "snapshots":
-            return self.folder.parent.parent.name.rpartition("--")[2]
+        repository = self.folder.parent.parent.name
+        if self.folder.parent.name == "snapshots" and repository.startswith("models--"):
+            return repository.rpartition("--")[2]
         parts = Path(os.path.normpath(self.folder)).parts[:0:-1]
         return next((part for part in parts if not _TRAINERS_NAME.fullmatch(part)), "")
 
@@ -43,6 +45,14 @@ class Checkpoint:
     def has_own_name(self) -> bool:
         """Whether `name` is not that of a folder above."""
         return not _TRAINERS_NAME.fullmatch(self.folder.name)
+
+    @property
+    def has_whole_model(self) -> bool:
+        """Whether it has a config and all the shards of a model, even if they are not here yet."""
+        names = ["config.json", *_shard_names(self.folder)]
+        if self._snapshot and self._snapshot.names is not None:
+            return self._snapshot.names.issuperset(names)
+        return _has_files(self.folder, names)
 
     def read_json(self, filename: str) -> dict[str, Any]:
         """Return a JSON file's object; an empty one if the file is absent."""
@@ -79,10 +89,9 @@ def _shard_names(folder: Path) -> list[str]:
     return sorted(set(shards)) or ["model.safetensors"]
 
 
-def has_own_weights(folder: Path) -> bool:
-    """Return whether a folder has all the shards of a whole model."""
-    return all((folder / name).exists() for name in _shard_names(folder))
+def _has_files(folder: Path, names: Sequence[str]) -> bool:
+    return all((folder / name).exists() for name in names)
 
 
 def _has_weights(folder: Path) -> bool:
-    return has_own_weights(folder) or (folder / "adapter_model.safetensors").exists()
+    return _has_files(folder, _shard_names(folder)) or (folder / ADAPTER_WEIGHTS).exists()

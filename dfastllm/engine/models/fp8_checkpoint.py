@@ -59,11 +59,11 @@ def fp8_format(config: Mapping[str, Any]) -> Fp8Format | None:
     blocks, has_fp8_inputs = set(), True
     for group in (fields.get("config_groups") or {"": {}}).values():
         scheme = group if isinstance(group, Mapping) else {}
-        weights, layout = scheme.get("weights") or {}, scheme.get("format") or fields.get("format")
+        weights, packing = scheme.get("weights") or {}, scheme.get("format") or fields.get("format")
         is_scaled = weights.get("symmetric", True) and weights.get("strategy") in _STRATEGIES
-        if not (_is_fp8(weights) and is_scaled and layout in _FORMATS):
+        if not (_is_fp8(weights) and is_scaled and packing in _FORMATS):
             kind = "{type}{num_bits} weights by {strategy}".format_map(_Unknown(weights))
-            raise _refusal(f"compressed-tensors {layout}, with {kind}")
+            raise _refusal(f"compressed-tensors {packing}, with {kind}")
         if weights["strategy"] == "block":
             blocks.add(tuple(weights["block_structure"]))
         has_fp8_inputs &= _is_fp8(scheme.get("input_activations") or {})

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 _SMALL_FILE = re.compile(r"[^/]*\.(json|jinja)|merges\.txt|vocab\.txt")
 _BUSY = (429, 503)
-_ANSWER_SECONDS, _PATIENCE_SECONDS, _PARALLEL_FILES = 10, 600, 8
+_TIMEOUT_SECONDS, _MOST_RETRY_SECONDS, _PARALLEL_FILES = 10, 600, 8
 
 
 class _Silent(tqdm):
@@ -39,6 +39,10 @@ class Snapshot:
     The cache's record of the branch is what an offline start goes by. So it moves to a new commit
     only once that commit's weights are here.
 
+    Attributes:
+        folder: Where the cache keeps the commit.
+        names: All of its files; None if the hub has not answered.
+
     Args:
         hub_id: The repository.
         revision: A branch, tag or commit.
@@ -47,7 +51,7 @@ class Snapshot:
 
     def __init__(self, hub_id: str, revision: str | None, is_whole: Callable[[Path], bool]) -> None:
         self._hub_id, revision = hub_id, revision or "main"
-        self._names: set[str] | None = None  # of its files, if the hub has answered
+        self.names: set[str] | None = None
         with self._explaining():
             root = Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=hub_id, repo_type="model"))
             self._ref = None if re.fullmatch("[0-9a-f]{40}", revision) else root / "refs" / revision
@@ -56,36 +60,36 @@ class Snapshot:
             has_copy = cached.is_dir() and is_whole(cached)
             try:
                 ask = partial(
-                    HfApi().model_info, hub_id, revision=revision, timeout=_ANSWER_SECONDS
+                    HfApi().model_info, hub_id, revision=revision, timeout=_TIMEOUT_SECONDS
                 )
-                info = ask() if has_copy else _patiently(ask)
+                info = ask() if has_copy else _with_retries(ask)
                 self.folder = root / "snapshots" / str(info.sha)
-                self._names = {file.rfilename for file in info.siblings or ()}
+                self.names = {file.rfilename for file in info.siblings or ()}
                 self._download(
-                    [name for name in self._names if _SMALL_FILE.fullmatch(name)], _Silent
+                    [name for name in self.names if _SMALL_FILE.fullmatch(name)], _Silent
                 )
             except Exception as error:  # the HTTP library's errors share no base with the hub's
                 if not cached.is_dir():
                     raise
-                self.folder, self._names = cached, None
+                self.folder, self.names = cached, None
                 if not isinstance(error, OfflineModeIsEnabled):
                     logger.warning(
                         "The hub did not answer (%s): using the cached %s", describe(error), hub_id
                     )
         if not has_copy:
-            self._record()
+            self._write_ref()
 
     def fetch(self, names: Sequence[str]) -> None:
         """Download the weights, and make this the commit that the cache knows."""
-        if self._names is None or self._names.issuperset(names):
+        if self.names is None or self.names.issuperset(names):
             with self._explaining():
                 self._download(names, None)
-            self._record()
+            self._write_ref()
 
     def _download(self, names: Sequence[str], bar: Any) -> None:
         def download(name: str) -> None:
             options = {"revision": self.folder.name, "cache_dir": self.folder.parents[2]}
-            _patiently(partial(hf_hub_download, self._hub_id, name, tqdm_class=bar, **options))
+            _with_retries(partial(hf_hub_download, self._hub_id, name, tqdm_class=bar, **options))
 
         pool = ThreadPoolExecutor(_PARALLEL_FILES)
         try:
@@ -93,7 +97,7 @@ class Snapshot:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _record(self) -> None:
+    def _write_ref(self) -> None:
         with suppress(OSError):  # the cache may be read-only
             if self._ref and not (
                 self._ref.is_file() and self._ref.read_text() == self.folder.name
@@ -115,19 +119,17 @@ class Snapshot:
             ) from error
 
 
-def _patiently(call: Callable[[], T]) -> T:
+def _with_retries(call: Callable[[], T]) -> T:
     """Call the hub, and again for as long as it says that it is busy."""
-    deadline, backoff = time.monotonic() + _PATIENCE_SECONDS, 1.0
+    deadline, backoff = time.monotonic() + _MOST_RETRY_SECONDS, 1.0
     while True:
         try:
             return call()
         except OSError as error:
-            answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
-            if not isinstance(answer, HfHubHTTPError) or answer.response.status_code not in _BUSY:
+            cause = error if isinstance(error, HfHubHTTPError) else error.__cause__
+            if not isinstance(cause, HfHubHTTPError) or cause.response.status_code not in _BUSY:
                 raise
-            seconds = max(
-                0.1, _retry_after(answer.response.headers.get("Retry-After", ""), backoff)
-            )
+            seconds = max(0.1, _retry_after(cause.response.headers.get("Retry-After", ""), backoff))
             if time.monotonic() + seconds > deadline:
                 raise
             logger.warning("The hub is busy: asking again in %.0f s", seconds)

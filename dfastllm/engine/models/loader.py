@@ -2,22 +2,26 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from dfastllm.engine.kernels.fp8 import has_scaled_product
 from dfastllm.engine.kv.pool import bytes_per_token
-from dfastllm.engine.models import adapter as adapters
-from dfastllm.engine.models.checkpoint import Checkpoint, has_own_weights
+from dfastllm.engine.models.adapter import Adapter
+from dfastllm.engine.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from dfastllm.engine.models.detection import base_config, detect_family
 from dfastllm.engine.models.diffusion_gemma import DiffusionGemmaBody, noise_schedule
-from dfastllm.engine.models.family import Attention, Family
+from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.fp8_checkpoint import Fp8Format, fp8_format
 from dfastllm.engine.models.hardware import SMALLEST_BUDGET, check_fit, pick_device, pick_dtype
 from dfastllm.engine.models.model import Model, build_module, kv_shapes, stock_body
 from dfastllm.engine.models.quantization import Quantizer, quantizable
+from dfastllm.engine.models.ties import falsely_tied, untie
+from dfastllm.engine.models.token_roles import token_roles
 from dfastllm.engine.models.tokenizer import Tokenizer, has_tokenizer
 from dfastllm.engine.models.weights import load_weights, randomise
 from dfastllm.engine.parallel.axes import possible_splits
@@ -63,8 +67,14 @@ def load_failure(config: DFastLLMConfig, family: Family | None, error: Exception
 
 def _base_and_adapter(config: DFastLLMConfig) -> tuple[Checkpoint, Checkpoint | None]:
     named = Checkpoint(config.model, config.revision)
-    lora = named.read_json(adapters.CONFIG_FILE)
-    if not lora or has_own_weights(named.folder):
+    lora = named.read_json(ADAPTER_CONFIG)
+    if not lora or named.has_whole_model:
+        if lora and not config.adapter:
+            logger.warning(
+                "%s holds an adapter beside whole weights, which are taken to include it. If they "
+                "do not, give it as --adapter too",
+                config.model,
+            )
         return named, Checkpoint(config.adapter) if config.adapter else None
     if config.adapter:
         raise ModelLoadError("it is an adapter itself: with --adapter, --model must be the base")
@@ -87,83 +97,127 @@ def _load(
 ) -> Model:
     if config.threads:
         torch.set_num_threads(config.threads)
-    device = pick_device(config.device)
-    dtype = pick_dtype(config.dtype, device)
-    base, stored_fp8 = base_config(family, fields, checkpoint.name), fp8_format(fields)
-    quantization = _quantization(config, stored_fp8, device)
 
     # Everything that can refuse the model comes before the download of its weights.
-    build, num_ranks = (shard.build_module, shard.num_ranks) if shard else (build_module, 1)
-    outline = build_module(family, base, _META, dtype)
-    held = build(family, base, _META, dtype) if shard else outline
-    weight_bytes = sum(weight.nbytes for weight in held.parameters())
-    if quantization:
-        weight_bytes -= (dtype.itemsize - 1) * sum(getattr(*p).numel() for p in quantizable(held))
-    cache_tokens = config.max_tokens_per_batch or SMALLEST_BUDGET
-    cache_bytes = bytes_per_token(kv_shapes(base, num_ranks), dtype) * cache_tokens
-    parts = shard.parts_to_fit(device) if shard else 1
-    check_fit(
-        weight_bytes * parts,
-        cache_bytes * parts,
-        device,
-        dtype,
-        is_quantized=bool(quantization),
-        num_ranks=num_ranks,
-        splits=possible_splits(outline),
-    )
+    base = base_config(family, fields, checkpoint.name)
+    builder = _ModuleBuilder(config, family, base, fp8_format(fields), shard)
+    builder.check_fit(config.max_tokens_per_batch or SMALLEST_BUDGET)
     if lora and config.random_weights:
         raise ModelLoadError("an adapter cannot be merged into --random-weights")
-    if family.is_uniform and config.speculative_depth:
-        raise ModelLoadError(f"--speculative-depth does not apply to {family.name}")
-    adapter = adapters.Adapter(lora, family) if lora else None
-    # A trainer saves the tokenizer beside its adapter, perhaps with a chat template of its own.
-    vocabulary = lora if lora and has_tokenizer(lora) else checkpoint
-    vocabulary = Checkpoint(config.tokenizer) if config.tokenizer else vocabulary
-    generation = checkpoint.read_json("generation_config.json")
-    schedule = noise_schedule(generation) if family.is_uniform else None
-    is_made_up = config.random_weights and not config.tokenizer and not has_tokenizer(checkpoint)
-    tokenizer = Tokenizer(base.vocab_size if is_made_up else vocabulary, family)
-    mask_id = _mask_id(family, fields, tokenizer, base.vocab_size)
-    stop_ids = _stop_ids(family, [fields, generation], tokenizer)
-    banned_ids = set(range(tokenizer.size, base.vocab_size))
-    banned_ids |= tokenizer.special_ids - stop_ids if family.encoder else set()
-    banned_ids |= set() if mask_id is None else {mask_id}
+    adapter = Adapter(lora, family) if lora else None
+    generation, schedule = checkpoint.read_json("generation_config.json"), None
+    if family.is_uniform:
+        if config.speculative_depth:
+            raise ModelLoadError(f"--speculative-depth does not apply to {family.name}")
+        schedule = noise_schedule(generation)
+    tokenizer = Tokenizer(_vocabulary(config, checkpoint, lora) or base.vocab_size, family)
+    roles = token_roles(family, fields, generation, tokenizer, base.vocab_size)
 
     files = [] if config.random_weights else checkpoint.weight_files()
     if shard:
         shard.before_reading()
-    # To be quantized, it is built on the host, which commits no memory until a weight is read.
-    module = build(family, base, torch.device("cpu") if quantization else device, dtype)
-    quantizer = None
-    if quantization:
-        is_ready = bool(
-            files and stored_fp8 and not (stored_fp8.block or adapter) and quantization == "fp8"
-        )
-        quantizer = Quantizer(module, device, quantization, only_scaled=is_ready)
-    if config.random_weights:
-        logger.warning("The weights are random, so answers mean nothing")
-        digest = randomise(module, device, quantizer)
-    else:
-        whole, locate = (outline, shard.locator(outline, module)) if shard else (module, None)
-        digest = load_weights(whole, family, files, quantizer, stored_fp8, adapter, locate)
-        digest += adapter.digest if adapter else ""
-    torch.nn.Module.to(module, device)
+    module, digest = builder.read(files, adapter) if files else builder.randomise()
+    torch.nn.Module.to(module, builder.device)
     identity = hashlib.sha256(f"{family.name} {digest}".encode())
     identity.update(b"\0".join(tokenizer.token_bytes))
-    logger.info("Loaded %s as %s on %s in %s", config.model, family.name, device, dtype)
+    logger.info(
+        "Loaded %s as %s on %s in %s", config.model, family.name, builder.device, builder.dtype
+    )
     return Model(
         name=config.model,
         fingerprint=identity.hexdigest()[:16],
         family=family,
         module=module,
-        body=DiffusionGemmaBody(module) if family.is_uniform else stock_body(module),
+        body=DiffusionGemmaBody(module) if schedule else stock_body(module),
         noise_schedule=schedule,
         tokenizer=tokenizer,
-        mask_id=mask_id,
-        stop_ids=frozenset(i for i in stop_ids if i < base.vocab_size),
-        banned_ids=frozenset(i for i in banned_ids if i < base.vocab_size),
-        num_ranks=num_ranks,
+        mask_id=roles.mask_id,
+        stop_ids=roles.stop_ids,
+        banned_ids=roles.banned_ids,
+        num_ranks=builder.num_ranks,
     )
+
+
+def _vocabulary(
+    config: DFastLLMConfig, checkpoint: Checkpoint, lora: Checkpoint | None
+) -> Checkpoint | None:
+    """Return where the tokenizer is; None if random weights need one to be made up."""
+    if config.tokenizer:
+        return Checkpoint(config.tokenizer)
+    # A trainer saves the tokenizer beside its adapter, perhaps with a chat template of its own.
+    if lora and has_tokenizer(lora):
+        return lora
+    return None if config.random_weights and not has_tokenizer(checkpoint) else checkpoint
+
+
+class _ModuleBuilder:
+    """Builds the stock module, or one rank's part of it, in the configured dtype and fills it."""
+
+    def __init__(
+        self,
+        config: DFastLLMConfig,
+        family: Family,
+        base: PreTrainedConfig,
+        stored_fp8: Fp8Format | None,
+        shard: Shard | None,
+    ) -> None:
+        self.device = pick_device(config.device)
+        self.dtype = pick_dtype(config.dtype, self.device)
+        self.num_ranks = shard.num_ranks if shard else 1
+        self._family, self._base, self._stored_fp8, self._shard = family, base, stored_fp8, shard
+        self._quantization = _quantization(config, stored_fp8, self.device)
+        self._outline = build_module(family, base, _META, self.dtype)  # whole, and with no memory
+
+    def check_fit(self, cache_tokens: int) -> None:
+        """Refuse a model that would not fit its device beside such a cache."""
+        held = self._build(_META) if self._shard else self._outline
+        weight_bytes = sum(weight.nbytes for weight in held.parameters())
+        if self._quantization:
+            num_quantized = sum(getattr(*place).numel() for place in quantizable(held))
+            weight_bytes -= (self.dtype.itemsize - 1) * num_quantized
+        slot_bytes = bytes_per_token(kv_shapes(self._base, self.num_ranks), self.dtype)
+        parts = self._shard.parts_to_fit(self.device) if self._shard else 1
+        check_fit(
+            weight_bytes * parts,
+            slot_bytes * cache_tokens * parts,
+            self.device,
+            self.dtype,
+            is_quantized=bool(self._quantization),
+            num_ranks=self.num_ranks,
+            splits=possible_splits(self._outline),
+        )
+
+    def read(self, files: Sequence[Path], adapter: Adapter | None) -> tuple[PreTrainedModel, str]:
+        """Return the module with a checkpoint's weights, and their digest."""
+        module, outline, stored = self._build_empty(), self._outline, self._stored_fp8
+        for name in falsely_tied(outline, self._family, files):
+            logger.warning("Its config ties %s to a weight with other values: both are kept", name)
+            untie(outline, name)
+            untie(module, name)
+        keeps_stored_values = self._quantization == "fp8" and stored and not stored.block
+        quantizer = self._quantizer(module, only_scaled=bool(keeps_stored_values and not adapter))
+        locate = self._shard.locator(outline, module) if self._shard else None
+        whole = outline if self._shard else module
+        digest = load_weights(whole, self._family, files, quantizer, stored, adapter, locate)
+        return module, digest + (adapter.digest if adapter else "")
+
+    def randomise(self) -> tuple[PreTrainedModel, str]:
+        """Return the module with random weights, and their digest."""
+        logger.warning("The weights are random, so answers mean nothing")
+        module = self._build_empty()
+        return module, randomise(module, self.device, self._quantizer(module, only_scaled=False))
+
+    def _build(self, device: torch.device) -> PreTrainedModel:
+        build = self._shard.build_module if self._shard else build_module
+        return build(self._family, self._base, device, self.dtype)
+
+    def _build_empty(self) -> PreTrainedModel:
+        # To be quantized, it is built on the host, which commits no memory until a weight is read.
+        return self._build(torch.device("cpu") if self._quantization else self.device)
+
+    def _quantizer(self, module: PreTrainedModel, *, only_scaled: bool) -> Quantizer | None:
+        kind = self._quantization
+        return Quantizer(module, self.device, kind, only_scaled=only_scaled) if kind else None
 
 
 def _quantization(
@@ -180,30 +234,3 @@ def _quantization(
         return "fp8"
     logger.info("The FP8 weights are expanded; --quantization fp8 would keep them in 8 bits")
     return None
-
-
-def _mask_id(
-    family: Family, fields: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int
-) -> int | None:
-    if family.attention is Attention.CAUSAL or family.is_uniform:
-        return None
-    for mask_id in (
-        fields.get("mask_token_id"),
-        tokenizer.find(family.mask_token),
-        tokenizer.named("mask"),
-        family.mask_id,
-    ):
-        if isinstance(mask_id, int) and 0 <= mask_id < vocab_size:
-            return mask_id
-    raise ModelLoadError("its files name no mask token: set mask_token_id in its config.json")
-
-
-def _stop_ids(family: Family, configs: list[Mapping[str, Any]], tokenizer: Tokenizer) -> set[int]:
-    ids = [tokenizer.find(text) for text in family.stop_tokens]
-    # An encoder's "EOS" is the separator, which it likes to predict anywhere.
-    if not family.encoder:
-        ids += [tokenizer.named("eos"), tokenizer.end_of_turn()]
-        for config in configs:
-            eos = config.get("eos_token_id")
-            ids += eos if isinstance(eos, list) else [eos]
-    return {token_id for token_id in ids if token_id is not None}

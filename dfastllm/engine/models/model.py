@@ -180,10 +180,14 @@ class Model:
         return kv_shapes(self.module.config, self.num_ranks)
 
     @cached_property
+    def signal_size(self) -> int:
+        """The numbers that a slot holds for self-conditioning; 0 if the model has none."""
+        return int(self.module.config.hidden_size) if self.noise_schedule else 0
+
+    @cached_property
     def slot_bytes(self) -> int:
         """The size of one slot of the pool."""
-        signal = self.module.config.hidden_size if self.family.is_uniform else 0
-        return bytes_per_token(self.kv_shapes, self.dtype) + signal * self.dtype.itemsize
+        return bytes_per_token(self.kv_shapes, self.dtype) + self.signal_size * self.dtype.itemsize
 
     def slots_that_fit(self) -> int:
         """Return how large a pool the free memory allows."""
@@ -192,8 +196,8 @@ class Model:
     def new_pool(self, num_slots: int) -> KVPool:
         """Reserve memory for keys and values; and last, for any self-conditioning signals."""
         pool = new_pool(self.kv_shapes, num_slots, self.dtype, self.device)
-        if self.family.is_uniform:
-            pool.append(pool[0].new_empty(num_slots, self.module.config.hidden_size))
+        if self.signal_size:
+            pool.append(pool[0].new_empty(num_slots, self.signal_size))
         return pool
 
     def hidden_states(

@@ -15,6 +15,7 @@ from transformers.utils.logging import tqdm
 from dfastllm.engine.models.adapter import Adapter
 from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.fp8_checkpoint import AUXILIARY, Fp8Format
+from dfastllm.engine.models.ties import tied_groups
 from dfastllm.errors import ModelLoadError
 
 # Heads for other tasks, and constants that older checkpoints stored.
@@ -105,8 +106,8 @@ class _Piece(NamedTuple):
 class _Scales:
     """The scales of an FP8 checkpoint. One may lie in another shard than its weight."""
 
-    def __init__(self, files: Sequence[Path], layout: Fp8Format) -> None:
-        self._layout = layout
+    def __init__(self, files: Sequence[Path], fp8: Fp8Format) -> None:
+        self._fp8 = fp8
         self._stored: dict[str, torch.Tensor] = {}
         self._of_rows: dict[int, torch.Tensor] = {}
         for path in files:
@@ -117,7 +118,7 @@ class _Scales:
     def expand(
         self, piece: _Piece, stored: torch.Tensor, source: tuple[slice, ...], part: Part | None
     ) -> torch.Tensor:
-        """Return the numbers that some of a piece's values stand for. They may be a part's."""
+        """Multiply some of a piece's values by their scales. A `part`'s are noted for `take`."""
         scales, values = self._stored.get(f"{piece.name}_scale"), stored[source]
         if (scales is None) == (values.itemsize == 1):
             has = "has 8 bits and no scales" if scales is None else f"has scales, in {values.dtype}"
@@ -125,9 +126,9 @@ class _Scales:
         if scales is None:
             return values
         rows, columns = piece.rows_and_columns(source)
-        scales = self._layout.scales_of(piece.name, piece.shape, scales, rows)
+        scales = self._fp8.scales_of(piece.name, piece.shape, scales, rows)
         scales = scales if scales.shape[1] == 1 else scales[:, columns]
-        if part and self._layout.block is None:
+        if part and self._fp8.block is None:
             weight = part.weight
             known = self._of_rows.setdefault(id(weight), torch.zeros(*weight.shape[:-1], 1))
             offset = part.destination.storage_offset() - weight.storage_offset()
@@ -177,7 +178,8 @@ def load_weights(
     }
     placement.check_complete()
     if adapter:
-        adapter.check_fit(_shapes(files, family), _tied_names(module))
+        tied = {name for group in tied_groups(module) for name in group}
+        adapter.check_fit(_shapes(files, family), tied)
     samples: dict[str, bytes] = {}
 
     def copy(piece: _Piece, stored: torch.Tensor) -> None:
@@ -239,12 +241,6 @@ def _shapes(files: Sequence[Path], family: Family) -> dict[str, list[int]]:
                 family.renamed(n): shard.get_slice(n).get_shape() for n in shard.offset_keys()
             }
     return shapes
-
-
-def _tied_names(module: PreTrainedModel) -> set[str]:
-    weights = dict(module.named_parameters(remove_duplicate=False))
-    uses = Counter(map(id, weights.values()))
-    return {name for name, weight in weights.items() if uses[id(weight)] > 1}
 
 
 def _copy_some(

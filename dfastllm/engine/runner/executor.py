@@ -25,7 +25,7 @@ class Executor:
         self._model = model
         self.pool = model.new_pool(num_slots + 1)
         self.graphs: Graphs | None = None
-        self._sampler = Sampler(model, signals=self.pool[-1] if model.family.is_uniform else None)
+        self._sampler = Sampler(model, signals=self.pool[-1] if model.signal_size else None)
 
     @torch.inference_mode()
     def launch(self, batch: ForwardBatch) -> Callable[[], Sampled]:
