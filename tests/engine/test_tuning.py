@@ -83,14 +83,15 @@ def test_fused_layers_are_compared_over_the_first_few_only(tmp_path, monkeypatch
 
 
 @pytest.mark.timeout(600)
-def test_a_compiled_model_gives_the_reference_tokens_and_never_compiles_again():
+def test_a_compiled_model_gives_the_reference_tokens_and_never_compiles_again(llada):
     with DFastLLMEngine(config(compile=True)) as engine:
         body = engine._core.model.body
         assert isinstance(body, CompiledBody)
         body._stance = "fail_on_recompile"
         graphs = counters["stats"]["unique_graphs"]
         check_reference_cases(engine)
-        assert engine.generate([5], greedy(max_tokens=1)).finished
+        shortest = [5], greedy(max_tokens=1, ignore_eos=True)
+        assert tokens_of([engine.generate(*shortest)]) == tokens_of([llada.generate(*shortest)])
         assert counters["stats"]["unique_graphs"] == graphs > 0
 
 

@@ -13,7 +13,6 @@ from dfastllm.engine.runner.fast_paths import FastPaths
 from dfastllm.engine.runner.peak_memory import meet_peak_memory
 from tests.support.cores import core_on, params_for, run, tokens_of
 from tests.support.tiny import LLADA, chat, greedy
-from tests.support.tools import ROOT
 
 FAULTY = "tests.support.backends:"
 
@@ -46,14 +45,17 @@ def test_the_plain_backend_can_be_asked_for():
 
 @pytest.mark.usefixtures("unmeasured")
 def test_kernels_are_tried_in_a_child_that_may_die(llada, monkeypatch, caplog):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # `tests` is only on our `sys.path`
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     names = [f"{FAULTY}Slow", f"{FAULTY}Crashing", BATCHED, f"{FAULTY}Wrong"]
     assert attention_choice.fastest_first(trial_of(llada._core.model), names, FastPaths()) == [
         BATCHED,
         names[0],
     ]
-    assert "Crashing cannot be used (its trial ended with status -9)" in caplog.text
+    assert (
+        "Crashing cannot be used (its trial ended with status -9, after: an illegal address)"
+        in caplog.text
+    )
     assert "Wrong cannot be used (ValueError: its output differs" in caplog.text
 
 

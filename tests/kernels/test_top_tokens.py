@@ -7,9 +7,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dfastllm import SamplingParams
+from dfastllm.engine.decoding.config import resolve_decoding
 from dfastllm.engine.kernels import triton_top_tokens
 from dfastllm.engine.kernels.comparison import random_tensor
 from dfastllm.engine.kernels.top_tokens import keep_top_by_sorting, keep_top_of_candidates
+from dfastllm.engine.models.catalog import LLADA
+from dfastllm.engine.runner.forward_batch import SAMPLING_SETTINGS, sampling_settings
 from tests.support.kernels import Guards
 
 
@@ -71,3 +75,13 @@ def test_on_a_cpu_a_peaked_row_ranks_only_a_few_tokens():
     with patch.object(torch.Tensor, "topk", topk):
         keep_top_of_candidates(logits, np.full(2, 0.9, np.float32), True)
     assert counts == [(2, 64), (1, 1024), (1, 16384), (1, 50_000)]
+
+
+@FAST
+def test_the_smallest_top_p_keeps_the_likeliest_token(keep_top):
+    params = SamplingParams(top_p=5e-324)
+    own = sampling_settings(params, resolve_decoding(params, LLADA, None))
+    logits = random_tensor("cpu", torch.float32, 1, 300)
+    best = int(logits.argmax())
+    keep_top(logits, np.array([own], SAMPLING_SETTINGS)["top_p"].copy(), True)
+    assert logits[0].isfinite().nonzero().tolist() == [[best]]

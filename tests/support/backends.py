@@ -9,6 +9,7 @@ from dfastllm.engine.kernels.plain import PlainAttention
 
 class Crashing(PlainAttention):
     def __call__(self, *arguments):
+        os.write(2, b"an illegal address\n")
         os.kill(os.getpid(), signal.SIGKILL)
 
 

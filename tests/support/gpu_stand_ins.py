@@ -30,5 +30,5 @@ def try_kernels_in_this_process(monkeypatch):
             return str(error)
 
     monkeypatch.setattr(
-        kernel_choice, "run_in_child", lambda _, jobs: {n: attempt(*j) for n, j in jobs.items()}
+        kernel_choice, "run_in_child", lambda _, trials: {n: attempt(*j) for n, j in trials.items()}
     )

@@ -33,7 +33,7 @@ _SAMPLE_PASSES: list[tuple[list[SampleSequence], int | None]] = [
 _SAMPLE_SLOTS, _SAMPLE_SHARED_SLOTS = 320, 80
 
 
-class Trial(NamedTuple):
+class AttentionTrial(NamedTuple):
     """What a trial needs to know of a model, in values that JSON can hold.
 
     Attributes:
@@ -86,8 +86,8 @@ class Trial(NamedTuple):
 
 
 def try_backend(name: str, *fields: Any) -> float:
-    """A job for a child process: check the backend `module:Class`, and return its time."""
-    trial, backend = Trial(*fields), pkgutil.resolve_name(name)
+    """In a child process, check the backend `module:Class`, and return its time."""
+    trial, backend = AttentionTrial(*fields), pkgutil.resolve_name(name)
     trial.check(backend)
     return seconds(trial.typical_layer(backend))
 

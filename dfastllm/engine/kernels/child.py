@@ -9,24 +9,29 @@ from typing import Any
 
 import torch
 
+from dfastllm.engine.environment import child_environment
 from dfastllm.errors import describe
 
 _CHILD_SECONDS = 300
 _RESULT_MARK = "result: "  # a library may print too
 
 # A module's function that returns a number or raises, and its arguments, which JSON can hold.
-Job = tuple[Callable[..., float], Sequence[Any]]
+Trial = tuple[Callable[..., float], Sequence[Any]]
 
 
-def run_in_child(device: str, jobs: Mapping[str, Job]) -> dict[str, float | str]:
-    """Run each job, and return its number, or what went wrong."""
+def run_in_child(device: str, trials: Mapping[str, Trial]) -> dict[str, float | str]:
+    """Run each trial, and return its number, or what went wrong."""
     results: dict[str, float | str] = {}
-    while left := [name for name in jobs if name not in results]:
-        calls = [(f"{jobs[n][0].__module__}:{jobs[n][0].__name__}", jobs[n][1]) for n in left]
+    while left := [name for name in trials if name not in results]:
+        calls = [(f"{trials[n][0].__module__}:{trials[n][0].__name__}", trials[n][1]) for n in left]
         command = [sys.executable, "-P", "-m", __name__, device, json.dumps(calls)]
         try:
-            child = subprocess.run(command, capture_output=True, timeout=_CHILD_SECONDS)
+            child = subprocess.run(
+                command, capture_output=True, timeout=_CHILD_SECONDS, env=child_environment()
+            )
             output, fate = child.stdout, f"its trial ended with status {child.returncode}"
+            if last_words := child.stderr.decode(errors="replace").strip().rpartition("\n")[2]:
+                fate += f", after: {last_words}"
         except subprocess.TimeoutExpired as error:
             output, fate = error.stdout or b"", f"its trial took over {_CHILD_SECONDS} s"
         lines = output.decode(errors="replace").splitlines()

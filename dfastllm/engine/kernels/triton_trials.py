@@ -1,4 +1,4 @@
-"""Jobs for a child process: each runs a Triton kernel at a model's sizes, and returns its error.
+"""Trials for a child process: each runs a Triton kernel at a model's sizes and returns its error.
 
 The yardstick is torch on the CPU, in float32.
 """

@@ -106,7 +106,7 @@ class Collectives:
         if not self.is_connected:
             return
         if (backend := self._backend) is None:
-            raise CollectiveError("the ranks have parted")
+            raise CollectiveError("the ranks have been disconnected")
         try:
             getattr(backend, name)(*arguments).wait()  # on a GPU, only its stream waits
         except Exception as error:

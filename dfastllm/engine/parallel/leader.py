@@ -167,11 +167,11 @@ def start_split_model(config: DFastLLMConfig, paths: FastPaths) -> SplitModel:
 
 def _join(rank: Rank, group: Group) -> Leader:
     try:
-        answers = group.receive()
+        results = group.receive()
     except (EOFError, OSError) as error:
         raise group.fail(error) from None
-    _raise_any(answers)
-    for number, (fingerprint, sums, warnings) in enumerate(answers, 1):
+    _raise_any(results)
+    for number, (fingerprint, sums, warnings) in enumerate(results, 1):
         for warning in warnings:
             logger.warning("Rank %d: %s", number, warning)
         if fingerprint != rank.model.fingerprint:
@@ -191,8 +191,8 @@ def _attempt(work: Callable[[], T]) -> T | RankError:
         return RankError(*error.args)  # without the traceback, which holds tensors
 
 
-def _raise_any(answers: list[Any]) -> None:
-    for answer in answers:
-        if isinstance(answer, RankError):
+def _raise_any(results: list[Any]) -> None:
+    for result in results:
+        if isinstance(result, RankError):
             # A copy: a cycle through its traceback would keep the failed pass's tensors.
-            raise RankError(*answer.args)
+            raise RankError(*result.args)

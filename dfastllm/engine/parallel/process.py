@@ -11,6 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
+from dfastllm.engine.environment import child_environment
 from dfastllm.errors import describe
 
 # What a follower writes to its lifeline. Anything else there is why it is about to exit.
@@ -23,13 +24,11 @@ def start_process(calls: socket.socket, lifeline: socket.socket) -> subprocess.P
     """Start a follower. On Linux, it dies with the thread that starts it."""
     # Not multiprocessing's, which would run the user's main module again.
     descriptors = calls.fileno(), lifeline.fileno()
-    # It imports what we import, and reads the files that we have fetched.
-    variables = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "HF_HUB_OFFLINE": "1"}
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
         stdin=subprocess.DEVNULL,
         pass_fds=descriptors,
-        env=os.environ | variables,
+        env=child_environment() | {"HF_HUB_OFFLINE": "1"},  # it reads the files that we fetched
     )
 
 

@@ -41,7 +41,7 @@ class Rank:
 
     Attributes:
         model: The part. Its logits are those of its own tokens.
-        sums: What a run of the body takes. It must be the same on every rank.
+        sums: The all-reduces in a run of the body, which must be the same on every rank.
         num_tokens: The rows of the embedding and the head that each rank has.
 
     Raises:

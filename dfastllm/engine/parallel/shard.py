@@ -61,7 +61,7 @@ class Shard:
         return module
 
     def parts_to_fit(self, device: torch.device) -> int:
-        """Return how many parts must fit a device. The leader checks a host's before any loads."""
+        """Return how many parts must fit a device. On a CPU, the leader checks for all ranks."""
         return self.num_ranks if device.type == "cpu" and self.rank == 0 else 1
 
     def locator(self, outline: PreTrainedModel, module: PreTrainedModel) -> Locate:

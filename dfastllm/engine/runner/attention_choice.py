@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from dfastllm.engine.kernels import varlen
-from dfastllm.engine.kernels.attention_trial import Trial, try_backend
+from dfastllm.engine.kernels.attention_trial import AttentionTrial, try_backend
 from dfastllm.engine.kernels.child import run_in_child
 from dfastllm.engine.kernels.metadata import AttentionBackend
 from dfastllm.engine.kernels.plain import PlainAttention
@@ -57,7 +57,7 @@ def choose_attention(
         ) from error
 
 
-def _checked(trial: Trial, name: str, paths: FastPaths) -> type[AttentionBackend]:
+def _checked(trial: AttentionTrial, name: str, paths: FastPaths) -> type[AttentionBackend]:
     """Even after a child's trial, this compiles the kernel before the first request."""
     backend: type[AttentionBackend] = pkgutil.resolve_name(name)
     error = trial.check(backend)
@@ -71,16 +71,18 @@ def _checked(trial: Trial, name: str, paths: FastPaths) -> type[AttentionBackend
     return backend
 
 
-def trial_of(model: Model) -> Trial:
+def trial_of(model: Model) -> AttentionTrial:
     """Return a trial at a model's shapes."""
     shapes, block_length = sorted(set(model.kv_shapes)), model.block_length or 32
-    return Trial(str(model.device), model.dtype_name, model.num_heads, shapes, block_length)
+    return AttentionTrial(
+        str(model.device), model.dtype_name, model.num_heads, shapes, block_length
+    )
 
 
-def fastest_first(trial: Trial, names: Sequence[str], paths: FastPaths) -> list[str]:
+def fastest_first(trial: AttentionTrial, names: Sequence[str], paths: FastPaths) -> list[str]:
     """Try kernels in a child process, and return those that are right."""
-    seconds, jobs = {}, {name: (try_backend, [name, *trial]) for name in names}
-    for name, result in run_in_child(trial.device, jobs).items():
+    seconds, trials = {}, {name: (try_backend, [name, *trial]) for name in names}
+    for name, result in run_in_child(trial.device, trials).items():
         if isinstance(result, str):
             paths.failed(_label(name), result, _CONSEQUENCE)
         else:

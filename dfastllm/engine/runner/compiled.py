@@ -11,7 +11,7 @@ _FEWEST_TOKENS = 2  # torch compiles anew for a length of 1
 
 
 class CompiledBody:
-    """One graph serves every length. After `freeze`, a length that it cannot serve runs plain."""
+    """One graph serves every length. After `freeze`, any that it cannot serve runs uncompiled."""
 
     def __init__(self, body: Body) -> None:
         def run(token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The record of a warm-up: which fast paths are on, and why the others are not."""
+"""What a warm-up found: which fast paths are on, and why the others are not."""
 
 import logging
 from collections.abc import Callable, Iterator

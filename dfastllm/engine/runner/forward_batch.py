@@ -11,6 +11,7 @@ from dfastllm.engine.kernels.metadata import AttentionMetadata
 from dfastllm.params import SamplingParams
 
 _GREEDY_BELOW = 1e-5
+_SMALLEST_TOP_P = 1e-30  # a smaller one could round to 0 in float32, which keeps no token
 BY_CONFIDENCE, BY_ENTROPY, BY_MARGIN = range(3)
 _SCORES = {"entropy": BY_ENTROPY, "topk_margin": BY_MARGIN}
 
@@ -33,7 +34,7 @@ def sampling_settings(params: SamplingParams, decoding: DecodingConfig) -> tuple
     """Return a request's item of `SAMPLING_SETTINGS`."""
     return (
         params.temperature if params.temperature >= _GREEDY_BELOW else 0,
-        params.top_p if params.top_p < 1 else math.inf,
+        max(params.top_p, _SMALLEST_TOP_P) if params.top_p < 1 else math.inf,
         params.min_p,
         max(0, params.top_k),
         params.logprobs or 0,
@@ -86,9 +87,9 @@ class SamplingBatch:
         constrained: The rows that are under a grammar, in order.
         allowed: [constrained, vocab]. The tokens that it allows there.
         penalties: None if no row has any.
-        candidates: Likewise.
-        renoising: Likewise.
-        biases: Likewise. Each `logit_bias` is a cost with the other sign.
+        candidates: None if no row asks for any.
+        renoising: None unless the model's noise is random tokens.
+        biases: None if no row has a `logit_bias`. Each is a cost with the other sign.
     """
 
     settings: np.ndarray
@@ -146,20 +147,10 @@ class Sampled(NamedTuple):
 
     def with_certain(self, token_ids: np.ndarray) -> "Sampled":
         """Return these rows, and one more for each of some tokens that have no rival."""
-        zeros, top = (
-            np.zeros(len(token_ids)),
-            np.full((len(token_ids), *self.top.shape[1:]), -np.inf),
-        )
+        zeros, ones = np.zeros(len(token_ids)), np.ones(len(token_ids))
+        top = np.full((len(token_ids), *self.top.shape[1:]), -np.inf)
         top[:, 0], top[:, 1, :1] = token_ids[:, None], 0
-        more = (
-            token_ids,
-            zeros,
-            zeros + 1,
-            zeros + 1,
-            top,
-            np.empty(len(token_ids), object),
-            token_ids,
-        )
+        more = Sampled(token_ids, zeros, ones, ones, top, np.empty(len(top), object), token_ids)
         return Sampled(*map(np.concatenate, zip(self, more, strict=True)))
 
     def take(self, rows: np.ndarray | slice) -> "Sampled":

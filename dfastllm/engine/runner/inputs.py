@@ -98,19 +98,15 @@ def _attention(model: Model, table: SequenceTable, fed: Positions) -> AttentionM
         return AttentionMetadata(fed.lists, fed.values, key_ends, key_lengths, key_slots)
     own = state.take(fed.rows)
     open_starts = blocks_of(own).start(own["block_start"])[owner]
-    is_causal, is_conditioned = (
-        fed.values < open_starts,
-        own["is_renoised"] & (own["block_step"] > 0),
-    )
+    is_causal = fed.values < open_starts
+    is_conditioned = own["is_renoised"] & (own["block_step"] > 0)
     roles = np.where(table.status[table.cells(fed)] == OPEN, CONDITIONED_ROLE, GIVEN_ROLE)
     roles = np.where(
         is_causal, CAUSAL_ROLE, np.where(is_conditioned[owner], roles, UNCONDITIONED_ROLE)
     )
     # All of the open block sees the same window of what is stored.
-    anchors, key_ends = (
-        np.minimum(fed.values, open_starts),
-        np.where(is_causal, fed.values + 1, key_ends),
-    )
+    anchors = np.minimum(fed.values, open_starts)
+    key_ends = np.where(is_causal, fed.values + 1, key_ends)
     return AttentionMetadata(
         fed.lists, anchors, key_ends, key_lengths, key_slots, fed.values, roles
     )
@@ -121,9 +117,8 @@ def _renoising(model: Model, table: SequenceTable, targets: Positions) -> Renois
         return None
     state = table.state.take(targets.rows)
     left = 1 - state["block_step"] / state["max_block_steps"]
-    temperatures = (schedule.t_min + (schedule.t_max - schedule.t_min) * left) * state[
-        "is_renoised"
-    ]
+    scheduled = schedule.t_min + (schedule.t_max - schedule.t_min) * left
+    temperatures = scheduled * state["is_renoised"]
     return Renoising(temperatures[targets.lists.owner], table.slots[table.cells(targets)])
 
 

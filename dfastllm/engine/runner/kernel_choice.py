@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from dfastllm.engine.kernels import fp8, triton_trials
-from dfastllm.engine.kernels.child import Job, run_in_child
+from dfastllm.engine.kernels.child import Trial, run_in_child
 from dfastllm.engine.kernels.fused_layers import has_fused_body
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.models.quantization import stored_weight
@@ -23,7 +23,7 @@ def try_kernels(model: Model, config: DFastLLMConfig, paths: FastPaths) -> set[s
             paths.off(name, reason)
         return set()
     passed = set()
-    for name, result in run_in_child(str(model.device), _jobs(model)).items():
+    for name, result in run_in_child(str(model.device), _trials(model)).items():
         if isinstance(result, str):
             paths.failed(name, result, "torch's operations run")
         else:
@@ -41,9 +41,11 @@ def fp8_linears(model: Model) -> list[fp8.Fp8Linear]:
     return [each for each in model.module.modules() if isinstance(each, fp8.Fp8Linear)]
 
 
-def _jobs(model: Model) -> dict[str, Job]:
+def _trials(model: Model) -> dict[str, Trial]:
     config, device, dtype = model.module.config, str(model.device), model.dtype_name
-    jobs: dict[str, Job] = {TOP_TOKENS: (triton_trials.try_top_tokens, [device, model.vocab_size])}
+    trials: dict[str, Trial] = {
+        TOP_TOKENS: (triton_trials.try_top_tokens, [device, model.vocab_size])
+    }
     if has_fused_body(model.module):
         base: Any = model.module.base_model
         heads = model.num_heads, *model.kv_shapes[0]
@@ -52,14 +54,14 @@ def _jobs(model: Model) -> dict[str, Job]:
         has_head_norms = hasattr(base.layers[0].self_attn, "q_norm")
         to_fp8 = bool(fp8_linears(model)) and fp8.has_scaled_product(model.device)
         arguments = [device, dtype, sizes, has_head_norms, to_fp8]
-        jobs[LAYER_KERNELS] = triton_trials.try_layer_ops, arguments
+        trials[LAYER_KERNELS] = triton_trials.try_layer_ops, arguments
     if (experts := experts_of(model)) is not None:
         stacks = [stored_weight(experts, name)[0] for name in ("gate_up_proj", "down_proj")]
         if not _torch_fuses_experts(stacks[0]):
             storage = str(stacks[0].dtype).removeprefix("torch.")
             shapes = [stack.shape[1:] for stack in stacks]
-            jobs[EXPERTS] = triton_trials.try_experts, [device, dtype, storage, shapes]
-    return jobs
+            trials[EXPERTS] = triton_trials.try_experts, [device, dtype, storage, shapes]
+    return trials
 
 
 def _torch_fuses_experts(stack: torch.Tensor) -> bool:

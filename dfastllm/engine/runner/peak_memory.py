@@ -1,4 +1,4 @@
-"""The largest pass that a model's limits allow, run once so that real traffic need not find it."""
+"""Run the largest possible pass at the start, so that a lack of memory shows before traffic."""
 
 import numpy as np
 

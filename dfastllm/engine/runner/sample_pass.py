@@ -57,7 +57,7 @@ def check_bodies(
 
 @contextmanager
 def first_layers(model: Model) -> Iterator[int]:
-    """Cut the stack a layer past each kind of MLP, and yield how many are left."""
+    """Keep only the first layers, up to one past each kind of MLP, and yield their number."""
     base: Any = model.module.base_model
     layers = base.layers
     kinds = [type(layer.mlp) for layer in layers]

@@ -44,15 +44,14 @@ class Sampler:
     def sample(self, hidden: torch.Tensor, batch: SamplingBatch) -> torch.Tensor:
         """Return a table which `fetch` reads: a line for each row, and one for each candidate."""
         num_top = min(int(batch.settings["num_top"].max(initial=0)), self._model.vocab_size)
-        tiles = [slice(i, i + self._tile_rows) for i in range(0, len(hidden), self._tile_rows)]
         new_signals: _NewSignals = []
-        parts_of_tiles = [
-            self._sample(self._model.logits(hidden[t]), batch, t, num_top, new_signals)
-            for t in tiles
-        ]
-        parts = [part[0] for part in parts_of_tiles] + [
-            c for _, c in parts_of_tiles if c is not None
-        ]
+        of_rows, of_candidates = list[torch.Tensor](), list[torch.Tensor]()
+        for start in range(0, len(hidden), self._tile_rows):
+            tile = slice(start, start + self._tile_rows)
+            lines, candidates = self._sample(hidden[tile], batch, tile, num_top, new_signals)
+            of_rows.append(lines)
+            of_candidates += [] if candidates is None else [candidates]
+        parts = of_rows + of_candidates
         table = torch.cat(parts) if parts else hidden.new_empty(0, 5, dtype=torch.float32)
         # Last, because a pass that fails is fed again, and must then read the old ones.
         for slots, signals in new_signals:
@@ -62,7 +61,7 @@ class Sampler:
 
     def _sample(
         self,
-        logits: torch.Tensor,
+        hidden: torch.Tensor,
         batch: SamplingBatch,
         tile: slice,
         num_top: int,
@@ -72,6 +71,7 @@ class Sampler:
 
         Also return the candidates' lines, which are as wide.
         """
+        logits = self._model.logits(hidden)
         settings, device = batch.settings[tile], logits.device
         masks = slice(*batch.constrained.searchsorted([tile.start, tile.stop]))
         constrained = None
@@ -129,9 +129,8 @@ class Sampler:
         """Note each row's signal for its next step, and return its best token and its entropy."""
         probs, places = logits.softmax(dim=1), upload(slots.astype(np.int64), logits.device)
         new_signals.append((places, self._model.expected_embedding(probs)))
-        return logits.argmax(dim=1, keepdim=True), torch.special.entr(probs).sum(
-            dim=1, keepdim=True
-        )
+        entropy = torch.special.entr(probs).sum(dim=1, keepdim=True)
+        return logits.argmax(dim=1, keepdim=True), entropy
 
     def _ban(
         self, logits: torch.Tensor, constrained: torch.Tensor | None, guarded: np.ndarray

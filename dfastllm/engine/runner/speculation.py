@@ -31,7 +31,7 @@ class Drafts(NamedTuple):
 
 
 class Speculator:
-    """Guesses that the model will go on giving its last answer."""
+    """Guesses that the model will go on making its last predictions."""
 
     def __init__(
         self, table: SequenceTable, cache: KVCache, denoiser: Denoiser, family: Family
@@ -62,7 +62,7 @@ class Speculator:
             sampled: For `targets`, and then for each level.
         """
         table, steps, start = self._table, [], len(targets.values)
-        confirmed, answers = targets.rows, [(self._keys(targets), np.arange(start))]
+        confirmed, predictions = targets.rows, [(self._keys(targets), np.arange(start))]
         for plan, origins, guessed in levels:
             self._cache.advance(plan.fed, plan.fed.rows)
             real = guessed._replace(rows=origins)
@@ -77,9 +77,9 @@ class Speculator:
                 self._cache.accept_draft(row, draft)
             right, items = right._replace(rows=confirmed), start + items
             steps.append(self._denoiser.commit(right, sampled.take(items)))
-            answers.append((self._keys(right), items))
+            predictions.append((self._keys(right), items))
             start += len(plan.targets.values)
-        keys, items = map(np.concatenate, zip(*answers, strict=True))
+        keys, items = map(np.concatenate, zip(*predictions, strict=True))
         order = keys.argsort(kind="stable")
         self._last = keys[order], sampled.take(items[order])
         return steps
@@ -93,7 +93,7 @@ class Speculator:
         table, cache = self._table, self._cache
         if self._last is None or not len(self._last[0]) or room <= 0:
             return None
-        (keys, answers), wanted = self._last, self._keys(before.targets)
+        (keys, predictions), wanted = self._last, self._keys(before.targets)
         found = keys.searchsorted(wanted, side="right") - 1
         state = table.state.take(before.targets.rows)
         # A grammar's first token needs a fresh draw.
@@ -108,7 +108,7 @@ class Speculator:
         guessed = guessed._replace(rows=(drafts := np.array(self._rows[-len(numbers) :])))
         # A draft reads what its source writes in this very pass, since a layer writes first.
         cache.policy.advance(table.state, drafts, before.fed.last[before.sources[numbers]] + 1)
-        self._denoiser.commit(guessed, answers.take(found[items]))
+        self._denoiser.commit(guessed, predictions.take(found[items]))
 
         going_on = np.flatnonzero(table.state["ending"][drafts] == RUNNING)
         targets = self._denoiser.select(drafts[going_on])

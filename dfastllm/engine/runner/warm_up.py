@@ -66,7 +66,7 @@ def tuned(model: Model, config: DFastLLMConfig, paths: FastPaths | None = None) 
 def record_graphs(
     model: Model, executor: Executor, limits: Limits, config: DFastLLMConfig, paths: FastPaths
 ) -> None:
-    """Give an executor CUDA graphs, if each of them gives what a launch of the body does."""
+    """Give an executor CUDA graphs, if each gives the same numbers as the body without one."""
     name, most = "CUDA graphs", min(limits.pass_tokens, limits.cache_tokens)
     if obstacle := _obstacle_to_graphs(model, config):
         paths.off(name, obstacle)
