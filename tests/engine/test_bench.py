@@ -86,9 +86,12 @@ def test_without_a_gpu_the_check_says_so(monkeypatch):
 
 @pytest.mark.usefixtures("unmeasured")
 def test_the_checks_steps_run_at_a_tiny_size_and_a_failure_is_reported(tmp_path):
+    (tests := tmp_path / "test_device.py").write_text(
+        "import os\ndef test_device(): assert os.environ['TEST_DEVICE'] == 'cpu'"
+    )
     steps = [
         gpu_check.bench_step("Small", tmp_path / "sdar", SMALL_SDAR, "--batch-size", "2"),
-        gpu_check.tests_step("tests/kernels/test_layers.py", "-k", "slots_past"),
+        gpu_check.tests_step(str(tests)),
     ]
     assert gpu_check.run_steps(steps, "cpu", report := tmp_path / "report.md", 200)
     assert all(text in report.read_text() for text in ("Small: passed", "Tokens/s", "1 passed"))
@@ -114,4 +117,6 @@ def test_the_check_gives_each_card_flags_that_the_command_takes(
     ]
     assert max(int(each["tensor_parallel"] or 1) for each in flags) == gpus
     assert len(steps) == count
+    paths = [word for step in steps for word in step.arguments if word.startswith("tests/")]
+    assert paths and all((gpu_check.ROOT / path).exists() for path in paths)
     assert flags[-1]["quantization"] == ("int8" if card < (8, 0) else "fp8")

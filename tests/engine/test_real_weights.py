@@ -3,8 +3,8 @@
 import json
 import math
 import shutil
-import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +15,9 @@ from dfastllm.engine.models.catalog import FAMILIES
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.tokenizer import Tokenizer
 from tests.engine.test_references import packed_logits
+from tests.support.commands import CONTEXT
 from tests.support.grammars import GRAMMARS, is_valid
+from tests.support.memory import peak_bytes_for_each_weight
 from tests.support.tiny import chat, greedy
 
 MODERNBERT = "answerdotai/ModernBERT-base"
@@ -178,19 +180,7 @@ def test_a_revision_that_does_not_exist_is_named():
         ({"dtype": "float32", "quantization": "int8"}, 4, 0.4, 0.75),
     ],
 )
-@pytest.mark.usefixtures("unmeasured")
 def test_loading_adds_little_more_than_the_weights(settings, bytes_each, least, most):
-    program = f"""
-import re, transformers.models.gpt2.modeling_gpt2
-from dfastllm import DFastLLMConfig
-from dfastllm.engine.models.loader import load_model
-def kilobytes(name):
-    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-before = kilobytes("VmRSS")
-model = load_model(DFastLLMConfig(model="HuggingFaceTB/SmolLM2-135M-Instruct", **{settings!r}))
-print((kilobytes("VmHWM") - before) * 1024 / {bytes_each} / model.module.num_parameters())
-"""
-    ratio = float(
-        subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout
-    )
-    assert least <= ratio < most
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        added = pool.submit(peak_bytes_for_each_weight, SMOL, settings).result()
+    assert least <= added / bytes_each < most

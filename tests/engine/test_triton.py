@@ -77,11 +77,14 @@ def test_most_of_its_arithmetic_is_useful_on_sdar():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("card", "kilobytes"), [(75, 64), (80, 163), (89, 99), (90, 227)])
-def test_every_form_compiles_within_the_cards_shared_memory(tmp_path, card, kilobytes):
-    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+def test_every_form_compiles_within_each_cards_shared_memory():
+    kilobytes = {"75": 64, "80": 163, "89": 99, "90": 227}
+    variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    variables["TRITON_CACHE_DIR"] = str(ROOT / "build/triton")  # keyed by source and compiler
     variables.pop("COVERAGE_PROCESS_START", None)  # tracing slows the compiler
-    command = [sys.executable, "-m", "tests.support.compile_kernels", str(card)]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", *kilobytes]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=variables)
     assert done.returncode == 0, done.stderr
-    assert 0 < max(json.loads(done.stdout).values()) <= kilobytes * 1024, done.stdout
+    forms = json.loads(done.stdout)
+    for card, most in kilobytes.items():
+        assert 0 < max(forms[card].values()) <= most * 1024, (card, forms[card])

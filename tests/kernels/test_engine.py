@@ -56,6 +56,7 @@ def answers(core, name, **fields):
     return dict(zip(TASKS, [output.outputs[0].text for output in outputs], strict=True))
 
 
+@pytest.mark.usefixtures("unmeasured")
 def test_every_path_is_on_and_the_answers_are_right(caplog):
     core, on = load("tiny-bd3lm")
     assert on == ALWAYS | ({"Float32 logits"} if IS_GPU else set()) and not caplog.text

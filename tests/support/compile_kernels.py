@@ -1,4 +1,4 @@
-"""Compile for a card what the engine launches at full size, and print each form's shared memory.
+"""Compile for some cards what the engine launches at full size, and print their shared memory.
 
 The launches are the real code's, on the meta device, and Triton's own binder specialises them.
 """
@@ -33,7 +33,8 @@ def launch_everything(card):
         return torch.empty(shape, dtype=dtype, device=META)
 
     metadata = sample_metadata([(range(1), 1, None), (range(99), 99, None)], np.arange(100))
-    for dim in (64, 128, 256, 512):
+    # sm80 has the instructions and tiles of sm89, which has less shared memory and gets every size.
+    for dim in (128,) if card == 80 else (64, 128, 256, 512):
         TritonAttention(metadata, META)(new(100, 32, dim), new(100, 2, 8, dim), None, None)
     for to_fp8 in {False, has_fp8}:
         for update in (None, new(9, 4096)):
@@ -73,4 +74,4 @@ def shared_bytes(card):
 
 
 if __name__ == "__main__":
-    print(json.dumps(shared_bytes(int(sys.argv[1]))))
+    print(json.dumps({card: shared_bytes(int(card)) for card in sys.argv[1:]}))

@@ -1,5 +1,6 @@
 """What the tests of Triton kernels share."""
 
+import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -30,7 +31,30 @@ def _convert_float(values, source, target, rounding, real=interpreter._convert_f
     return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
 
+def _launch_quickly(executor, *arguments, real=interpreter.GridExecutor.__call__, **options):
+    """The interpreter spends most of its time on work that changes no result.
+
+    It patches the whole language again at each call of a helper, such as `tl.sum`, where once for
+    each module is enough. And coverage's tracing slows each of its many calls.
+    """
+    patch_language, scopes, tracer = interpreter._patch_lang, {}, sys.gettrace()
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    interpreter._patch_lang = patch_once
+    sys.settrace(None)
+    try:
+        return real(executor, *arguments, **options)
+    finally:
+        sys.settrace(tracer)
+        interpreter._patch_lang = patch_language
+
+
 interpreter._convert_float = _convert_float
+interpreter.GridExecutor.__call__ = _launch_quickly
 
 
 class Guards:
