@@ -35,6 +35,7 @@ PROMPT = "word" * 100
 # Of many lengths, so that requests do not all end in the same step.
 LENGTHS = [SamplingParams(max_tokens=tokens) for tokens in range(64, 193, TOKENS_PER_STEP)]
 MEAN_STEPS = statistics.mean(params.max_tokens for params in LENGTHS) / TOKENS_PER_STEP
+_ROWS_IN_A_LONG_JOB = 10**6
 _SAFE_SHARE = 0.5  # of Redis's one thread
 
 
@@ -196,7 +197,8 @@ async def _run_without_end(url: str, window: int) -> None:
     session = Session(QueueSettings(redis_url=url))
     header = JobHeader("endless", shared.encode(), JobInfo().encode())
     try:
-        async with aclosing(WindowedJob(session, header, rows, 10**6, window).results()) as batches:
+        job = WindowedJob(session, header, rows, _ROWS_IN_A_LONG_JOB, window)
+        async with aclosing(job.results()) as batches:
             async for batch in batches:
                 assert all(result.state == "completed" for result in batch)
     finally:

@@ -11,6 +11,7 @@ import time
 import zlib
 from collections.abc import Iterable, MutableSequence
 from dataclasses import dataclass
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -28,6 +29,12 @@ PROMPT_TOKENS, TOKENS_PER_STEP, BLOCK_LENGTH = 100, 4, 32
 _TOKEN_ID, _TOKEN_TEXT = 5000, "word"
 
 
+@cache
+def _record(index: int, start: int, stop: int) -> StepRecord:
+    commits = tuple(Commit(offset, _TOKEN_ID, -0.1) for offset in range(start, stop))
+    return StepRecord(index, commits, _TOKEN_TEXT * len(commits), (_TOKEN_ID,) * len(commits))
+
+
 class _Choice:
     def __init__(self, spec: Any, index: int, log: object) -> None:
         self._total, self._index = spec.params.max_tokens, index
@@ -35,12 +42,10 @@ class _Choice:
         self.finish_reason: FinishReason | None = None
 
     def advance(self) -> StepRecord:
-        offsets = range(self._count, min(self._count + TOKENS_PER_STEP, self._total))
-        self._count, self.passes = offsets.stop, self.passes + 1
+        start, self._count = self._count, min(self._count + TOKENS_PER_STEP, self._total)
+        self.passes += 1
         self.finish_reason = "length" if self._count == self._total else None
-        commits = tuple(Commit(offset, _TOKEN_ID, -0.1) for offset in offsets)
-        size = len(commits)
-        return StepRecord(self._index, commits, _TOKEN_TEXT * size, (_TOKEN_ID,) * size)
+        return _record(self._index, start, self._count)
 
     def delta(self, record: StepRecord) -> Delta:
         preview, is_last = OPEN_MARK * (self._total - self._count), bool(self.finish_reason)

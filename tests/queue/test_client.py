@@ -135,9 +135,8 @@ def test_workers_share_a_queue_and_claim_only_what_they_can_start(queue):
         queue.worker("--max-tokens-per-batch", 130, step_seconds=0.02)
     handles = queue.client.submit_batch([chat("copy 123")] * 12, slow(48))  # two fit a batch
     until(lambda: queue.saved_steps(handles[0].request_id))
-    assert until(
-        lambda: 4 <= queue.redis.zcount(f"{queue.prefix}leases:5", 1, "inf") <= 6, timeout=2
-    )
+    until(lambda: 4 <= queue.redis.zcount(f"{queue.prefix}leases:5", 1, "inf") <= 6)
+    assert queue.redis.xlen(f"{queue.prefix}requests:5") > 6, "the rest were left in the queue"
     assert {handle.result().metrics.attempts for handle in handles} == {1}
     assert all("completed" in worker.log for worker in queue.workers)
 

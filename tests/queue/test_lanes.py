@@ -77,6 +77,45 @@ async def test_a_job_behind_thousands_of_rows_and_many_jobs_gets_its_turn(bench)
     assert order == ["long:1", *(f"job-{number}:1" for number in range(100))]
 
 
+async def test_rows_that_join_their_lane_at_once_hide_no_entry_and_come_once(bench, queue):
+    async def add(job, number):
+        row = QueuedRow(number, 5, f"{job}:{number}".encode() * (2000 if number == 20 else 1))
+        await jobs.add_rows(bench.connection, JobHeader(job, b"shared", b""), [row])
+
+    worker = await bench.worker("a")
+    await bench.submit("first")
+    assert await worker.claim(1) == ["first"]
+    for number in range(1, 41):
+        await add("a", number)
+        if number % 7 == 0:
+            await add("b", number // 7)
+        if number == 30:
+            assert queue.redis.llen(f"{queue.prefix}lane:5:a") == 30
+            await bench.submit("between")
+    await jobs.sweep(bench.connection, "a", "abort", only_row=9)
+    queue.redis.delete(f"{queue.prefix}abort:a")
+    lane = f"{queue.prefix}lane:5:a"
+    queue.redis.linsert(lane, "after", *[queue.redis.lindex(lane, 2)] * 2)
+
+    claimed = await worker.claim(100)
+    assert [each for each in claimed if each[:2] == "a:"] == [
+        f"a:{number}" for number in range(1, 41) if number != 9
+    ]
+    assert (len(claimed), "between" in claimed) == (39 + 5 + 1, True)
+    assert all(
+        worker.claims[each].payload.startswith(each.encode()) for each in claimed if ":" in each
+    )
+
+
+async def test_a_claim_of_large_rows_stops_at_a_few_megabytes(bench):
+    worker = await bench.worker("a")
+    rows = [QueuedRow(number, 5, b"x" * 2**20) for number in range(1, 13)]
+    await jobs.add_rows(bench.connection, JobHeader("large", b"", b""), rows)
+    while (await worker.leases.sync(room=Room(0))).status == "more":
+        pass
+    assert [len(await worker.claim(32)) for _ in range(2)] == [8, 4]
+
+
 async def test_beside_release_0_1_nothing_is_claimed_out_of_order(bench, queue):
     worker = await bench.worker("a")
     register_as_0_1(queue, tokens=100)

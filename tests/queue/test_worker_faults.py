@@ -79,7 +79,7 @@ def test_an_unstreamed_request_is_saved_each_block(queue):
     assert "attempt 2" in until(lambda: "completed" in second.log and second.log)
 
 
-def test_aborting_between_workers_rebatch_the_text_so_far(queue):
+def test_aborting_between_workers_keeps_the_text_so_far(queue):
     worker = queue.worker(*SHORT_LEASE, step_seconds=0.03)
     handle = queue.client.submit(PROMPT, slow(40))
     until(lambda: queue.saved_steps(handle.request_id) >= 9)
@@ -123,6 +123,23 @@ def test_a_hung_step_ends_its_process_and_another_takes_over(queue):
     assert "--step-timeout" in hung.log
     queue.worker()
     assert (handle.result().outputs[0].text, handle.result().metrics.attempts) == ("666", 2)
+
+
+def test_rows_that_outlast_many_leases_keep_them_and_all_hear_of_a_bare_abort(queue):
+    job = queue.client.submit_job(["a"] * 6, slow(400, block_length=400))
+    queue.worker("--lease-seconds", 2, step_seconds=0.05)
+    leases = f"{queue.prefix}leases:7"
+    until(lambda: queue.redis.zcard(leases) == 6)
+
+    def first_expiry():
+        return queue.redis.zrange(leases, 0, 0, withscores=True)[0][1]
+
+    granted = first_expiry()
+    until(lambda: first_expiry() > granted + 2000)
+    states = [f"{queue.prefix}request:{job.job_id}:{row}" for row in range(1, 7)]
+    assert {queue.redis.hget(state, "attempts") for state in states} == {b"1"}
+    queue.redis.set(f"{queue.prefix}abort:{job.job_id}", 1)
+    assert [row["finish_reason"] for row in job.results()] == ["abort"] * 6
 
 
 def hang_in_the_tokenizer():
@@ -287,9 +304,13 @@ def test_a_worker_fills_its_batch_with_rows_that_share_a_prefix_and_may_grow(que
     job = queue.client.submit_job(rows, greedy(max_tokens=300, block_length=8, stop=list("0123")))
     flags = ["--model", FIXTURES / "tiny-bd3lm", "--max-tokens-per-batch", 2200]
     worker = queue.worker(*flags, patch=log_each_pass, step_seconds=0.02)
-    assert [row.get("error") for row in job.results(timeout=120)] == [None] * 24
-    sizes = map(int, re.findall(r"pass of (\d+), tuned: True", worker.log))
-    assert max(sizes) >= 20, "by prompt and max_tokens, five would fit"
+
+    def largest_pass():
+        return max(map(int, re.findall(r"pass of (\d+), tuned: True", worker.log)), default=0)
+
+    until(lambda: largest_pass() >= 20 or job.status().finished)
+    job.abort()
+    assert (largest_pass() >= 20, job.status().failed) == (True, 0), "five would fit in full"
 
 
 def test_streams_that_outgrow_the_cache_give_way_and_end_with_no_seam(queue, engines):

@@ -59,6 +59,11 @@ WORKERS = (
     (("--max-batch-size", 16, "--max-tokens-per-batch", 8 * SMALL_BUDGET), "kill"),
     (("--max-batch-size", 2, "--max-tokens-per-batch", SMALL_BUDGET), "kill"),
 )
+_TOKEN_CHECKS = {
+    "if state.token ~= token then return LOST end": "",
+    "holder == token and 1 or 0": "1",
+    "if seq ~= saved + 1 then return seq <= saved end": "",
+}
 
 
 class Report(NamedTuple):
@@ -74,9 +79,11 @@ def drop_the_token_check():
     real = connection.script_source
 
     def sabotaged(name):
-        source = real(name).replace("state.token == token", "true")
-        source = source.replace("holder == token and 1 or 0", "1")
-        return source.replace("if seq ~= saved + 1 then return seq <= saved end", "")
+        source = real(name)
+        for check, instead in _TOKEN_CHECKS.items() if name == "sync" else ():
+            assert check in source
+            source = source.replace(check, instead)
+        return source
 
     connection.script_source = sabotaged
 
