@@ -2,10 +2,12 @@
 
 import os
 import signal
+import time
 
 import pytest
 
 from dfastllm import ValidationError
+from dfastllm.broker.stats import WorkerInfo
 from dfastllm_worker import supervisor
 from tests.support.ranks import is_gone
 from tests.support.scraping import fetch, scrape
@@ -66,6 +68,21 @@ def test_it_gives_up_on_a_process_that_is_never_ready_and_says_so(queue):
     with supervisor_of(queue, "cpu", patch=crash_at_once) as parent:
         assert (parent.wait(), parent.log.count("died (-9)")) == (1, 3)
         assert "has never been ready: giving up" in parent.log
+
+
+def crash_once_ready():
+    def run_worker(config, queue, settings, metrics):
+        time.sleep(0.05)  # past the first report
+        metrics.note_heartbeat(WorkerInfo("a", "model", "", max_tokens_per_batch=1), 1)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    supervisor._FIRST_BACKOFF_SECONDS, supervisor.run_worker = 0.01, run_worker
+
+
+def test_it_does_not_give_up_on_a_process_that_its_first_request_kills(queue):
+    with supervisor_of(queue, "cpu", patch=crash_once_ready) as parent:
+        until(lambda: parent.log.count("died (-9)") > 3 or "giving up" in parent.log)
+        assert "giving up" not in parent.log
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """What a worker process counts. `monitor.py` serves it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -26,12 +26,14 @@ class Metrics:
         registry: Holds them all.
         health: What the probes judge by.
         is_served: Whether anyone can read them; if not, the backlog is not read.
+        on_new_state: Called when the worker has become ready, or has begun to drain.
     """
 
     def __init__(self, *, is_served: bool) -> None:
         self.registry = CollectorRegistry()
         self.health = Health()
         self.is_served = is_served
+        self.on_new_state: Callable[[], object] = lambda: None
         self._requests = self._counter("requests", "Requests that ended here.", "outcome")
         self._tokens = self._counter("tokens", "Tokens of requests that ended here.", "kind")
         self._retries = self._counter("retries", "Requests that ended after a lost attempt.")
@@ -87,7 +89,10 @@ class Metrics:
     def note_heartbeat(self, info: WorkerInfo, next_within_seconds: float) -> None:
         """Note that Redis has answered."""
         self._budget.set(info.tokens_in_use / info.max_tokens_per_batch)
+        is_new = info.state != self.health.state
         self.health.state, self.health.heartbeat_due = info.state, time.time() + next_within_seconds
+        if is_new:
+            self.on_new_state()
 
     def note_alive(self, step_age_seconds: float) -> None:
         """Note when the engine last was between steps."""

@@ -202,14 +202,22 @@ def _work(label: str, all_settings: _Settings, pipe: Connection) -> None:
     configure_logs(settings, device=None if label == "auto" else label)
     metrics = Metrics(is_served=bool(settings.metrics_port))
 
-    def report() -> None:
-        with suppress(OSError):
-            while True:
-                pipe.send((metrics.health, list(metrics.registry.collect())))
-                time.sleep(_REPORT_SECONDS)
+    sending = threading.Lock()
+
+    def report() -> bool:
+        with suppress(OSError), sending:
+            pipe.send((metrics.health, list(metrics.registry.collect())))
+            return True
+        return False
+
+    def keep_reporting() -> None:
+        while report():
+            time.sleep(_REPORT_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)  # the supervisor is gone
 
-    threading.Thread(target=report, daemon=True).start()
+    # At once, or a worker that its first request kills would pass for one that cannot start.
+    metrics.on_new_state = report
+    threading.Thread(target=keep_reporting, daemon=True).start()
     try:
         run_worker(config, queue, settings, metrics)
     except DFastLLMError as error:
