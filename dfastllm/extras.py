@@ -1,5 +1,6 @@
-"""Optional dependencies, and what to say when one is missing."""
+"""Optional dependencies and Unix, and what to say when one is missing."""
 
+import os
 from importlib.util import find_spec
 
 from dfastllm.errors import DFastLLMError
@@ -25,3 +26,15 @@ def require_extra(extra: str) -> None:
     for module in _MODULES[extra]:
         if find_spec(module) is None:
             raise DFastLLMError(f"{module} is not installed: {install_advice(extra)}")
+
+
+def require_unix(what: str, advice: str) -> None:
+    """Raise on Windows, which has no process groups, Unix sockets or signals to drain by."""
+    if not hasattr(os, "fork"):
+        raise DFastLLMError(f"{what} needs Linux or macOS: {advice}")
+
+
+def require_worker() -> None:
+    """Raise unless a worker's process can run here."""
+    require_unix("a worker", "run it there or under WSL, and reach it by its Redis URL")
+    require_extra("worker")

@@ -1,5 +1,7 @@
 """The command's root: it finds the subcommands, and turns every error into one line."""
 
+import difflib
+import io
 import os
 import sys
 from enum import IntEnum
@@ -15,7 +17,7 @@ SUMMARIES = {
     "Answer prompts": {
         "run": "Answer every row of a file; resumes if run again.",
         "generate": "Answer one prompt, and show it as it is denoised.",
-        "compare": "Try each decoding mode on a sample of a file's rows.",
+        "compare": "Try settings on a sample of a file's rows.",
     },
     "Detached jobs": {
         "submit": "Upload a file as a job, and print the job's id.",
@@ -65,11 +67,18 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
-        try:
-            return super().resolve_command(ctx, args)
-        except click.NoSuchCommand:  # click suggests only the commands that it holds, which is none
-            names = self.list_commands(ctx)
-            raise click.NoSuchCommand(args[0], possibilities=names, ctx=ctx) from None
+        # Click would suggest only the commands that it holds, which is none.
+        names = self.list_commands(ctx)
+        nearest = difflib.get_close_matches(args[0], names, n=1)
+        if nearest and args[0] not in names and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {nearest[0]!r}?")
+        return super().resolve_command(ctx, args)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args and not ctx.resilient_parsing:  # click's own way depends on its version
+            click.echo(ctx.get_help(), err=True)
+            ctx.exit(Exit.BAD_USAGE)
+        return super().parse_args(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for section, summaries in SUMMARIES.items():
@@ -87,10 +96,11 @@ def main() -> None:
     """Run the command line."""
     # Arrow's own allocator keeps some 70 MB more, for no gain on one thread.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a pipe's own code page lacks most characters
     try:
-        sys.exit(cli.main(prog_name="dfastllm", standalone_mode=False))
-    except click.exceptions.NoArgsIsHelpError as error:
-        message, status = error.format_message(), Exit.BAD_USAGE
+        # On Windows click would expand `*`, `~` and `%x%` in every argument, even in a prompt.
+        sys.exit(cli.main(prog_name="dfastllm", standalone_mode=False, windows_expand_args=False))
     except click.ClickException as error:
         message, status = f"error: {error.format_message()}", Exit.BAD_USAGE
     except CommandError as error:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from dfastllm.cli.flags import config_flag, flags_from, given
-from dfastllm.extras import require_extra
+from dfastllm.extras import require_worker
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 
 
@@ -21,7 +21,7 @@ def worker(config: str | None, **flags: Any) -> None:
     engine = DFastLLMConfig.load(config, **given(DFastLLMConfig, flags))
     queue = QueueSettings.load(config, **given(QueueSettings, flags))
     settings = WorkerSettings.load(config, **given(WorkerSettings, flags))
-    require_extra("worker")
+    require_worker()
 
     # Imported here, so that `--help` stays quick.
     from dfastllm_worker.logs import configure_logs

@@ -17,7 +17,7 @@ from dfastllm.broker.stats import WorkerInfo, serving_workers
 from dfastllm.cli.flags import given
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError
-from dfastllm.extras import require_extra
+from dfastllm.extras import require_worker
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session
@@ -63,7 +63,7 @@ class Deployment:
             return cls(queue, worker_timeout=flags.get("worker_timeout"))
         engine = DFastLLMConfig.load(flags["config"], **engine_flags)
         worker = _worker_settings(flags, engine)
-        require_extra("worker")
+        require_worker()
         return cls(queue, engine, worker, not has_redis, flags.get("worker_timeout"))
 
     def run(self, work: Callable[[InternalClient], Awaitable[T]]) -> T:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from dfastllm.errors import BrokerError, ModelLoadError
-from dfastllm.extras import require_extra
+from dfastllm.extras import require_worker
 from dfastllm.settings import DFastLLMConfig, QueueSettings
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.local.processes import own_worker, private_server
@@ -27,7 +27,7 @@ class LocalService:
 
     def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
         engine = DFastLLMConfig.load(None, model=model, **settings)
-        require_extra("worker")
+        require_worker()
         self._owner = os.getpid()
         with ExitStack() as stack:
             url = stack.enter_context(private_server())
