@@ -110,6 +110,11 @@ class DFastLLMConfig(Settings):
     starvation_seconds: float = Field(30, gt=0, le=1e9)
     """A priority that has waited this long gets the next place, for a fifteenth as long."""
 
+    @field_validator("model", "tokenizer", "adapter", mode="before")
+    @classmethod
+    def _accept_a_path(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
 
 class QueueSettings(Settings):
     """Where the queue is, and its limits."""
