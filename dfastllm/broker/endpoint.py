@@ -16,6 +16,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from dfastllm.broker.lookup import LOOKUP_FAULTS, ClusterNodes, Lookup
+from dfastllm.broker.old_redis_py import adapt
 from dfastllm.broker.sentinel import Sentinels
 from dfastllm.broker.tasks import cancel_all
 from dfastllm.broker.url import Address, bad_url, read_url, redact
@@ -40,7 +41,10 @@ class Endpoint:
     def __init__(self, settings: QueueSettings, key: str) -> None:
         url = read_url(settings.redis_url)
         self.address, self.kind = redact(settings.redis_url), url.kind
-        self._options = url.options | _credentials(settings, has_password="password" in url.options)
+        credentials = _credentials(settings, has_password="password" in url.options)
+        if "ssl_ca_certs" in credentials and url.options["connection_class"] is not SSLConnection:
+            raise bad_url("redis_ca_file is only for rediss://")
+        self._options = adapt(url.options | credentials)
         _check_tls(self._options)
         self._group: Sentinels | ClusterNodes | None = None
         if url.kind == "sentinel":
@@ -125,8 +129,6 @@ def _check_tls(options: dict[str, Any]) -> None:
     """Load the certificates now. At a connection, their fault would pass for an outage."""
     if not (tls := {name: value for name, value in options.items() if name.startswith("ssl_")}):
         return
-    if options["connection_class"] is not SSLConnection:
-        raise bad_url("redis_ca_file is only for rediss://")
     try:
         SSLConnection(**tls).ssl_context.get()
     except (OSError, ValueError, TypeError) as error:

@@ -23,6 +23,7 @@ from redis.asyncio.connection import (
 )
 
 from dfastllm.errors import ValidationError
+from dfastllm.extras import require_unix
 
 Address: TypeAlias = tuple[str, int]
 
@@ -71,6 +72,7 @@ def read_url(url: str) -> RedisUrl:
     options |= {"username": username} if username else {}
     options |= {"password": password} if password else {}
     if base == "unix":
+        require_unix("a unix:// URL", "use redis://")
         options |= {"path": unquote(parts.place)} if parts.place else {}
         if "path" not in options:
             raise bad_url("it needs the socket's path, as in unix:///run/redis.sock")
@@ -226,7 +228,7 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
     "ssl_cert_reqs": (_verify_mode, "none, optional or required"),
     "ssl_min_version": (lambda text: ssl.TLSVersion(int(text)), "771 (TLS 1.2) or 772 (TLS 1.3)"),
     **{
-        name: (URL_QUERY_ARGUMENT_PARSERS[name], "a list of names that redis-py knows")
+        name: (URL_QUERY_ARGUMENT_PARSERS.get(name, str), "a list of names that redis-py knows")
         for name in ("ssl_include_verify_flags", "ssl_exclude_verify_flags", "retry_on_error")
     },
 }

@@ -52,7 +52,7 @@ def test_a_password_is_read_whole_or_refused_and_never_shown(form, user, passwor
         "redis://:p%40ss@my_host.svc:1/3?db=4&client_name=a+b&socket_keepalive=true&db=5&password=",
         "redis://host:1/0?password=a@b/c&username=me",
         "redis://me:a@b@[fe80::1]:2?health_check_interval=5&retry_on_timeout=no",
-        "rediss://host?ssl_check_hostname=false&ssl_ca_certs=/a@b/ca.pem&ssl_min_version=771",
+        "rediss://host?ssl_check_hostname=false&ssl_ca_certs=/a@b/ca.pem",
         "unix:///run/redis@1/socket?db=1&password=a@b",
         "unix://me:secret@/run/socket",
     ],
@@ -64,6 +64,8 @@ def test_a_standard_url_means_what_it_means_to_redis_py(url):
 def test_options_are_read_as_they_were_meant():
     options = read_url("rediss://host?ssl_cert_reqs=CERT_NONE&password=a#b?c").options
     assert (options["ssl_cert_reqs"], options["password"]) == (ssl.CERT_NONE, "a#b?c")
+    options = read_url("rediss://host?ssl_min_version=771").options
+    assert options["ssl_min_version"] is ssl.TLSVersion.TLSv1_2
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_options_are_read_as_they_were_meant():
         ("rediss://host?ssl_cert_reqs=secret", "none, optional or required"),
         ("rediss://host?ssl_check_hostname=secret", "true or false"),
         ("rediss://host?ssl_min_version=1", "TLS 1.2"),
-        ("rediss://host?ssl_include_verify_flags=a", "names"),
+        ("rediss://host?ssl_include_verify_flags=a", "verify_flags (must be a list|needs a newer)"),
         ("rediss://host?ssl_ciphers=a", "cannot set up TLS with ssl_ciphers"),
         ("rediss://host?ssl_certfile=/no/such/file", "No such file"),
         ("rediss://host?ssl_keyfile=/no/such/file", "cannot set up TLS"),
