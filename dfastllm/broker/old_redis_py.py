@@ -35,6 +35,9 @@ def adapt(options: dict[str, Any]) -> dict[str, Any]:
         options["ssl_cert_reqs"] = mode.name.removeprefix("CERT_").lower()
         is_wanted = options.get("ssl_check_hostname", True)
         options["ssl_check_hostname"] = is_wanted and mode != ssl.CERT_NONE
+        if either := options.get("ssl_certfile") or options.get("ssl_keyfile"):
+            # It would pass over one file that holds both.
+            options = {"ssl_certfile": either, "ssl_keyfile": either} | options
     return options
 
 

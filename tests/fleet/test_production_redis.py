@@ -2,6 +2,7 @@
 
 import re
 from contextlib import ExitStack
+from multiprocessing import forkserver
 
 import pytest
 import trustme
@@ -55,6 +56,7 @@ def test_tls_with_a_private_ca_and_the_documented_acl_user(tmp_path, monkeypatch
         ):
             client.submit("a")
         server.redis.acl_log_reset()
+        forkserver.ensure_running()  # or every later worker would inherit the password
         monkeypatch.setenv("DFASTLLM_REDIS_PASSWORD", "p@ss/word")
         with Queue(server, url, redis_ca_file=ca) as queue:
             queue.worker("--redis-ca-file", ca, "--redis-password-file", tmp_path / "password")
