@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import cache
@@ -18,6 +19,30 @@ settings.load_profile("seeded")
 for name in set(os.environ) - {"DFASTLLM_TEST_SERVER"}:  # which xdist's workers must inherit
     if name.startswith("DFASTLLM_"):
         del os.environ[name]
+gc.set_threshold(100_000)  # a full collection walks the million objects of torch and transformers
+
+# These start first, so that none of them runs alone at the end.
+SLOWEST_FILES = [
+    "kernels/test_engine.py",
+    "engine/test_triton.py",
+    "jobs/test_run.py",
+    "engine/test_real_weights.py",
+    "jobs/test_lm_eval.py",
+    "release/test_manual.py",
+    "fleet/test_operations.py",
+    "queue/test_chaos.py",
+    "queue/test_worker_faults.py",
+    "fleet/test_deployment.py",
+    "fleet/test_rank_groups.py",
+    "release/test_install.py",
+]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {f"tests/{name}": place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
