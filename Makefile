@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Files start in the order that tests/conftest.py gives them.
+PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-oldest lock lint format bench gpu-check
 
@@ -21,15 +23,19 @@ demo: $(INSTALLED)
 	@$(BIN)/python examples/show_answers.py build/demo.jsonl
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 3 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)
 
 # Every `>=` of pyproject.toml becomes `==`, in an environment of its own.
+# The test tools must be older too, and uv is quick to find those that fit.
 test-oldest:
 	$(PYTHON) -m venv --clear build/oldest
-	grep -oE '"[a-z-]+(\[[a-z]+\])?>=[0-9.]+,' pyproject.toml \
-		| sed -E 's/\[.*\]//; s/>=/==/; s/[",]//g' > build/oldest/constraints.txt
-	build/oldest/bin/pip install --quiet --constraint build/oldest/constraints.txt --editable ".[dev]"
-	build/oldest/bin/pytest -n 3 --dist loadfile $(PYTEST_ARGS)
+	sed '1,/^dependencies/d; /^test = /,$$d' pyproject.toml \
+		| grep -oE '[a-z0-9-]+(\[[a-z]+\])?>=[0-9.]+' \
+		| sed -E 's/\[.*\]//; s/>=/==/' > build/oldest/constraints.txt
+	build/oldest/bin/pip install --quiet uv
+	build/oldest/bin/uv pip install --quiet --compile-bytecode --python build/oldest \
+		--constraint build/oldest/constraints.txt --editable ".[test]"
+	build/oldest/bin/pytest $(PARALLEL) $(PYTEST_ARGS)
 
 # Torch keeps its version, and picks its own CUDA packages.
 lock:

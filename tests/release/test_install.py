@@ -1,25 +1,45 @@
-"""The built packages, in an environment of their own."""
+"""The built packages in an environment of their own, and the commands on a system like Windows."""
 
+import csv
 import json
+import os
+import re
 import subprocess
 import sys
+import sysconfig
+import urllib.request
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from tests.support.tiny import LLADA, chat
+from tests.support.tiny import LLADA
 from tests.support.tools import ROOT
+
+pytestmark = pytest.mark.usefixtures("unmeasured")
+
+LIKE_WINDOWS = [sys.executable, "-P", ROOT / "tests/support/like_windows.py"]
 
 
 def call(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
 
 
+def check_labelling(command, folder, *flags, **options):
+    folder.mkdir(exist_ok=True)
+    (folder / "in.csv").write_text("n\n2\n1\n")
+    task = ["--template", "copy {n}", "--one-of", "1", "--one-of", "2", "--temperature", "0"]
+    done = call(*command, "run", "in.csv", "-o", "out.csv", *task, *flags, cwd=folder, **options)
+    assert done.returncode == 0, done.stderr
+    with (folder / "out.csv").open(encoding="utf-8-sig") as file:
+        assert [row["text"] for row in csv.DictReader(file)] == ["2", "1"]
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built from the sdist, so that both must be whole."""
     folder = tmp_path_factory.mktemp("dist")
-    built = call(sys.executable, "-m", "build", "--outdir", folder, ROOT)
+    built = call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
     assert built.returncode == 0, built.stderr
     return next(folder.glob("*.whl"))
 
@@ -31,7 +51,10 @@ def test_the_wheel_ships_the_scripts_and_the_types(wheel):
     assert scripts and scripts | typed <= names
 
 
-def test_the_base_install_runs_a_job_and_names_the_missing_extras(wheel, served, tmp_path):
+def test_the_wheel_labels_a_file_on_a_queue_and_with_the_extras_by_itself(
+    wheel, served, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     python, dfastllm = tmp_path / "env/bin/python", tmp_path / "env/bin/dfastllm"
     pip = [sys.executable, "-m", "pip", "--python", python]
@@ -39,12 +62,44 @@ def test_the_base_install_runs_a_job_and_names_the_missing_extras(wheel, served,
     assert installed.returncode == 0, installed.stderr
     assert "No module named 'torch'" in call(python, "-c", "import torch").stderr
 
-    (tmp_path / "in.jsonl").write_text(
-        json.dumps({"messages": chat("sort 3142"), "max_tokens": 16})
-    )
-    done = call(dfastllm, "run", "in.jsonl", "-o", "out.jsonl", *served.flags, cwd=tmp_path)
-    assert done.returncode == 0, done.stderr
-    assert json.loads((tmp_path / "out.jsonl").read_text())["text"] == "1234"
+    check_labelling([dfastllm], tmp_path / "on-a-queue", *served.flags)
     for extra, flags in {"worker": ["--model", LLADA], "gateway": []}.items():
         [line] = call(dfastllm, extra, *flags, *served.flags).stderr.splitlines()
         assert f'pip install ".[{extra}]"' in line
+
+    # The extras are borrowed from this environment, whose link to the checkout is not followed.
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "extras.pth").write_text(sysconfig.get_path("purelib"))
+    no_server = os.environ | {"PATH": str(python.parent)}
+    check_labelling([dfastllm], tmp_path / "by-itself", "--model", LLADA, env=no_server)
+
+
+def test_like_windows_a_file_is_labelled_on_a_queue(served, tmp_path):
+    check_labelling(LIKE_WINDOWS, tmp_path, *served.flags)
+
+
+def test_like_windows_the_gateway_serves(served):
+    command = [*LIKE_WINDOWS, "gateway", "--port", "0", *served.flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as gateway:
+        try:
+            url = re.search(r"Listening on (\S+)", line := gateway.stderr.readline())
+            assert url, line + gateway.stderr.read()
+            with urllib.request.urlopen(f"{url[1]}/v1/models") as answer:
+                assert json.load(answer)["data"][0]["id"].endswith(Path(LLADA).name)
+        finally:
+            gateway.kill()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["worker", "--model", LLADA],
+        ["generate", "a", "--model", LLADA],
+        ["status", "--redis-url", "unix:///no/such/socket"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_like_windows_what_needs_unix_says_so(arguments):
+    done = call(*LIKE_WINDOWS, *arguments)
+    [line] = done.stderr.splitlines()
+    assert (done.returncode, "needs Linux or macOS" in line) == (2, True)
