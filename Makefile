@@ -17,10 +17,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 demo: $(INSTALLED)
-	mkdir -p build
-	$(BIN)/dfastllm run examples/demo.jsonl -o build/demo.jsonl --overwrite \
-		--model answerdotai/ModernBERT-base --keep-columns prompt,suffix
-	@$(BIN)/python examples/show_answers.py build/demo.jsonl
+	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)

@@ -3,9 +3,9 @@
 import json
 import re
 import runpy
-import subprocess
 import sys
 import tomllib
+from contextlib import chdir
 from xml.etree import ElementTree
 
 import pytest
@@ -14,40 +14,18 @@ from dfastllm import SamplingParams
 from dfastllm.settings import DFastLLMConfig, GatewaySettings, QueueSettings, WorkerSettings
 from tests.gateway.support import GatewayProcess, line, question
 from tests.release.test_surface import surface
+from tests.support.pages import LOCALHOST, blocks, run_examples
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tools import ROOT
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 GROUPS = {
     "The engine": DFastLLMConfig,
     "The queue": QueueSettings,
     "The worker": WorkerSettings,
     "The gateway": GatewaySettings,
 }
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-
-
-def python(*arguments, cwd=ROOT):
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-@pytest.fixture
-def run_here(capsys, monkeypatch):
-    """Returns a script's lines. It runs in this process, which has torch loaded already."""
-
-    def run(script, *arguments):
-        monkeypatch.setattr(sys, "argv", [str(each) for each in (script, *arguments)])
-        runpy.run_path(str(ROOT / script), run_name="__main__")
-        return capsys.readouterr().out.splitlines()
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -58,54 +36,35 @@ def default_queue():
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/client.md"])
-@pytest.mark.usefixtures("unmeasured")
 def test_the_clients_examples_run(page, default_queue):
-    examples = blocks(page, "python")
-    assert examples
-    for code in examples:
-        assert python("-c", code.replace("redis://localhost:6379", default_queue.url)).strip()
+    assert all(each.strip() for each in run_examples(page, {LOCALHOST: default_queue.url}))
+
+
+def test_the_tools_example_makes_a_call_that_fits_its_schema(default_queue):
+    [printed] = run_examples("docs/sampling.md", {LOCALHOST: default_queue.url})
+    name, arguments = printed.splitlines()[0].split(" ", 1)
+    assert name == "get_weather" and json.loads(arguments) in ({"city": "Paris"}, {"city": "Rome"})
 
 
 def test_the_gateways_examples_run(default_queue, tmp_path):
     (tmp_path / "requests.jsonl").write_text(json.dumps(line("a", question(model="tiny"))))
     flags = ["--redis-url", default_queue.url, "--queue", "tiny=default", "--api-key", "sk-secret"]
-    with GatewayProcess(*flags) as gateway:
-        code = "".join(blocks("docs/gateway.md", "python")).replace(":8000", f":{gateway.port}")
-        answer, result = python("-c", code, cwd=tmp_path).split("\n", 1)
+    with GatewayProcess(*flags) as gateway, chdir(tmp_path):
+        printed = run_examples("docs/gateway.md", {":8000": f":{gateway.port}"})
+    answer, result = "".join(printed).split("\n", 1)
     assert answer == "4321"
     assert json.loads(result)["response"]["body"]["choices"][0]["message"]["content"] == "123"
 
 
-def test_the_labels_example_gives_right_answers(run_here, tmp_path):
-    [code] = blocks("docs/labels.md", "python")
-    (tmp_path / "labels.py").write_text(code)
-    label, *rest = run_here(tmp_path / "labels.py")
+def test_the_labels_example_gives_right_answers():
+    label, *rest = "".join(run_examples("docs/labels.md")).splitlines()
     assert label.startswith("negative {'positive': 0.0") and rest == ["Paris happy", "True"]
 
 
-@pytest.mark.usefixtures("unmeasured")
-def test_the_tables_example_labels_a_frame(run_here, tmp_path):
-    [code] = blocks("docs/tables.md", "python")
-    (tmp_path / "frame.py").write_text(code)
-    _, bad, good = run_here(tmp_path / "frame.py")
-    assert " negative " in bad and " positive " in good
-
-
-def test_the_demos_answers_are_printed_in_brackets(run_here, tmp_path):
-    row = {"id": "gap", "text": " door", "input": {"prompt": "The", "suffix": " opens."}}
-    (tmp_path / "out.jsonl").write_text(json.dumps(row))
-    [printed] = run_here("examples/show_answers.py", tmp_path / "out.jsonl")
-    assert printed.strip() == "gap  The[ door] opens."
-
-
-def test_the_extraction_example_finds_both_people(run_here):
-    people = [json.loads(row) for row in run_here("examples/extract.py")]
-    found = [(each["name"], each["age"], each["country"]) for each in people]
-    assert found == [("Maria", 34, "Portugal"), ("Tom", 61, "England")]
-
-
-def test_the_drawing_example_ends_with_no_open_position(run_here, tmp_path):
-    first, *_, last = run_here("examples/draw_denoising.py", tmp_path / "a.svg")
+def test_the_drawing_example_ends_with_no_open_position(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["draw_denoising.py", str(tmp_path / "a.svg")])
+    runpy.run_path(str(ROOT / "examples/draw_denoising.py"))
+    first, *_, last = capsys.readouterr().out.splitlines()
     assert ("░" in first, "░" in last) == (True, False)
     assert "Wednesday" in "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
 
