@@ -4,6 +4,7 @@ Where a page starts a worker of its own, a shared one with the same model usuall
 """
 
 import functools
+import io
 import json
 import os
 import runpy
@@ -24,6 +25,8 @@ from tests.support.tools import ROOT
 from tests.support.waiting import until
 
 MODEL = "answerdotai/ModernBERT-base"
+# 16 bits would change the last digit of a probability.
+AS_PRINTED = {"DFASTLLM_DTYPE": "float32", "DFASTLLM_THREADS": "1"}
 LABELLING, EXTRACTION, FASTAPI, LM_EVAL = (
     f"docs/guides/{name}.md" for name in ("labelling", "extraction", "fastapi", "lm-eval")
 )
@@ -42,24 +45,30 @@ def clone(tmp_path):
     return tmp_path
 
 
-@pytest.fixture
-def as_the_pages_were_made(monkeypatch):
-    """16 bits would change the last digit of a probability."""
-    monkeypatch.setenv("DFASTLLM_DTYPE", "float32")
-    monkeypatch.setenv("DFASTLLM_THREADS", "1")
+def forked(function, *arguments):
+    """Call a function in a process that has torch imported already, and is then thrown away."""
+    with CONTEXT.Pool(1, _set_up_fork) as pool:
+        return pool.apply(function, arguments)
 
 
-@pytest.mark.usefixtures("unmeasured", "as_the_pages_were_made")
-def test_the_demo_prints_what_the_readme_shows(capsys):
+def _set_up_fork():
+    sys.settrace(None)
+    os.environ.pop("COVERAGE_PROCESS_START", None)
+    os.environ |= AS_PRINTED
+
+
+@pytest.mark.usefixtures("unmeasured")
+def test_the_demo_prints_what_the_readme_shows(capsys, monkeypatch):
+    for name, value in AS_PRINTED.items():
+        monkeypatch.setenv(name, value)
     assert "/python examples/demo.py\n" in (ROOT / "Makefile").read_text()
     runpy.run_path(str(ROOT / "examples/demo.py"))
     _, shown = capsys.readouterr().out.split("\n\n", 1)
     assert shown == blocks("README.md", "text")[0]
 
 
-@pytest.mark.usefixtures("as_the_pages_were_made")
 def test_the_engines_page_prints_what_it_shows():
-    assert run_examples("docs/engine.md") == blocks("docs/engine.md", "text")
+    assert forked(run_examples, "docs/engine.md") == blocks("docs/engine.md", "text")
 
 
 def test_the_labelling_guide_labels_a_file_and_checks_it(bert, clone):
@@ -135,20 +144,7 @@ def test_the_backend_reports_a_workers_refusal_in_the_stream(backend):
 
 
 def harness(arguments, folder):
-    """Run the harness's command in a fork, and return what it printed."""
-    process = CONTEXT.Process(target=_harness, args=(arguments, folder))
-    process.start()
-    try:
-        process.join()
-    finally:
-        process.kill()
-    assert process.exitcode == 0
-    return (folder / "stdout").read_text().strip()
-
-
-def _harness(arguments, folder):
-    sys.settrace(None)
-    os.environ.pop("COVERAGE_PROCESS_START", None)
+    """Run the harness's command, and return what it printed."""
     os.environ |= {"HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
     from lm_eval import tasks
 
@@ -156,15 +152,16 @@ def _harness(arguments, folder):
     index = tasks.TaskManager.__init__
     tasks.TaskManager.__init__ = functools.partialmethod(index, include_defaults=False)
     _, _, module, *sys.argv[1:] = arguments
-    with chdir(folder), (folder / "stdout").open("w") as file, redirect_stdout(file):
+    with chdir(folder), redirect_stdout(io.StringIO()) as printed:
         runpy.run_module(module, run_name="__main__")
+    return printed.getvalue().strip()
 
 
 def test_the_lm_eval_guide_runs_its_own_task(bert, clone):
     (clone / "reviews.yaml").write_text(*blocks(LM_EVAL, "yaml"))
     *command, own_worker = commands(LM_EVAL)[0]
     assert own_worker == f"model={MODEL}"
-    printed = harness([*command, f"redis_url={bert.url},queue={bert.name}"], clone)
+    printed = forked(harness, [*command, f"redis_url={bert.url},queue={bert.name}"], clone)
     assert printed.endswith(blocks(LM_EVAL, "text")[0].strip())
 
 
@@ -184,10 +181,11 @@ def test_the_lm_eval_guide_runs_a_chat_model_on_a_generative_task(tmp_path):
     }
     (tmp_path / "reverse.yaml").write_text(json.dumps(task))
     # Here the command starts its own worker, as the page's first one does.
-    own_worker = f"model={LLADA},threads=1,dtype=float32"
+    own_worker = f"model={LLADA}"
     command = [
         word.replace("gsm8k", "reverse.yaml").replace(f"redis_url={LOCALHOST}", own_worker)
         for word in commands(LM_EVAL)[1]
     ]
-    cells = [cell.strip() for cell in harness(command, tmp_path).splitlines()[-1].split("|")]
+    *_, last_row = forked(harness, command, tmp_path).splitlines()
+    cells = [cell.strip() for cell in last_row.split("|")]
     assert (cells[1], cells[5], float(cells[7])) == ("reverse", "exact_match", 1)
