@@ -1,4 +1,4 @@
-"""The public names, signatures, commands, flags and routes. Users' programs depend on every one."""
+"""The public names, signatures, flags, routes and metrics. Users' programs depend on every one."""
 
 import dataclasses
 import enum
@@ -10,12 +10,15 @@ from pathlib import Path
 
 import click
 import pydantic
+from prometheus_client.metrics import MetricWrapperBase
 
 import dfastllm
 import dfastllm_producer
 from dfastllm.cli.root import SUMMARIES, cli
 from dfastllm.settings import Settings
+from dfastllm_producer.gateway.metrics import Metrics as GatewayMetrics
 from dfastllm_producer.gateway.routes import batches, completions, files, models, probes, scores
+from dfastllm_worker.metrics import Metrics as WorkerMetrics
 
 RECORD = Path(__file__).with_name("surface.txt")
 
@@ -37,6 +40,7 @@ def members(kind):
             yield f".{name}" if field.is_required() else f".{name} = {field.default!r}"
     elif dataclasses.is_dataclass(kind):
         yield from (f".{field.name}" for field in dataclasses.fields(kind))
+        yield parameters(kind.__init__)
     elif issubclass(kind, Exception):
         yield f" is a {' and a '.join(base.__name__ for base in kind.__bases__)}"
         yield parameters(kind.__init__)
@@ -72,6 +76,10 @@ def surface():
         yield from (
             f"{' '.join(sorted(route.methods))} {route.path}" for route in resource.router.routes
         )
+    for metrics in (WorkerMetrics(is_served=True), GatewayMetrics()):
+        for each in metrics.registry._collector_to_names:
+            if isinstance(each, MetricWrapperBase):
+                yield f"{each._name}{{{','.join(each._labelnames)}}}: {each._type}"
 
 
 def has_grown(signature, actual):
