@@ -11,7 +11,8 @@ from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import FIXTURES, chat, slow
 
-RECORDS = sorted((FIXTURES / "stored").iterdir())
+STORED = FIXTURES / "stored"
+RECORDS = sorted(path.parent for path in STORED.glob("*/keys.json"))
 
 
 @pytest.fixture(scope="module", params=RECORDS, ids=lambda folder: folder.name)

@@ -1,0 +1,127 @@
+"""A request of each kind: answered, waiting, and cut off with some of its tokens saved."""
+
+import signal
+
+import pytest
+
+from tests.release import programs
+from tests.support.tiny import chat
+from tests.support.waiting import until
+
+PASSES = 4  # that a request has had when it is cut off
+COPY, JSON = chat("copy 123456789"), chat("json hnqytv 45")
+PERSON = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 8}, "age": {"type": "integer"}},
+    "required": ["name", "age"],
+    "additionalProperties": False,
+}
+_DIGITS = {"type": "string", "pattern": "^[0-9]{9}$"}
+_TOOL = {"name": "f", "parameters": {"properties": {"n": _DIGITS}, "required": ["n"]}}
+_PENALTIES = {"presence_penalty": 0.1, "frequency_penalty": 0.1, "repetition_penalty": 1.1}
+_FILTERS = {"top_k": 1, "top_p": 0.9, "temperature": 0.5, "seed": 7, "stop_token_ids": [5]}
+_THRESHOLD = {"mode": "fast", "confidence_threshold": 0.5, "max_parallel_tokens": 1}
+
+
+def _ask(prompt, **fields):
+    """In short blocks, so that a few passes make some text final."""
+    usual = {"temperature": 0, "max_tokens": 16, "mode": "standard", "block_length": 2}
+    return prompt, usual | fields
+
+
+KINDS_OF_0_1 = {
+    "tiny-llada": {
+        "text": _ask(COPY, logprobs=2),
+        "choices": _ask(COPY, n=2, **_FILTERS, **_PENALTIES),
+        "scattered": _ask(COPY, block_length=16, steps=16, remasking="low_confidence"),
+        "cached": _ask(COPY, **_THRESHOLD, cache="dual"),
+        "long": _ask(COPY, **_THRESHOLD, max_tokens=160, regex=r"\d{9}"),
+        "endless": _ask(COPY, ignore_eos=True),
+        "stop": _ask(COPY, stop=["78"]),
+        "suffix": _ask("<|user|>copy 123456789<|eot|><|assistant|>", suffix="9", max_tokens=8),
+        "schema": _ask(JSON, json_schema=PERSON, max_tokens=48),
+        "regex": _ask(COPY, regex=r"12\d{7}"),
+        "label": _ask(COPY, one_of=["123456789", "123456780", "987654321"]),
+        "special": _ask(chat("copy 123456789<|eot|>"), ignore_eos=True),
+    },
+    "tiny-dream": {"text": _ask(COPY, max_tokens=48)},
+    "tiny-bd3lm": {"text": _ask(COPY, block_length=8)},
+}
+_ADDED = {
+    "tiny-llada": {
+        "probabilities": _ask(chat("sort 312"), one_of=["123", "132"], probabilities=True),
+        "form": _ask(
+            JSON,
+            form='{"name": "[[name: 6]]", "age": [[age: 45|46|54]]}',
+            probabilities=True,
+        ),
+        "tools": _ask(
+            COPY,
+            tools=[{"type": "function", "function": _TOOL}],
+            tool_choice="required",
+            parallel_tool_calls=False,
+            max_tokens=96,
+        ),
+        "biased": _ask(COPY, logit_bias={17: -100}, min_p=0.1, lookahead=4),
+        "continued": _ask(
+            [*COPY, {"role": "assistant", "content": "12"}],
+            continue_final_message=True,
+            add_generation_prompt=False,
+            chat_template_kwargs={"enable_thinking": False},
+            allow_special_tokens=True,
+            cache_salt="salt",
+        ),
+    },
+    "tiny-diffusion-gemma": {"text": _ask(COPY, max_tokens=96, ignore_eos=True, block_length=None)},
+    "recorded/llada2.1": {
+        "edits": _ask(COPY, edit_threshold=0, steps_per_block=8, block_length=8, ignore_eos=True)
+    },
+}
+KINDS = {m: KINDS_OF_0_1.get(m, {}) | _ADDED.get(m, {}) for m in KINDS_OF_0_1 | _ADDED}
+
+
+def check_same_answer(output, expected):
+    """Compare what must be the same, whichever release finishes a request."""
+    name = output["request_id"]
+    assert output["prompt_token_ids"] == expected["prompt_token_ids"], name
+    for choice, other in zip(output["outputs"], expected["outputs"], strict=True):
+        assert _essence(choice) == _essence(other), name
+        probabilities = pytest.approx(other.get("probabilities") or {}, abs=1e-3)
+        assert (choice.get("probabilities") or {}) == probabilities, name
+
+
+def _essence(choice):
+    return (
+        *(choice[name] for name in ("text", "token_ids", "finish_reason")),
+        {name: blank["text"] for name, blank in (choice.get("blanks") or {}).items()},
+        [(call["name"], call["arguments"]) for call in choice.get("tool_calls") or ()],
+    )
+
+
+def model_flags(model):
+    """Relative, so that a record holds nothing of the machine that made it."""
+    return "--model", f"tests/fixtures/{model}", "--worker-name", "recorded"
+
+
+def named(state, kinds):
+    return {f"{state}.{name}": request for name, request in kinds.items()}
+
+
+def answer(release, queue, model, kinds, *flags):
+    """Have each answered as `answered.KIND`, and return the outputs that its client reads."""
+    release.call(programs.submit, queue, named("answered", kinds), {"stream": False})
+    worker = release.worker(queue, *model_flags(model), *flags)
+    outputs = release.call(programs.read, queue, [*named("answered", kinds)])
+    worker.send(signal.SIGTERM)
+    assert worker.wait() == 0
+    return {name.partition(".")[2]: output for name, output in outputs.items()}
+
+
+def begin(release, queue, model, kinds, *flags):
+    """Stream each as `begun.KIND`, and return their worker, which has stalled with all of them."""
+    begun = named("begun", kinds)
+    release.call(programs.submit, queue, begun, {"priority": 0})
+    together = "--max-batch-size", len(kinds), "--max-wait-time-ms", 60_000
+    worker = release.worker(queue, *model_flags(model), *together, *flags, stalls_after=PASSES)
+    until(lambda: all(queue.saved_steps(name) >= PASSES for name in begun))
+    return worker
