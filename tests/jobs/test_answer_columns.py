@@ -10,6 +10,7 @@ import pytest
 
 from dfastllm import SamplingParams
 from dfastllm_producer.commands import accuracy
+from dfastllm_producer.commands.options import read_values
 from dfastllm_producer.files.columns import TableLayout
 from dfastllm_producer.files.writers import open_writer
 from dfastllm_producer.jobs.answer_columns import answer_columns
@@ -159,9 +160,14 @@ def test_compare_finds_that_max_tokens_is_the_cause(served, tmp_path):
     )
 
 
+def test_a_json_list_may_vary_a_text_between_empty_and_not():
+    assert read_values("suffix", '["", ",,"]') == ["", ",,"]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
+        (["--vary", "suffix=a,"], "needs values"),
         (["--answers", "nope"], "no column 'nope'"),
         (["--vary", "max_token=1"], "did you mean 'max_tokens'"),
         (["--vary", "max_tokens"], "needs values"),

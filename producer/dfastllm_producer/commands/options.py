@@ -185,12 +185,13 @@ def read_params(flags: Flags) -> SamplingParams:
 
 
 def read_values(field: str, listed: str) -> list[Any]:
-    """Return the values of `--vary FIELD=A,B`. In a JSON list, they may hold commas."""
+    """Return the values of `--vary FIELD=A,B`. In a JSON list, they may be empty or hold commas."""
     values: Any = [text_flag(value.strip()) for value in listed.split(",")]
+    values = [] if "" in values else values
     if listed.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             values = json.loads(listed)
-    if not values or "" in values:
+    if not values:
         raise ValidationError(f"--vary needs values, as in {field}=A,B", field="vary")
     return list(values)
 
