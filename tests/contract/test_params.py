@@ -188,3 +188,8 @@ def test_only_a_variable_is_split_into_keys(monkeypatch):
     monkeypatch.setenv("DFASTLLM_API_KEY", "a, b")
     assert GatewaySettings().api_key == ["a", "b"]
     assert GatewaySettings(api_key=["secret,7"]).api_key == ["secret,7"]
+
+
+def test_a_model_may_be_given_as_a_path(tmp_path):
+    config = DFastLLMConfig(model=tmp_path, adapter=tmp_path / "lora")
+    assert (config.model, config.adapter) == (str(tmp_path), str(tmp_path / "lora"))

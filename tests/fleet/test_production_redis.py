@@ -105,13 +105,21 @@ def test_settings_that_cannot_work_are_refused(settings):
 def test_a_password_needs_no_escaping_and_a_certificate_check_can_be_waived(tmp_path):
     tool("redis-server")
     port, own, password = free_port(), tmp_path / "own.pem", "/1?a#b@c:d"
-    trustme.CA().issue_cert("elsewhere").private_key_and_cert_chain_pem.write_to_path(own)
+    authority = trustme.CA()
+    authority.issue_cert("elsewhere").private_key_and_cert_chain_pem.write_to_path(own)
     config = f"tls-port {port}\ntls-cert-file {own}\ntls-key-file {own}\ntls-auth-clients no\n"
     with (
         Server("--requirepass", password, config=config, password=password) as server,
         Queue(server, f"rediss://:{password}@127.0.0.1:{port}/0?ssl_cert_reqs=CERT_NONE") as queue,
     ):
         assert f"request:{queue.client.submit('a').request_id}" in queue.keys()
+
+        authority.cert_pem.write_to_path(trusted := tmp_path / "authority.pem")
+        with (
+            Client(f"rediss://:{password}@127.0.0.1:{port}", redis_ca_file=str(trusted)) as client,
+            pytest.raises(BrokerError, match="mismatch"),  # trusted, but another host's
+        ):
+            client.submit("a")
 
 
 @pytest.mark.parametrize(

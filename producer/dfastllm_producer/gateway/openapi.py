@@ -47,10 +47,17 @@ def _generating(body: type[BaseModel], max_tokens: dict[str, Any]) -> dict[str, 
     return _documented(SamplingParams, body, CompletionOptions, max_tokens=max_tokens)
 
 
+def _or_text(documented: dict[str, Any], name: str) -> dict[str, Any]:
+    """Show that a field takes text too. Before 2.12, pydantic cannot say so of a union."""
+    fields = documented["requestBody"]["content"]["application/json"]["schema"]["properties"]
+    fields[name] = {"anyOf": [{"type": "string"}, fields[name]]}
+    return documented
+
+
 _CHAT_LENGTH = {"type": "integer", "description": "By default, the gateway's --chat-max-tokens."}
 TEXT_BODY = _generating(TextBody, max_tokens={"type": "integer", "minimum": 0, "default": 16})
 CHAT_BODY = _generating(ChatBody, max_tokens=_CHAT_LENGTH)
-RESPONSES_BODY = _generating(ResponsesBody, max_tokens=_CHAT_LENGTH)
+RESPONSES_BODY = _or_text(_generating(ResponsesBody, max_tokens=_CHAT_LENGTH), "input")
 FILE_BODY = _documented(
     NewFile,
     required="file",

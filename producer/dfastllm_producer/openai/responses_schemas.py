@@ -160,7 +160,7 @@ class ResponsesBody(GenerationBody):
     input: Annotated[
         list[Annotated[Item, Field(discriminator="type")]],
         Field(fail_fast=True),
-        BeforeValidator(_as_items, json_schema_input_type=str | list[Item]),
+        BeforeValidator(_as_items),
     ]
     instructions: str | None = None
     """A system message."""
