@@ -22,7 +22,9 @@ SMALL_SDAR = FULL_SIZE["SDAR-8B-Chat"][2] | SMALL | {"head_dim": 16}
 
 def report_of(*flags, model=LLADA):
     arguments = ["--model", str(model), "--threads", "1", "--json", *flags]
-    return json.loads(CliRunner().invoke(bench, arguments, catch_exceptions=False).stdout)
+    runner = CliRunner()
+    runner.mix_stderr = False  # as from click 8.2 on
+    return json.loads(runner.invoke(bench, arguments, catch_exceptions=False).stdout)
 
 
 def test_it_reports_each_batch_size_and_each_fast_path():

@@ -10,7 +10,7 @@ import pytest
 from dfastllm import BrokerError, QueueFullError, ValidationError
 from dfastllm.broker import jobs, requests, wire
 from dfastllm.broker.jobs import JobHeader, QueuedRow
-from dfastllm.broker.leases import Receipt, Room, Write
+from dfastllm.broker.leases import Heartbeat, Receipt, Room, Write
 from dfastllm.broker.stats import WorkerInfo, queue_load
 from dfastllm.progress import StepRecord
 from tests.support.claimers import bench_on
@@ -114,6 +114,40 @@ async def test_a_claim_of_large_rows_stops_at_a_few_megabytes(bench):
     while (await worker.leases.sync(room=Room(0))).status == "more":
         pass
     assert [len(await worker.claim(32)) for _ in range(2)] == [8, 4]
+
+
+async def test_a_lane_whose_last_entry_ends_in_its_turn_is_served_again(bench, queue):
+    worker, ids = await bench.worker("a"), [f"r{number}" for number in range(230)]
+    await requests.submit(bench.connection, [(each, b"x") for each in ids], 5, 0, len(ids))
+    await worker.claim(0)
+    await requests.abort(bench.connection, ids[200:])
+    assert await worker.claim(32) == []  # it stops at 200 expired requests, in mid-turn
+    assert queue.leaks() == set()
+    await bench.submit("new")
+    assert await worker.claim(1) == ["new"]
+
+
+async def test_after_an_outage_a_worker_does_not_claim_the_rows_that_it_holds(bench, queue):
+    worker = await bench.worker("a", max_attempts=1)
+    await bench.job("job", 5)
+    held = [worker.claims[each] for each in await worker.claim(4)]
+    lapse(queue, *worker.claims)
+    queue.redis.pexpire(f"{queue.prefix}worker:a", 200_000)  # of a lease of 999 s
+    for renewed, status, claimed in [(held[:1], "unregistered", []), (held, "ok", ["job:5"])]:
+        synced = await worker.leases.sync(
+            heartbeat=Heartbeat(worker.info, renewed), room=Room(4, 4)
+        )
+        assert (synced.status, [each.request_id for each in synced.claims]) == (status, claimed)
+    assert await worker.finish(*worker.claims) == [Receipt.TAKEN] * 4
+
+
+async def test_rows_join_no_lane_once_only_release_0_1_is_left(bench, queue):
+    worker = await bench.worker("a")
+    await bench.submit("first")
+    await worker.claim(1)
+    queue.redis.delete(f"{queue.prefix}kinds")
+    await bench.job("job", 3)
+    assert "lane:5:job" not in queue.keys()
 
 
 async def test_beside_release_0_1_nothing_is_claimed_out_of_order(bench, queue):

@@ -18,7 +18,7 @@ from tests.gateway.support import KEY, GatewayProcess
 from tests.support.tiny import LLADA, is_trial
 from tests.support.waiting import until
 
-NO_HISTORY = "release 0.1 is taken from the repository's history, which this checkout lacks"
+NO_HISTORY = "release 0.1 needs a checkout with its history, and redis-py 8.2"
 _COMMANDS_OF_0_1 = {
     **{n: f"dfastllm_producer.commands.{n}" for n in ("compare", "dead", "generate", "run")},
     **dict.fromkeys(

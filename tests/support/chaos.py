@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import click
+import redis
 from redis import RedisError
 
 from benchmarks.releases import release_tree
@@ -145,9 +146,9 @@ class Saboteur:
             entry = {"payload": self.rng.randbytes(20)}
             self.wait_for(lambda: self.queue.redis.xadd(stream, entry))
         elif fault == "memory":
-            (redis := self.queue.redis).config_set("maxmemory", "1")
+            (primary := self.queue.redis).config_set("maxmemory", "1")
             time.sleep(0.2)
-            redis.config_set("maxmemory", "0")
+            primary.config_set("maxmemory", "0")
         else:
             proxy.cut() if fault == "cut" else proxy.go_silent()
         self.injected[fault] += 1
@@ -307,7 +308,9 @@ def run_chaos(requests, faults, seed, patch=None, old_tree=None):
 
 
 def find_old_tree(folder):
-    """Return release 0.1's code, or None in a checkout without its history."""
+    """Return release 0.1's code, or None without the history or the redis-py that it needs."""
+    if redis.VERSION < (8, 2):
+        return None
     with suppress(click.ClickException, FileNotFoundError):
         return release_tree(Path(folder))
     return None
@@ -323,7 +326,7 @@ def main():
     plan = [cycle[number % len(cycle)] for number in range(arguments.faults)]
     with tempfile.TemporaryDirectory() as folder:
         if not (old_tree := find_old_tree(folder)):
-            print("Skipping the 0.1 producer: this checkout lacks the history that holds it")
+            print("Skipping the 0.1 producer: it needs the history, and redis-py 8.2")
         problems, injected, notes = run_chaos(
             arguments.requests, plan, arguments.seed, old_tree=old_tree
         )

@@ -76,7 +76,7 @@ def is_gone(each):
 def check_only_loopback(processes):
     """Each has a socket that listens, and none of their sockets is on another address."""
     for each in processes:
-        sockets = each.net_connections("inet")
+        sockets = (getattr(each, "net_connections", None) or each.connections)("inet")
         assert any(one.status == psutil.CONN_LISTEN for one in sockets)
         addresses = {ip_address(one.laddr.ip.removeprefix("::ffff:")) for one in sockets}
         assert all(address.is_loopback for address in addresses), addresses

@@ -49,7 +49,8 @@ local batch, num_rejected, entries = new_batch(), 0, {}
 for _, row in ipairs(fresh) do
   local number, digest, priority, payload, meta, rejection = unpack(row)
   if rejection == '' then
-    if entries[priority] == nil then entries[priority] = is_indexed(priority) and {} end
+    -- Workers of release 0.1 have no kind, and would never empty a lane.
+    if entries[priority] == nil then entries[priority] = #live_kinds() > 0 and is_indexed(priority) and {} end
     local entry = enqueue_row(batch, job, number, digest, priority, payload, meta)
     if entries[priority] then table.insert(entries[priority], entry) end
   else

@@ -81,6 +81,7 @@ until cursor == '' or pages == MAX_PAGES or row_bytes_moved >= MAX_BYTES
 if is_first_call and cursor ~= '' and action ~= 'retry' then notify(prefix .. 'abort') end
 if action == 'delete' and cursor == '' then
   call('UNLINK', job_key(job), rows_key(job), results_key(job), abort_key(job))
+  drop_lanes_of(job)
   call('ZREM', jobs_key, job)
   notify(results_key(job))
 else

@@ -18,14 +18,16 @@ local function recent_load()
   return packed
 end
 
+-- A heartbeat leaves out young rows, whose leases may so end a little before the registration does.
+local may_have_lapsed = room and room[3] > 0 and call('PTTL', worker_key(me.id)) < me.lease_ms / 4
 local renewed = renew_leases()
 local rival = heartbeat and register()
 if rival then return {'taken', rival} end
 local written = apply_writes()
 
--- A worker whose description has expired must renew its leases first, or it would claim its own.
+-- After a long silence, a worker must renew all its leases first, or it would claim its own.
 local status, requests, has_more_work, dry_below = 'ok', {}, false, -1
-if not me.fingerprint then
+if may_have_lapsed or not me.fingerprint then
   status = 'unregistered'
 elseif room then
   requests, has_more_work, dry_below = claim_requests()

@@ -206,7 +206,8 @@ async def discard_job(connection: Connection, job_id: str) -> None:
 def _next_page(page: int, events: list[wire.Event]) -> int:
     """Return how many results to ask for, so that a reply stays small even if they are large."""
     largest = max(sum(map(len, event.values())) for event in events)
-    return max(1, min(2 * page, MAX_CALL_ITEMS, MAX_CALL_BYTES // largest))
+    wanted = 2 * page if len(events) == page else page
+    return max(1, min(wanted, MAX_CALL_ITEMS, MAX_CALL_BYTES // largest))
 
 
 def _without_meta(row: QueuedRow) -> QueuedRow:

@@ -72,7 +72,8 @@ local function take_turn(priority, lane, count, up_to, starved)
   end
   claim.leases.run()
   local is_over = is_stale and lane.job ~= '' and tonumber(call('HGET', job_key(lane.job), 'pending') or 0) == 0
-  if is_over or call('EXISTS', lane.key) == 0 then
+  -- If the priority's last entry has just ended, ids that were pushed back have no turn any more.
+  if is_over or call('EXISTS', lane.key) == 0 or call('XLEN', requests_key(priority)) == 0 then
     drop_lane(priority, lane.name)
     return false
   end

@@ -36,9 +36,8 @@ local function next_turn()
 end
 
 local function join_lane(priority, name, entries, push)
-  if call(push or 'RPUSH', lane_key(priority, name), unpack(entries)) == #entries then
-    call('ZADD', turns_key(priority), 'NX', parse_lane(name).alone and '0' or next_turn(), name)
-  end
+  call(push or 'RPUSH', lane_key(priority, name), unpack(entries))
+  call('ZADD', turns_key(priority), 'NX', parse_lane(name).alone and '0' or next_turn(), name)
 end
 
 local function drop_lane(priority, name)
@@ -58,7 +57,7 @@ local function clear_lanes(priority)
   call('HDEL', queue_key, 'indexed:' .. priority)
 end
 
--- Whether workers keep this priority's lanes, and every entry is in one.
+-- Whether workers have begun this priority's lanes, and every entry is in one.
 local function is_indexed(priority)
   local last = call('HGET', queue_key, 'indexed:' .. priority)
   return last and #call('XRANGE', requests_key(priority), '(' .. last, '+', 'COUNT', '1') == 0
