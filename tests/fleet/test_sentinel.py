@@ -62,7 +62,7 @@ def lost(group, queue, request_ids):
 
 def cut_off_replicas(primary):
     primary.redis.execute_command("ACL", "SETUSER", "default", "-psync", "-sync")
-    primary.redis.client_kill_filter(_type="replica")
+    primary.redis.execute_command("CLIENT", "KILL", "TYPE", "replica")
 
 
 def test_calls_go_on_while_a_sentinel_is_frozen_or_gone(group):

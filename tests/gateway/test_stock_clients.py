@@ -2,9 +2,11 @@
 
 import os
 import socket
+from importlib.metadata import version
 
 import pytest
 import torch
+from packaging.version import Version
 
 from tests.gateway.scripted_model import CALLS
 from tests.gateway.support import CHAT_TOOLS, FLAT_TOOLS, KEY, TEXT
@@ -88,7 +90,8 @@ def test_litellm(scripted):
     Pair.model_validate_json(complete(chat("hi"), response_format=Pair).choices[0].message.content)
     output = litellm.responses(input="hi", tools=FLAT_TOOLS, **where).output
     assert [item.type for item in output] == ["message", "function_call", "function_call"]
-    with pytest.raises(litellm.ContextWindowExceededError):
+    is_new = Version(version("litellm")) >= Version("1.114")  # 1.83 knows only OpenAI's wording
+    with pytest.raises(litellm.ContextWindowExceededError if is_new else litellm.BadRequestError):
         complete(chat("a" * 3000))
 
 

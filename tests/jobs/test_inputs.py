@@ -283,6 +283,7 @@ def store(tmp_path, monkeypatch):
         s3 = {"endpoint_url": url, "key": "key", "secret": "secret"}
         monkeypatch.setitem(fsspec.config.conf, "s3", s3)
         monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": url, "token": False})
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)  # an old one ignores `conf`
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield url
         server.shutdown()
