@@ -47,6 +47,10 @@ def pytest_collection_modifyitems(items):
     gc.freeze()
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report pages of leaks at exit
+
+
 @pytest.fixture(scope="session")
 def server():
     with Server("--save", "") as running:

@@ -21,7 +21,7 @@ SMALL_SDAR = FULL_SIZE["SDAR-8B-Chat"][2] | SMALL | {"head_dim": 16}
 
 
 def report_of(*flags, model=LLADA):
-    arguments = ["--model", str(model), "--threads", "1", "--json", *flags]
+    arguments = ["--model", str(model), "--dtype", "float32", "--threads", "1", "--json", *flags]
     runner = CliRunner()
     runner.mix_stderr = False  # as from click 8.2 on
     return json.loads(runner.invoke(bench, arguments, catch_exceptions=False).stdout)

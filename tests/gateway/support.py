@@ -103,6 +103,7 @@ class GatewayProcess:
         for client in self._clients.values():
             client.close()
         if self.process.poll() is None:
+            assert self.port  # until it listens, SIGTERM simply kills it
             self.process.terminate()
             assert self.process.wait(30) == 0, self.log
         log = self.log

@@ -272,6 +272,7 @@ class Store(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     import fsspec.config
+    from huggingface_hub import constants as hub
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Store) as server:
         server.files = {
@@ -282,8 +283,10 @@ def store(tmp_path, monkeypatch):
         # With keys given, the AWS library looks for none elsewhere.
         s3 = {"endpoint_url": url, "key": "key", "secret": "secret"}
         monkeypatch.setitem(fsspec.config.conf, "s3", s3)
-        monkeypatch.setitem(fsspec.config.conf, "hf", {"endpoint": url, "token": False})
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)  # an old one ignores `conf`
+        monkeypatch.setitem(fsspec.config.conf, "hf", {"token": False})
+        # The hub's library reads HF_ENDPOINT only at import, into these two.
+        for name in ("HUGGINGFACE_CO_URL_TEMPLATE", "ENDPOINT"):
+            monkeypatch.setattr(hub, name, getattr(hub, name).replace(hub.ENDPOINT, url))
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield url
         server.shutdown()
