@@ -19,8 +19,8 @@ import click
 from benchmarks.redis_meter import LOGGED_MS, RedisMeter, metered_server
 from benchmarks.support import print_machine, print_table
 from dfastllm import CompletionOutput, RequestMetrics, RequestOutput, SamplingParams
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.leases import Heartbeat, Leases, Room, Write
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm.settings import QueueSettings
 from dfastllm_producer import Client

@@ -19,8 +19,8 @@ from dfastllm import CompletionOutput, DFastLLMConfig, SamplingParams
 from dfastllm.api.chunks import OPEN_MARK, Delta
 from dfastllm.api.outputs import FinishReason
 from dfastllm.api.progress import Commit, StepRecord
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.leases import Leases
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.engine.scheduler import Scheduler
 from dfastllm.settings import QueueSettings, WorkerSettings
 from dfastllm_worker.metrics import Metrics

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgpack
 
 from dfastllm.broker import wire
-from dfastllm.broker.connection import Argument, Connection, milliseconds
+from dfastllm.broker.redis.connection import Argument, Connection, milliseconds
 from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS, memory_full
 from dfastllm.errors import BrokerError, NotFoundError, ValidationError
 

@@ -12,7 +12,7 @@ from dfastllm.api.outputs import RequestOutput
 from dfastllm.api.states import RequestState
 from dfastllm.api.validation import PRIORITIES
 from dfastllm.broker import wire
-from dfastllm.broker.connection import Connection, milliseconds
+from dfastllm.broker.redis.connection import Connection, milliseconds
 from dfastllm.broker.stats import QueueLoad, WorkerInfo
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError
 

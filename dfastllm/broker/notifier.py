@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from redis.asyncio.client import PubSub
-from redis.exceptions import RedisClusterException, RedisError
+from redis.exceptions import RedisError
 
-from dfastllm.broker.connection import Connection
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.tasks import cancel_all
 
 _CONNECT_SECONDS, _REPLY_SECONDS = 5.0, 3.0
@@ -95,7 +95,7 @@ class Notifier:
                         await pubsub.connect()
                     group.create_task(self._send(pubsub))
                     group.create_task(self._receive(pubsub))
-            except* (RedisError, RedisClusterException, OSError):
+            except* (RedisError, OSError):
                 if self.is_subscribed:
                     self.is_subscribed = False
                     self._notify_all()

@@ -1,6 +1,6 @@
 """Finding the other queues on a server. In a Cluster, that is the primary of one's own queue."""
 
-from dfastllm.broker.connection import Connection
+from dfastllm.broker.redis.connection import Connection
 
 
 async def queue_names(connection: Connection, *, with_workers: bool = False) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from dfastllm.broker import wire
-from dfastllm.broker.connection import Argument, Connection, milliseconds
+from dfastllm.broker.redis.connection import Argument, Connection, milliseconds
 from dfastllm.errors import BrokerError, QueueFullError, ValidationError
 
 T = TypeVar("T", bound=Sequence[Any])

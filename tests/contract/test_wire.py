@@ -11,7 +11,7 @@ from dfastllm.api.chunks import Delta
 from dfastllm.api.outputs import CompletionOutput, RequestMetrics, RequestOutput, token_logprob
 from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.broker import wire
-from dfastllm.broker.endpoint import redact
+from dfastllm.broker.redis.endpoint import redact
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm_producer.openai.logprobs import logprobs_body
 from dfastllm_producer.openai.schemas import CHAT_URL

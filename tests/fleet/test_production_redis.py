@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from dfastllm import BrokerError, ValidationError
-from dfastllm.broker import connection, replication
+from dfastllm.broker.redis import connection, replication
 from dfastllm_producer import Client
 from tests.support.jobs import copies
 from tests.support.queues import Queue

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from dfastllm.broker import replication
-from dfastllm.broker.sentinel import Sentinels
+from dfastllm.broker.redis import replication
+from dfastllm.broker.redis.sentinel import Sentinels
 from dfastllm_producer import AsyncClient
 from tests.gateway.support import GatewayProcess, line, upload
 from tests.support.proxy import Proxy

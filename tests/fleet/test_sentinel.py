@@ -11,9 +11,9 @@ from contextlib import contextmanager
 import pytest
 
 from dfastllm import BrokerError, NotFoundError
-from dfastllm.broker import replication
 from dfastllm.broker.gateway.records import RecordStore
-from dfastllm.broker.sentinel import Sentinels
+from dfastllm.broker.redis import replication
+from dfastllm.broker.redis.sentinel import Sentinels
 from dfastllm_producer import AsyncClient, Client
 from tests.support.jobs import SHORT, copies, count_lines, read_rows, write_rows
 from tests.support.queues import Queue

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from redis.asyncio.connection import Connection, parse_url
 
 from dfastllm import ValidationError
-from dfastllm.broker.url import read_url, redact
+from dfastllm.broker.redis.url import read_url, redact
 from dfastllm_producer import Client
 
 PIECES = [*"/?#@:&=[], +", "Zq", "Zq", "77", "%41", "db", "://", "password="]
@@ -93,7 +93,7 @@ def test_options_are_read_as_they_were_meant():
         ("rediss://host?ssl_cert_reqs=secret", "none, optional or required"),
         ("rediss://host?ssl_check_hostname=secret", "true or false"),
         ("rediss://host?ssl_min_version=1", "TLS 1.2"),
-        ("rediss://host?ssl_include_verify_flags=a", "verify_flags (must be a list|needs a newer)"),
+        ("rediss://host?ssl_include_verify_flags=a", "verify_flags must be a list"),
         ("rediss://host?ssl_ciphers=a", "cannot set up TLS with ssl_ciphers"),
         ("rediss://host?ssl_certfile=/no/such/file", "No such file"),
         ("rediss://host?ssl_keyfile=/no/such/file", "cannot set up TLS"),

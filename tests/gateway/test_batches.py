@@ -8,7 +8,6 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import (
     BatchLease,
     LeaseLostError,
@@ -17,6 +16,7 @@ from dfastllm.broker.gateway.records import (
     claim_batch,
 )
 from dfastllm.broker.jobs import JobHeader, QueuedRow, add_rows
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import QueueSettings
 from dfastllm_producer.gateway.access import Keyring
 from dfastllm_producer.gateway.batches.batch import Batch

@@ -1,8 +1,8 @@
 """What `status`, the metrics and KEDA see of a queue."""
 
 from dfastllm.broker import jobs
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.stats import queue_stats
 from dfastllm.settings import QueueSettings
 

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 from redis.exceptions import ConnectionError
 
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.notifier import Notifier
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import QueueSettings
 
 

@@ -11,8 +11,9 @@ import msgpack
 import pytest
 
 from dfastllm import BrokerError, NotFoundError, QueueFullError
-from dfastllm.broker import connection, wire
-from dfastllm.broker.connection import script_source
+from dfastllm.broker import wire
+from dfastllm.broker.redis import connection
+from dfastllm.broker.redis.connection import script_source
 from dfastllm_producer import Client
 from tests.support.proxy import Proxy
 from tests.support.queues import Queue

@@ -7,8 +7,8 @@ import pytest
 
 from dfastllm import GenerationError, QueueFullError
 from dfastllm.broker import requests
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.leases import Heartbeat, Leases, Room, Write
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm.settings import QueueSettings
 

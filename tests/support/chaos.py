@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from redis import RedisError
 
-from dfastllm.broker import connection
+from dfastllm.broker.redis import connection
 from dfastllm.engine.models.model import Model
 from dfastllm_producer import AsyncClient
 from tests.support import chaos_caller

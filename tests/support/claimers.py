@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 from dfastllm import CompletionOutput, RequestOutput
 from dfastllm.api.outputs import RequestMetrics
 from dfastllm.broker import jobs, requests
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.leases import Heartbeat, Leases, Room, Write
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm.settings import QueueSettings
 

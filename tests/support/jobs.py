@@ -5,7 +5,7 @@ import json
 import subprocess
 
 from dfastllm.broker import jobs
-from dfastllm.broker.connection import Connection
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import QueueSettings
 from tests.support.queues import UNMEASURED
 from tests.support.tiny import chat

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from dfastllm.broker.connection import Connection
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.stats import queue_load
 from dfastllm.errors import DFastLLMError
 from dfastllm.settings import QueueSettings

@@ -11,8 +11,8 @@ import sys
 import threading
 from typing import NoReturn
 
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.leases import Leases
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.cli.root import Exit
 from dfastllm.errors import GenerationError
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from dfastllm.broker.connection import Argument, Connection, milliseconds
 from dfastllm.broker.keys import Keys
+from dfastllm.broker.redis.connection import Argument, Connection, milliseconds
 from dfastllm.errors import ValidationError
 
 Ending: TypeAlias = Literal["answered", "failed", "abandoned"]

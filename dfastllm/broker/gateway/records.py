@@ -5,9 +5,9 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from dfastllm.broker.connection import Argument, Connection, milliseconds
 from dfastllm.broker.gateway.callers import IdempotencyKey, reused_key
 from dfastllm.broker.jobs import MEMORY_SHARE
+from dfastllm.broker.redis.connection import Argument, Connection, milliseconds
 from dfastllm.broker.requests import memory_full
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
 

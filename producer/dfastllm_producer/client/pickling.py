@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dfastllm.broker.url import without_passwords
+from dfastllm.broker.redis.url import without_passwords
 from dfastllm.settings import QueueSettings, gather
 
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 
 from dfastllm.broker import requests
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.notifier import Notifier
 from dfastllm.broker.queues import queue_names
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.errors import BrokerError, DFastLLMError
 from dfastllm.settings import QueueSettings
 

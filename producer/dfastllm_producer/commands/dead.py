@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from dfastllm.broker import jobs, requests
-from dfastllm.broker.connection import Connection
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.stats import DeadLetter, dead_letters, delete_dead_letter
 from dfastllm.cli.root import Exit
 from dfastllm.cli.terminal import printable

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dfastllm.api.validation import DEFAULT_PRIORITY, invalid
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.callers import spend_call
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import GatewaySettings
 from dfastllm_producer.gateway.errors import ApiError, retry_after
 

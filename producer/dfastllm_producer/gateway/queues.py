@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dfastllm.api.validation import check_name, invalid
-from dfastllm.broker.connection import Connection
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.stats import serving_workers
 from dfastllm.errors import BrokerError, ModelNotFoundError
 from dfastllm.settings import QueueSettings

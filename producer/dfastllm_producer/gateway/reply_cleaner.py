@@ -4,8 +4,8 @@ import asyncio
 import logging
 from collections.abc import Iterable
 
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.callers import expire_replies
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import in_calls
 from dfastllm.errors import DFastLLMError
 

@@ -14,8 +14,8 @@ from dfastllm.api.defaults import STORED_DEFAULTS, with_defaults
 from dfastllm.api.params import SamplingParams, clean_params
 from dfastllm.api.validation import check_name
 from dfastllm.broker import jobs, wire
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobHeader
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.errors import NotFoundError, ValidationError
 from dfastllm_producer.jobs.results import JobInfo

@@ -5,8 +5,8 @@ from collections.abc import AsyncGenerator, Iterator
 from typing import NamedTuple
 
 from dfastllm.broker import jobs, wire
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobStatus
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.errors import BrokerError, ValidationError
 from dfastllm_producer.client.deadline import Deadline

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dfastllm.broker import jobs
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import MAX_CALL_ITEMS, in_calls
 from dfastllm.errors import DFastLLMError, QueueFullError, ValidationError
 from dfastllm_producer.client.loop_thread import Invoke, invoke_here

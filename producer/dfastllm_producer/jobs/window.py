@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 
 from dfastllm.broker import jobs, wire
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS
 from dfastllm.broker.stats import WorkerInfo, serving_workers
 from dfastllm.errors import DFastLLMError, QueueFullError

@@ -12,9 +12,9 @@ from typing import IO, Any, NamedTuple
 
 from dfastllm.api.questions import read_questions
 from dfastllm.api.validation import check_text, invalid
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.broker.jobs import JobStatus, QueuedRow
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.broker.wire import Event, Unset
 from dfastllm.errors import QueueFullError, ValidationError

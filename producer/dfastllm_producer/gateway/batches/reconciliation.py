@@ -11,9 +11,9 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import BatchLease, RecordStore
 from dfastllm.broker.jobs import MEMORY_SHARE, JobStatus
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import memory_full
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from dfastllm.api.states import RequestState
 from dfastllm.broker import wire
-from dfastllm.broker.connection import Connection
 from dfastllm.broker.gateway.records import RecordStore
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, ValidationError
 from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.files import FileWriter

@@ -15,11 +15,10 @@ from redis.asyncio.connection import Connection, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from dfastllm.broker.lookup import LOOKUP_FAULTS, ClusterNodes, Lookup
-from dfastllm.broker.old_redis_py import adapt
-from dfastllm.broker.sentinel import Sentinels
+from dfastllm.broker.redis.lookup import LOOKUP_FAULTS, ClusterNodes, Lookup
+from dfastllm.broker.redis.sentinel import Sentinels
+from dfastllm.broker.redis.url import Address, bad_url, read_url, redact
 from dfastllm.broker.tasks import cancel_all
-from dfastllm.broker.url import Address, bad_url, read_url, redact
 from dfastllm.broker.wire import as_event
 from dfastllm.errors import ValidationError
 from dfastllm.settings import QueueSettings
@@ -44,7 +43,7 @@ class Endpoint:
         credentials = _credentials(settings, has_password="password" in url.options)
         if "ssl_ca_certs" in credentials and url.options["connection_class"] is not SSLConnection:
             raise bad_url("redis_ca_file is only for rediss://")
-        self._options = adapt(url.options | credentials)
+        self._options = url.options | credentials
         _check_tls(self._options)
         self._group: Sentinels | ClusterNodes | None = None
         if url.kind == "sentinel":

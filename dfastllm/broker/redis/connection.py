@@ -12,17 +12,17 @@ from redis import exceptions
 from redis.asyncio import Redis
 from redis.asyncio.client import PubSub
 
-from dfastllm.broker.endpoint import MAX_CONNECTIONS, Endpoint
 from dfastllm.broker.keys import Keys
-from dfastllm.broker.replication import (
+from dfastllm.broker.redis.endpoint import MAX_CONNECTIONS, Endpoint
+from dfastllm.broker.redis.replication import (
     ACCEPTING_SCRIPTS,
     DefaultReplication,
     UnreplicatedError,
     run_replicated,
 )
+from dfastllm.broker.redis.sentinel import FailoverError
+from dfastllm.broker.redis.server_check import ADVICE, check_info, check_policy, missing_commands
 from dfastllm.broker.scripts import script_source
-from dfastllm.broker.sentinel import FailoverError
-from dfastllm.broker.server_check import ADVICE, check_info, check_policy, missing_commands
 from dfastllm.broker.wire import Event
 from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError
 from dfastllm.settings import QueueSettings

@@ -236,7 +236,7 @@ _OPTIONS: dict[str, tuple[Callable[[str], Any], str]] = {
     "ssl_cert_reqs": (_verify_mode, "none, optional or required"),
     "ssl_min_version": (lambda text: ssl.TLSVersion(int(text)), "771 (TLS 1.2) or 772 (TLS 1.3)"),
     **{
-        name: (URL_QUERY_ARGUMENT_PARSERS.get(name, str), "a list of names that redis-py knows")
+        name: (URL_QUERY_ARGUMENT_PARSERS[name], "a list of names that redis-py knows")
         for name in ("ssl_include_verify_flags", "ssl_exclude_verify_flags", "retry_on_error")
     },
 }

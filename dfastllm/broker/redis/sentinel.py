@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from redis import exceptions
 from redis.asyncio.connection import Connection
 
-from dfastllm.broker.lookup import LOOKUP_FAULTS, Lookup
+from dfastllm.broker.redis.lookup import LOOKUP_FAULTS, Lookup
+from dfastllm.broker.redis.url import Address
 from dfastllm.broker.tasks import cancel_all
-from dfastllm.broker.url import Address
 from dfastllm.broker.wire import as_event
 
 _EVENTS = (

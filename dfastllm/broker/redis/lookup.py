@@ -9,7 +9,7 @@ from redis import exceptions
 from redis.asyncio.connection import Connection
 from redis.crc import key_slot
 
-from dfastllm.broker.url import Address
+from dfastllm.broker.redis.url import Address
 
 LOOKUP_FAULTS = (exceptions.RedisError, OSError)
 _LOOKUP_SECONDS = 1.0

@@ -1,0 +1,1 @@
+"""Reaching the Redis that holds a queue: alone, behind Sentinel, or in a Cluster."""
