@@ -25,6 +25,15 @@ class PackedBatch(NamedTuple):
     backend: Attend
     roles: torch.Tensor
     uncached: UncachedAttention | None = None
+    windowed: "PackedBatch | None" = None
+
+    def for_window(self, window: int | None) -> "PackedBatch":
+        """Return the batch whose slots and backend a layer with this window must use."""
+        return self.windowed if window and self.windowed else self
+
+    def signals(self) -> torch.Tensor:
+        """Return what each token's slot holds for self-conditioning: [tokens, hidden]."""
+        return self.pool[-1][(self.windowed or self).slots]
 
     def attend(
         self,
@@ -36,9 +45,9 @@ class PackedBatch(NamedTuple):
         window: int | None,
     ) -> torch.Tensor:
         """Store, then attend: [tokens, heads, dim] -> the same."""
-        cache = self.pool[layer]
-        cache.index_copy_(0, self.slots, torch.stack([key, value], dim=1))
-        return self.backend(query, cache, scale, window)
+        cache, own = self.pool[layer], self.for_window(window)
+        cache.index_copy_(0, own.slots, torch.stack([key, value], dim=1))
+        return own.backend(query, cache, scale, window)
 
 
 # Not an argument of the model, because a compiled graph can only be given tensors.

@@ -22,6 +22,18 @@ class SharedPrefix(NamedTuple):
     slots: np.ndarray
 
 
+class Windowed(NamedTuple):
+    """A pass as the layers with a sliding window see it, if they have slots of their own.
+
+    Attributes:
+        slots: [tokens]. Where they write.
+        metadata: Its lists of keys, and so its positions, start where each sequence's window does.
+    """
+
+    slots: np.ndarray
+    metadata: "AttentionMetadata"
+
+
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
     """The queries and keys of packed sequences. A key's place in its list is its position.
@@ -36,6 +48,7 @@ class AttentionMetadata:
         true_positions: What the model is told, where that is not `positions`.
         roles: [tokens], for a model with self-conditioning.
         is_transient: Each sequence sees just what it feeds, and no later pass reads its keys.
+        windowed: None if all layers use the same slots.
     """
 
     queries: Ragged
@@ -46,6 +59,7 @@ class AttentionMetadata:
     true_positions: np.ndarray | None = None
     roles: np.ndarray | None = None
     is_transient: bool = False
+    windowed: Windowed | None = None
 
     @property
     def own_roles(self) -> np.ndarray:

@@ -72,6 +72,10 @@ class SlotAllocator:
         """Return how many of some slots a sequence uses."""
         return int(np.count_nonzero(self._users.take(slots)))
 
+    def is_free(self, slots: np.ndarray) -> np.ndarray:
+        """Return which of some slots have no holder."""
+        return self._holders.take(slots) == 0
+
     def is_shared(self, slots: np.ndarray) -> np.ndarray:
         """Return which of some slots have more than one holder."""
         return self._holders.take(slots) > 1
@@ -90,13 +94,41 @@ class KVShape(NamedTuple):
     head_dim: int
 
 
-def bytes_per_token(shapes: Sequence[KVShape], dtype: torch.dtype) -> int:
-    """Return the size of one slot: keys and values, in all layers."""
-    return sum(2 * shape.heads * shape.head_dim * dtype.itemsize for shape in shapes)
+class Window(NamedTuple):
+    """The sliding window of some layers, which keep nothing that lies behind it.
+
+    Attributes:
+        size: A token sees the keys that are less than so far behind it.
+        layers: Those that have it. They have a slot for each token of the budget.
+        ratio: The other layers have so many times more, since they keep every token.
+    """
+
+    size: int
+    layers: frozenset[int]
+    ratio: int
+
+    def budget_for(self, num_tokens: int, in_windows: int) -> int:
+        """Return the budget that some tokens take, if the windows hold at most `in_windows`."""
+        return max(-(-num_tokens // self.ratio), min(num_tokens, in_windows))
 
 
 def new_pool(
-    shapes: Sequence[KVShape], num_slots: int, dtype: torch.dtype, device: torch.device
+    shapes: Sequence[KVShape],
+    budget: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    window: Window | None = None,
 ) -> KVPool:
     """Reserve the memory. A CPU commits no page of it until that is written."""
-    return [torch.empty((num_slots, 2, *shape), dtype=dtype, device=device) for shape in shapes]
+    ratios = (window.ratio if window and n not in window.layers else 1 for n in range(len(shapes)))
+    return [
+        torch.empty((budget * ratio, 2, *shape), dtype=dtype, device=device)
+        for shape, ratio in zip(shapes, ratios, strict=True)
+    ]
+
+
+def bytes_per_token(
+    shapes: Sequence[KVShape], dtype: torch.dtype, window: Window | None = None
+) -> int:
+    """Return what one token of the budget takes: keys and values, in all layers."""
+    return sum(layer.nbytes for layer in new_pool(shapes, 1, dtype, torch.device("meta"), window))

@@ -286,6 +286,10 @@ class Model:
             UncachedAttention(metadata) if self.skips_cache and metadata.is_transient else None
         )
         batch = PackedBatch(pool, own_slots, self.attention(metadata, self.device), roles, uncached)
+        if windowed := metadata.windowed:
+            own_slots = upload(windowed.slots.astype(np.int64), self.device)
+            backend = self.attention(windowed.metadata, self.device)
+            batch = batch._replace(windowed=batch._replace(slots=own_slots, backend=backend))
         return self.run_body(*inputs, batch=batch)[:num_read]
 
     def run_body(self, *inputs: torch.Tensor, batch: PackedBatch) -> torch.Tensor:
