@@ -3,22 +3,24 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm.engine.kernels.comparison import random_tensor
-from dfastllm.engine.kernels.layer_ops import FP8
+from dfastllm.engine.kernels.layer_ops import ACTIVATIONS, FP8, LayerOps
 from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
 from tests.support.kernels import DEVICE, DTYPES, HAS_FP8, Guards, assert_near
 
 
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(
-    tokens=st.sampled_from([1, 9, 70]),
+    tokens=st.sampled_from([1, 9, 70, 170]),
     used=st.sampled_from([[0, 4], [1, 2, 3], [0, 1, 2, 3, 4]]),
-    sizes=st.sampled_from([(16, 24), (150, 80)]),
+    sizes=st.sampled_from([(16, 24), (150, 80), (300, 16)]),
     has_input_for_each_pair=st.booleans(),
+    activation=st.sampled_from([None, *ACTIVATIONS]),
+    has_shares=st.booleans(),
     storage=st.sampled_from([None, torch.int8, FP8 if HAS_FP8 else None]),
     dtype=st.sampled_from(DTYPES),
 )
 def test_it_equals_a_product_for_each_pair_and_touches_nothing_else(
-    tokens, used, sizes, has_input_for_each_pair, storage, dtype
+    tokens, used, sizes, has_input_for_each_pair, activation, has_shares, storage, dtype
 ):
     (width, depth), guards = sizes, Guards()
     chosen = torch.tensor(used)[random_tensor("cpu", torch.float32, tokens, len(used)).topk(2)[1]]
@@ -30,13 +32,21 @@ def test_it_equals_a_product_for_each_pair_and_touches_nothing_else(
     unused = [expert for expert in range(5) if expert not in used]
     (weights if scales is None else scales)[unused] = torch.nan
 
+    shares = random_tensor("cpu", torch.float32, tokens, 2).sigmoid()
     with guards.checking():
         tensors = (each if each is None else guards.writable(each) for each in (weights, scales))
         actual = grouped_product(
-            guards.readable(inputs), *tensors, Routing.of(chosen.to(DEVICE), 5)
+            guards.readable(inputs),
+            *tensors,
+            Routing.of(chosen.to(DEVICE), 5),
+            activation=activation,
+            shares=guards.readable(shares) if has_shares else None,
         )
     rows = inputs.float().repeat_interleave(2 * tokens // len(inputs), 0)
-    assert_near(actual, torch.einsum("pd,pwd->pw", rows, exact[chosen.flatten()]), dtype)
+    expected = torch.einsum("pd,pwd->pw", rows, exact[chosen.flatten()])
+    if activation:
+        expected = LayerOps().activate(activation, *expected.chunk(2, 1))
+    assert_near(actual, expected * shares.view(-1, 1) if has_shares else expected, dtype)
 
 
 def test_offsets_past_two_to_the_31_are_safe():

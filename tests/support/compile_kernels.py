@@ -49,10 +49,15 @@ def launch_everything(card):
         qkv, rotary = new(9, 36, 128).split([28, 4, 4], 1), Rotary(*new(2, 9, 1, width))
         ops.rotate_and_store(qkv, norms, rotary, new(9, 2, 4, 128), new(9, dtype=torch.long))
     storages = [new(0).dtype, torch.int8] + [torch.float8_e4m3fn] * has_fp8
-    for tokens, storage in product((1, 2048), storages):
-        scales = new(256, 1024, 1, dtype=torch.float32) if storage.itemsize == 1 else None
-        routing = Routing.of(new(tokens, 8, dtype=torch.long), 256)
-        grouped_product(new(tokens, 2048), new(256, 1024, 2048, dtype=storage), scales, routing)
+    for tokens, storage in product((1, 1024, 8192), storages):  # DiffusionGemma's experts
+        routing = Routing.of(new(tokens, 8, dtype=torch.long), 128)
+        for rows, width, depth, finish in [
+            (tokens, 1408, 2816, {"activation": "gelu_pytorch_tanh"}),
+            (8 * tokens, 2816, 704, {"shares": new(tokens, 8, dtype=torch.float32)}),
+        ]:
+            scales = new(128, width, 1, dtype=torch.float32) if storage.itemsize == 1 else None
+            weights = new(128, width, depth, dtype=storage)
+            grouped_product(new(rows, depth), weights, scales, routing, **finish)
     for by_mass in (False, True):
         keep_top_by_bisection(new(1, 151936, dtype=torch.float32), np.ones(1, np.float32), by_mass)
 

@@ -12,6 +12,7 @@ _LARGEST = {FP8: FP8_MAX, torch.int8: 127.0}
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": partial(silu, inplace=True),
     "gelu": lambda gate: gelu(gate.contiguous()),  # only then does a CPU take its fast kernel
+    "gelu_pytorch_tanh": lambda gate: gelu(gate.contiguous(), approximate="tanh"),
 }
 
 

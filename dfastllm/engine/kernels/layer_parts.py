@@ -69,6 +69,11 @@ def body_parts(module: PreTrainedModel) -> BodyParts | None:
     return parts if parts and parts.activation in ACTIVATIONS else None
 
 
+def activation_of(config: Any) -> str:
+    """Return the name of a decoder's activation, which its experts have too."""
+    return str(getattr(config, "hidden_activation", None) or config.hidden_act)
+
+
 def _llama(base: Any) -> BodyParts:
     def parts_of(layer: Any) -> LayerParts:
         attention, mlp, head_norms = layer.self_attn, layer.mlp, None

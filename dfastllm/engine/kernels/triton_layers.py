@@ -1,5 +1,7 @@
 """What a layer does between its products, as one Triton kernel for each gap."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -15,6 +17,7 @@ from dfastllm.engine.kernels.layer_ops import (
 )
 
 _FP8_MAX, _SMALLEST_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(SMALLEST_SCALE)
+_ROOT_OF_2_OVER_PI = tl.constexpr(math.sqrt(2 / math.pi))
 _ACTIVATION_BLOCK = 2048
 
 
@@ -141,6 +144,19 @@ def add_norm_kernel(
 
 
 @triton.jit
+def activated(values: tl.tensor, activation: tl.constexpr) -> tl.tensor:
+    """Apply one of `ACTIVATIONS`."""
+    if activation == "gelu":
+        gates = 0.5 * (1 + tl.erf(values * 0.5**0.5))
+    elif activation == "gelu_pytorch_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2 x)
+        gates = tl.sigmoid(2 * values * _ROOT_OF_2_OVER_PI * (1 + 0.044715 * values * values))
+    else:
+        tl.static_assert(activation == "silu")
+        gates = tl.sigmoid(values)
+    return values * gates
+
+
+@triton.jit
 def activate_kernel(
     gate: tl.tensor,
     up: tl.tensor,
@@ -156,10 +172,7 @@ def activate_kernel(
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
     is_cell = columns < width
     values = tl.load(gate + row * gate_stride + columns, mask=is_cell, other=0.0).to(tl.float32)
-    if activation == "gelu":
-        values *= 0.5 * (1 + tl.erf(values * 0.5**0.5))
-    else:
-        values /= 1 + tl.exp(-values)
+    values = activated(values, activation)
     if up is not None:
         values *= tl.load(up + row * up_stride + columns, mask=is_cell, other=0.0).to(tl.float32)
     _store_row(values, columns, output, scales, width)

@@ -10,8 +10,15 @@ import numpy as np
 import torch
 
 from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_errors
-from dfastllm.engine.kernels.layer_ops import LayerOps, Norm, QuantizedRows, Rotary, quantize_rows
-from dfastllm.engine.kernels.layer_parts import body_parts
+from dfastllm.engine.kernels.layer_ops import (
+    ACTIVATIONS,
+    LayerOps,
+    Norm,
+    QuantizedRows,
+    Rotary,
+    quantize_rows,
+)
+from dfastllm.engine.kernels.layer_parts import activation_of, body_parts
 from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting
 from dfastllm.engine.models.model import Model, mlp_width
 from dfastllm.engine.warmup.child import Trial
@@ -19,6 +26,7 @@ from dfastllm.engine.weights.formats import stored_weight
 from dfastllm.engine.weights.fp8 import Fp8
 
 _TOKENS, _EXPERTS = 5, 4
+_EXPERT_TOKENS = (5, 70, 150)
 _FP8_TOLERANCE = 0.07  # FP8 itself rounds a number by up to 6.25%
 
 
@@ -75,26 +83,33 @@ def try_layer_ops(device: str, dtype: str, *fields: Any) -> float:
     return check_close(errors.max(), _FP8_TOLERANCE) if to_fp8 else check_close(errors.max())
 
 
-def try_experts(device: str, dtype: str, storage: str, shapes: list[list[int]]) -> float:
-    """Try the grouped product on weights of the type `storage`, with few tokens and with many."""
+def try_experts(
+    device: str, dtype: str, storage: str, shapes: list[list[int]], activation: str
+) -> float:
+    """Try both grouped products on weights of the type `storage`, with each size of tile."""
     from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
 
     errors, numbers = [], getattr(torch, dtype)
-    for (width, depth), tokens in zip(shapes, (_TOKENS, 30 * _TOKENS), strict=True):
-        inputs = random_tensor("cpu", numbers, tokens, depth)
+    for (width, depth), is_gated in zip(shapes, (True, False), strict=True):
         weights, scales = random_tensor("cpu", numbers, _EXPERTS, width, depth) / 16, None
         if storage != dtype:
             values, scales = quantize_rows(weights)
             weights = values.float().div(4).to(getattr(torch, storage))
-        chosen = random_tensor("cpu", torch.float32, tokens, _EXPERTS).topk(2).indices
-        actual = grouped_product(
-            *(inputs.to(device), weights.to(device), None if scales is None else scales.to(device)),
-            Routing.of(chosen.to(device), _EXPERTS),
-        )
-        every = inputs.float() @ (weights.float() * (1 if scales is None else scales)).mT
-        errors.append(
-            row_errors(actual, every[chosen, torch.arange(tokens)[:, None]].flatten(0, 1))
-        )
+        stored = weights.to(device), None if scales is None else scales.to(device)
+        exact = weights.float() * (1 if scales is None else scales)
+        for tokens in _EXPERT_TOKENS:
+            inputs = random_tensor("cpu", numbers, tokens, depth)
+            shares, chosen = random_tensor("cpu", numbers, tokens, _EXPERTS).topk(2)
+            expected = (inputs.float() @ exact.mT)[chosen, torch.arange(tokens)[:, None]]
+            finish: dict[str, Any]
+            if is_gated:
+                finish = {"activation": activation}
+                expected = _expanded(LayerOps().activate(activation, *expected.chunk(2, -1)))
+            else:
+                finish, expected = {"shares": shares.to(device)}, expected * shares[..., None]
+            routing = Routing.of(chosen.to(device), _EXPERTS)
+            actual = grouped_product(inputs.to(device), *stored, routing, **finish)
+            errors.append(row_errors(actual, expected.flatten(0, 1)))
     return check_close(torch.cat(errors).max())
 
 
@@ -146,15 +161,12 @@ def layer_trial(model: Model) -> Trial | None:
 
 def experts_trial(model: Model) -> Trial | None:
     """Return the trial of our grouped product, if a model has experts that need it."""
-    if (experts := experts_of(model)) is None:
+    experts = experts_of(model)
+    if experts is None or (activation := activation_of(experts.config)) not in ACTIVATIONS:
         return None
     stacks = [stored_weight(experts, name)[0] for name in ("gate_up_proj", "down_proj")]
-    # Elsewhere torch waits for the device and loops, or needs 8-bit weights expanded first.
-    is_bfloat16 = stacks[0].dtype == torch.bfloat16
-    if is_bfloat16 and torch.cuda.get_device_capability(model.device)[0] in (9, 10):
-        return None
     storage, shapes = str(stacks[0].dtype).removeprefix("torch."), [s.shape[1:] for s in stacks]
-    return try_experts, [str(model.device), model.dtype_name, storage, shapes]
+    return try_experts, [str(model.device), model.dtype_name, storage, shapes, activation]
 
 
 def top_tokens_trial(model: Model) -> Trial:
