@@ -21,7 +21,14 @@ from dfastllm.engine.models.detection import base_config, detect_family
 from dfastllm.engine.models.diffusion_gemma import DiffusionGemmaBody
 from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.hardware import SMALLEST_BUDGET, check_fit, pick_device, pick_dtype
-from dfastllm.engine.models.model import Model, build_module, kv_shapes, num_positions, stock_body
+from dfastllm.engine.models.model import (
+    Model,
+    build_module,
+    kv_shapes,
+    num_positions,
+    sliding_window,
+    stock_body,
+)
 from dfastllm.engine.models.tokenizer import Tokenizer, has_tokenizer, token_roles
 from dfastllm.engine.parallel.shard import Shard, possible_splits
 from dfastllm.engine.weights.adapter import Adapter
@@ -115,7 +122,7 @@ def _load(
     base = base_config(family, fields, checkpoint.name, is_own_name=checkpoint.has_own_name)
     context_length = _context_length(config.max_model_len, family, base)
     builder = _ModuleBuilder(config, family, base, fields, shard)
-    builder.check_fit(config.max_tokens_per_batch or SMALLEST_BUDGET)
+    builder.check_fit(config.max_tokens_per_batch or SMALLEST_BUDGET, context_length)
     if lora and config.random_weights:
         raise ModelLoadError("an adapter cannot be merged into --random-weights")
     adapter = Adapter(lora, family) if lora else None
@@ -204,14 +211,15 @@ class _ModuleBuilder:
         self.weight_format = held_format(config.quantization, *stored, self.device)
         self._outline = build_module(family, base, _META, self.dtype)  # whole, and with no memory
 
-    def check_fit(self, cache_tokens: int) -> None:
+    def check_fit(self, cache_tokens: int, context_length: int) -> None:
         """Refuse a model that would not fit its device beside such a cache."""
         held = self._build(_META) if self._shard else self._outline
         weight_bytes = sum(weight.nbytes for weight in held.parameters())
         if self.weight_format:
             num_quantized = sum(getattr(*place).numel() for place in quantizable(held))
             weight_bytes -= int((self.dtype.itemsize - self.weight_format.bits / 8) * num_quantized)
-        slot_bytes = bytes_per_token(kv_shapes(self._base, self.num_ranks), self.dtype)
+        window = sliding_window(self._base, self._family, context_length)
+        slot_bytes = bytes_per_token(kv_shapes(self._base, self.num_ranks), self.dtype, window)
         parts = self._shard.parts_to_fit(self.device) if self._shard else 1
         check_fit(
             weight_bytes * parts,

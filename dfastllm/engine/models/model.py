@@ -20,7 +20,7 @@ from dfastllm.engine.kernels.head import HeadProduct, plain_product
 from dfastllm.engine.kernels.metadata import AttentionBackend, AttentionMetadata
 from dfastllm.engine.kernels.plain import PlainAttention, UncachedAttention
 from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting
-from dfastllm.engine.kv.pool import KVPool, KVShape, bytes_per_token, new_pool
+from dfastllm.engine.kv.pool import KVPool, KVShape, Window, bytes_per_token, new_pool
 from dfastllm.engine.models import diffusion_gemma
 from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.hardware import tokens_that_fit
@@ -42,6 +42,9 @@ _HEAD_TRANSFORMS: dict[str, Callable[[Any], Sequence[Any]]] = {
         lambda stock: [stock.lm_head.dense, torch.nn.functional.gelu, stock.lm_head.layer_norm],
     ),
 }
+
+# A token of the budget costs more the higher this is: with 4, 27% more in DiffusionGemma.
+_MOST_SLOTS_FOR_A_WINDOW_SLOT = 4
 
 # Token ids and positions [tokens], and the rows to return -> [rows, hidden].
 Body: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -97,6 +100,17 @@ def _kv_shape(config: Any, num_ranks: int) -> KVShape:
         heads=max(1, (getattr(config, "num_key_value_heads", None) or heads) // num_ranks),
         head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
     )
+
+
+def sliding_window(config: PreTrainedConfig, family: Family, context_length: int) -> Window | None:
+    """Return the window of some layers, if the context is long enough to leave much behind it."""
+    kinds = getattr(config, "layer_types", None) or ()
+    layers = frozenset(n for n, kind in enumerate(kinds) if kind == "sliding_attention")
+    if family.geometry.sees_whole_canvas or not (layers and config.sliding_window):
+        return None
+    span = config.sliding_window + 2 * getattr(config, "block_size", 1)
+    ratio = min(context_length // span, _MOST_SLOTS_FOR_A_WINDOW_SLOT)
+    return Window(config.sliding_window, layers, ratio) if ratio > 1 else None
 
 
 def num_positions(config: PreTrainedConfig) -> int:
@@ -248,14 +262,20 @@ class Model:
         return kv_shapes(self.module.config, self.num_ranks)
 
     @cached_property
+    def window(self) -> Window | None:
+        """The sliding window, if some layers free the slots behind it."""
+        return sliding_window(self.module.config, self.family, self.context_length)
+
+    @cached_property
     def signal_size(self) -> int:
         """The numbers that a slot holds for self-conditioning; 0 if the model has none."""
         return int(self.module.config.hidden_size) if self.family.self_conditions else 0
 
     @cached_property
     def slot_bytes(self) -> int:
-        """The size of one slot of the pool."""
-        return bytes_per_token(self.kv_shapes, self.dtype) + self.signal_size * self.dtype.itemsize
+        """What one token of the budget takes in the pool."""
+        signal_bytes = self.signal_size * self.dtype.itemsize
+        return bytes_per_token(self.kv_shapes, self.dtype, self.window) + signal_bytes
 
     def slots_that_fit(self) -> int:
         """Return how large a pool the free memory allows."""
@@ -263,7 +283,7 @@ class Model:
 
     def new_pool(self, num_slots: int) -> KVPool:
         """Reserve memory for keys and values; and last, for any self-conditioning signals."""
-        pool = new_pool(self.kv_shapes, num_slots, self.dtype, self.device)
+        pool = new_pool(self.kv_shapes, num_slots, self.dtype, self.device, self.window)
         if self.signal_size:
             pool.append(pool[0].new_empty(num_slots, self.signal_size))
         return pool
