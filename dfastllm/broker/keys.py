@@ -1,4 +1,4 @@
-"""The key names that Python needs. `lua/common.lua` maps all of them."""
+"""The key names that Python needs. `lua/lib/keys.lua` maps all of them."""
 
 
 class Keys:

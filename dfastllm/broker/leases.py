@@ -36,7 +36,7 @@ class Claim:
         attempts: 1, plus its lost leases and failed steps.
         seq: The number of the last write that was saved.
         starved: Its class had gone unserved too long.
-        alone: It is suspected of killing workers, and must have no batch mates.
+        alone: It is on its last attempt, and must have no batch mates.
         announces_abort: Its producer tells the worker of an abort, and does not only set the key.
         age_seconds: Since its submit.
         queue_seconds: From its submit to its first claim.
@@ -144,8 +144,8 @@ class Synced(NamedTuple):
     Attributes:
         status: "ok", "more" (claim again at once) or "unregistered" (send a heartbeat).
         live_workers: On the queue.
-        dry_below: After a claim: nothing more urgent than this is left for the worker, and it will
-            be woken when there is.
+        empty_below_priority: After a claim: nothing more urgent than this is left for the worker,
+            and it will be woken when there is.
         load: The queue's, if it was asked for.
         renewals: For each of the heartbeat's claims.
         writes: For each write.
@@ -154,7 +154,7 @@ class Synced(NamedTuple):
 
     status: str
     live_workers: int
-    dry_below: int
+    empty_below_priority: int
     load: QueueLoad | None
     renewals: list[Receipt]
     writes: list[Receipt]
@@ -210,14 +210,14 @@ class Leases:
         reply = await self.connection.run("sync", [packed, *bulk])
         if heartbeat and reply[0] == b"taken":
             raise self._wrong_model(heartbeat.info, WorkerInfo.decode(reply[1]))
-        status, live_workers, is_info_hidden, dry_below, load, renewed, written, claims = reply
+        status, live_workers, is_info_hidden, empty_below, load, renewed, written, claims = reply
         if heartbeat:
             self._was_registered, self._signature = True, heartbeat.info.signature
         self._is_info_hidden |= bool(is_info_hidden)
         return Synced(
             status.decode(),
             live_workers,
-            dry_below,
+            empty_below,
             QueueLoad.decode(msgpack.unpackb(load)) if load else None,
             list(map(Receipt, renewed)),
             list(map(Receipt, written)),
@@ -241,8 +241,8 @@ class Leases:
     def _announcement(self, heartbeat: Heartbeat) -> list[Any]:
         info, first, last = heartbeat.info, self.priorities[0], self.priorities[-1]
         kind = f"{info.max_tokens_per_batch} {info.release} {first} {last}"
-        runs_suspect = any(claim.alone for claim in heartbeat.claims)
-        facts = info.state == "ready", self._was_registered, runs_suspect
+        runs_last_attempt = any(claim.alone for claim in heartbeat.claims)
+        facts = info.state == "ready", self._was_registered, runs_last_attempt
         return [info.fingerprint, wire.pack(asdict(info)), kind, *facts]
 
     async def _is_redis_full(self) -> bool:

@@ -1,22 +1,30 @@
-"""Putting a Lua script together. Redis has no modules, so each carries what it uses."""
+"""Putting a Lua script together. Redis cannot load a module, so each carries those that it uses."""
 
 import re
 from functools import cache
 from importlib.resources import files
 
-_INCLUDE = re.compile(r"^--include (\w+)$", re.MULTILINE)
+_REQUIRE = re.compile(r"\brequire\('(\w+)'\)")
+_GATEWAY_NAMES = """
+local function memory_pressure(share) return require('memory').pressure(share) end
+local function load_state(id) return require('requests').load(id) end
+local reply_key, state_key = require('keys').reply, require('keys').state
+local job_key, results_key = require('keys').job, require('keys').results
+"""
 
 
 @cache
 def script_source(name: str) -> str:
-    """Return a script's flags, `common.lua`, what it includes from `lib/`, and its body."""
-    folder, included = files("dfastllm.broker") / "lua", set()
-
-    def include(line: re.Match[str]) -> str:
-        if line[1] in included:
-            return ""
-        included.add(line[1])
-        return _INCLUDE.sub(include, (folder / "lib" / f"{line[1]}.lua").read_text())
-
+    """Return a script's flags, `common.lua`, the modules of `lib/` that it needs, and its body."""
+    folder = files("dfastllm.broker") / "lua"
     flags, _, body = (folder / f"{name}.lua").read_text().partition("\n")
-    return f"{flags}\n{(folder / 'common.lua').read_text()}\n{_INCLUDE.sub(include, body)}"
+    if name.startswith("gateway/"):
+        body = _GATEWAY_NAMES + body
+    modules: dict[str, str] = {}
+    required = _REQUIRE.findall(body)
+    while required:
+        if (module := required.pop()) not in modules:
+            modules[module] = (folder / "lib" / f"{module}.lua").read_text()
+            required += _REQUIRE.findall(modules[module])
+    table = "".join(f"{module} = function()\n{text}end,\n" for module, text in modules.items())
+    return f"{flags}\n{(folder / 'common.lua').read_text()}modules = {{\n{table}}}\n{body}"

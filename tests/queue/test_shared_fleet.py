@@ -56,19 +56,21 @@ def test_neither_a_twice_failed_request_nor_a_long_job_stalls_the_rest(queue):
         held.append(queue.client.submit("a", slow(480), priority=4))
         until(lambda: queue.saved_steps(held[-1].request_id))
     queue.workers[-1].send(signal.SIGSTOP)
-    suspect = queue.client.submit(chat(POISON), greedy())
-    queue.redis.hset(state + suspect.request_id, "attempts", 3)
+    last_attempt = queue.client.submit(chat(POISON), greedy())
+    queue.redis.hset(state + last_attempt.request_id, "attempts", 3)
     for worker in queue.workers:
         worker.send(signal.SIGCONT)
-    volunteer = until(lambda: queue.redis.get(f"{queue.prefix}isolating"))
+    draining = until(lambda: queue.redis.get(f"{queue.prefix}isolating"))
 
     long, short = (queue.client.submit_job(["a"] * n, slow(1), priority=5) for n in (999, 6))
     assert (len(list(short.results())), long.status().pending > 0) == (6, True)
-    assert not any(queue.redis.hexists(state + h.request_id, "terminal") for h in [*held, suspect])
+    assert not any(
+        queue.redis.hexists(state + h.request_id, "terminal") for h in [*held, last_attempt]
+    )
     for handle in held:
-        if queue.redis.hget(state + handle.request_id, "worker") == volunteer:
+        if queue.redis.hget(state + handle.request_id, "worker") == draining:
             handle.abort()
-    assert suspect.result().outputs[0].text == "666"
+    assert last_attempt.result().outputs[0].text == "666"
 
 
 def compile_only_once_there_is(path):

@@ -1,4 +1,4 @@
-"""What has been stored since 0.2: tables' columns, scores, parked work and the newer routes."""
+"""What has been stored since 0.2: tables' columns, scores, deferred work and the newer routes."""
 
 import csv
 import json

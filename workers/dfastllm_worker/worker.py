@@ -54,7 +54,9 @@ class Worker:
         self._leased: set[Attempt] = set()
         self._preparing: set[Attempt] = set()
         self._in_engine: dict[Request, Attempt] = {}
-        self._dry_below = 0  # nothing more urgent waits, and Redis will wake us when it does
+        self._empty_below_priority = (
+            0  # nothing more urgent waits, and Redis will wake us when it does
+        )
         self._was_woken = self._has_room = self._renews_all = False
         self._polled: list[Attempt] = []
         self._calling_since: float | None = None
@@ -162,7 +164,9 @@ class Worker:
     def _may_find_work(self, room: Room | None) -> bool:
         if room is None:
             return False
-        return self._dry_below < (len(PRIORITIES) if room.displacing is None else room.displacing)
+        return self._empty_below_priority < (
+            len(PRIORITIES) if room.displacing is None else room.displacing
+        )
 
     def _next_call_at(self) -> float:
         room = self._room()
@@ -191,7 +195,7 @@ class Worker:
         synced = await self._sync(self._outbox.take(), room, has_heartbeat=has_heartbeat)
         self._calling_since = None
         if room:
-            self._dry_below = synced.dry_below
+            self._empty_below_priority = synced.empty_below_priority
             self._was_woken |= synced.status == "more"
         if synced.status == "unregistered":
             self._beat_now()
@@ -299,7 +303,7 @@ class Worker:
         # No task is woken in vain: it would take the interpreter from the engine's thread.
         if self._polled or not self._notifier.is_subscribed:
             self._may_poll_aborts.set()
-        if self._dry_below < len(PRIORITIES) or not self._has_room:
+        if self._empty_below_priority < len(PRIORITIES) or not self._has_room:
             self._may_call.set()  # the step may have changed what there is room for
         row_save_seconds = self._pace.row_save_seconds
         for update in updates:
@@ -320,7 +324,7 @@ class Worker:
         """Nobody watches a row's progress, nor waits for one result while others are queued."""
         if not attempt.claim.job_id or attempt.release_cause is not None:
             return False
-        return attempt.outcome is None or self._dry_below <= attempt.claim.priority
+        return attempt.outcome is None or self._empty_below_priority <= attempt.claim.priority
 
     def _abort(self, attempt: Attempt) -> None:
         if attempt in self._preparing:

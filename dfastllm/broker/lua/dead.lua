@@ -1,3 +1,4 @@
 #!lua flags=no-writes
 -- Return a page of the dead letters after a cursor.
-return call('XRANGE', dead_key, '(' .. take(), '+', 'COUNT', take())
+local keys = require('keys')
+return call('XRANGE', keys.dead, '(' .. take(), '+', 'COUNT', take())

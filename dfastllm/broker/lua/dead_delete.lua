@@ -1,3 +1,4 @@
 #!lua flags=allow-oom
 -- Delete a dead letter.
-call('XDEL', dead_key, take())
+local keys = require('keys')
+call('XDEL', keys.dead, take())

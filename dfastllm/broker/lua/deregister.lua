@@ -1,9 +1,10 @@
 #!lua flags=allow-oom
 -- Withdraw a worker. Its kind counts for a while longer, in case it is only restarting.
---include fleet
+local keys = require('keys')
+
 local worker = take()
 
-local kind = call('HGET', worker_key(worker), 'kind')
-if kind then call('ZREM', ready_key(kind), worker) end
-call('ZREM', workers_key, worker)
-call('DEL', worker_key(worker))
+local kind = call('HGET', keys.worker(worker), 'kind')
+if kind then call('ZREM', keys.ready(kind), worker) end
+call('ZREM', keys.workers, worker)
+call('DEL', keys.worker(worker))

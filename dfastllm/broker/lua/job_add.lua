@@ -3,27 +3,28 @@
 -- a `rejection` fails at once. `total`, if given, ends the upload: all of that many must be here.
 -- Returns {'ok'}, {'conflict', row} with 0 for the job itself, {'taken'} if a request has its id,
 -- {'lost', missing rows} or {'memory', used, limit}.
---include fleet
---include rows
---include runs
+local channels, fleet, keys = require('channels'), require('fleet'), require('keys')
+local memory, rows, runs = require('memory'), require('rows'), require('runs')
+local subqueues = require('subqueues')
+
 local job, shared, info, unset, retention = take(), take(), take(), take(), take()
 local memory_share, total, unsent = take_number(), take_number(), take_number()
-local rows = cmsgpack.unpack(take())
+local given = cmsgpack.unpack(take())
 
 local old_shared, old_info, old_total, last, pending =
-  unpack(call('HMGET', job_key(job), 'shared', 'info', 'total', 'last', 'pending'))
+  unpack(call('HMGET', keys.job(job), 'shared', 'info', 'total', 'last', 'pending'))
 old_total, last = old_total and tonumber(old_total), tonumber(last or 0)
 if old_shared and (old_shared ~= shared or old_info ~= info) then return {'conflict', 0} end
-if not old_shared and call('EXISTS', state_key(job)) == 1 then return {'taken'} end
+if not old_shared and call('EXISTS', keys.state(job)) == 1 then return {'taken'} end
 if total and old_total and total ~= old_total then return {'conflict', 0} end
 
 local fresh, numbers = {}, {}
-for i, fields in ipairs(rows) do numbers[i] = string.format('%d', fields[1]) end
-for i, value in ipairs(load_rows(job, numbers)) do
-  local number, priority, payload, meta, rejection = unpack(rows[i])
+for i, fields in ipairs(given) do numbers[i] = string.format('%d', fields[1]) end
+for i, value in ipairs(rows.load(job, numbers)) do
+  local number, priority, payload, meta, rejection = unpack(given[i])
   priority = string.char(48 + priority)
   local digest = string.sub(redis.sha1hex(priority .. payload .. meta), 1, 8)
-  local status, old_digest = parse_row(value)
+  local status, old_digest = rows.parse(value)
   if (status and old_digest ~= digest) or (old_total and number > old_total) then
     return {'conflict', number}
   end
@@ -31,49 +32,52 @@ for i, value in ipairs(load_rows(job, numbers)) do
   if number > last then last = number end
 end
 if total then
-  local missing = total - call('HLEN', rows_key(job)) - #fresh
+  local missing = total - call('HLEN', keys.rows(job)) - #fresh
   if last > total then return {'conflict', 0} end
   if missing > 0 then return {'lost', missing} end
 end
-local used, limit = memory_use()
--- Each waiting row may have yet to get its place in a lane.
-local lane_bytes = 20 * tonumber(pending or 0)
-if #fresh > 0 and used and limit > 0 and used + lane_bytes >= memory_share * limit then return {'memory', used, limit} end
+local used, limit = memory.usage()
+-- Each waiting row may have yet to get its place in a sub-queue.
+local index_bytes = 20 * tonumber(pending or 0)
+if #fresh > 0 and used and limit > 0 and used + index_bytes >= memory_share * limit then
+  return {'memory', used, limit}
+end
 
 if not old_shared then
-  call('HSET', job_key(job), 'shared', shared, 'info', info, 'retention', retention, 'created', now)
-  if unset ~= '' then call('HSET', job_key(job), 'unset', unset) end
+  record_layout()
+  call('HSET', keys.job(job), 'shared', shared, 'info', info, 'retention', retention, 'created', now)
+  if unset ~= '' then call('HSET', keys.job(job), 'unset', unset) end
 end
-if total then call('HSET', job_key(job), 'total', total) end
-local batch, num_rejected, entries = new_batch(), 0, {}
+if total then call('HSET', keys.job(job), 'total', total) end
+local batch, num_rejected, entries = require('batch').new(), 0, {}
 for _, row in ipairs(fresh) do
   local number, digest, priority, payload, meta, rejection = unpack(row)
   if rejection == '' then
-    if entries[priority] == nil then entries[priority] = is_indexed(priority) and {} end
-    local entry = enqueue_row(batch, job, number, digest, priority, payload, meta)
+    if entries[priority] == nil then entries[priority] = subqueues.is_indexed(priority) and {} end
+    local entry = rows.enqueue(batch, job, number, digest, priority, payload, meta)
     if entries[priority] then table.insert(entries[priority], entry) end
   else
-    local result = call('XADD', results_key(job), '*', 'type', 'failed', 'row', number,
+    local result = call('XADD', keys.results(job), '*', 'type', 'failed', 'row', number,
       'error', 'ValidationError', 'message', rejection, 'meta', meta)
-    store_row(batch, job, number, 'failed', digest, priority, result)
+    rows.store(batch, job, number, 'failed', digest, priority, result)
     num_rejected = num_rejected + 1
   end
 end
-batch.run()
+batch:run()
 for priority, added in pairs(entries) do
   -- This spares a worker reading them all back, only to learn their job.
   if added then
-    join_lane(priority, job, added)
-    call('HSET', queue_key, 'indexed:' .. priority, added[#added])
+    subqueues.join(priority, job, added)
+    call('HSET', keys.queue, 'indexed:' .. priority, added[#added])
   end
-  announce_work(priority)
+  fleet.announce_work(priority)
 end
-call('HINCRBY', job_key(job), 'pending', #fresh - num_rejected)
-call('HINCRBY', job_key(job), 'failed', num_rejected)
-call('HSET', job_key(job), 'last', last)
-if #rows > 0 then call('HSET', job_key(job), 'priority', rows[#rows][2]) end
-if unsent then note_unsent(job, unsent) end
+call('HINCRBY', keys.job(job), 'pending', #fresh - num_rejected)
+call('HINCRBY', keys.job(job), 'failed', num_rejected)
+call('HSET', keys.job(job), 'last', last)
+if #given > 0 then call('HSET', keys.job(job), 'priority', given[#given][2]) end
+if unsent then runs.note_unsent(job, unsent) end
 -- With rows pending before and after, the job's keys have no expiry and need none.
-if tonumber(pending or 0) == 0 then update_job_expiry(job) end
-notify(results_key(job))
+if tonumber(pending or 0) == 0 then rows.update_job_expiry(job) end
+channels.notify(keys.results(job))
 return {'ok'}

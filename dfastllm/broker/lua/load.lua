@@ -1,4 +1,4 @@
 #!lua flags=no-writes
 -- Return the queue's load.
---include backlog
-return measure_load()
+local backlog = require('backlog')
+return backlog.measure()

@@ -1,4 +1,4 @@
 #!lua flags=no-writes
 -- Return the descriptions of the live workers, and that of the last one heard from.
---include descriptions
-return {worker_descriptions(), call('HGET', queue_key, 'worker')}
+local keys, roster = require('keys'), require('roster')
+return {roster.descriptions(), call('HGET', keys.queue, 'worker')}

@@ -1,7 +1,7 @@
 #!lua flags=allow-oom
 -- End the listed requests that are aborted or expired, so that a waiter hears of it with no worker.
---include endings
+local endings, requests = require('endings'), require('requests')
 while has_more() do
-  local state = load_state(take())
-  if state and not state.terminal then settle_unheld(state) end
+  local state = requests.load(take())
+  if state and not state.terminal then endings.settle_unheld(state) end
 end

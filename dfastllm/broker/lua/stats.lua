@@ -1,5 +1,4 @@
 #!lua flags=no-writes
 -- Return the queue's load, and the descriptions of its live workers.
---include backlog
---include descriptions
-return {measure_load(), worker_descriptions()}
+local backlog, roster = require('backlog'), require('roster')
+return {backlog.measure(), roster.descriptions()}

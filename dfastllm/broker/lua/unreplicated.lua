@@ -1,4 +1,5 @@
 #!lua flags=allow-oom
 -- Count a submit that no replica has confirmed. The count ends ten minutes after the last one.
-call('INCR', unreplicated_key)
-call('EXPIRE', unreplicated_key, '600')
+local keys = require('keys')
+call('INCR', keys.unreplicated)
+call('EXPIRE', keys.unreplicated, '600')

@@ -1,15 +1,10 @@
 -- Ending requests.
---include rows
-
-local function entry_fields(state)
-  state.fields = state.fields or find_entry(state.priority, state.entry)
-  return state.fields
-end
+local channels, keys, requests = require('channels'), require('keys'), require('requests')
 
 local function stop_waiting(state)
   if state.waiting then
-    call('HINCRBY', queue_key, 'waiting:' .. state.priority, '-1')
-    call('HDEL', state_key(state.id), 'waiting')
+    call('HINCRBY', keys.queue, 'waiting:' .. state.priority, '-1')
+    call('HDEL', keys.state(state.id), 'waiting')
     state.waiting = nil
   end
 end
@@ -18,30 +13,29 @@ local function dead_letter(state, fields, reason, retention)
   local letter = {'id', state.id, 'priority', state.priority, 'reason', reason}
   put(letter, 'payload', fields and fields.payload)
   put(letter, 'unset', fields and fields.unset)
-  call('XADD', dead_key, '*', unpack(letter))
+  call('XADD', keys.dead, '*', unpack(letter))
   -- Older letters may be owed more time than this one. Heartbeats trim them.
-  if call('PTTL', dead_key) < retention then call('PEXPIRE', dead_key, retention) end
+  if call('PTTL', keys.dead) < retention then call('PEXPIRE', keys.dead, retention) end
 end
 
 -- Write the results of some of a job's rows, and return how many there were of each status.
 local function finish_rows(batch, job, endings)
-  local rows, counts, results_at = {}, {}, results_key(job)
-  for i, ending in ipairs(endings) do rows[i] = ending[1].row end
-  for i, value in ipairs(load_rows(job, rows)) do
+  local rows, numbers, counts, results_at = require('rows'), {}, {}, keys.results(job)
+  for i, ending in ipairs(endings) do numbers[i] = ending[1].row end
+  for i, value in ipairs(rows.load(job, numbers)) do
     local state, status, event = unpack(endings[i])
-    local row_status, digest = parse_row(value)
-    local fields = not (state.size and status == 'completed') and entry_fields(state)
+    local row_status, digest = rows.parse(value)
+    local fields = not (state.size and status == 'completed') and requests.fields(state)
     if fields then
-      row_bytes_moved = row_bytes_moved + #(fields.payload or '') + #(fields.meta or '')
       put(event, 'meta', fields.meta)
       put(event, 'request', status ~= 'completed' and fields.payload)  -- for a retry
     end
     if row_status == 'pending' then
       local result = call('XADD', results_at, '*', 'type', status, 'row', state.row, unpack(event))
-      store_row(batch, job, state.row, status, digest, state.priority, result)
+      rows.store(batch, job, state.row, status, digest, state.priority, result)
       counts[status] = (counts[status] or 0) + 1
     end
-    batch.add('DEL', '', state_key(state.id))
+    batch:add('DEL', '', keys.state(state.id))
   end
   return counts
 end
@@ -49,34 +43,35 @@ end
 local function count_finished(job, counts)
   local total = 0
   for status, count in pairs(counts) do
-    call('HINCRBY', job_key(job), status, string.format('%d', count))
+    call('HINCRBY', keys.job(job), status, string.format('%d', count))
     total = total + count
   end
   if total == 0 then return end
-  if call('HINCRBY', job_key(job), 'pending', string.format('%d', -total)) == 0 then update_job_expiry(job) end
-  notify(results_key(job))
+  local pending = call('HINCRBY', keys.job(job), 'pending', string.format('%d', -total))
+  if pending == 0 then require('rows').update_job_expiry(job) end
+  channels.notify(keys.results(job))
 end
 
 local function finish_request(batch, state, status, event)
-  local reply, expiry = state.reply or reply_key(state.id), string.format('%d', now + state.retention)
+  local reply, expiry = state.reply or keys.reply(state.id), string.format('%d', now + state.retention)
   local terminal = redis.pcall('XADD', reply, '*', 'type', status, 'id', state.id, unpack(event))
   if type(terminal) == 'string' then
     call('PEXPIREAT', reply, expiry)
   else
-    dead_letter(state, entry_fields(state), 'its reply key is not a stream', tonumber(state.retention))
+    dead_letter(state, requests.fields(state), 'its reply key is not a stream', tonumber(state.retention))
     terminal = 'unwritable'
   end
   stop_waiting(state)
-  call('HSET', state_key(state.id), 'terminal', terminal)
-  call('HDEL', state_key(state.id), 'token')
-  call('PEXPIREAT', state_key(state.id), expiry)
-  batch.add('DEL', '', abort_key(state.id))
-  notify(reply_key(state.id))
+  call('HSET', keys.state(state.id), 'terminal', terminal)
+  call('HDEL', keys.state(state.id), 'token')
+  call('PEXPIREAT', keys.state(state.id), expiry)
+  batch:add('DEL', '', keys.abort(state.id))
+  channels.notify(keys.reply(state.id))
 end
 
 -- Write the one terminal event of each {state, status, event}. An event is a flat list of fields.
 local function finish_all(endings)
-  local batch, by_job, counts, priorities = new_batch(), {}, {}, {}
+  local batch, by_job, counts, priorities = require('batch').new(), {}, {}, {}
   for _, ending in ipairs(endings) do
     local state, status, event = unpack(ending)
     put(event, 'fingerprint', state.fingerprint)
@@ -90,15 +85,15 @@ local function finish_all(endings)
   for job, of_job in pairs(by_job) do counts[job] = finish_rows(batch, job, of_job) end
   for _, ending in ipairs(endings) do
     local state = ending[1]
-    batch.add('DEL', '', progress_key(state.id))
-    batch.add('ZREM', leases_key(state.priority), state.id)
-    batch.add('XDEL', requests_key(state.priority), state.entry)
+    batch:add('DEL', '', keys.progress(state.id))
+    batch:add('ZREM', keys.leases(state.priority), state.id)
+    batch:add('XDEL', keys.requests(state.priority), state.entry)
     priorities[state.priority] = true
   end
-  batch.run()
+  batch:run()
   for job, by_status in pairs(counts) do count_finished(job, by_status) end
   for priority in pairs(priorities) do
-    if call('XLEN', requests_key(priority)) == 0 then clear_lanes(priority) end
+    if call('XLEN', keys.requests(priority)) == 0 then require('subqueues').clear(priority) end
   end
 end
 
@@ -113,18 +108,18 @@ end
 -- The reader builds the partial answer from the request and its log.
 local function finish_aborted(state)
   local event = {'attempts', state.attempts or 1}
-  put(event, 'progress', call('GET', progress_key(state.id)))
-  put(event, 'request', not state.job and (entry_fields(state) or {}).payload)
+  put(event, 'progress', call('GET', keys.progress(state.id)))
+  put(event, 'request', not state.job and (requests.fields(state) or {}).payload)
   finish(state, 'aborted', event)
 end
 
 -- End a request that no worker holds, if it is aborted or expired. Returns whether it ended.
 local function settle_unheld(state)
-  if is_held(state) then return false end
-  if is_aborted(state) then
+  if requests.is_held(state) then return false end
+  if requests.is_aborted(state) then
     finish_aborted(state)
-  elseif has_expired(state) then
-    local cause = live_workers() == 0 and ': no worker serves this queue' or ''
+  elseif requests.has_expired(state) then
+    local cause = require('roster').count() == 0 and ': no worker serves this queue' or ''
     fail(state, 'TimeoutError', 'the request expired before a worker started it' .. cause)
   else
     return false
@@ -133,11 +128,15 @@ local function settle_unheld(state)
 end
 
 local function notify_holder(state)
-  if state.token and state.worker then notify(worker_key(state.worker) .. ':abort') end
+  if state.token and state.worker then channels.notify(keys.worker(state.worker) .. ':abort') end
 end
 
 local function give_up(state, cause, dead_retention)
   local message = string.format('given up after %d attempts: %s', state.attempts, cause)
-  dead_letter(state, entry_fields(state), message, dead_retention)
+  dead_letter(state, requests.fields(state), message, dead_retention)
   fail(state, 'GenerationError', message)
 end
+
+return {stop_waiting = stop_waiting, dead_letter = dead_letter, finish_all = finish_all, finish = finish,
+  fail = fail, finish_aborted = finish_aborted, settle_unheld = settle_unheld, notify_holder = notify_holder,
+  give_up = give_up}

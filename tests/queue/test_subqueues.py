@@ -68,7 +68,7 @@ async def test_a_job_behind_thousands_of_rows_and_many_jobs_gets_its_turn(bench)
     assert order == ["long:1", *(f"job-{number}:1" for number in range(100))]
 
 
-async def test_rows_that_join_their_lane_at_once_hide_no_entry_and_come_once(bench, queue):
+async def test_rows_that_join_their_subqueue_at_once_hide_no_entry_and_come_once(bench, queue):
     async def add(job, number):
         row = QueuedRow(number, 5, f"{job}:{number}".encode() * (2000 if number == 20 else 1))
         await jobs.add_rows(bench.connection, JobHeader(job, b"shared", b""), [row])
@@ -85,8 +85,8 @@ async def test_rows_that_join_their_lane_at_once_hide_no_entry_and_come_once(ben
             await bench.submit("between")
     await jobs.sweep(bench.connection, "a", "abort", only_row=9)
     queue.redis.delete(f"{queue.prefix}abort:a")
-    lane = f"{queue.prefix}lane:5:a"
-    queue.redis.linsert(lane, "after", *[queue.redis.lindex(lane, 2)] * 2)
+    subqueue = f"{queue.prefix}lane:5:a"
+    queue.redis.linsert(subqueue, "after", *[queue.redis.lindex(subqueue, 2)] * 2)
 
     claimed = await worker.claim(100)
     assert [each for each in claimed if each[:2] == "a:"] == [
@@ -107,7 +107,7 @@ async def test_a_claim_of_large_rows_stops_at_a_few_megabytes(bench):
     assert [len(await worker.claim(32)) for _ in range(2)] == [8, 4]
 
 
-async def test_a_lane_whose_last_entry_ends_in_its_turn_is_served_again(bench, queue):
+async def test_a_subqueue_whose_last_entry_ends_in_its_turn_is_served_again(bench, queue):
     worker, ids = await bench.worker("a"), [f"r{number}" for number in range(230)]
     await requests.submit(bench.connection, [(each, b"x") for each in ids], 5, 0, len(ids))
     await worker.claim(0)
@@ -132,19 +132,19 @@ async def test_after_an_outage_a_worker_does_not_claim_the_rows_that_it_holds(be
     assert await worker.finish(*worker.claims) == [Receipt.TAKEN] * 4
 
 
-async def test_one_worker_empties_itself_for_a_suspect_and_the_others_go_on(bench, queue):
+async def test_one_worker_drains_for_a_last_attempt_and_the_others_go_on(bench, queue):
     dead, first, second, third = [await bench.worker(name) for name in "dabc"]
-    await bench.submit("suspect")
+    await bench.submit("last")
     for _ in range(2):
-        assert await dead.claim(1) == ["suspect"]
-        lapse(queue, "suspect")
+        assert await dead.claim(1) == ["last"]
+        lapse(queue, "last")
     await bench.submit(*"123456")
     await first.claim(1, num_held=1)
     assert await first.claim(2, num_held=1) == []
     assert len(await second.claim(2, num_held=1) + await third.claim(2, num_held=1)) == 4
     await bench.submit("urgent", priority=0)
     assert await first.claim(2, num_held=1) == ["urgent"]
-    assert (await first.claim(2), first.claims["suspect"].alone) == (["suspect"], True)
+    assert (await first.claim(2), first.claims["last"].alone) == (["last"], True)
 
 
 @pytest.mark.parametrize("has_begun", [False, True])
@@ -161,7 +161,7 @@ async def test_what_is_too_large_waits_for_a_larger_worker_as_long_as_one_lives(
     assert receipts == [Receipt.PUT_BACK, Receipt.PUT_BACK, Receipt.TAKEN]
     assert (await queue_load(bench.connection)).backlogs[5][:2] == (2, 0)
     if has_begun:
-        lapse(queue, "fits")  # a worker of 0.2 leaves it a lease, beside its place in the lane
+        lapse(queue, "fits")  # a worker of 0.2 leaves it a lease, beside its place in the sub-queue
     assert await small.claim(3) + await medium.claim(3) == []
     assert await large.claim(1) == ["fits"]
     assert (large.claims["fits"].attempts, large.claims["fits"].progress) == (1, b"log" * has_begun)
@@ -300,7 +300,7 @@ async def test_a_result_that_does_not_fit_is_put_back_and_small_ones_go_on(own, 
 
 
 @pytest.mark.parametrize("seed", range(8))
-async def test_whatever_happens_nothing_is_stranded_in_a_lane_or_held_twice(bench, queue, seed):
+async def test_whatever_happens_nothing_is_stranded_in_a_subqueue_or_held_twice(bench, queue, seed):
     rng, holders, singles, job_ids = random.Random(seed), {}, [], []
     workers = [await bench.worker(str(size), size) for size in (100, 200, 300)]
 
