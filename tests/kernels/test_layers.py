@@ -26,24 +26,27 @@ def assert_rows(actual, expected, dtype):
     torch.testing.assert_close(values, scaled, rtol=0.065, atol=0.5)  # half a step of FP8
 
 
-@settings(max_examples=20)
-@given(has_update=st.booleans(), has_bias=st.booleans(), is_centred=st.booleans(), **ROWS)
-def test_adding_and_normalising(tokens, width, dtype, to_fp8, has_update, has_bias, is_centred):
+@settings(max_examples=30)
+@given(has=st.sets(st.sampled_from(["update", "bias", "centre", "update_norm", "factors"])), **ROWS)
+def test_adding_and_normalising(tokens, width, dtype, to_fp8, has):
     (hidden, update), guards = random_tensor("cpu", dtype, 2, tokens, width), Guards()
     weights, own = random_tensor("cpu", dtype, 3, width), guards.writable(hidden.add_(1))
 
-    def norm_of(rows):
-        return Norm(rows[0], 0.01, rows[1] if has_bias and is_centred else None, is_centred)
+    def run(ops, hidden, place, **options):
+        weight, bias, update_weight = place(weights)
+        return ops.add_norm(
+            hidden,
+            place(update) if "update" in has else None,
+            Norm(weight, 0.01, bias if has >= {"bias", "centre"} else None, "centre" in has),
+            update_norm=Norm(update_weight, 0.3) if "update_norm" in has else None,
+            factors=place(random_tensor("cpu", dtype, 1, tokens))[0] if "factors" in has else None,
+            **options,
+        )
 
     with guards.checking():
-        actual = TritonOps().add_norm(
-            own,
-            guards.readable(update) if has_update else None,
-            norm_of(guards.readable(weights)),
-            to_fp8=to_fp8,
-        )
-    total, norm = hidden.float().clone(), norm_of(weights.float())
-    assert_rows(actual, LayerOps().add_norm(total, update if has_update else None, norm), dtype)
+        actual = run(TritonOps(), own, guards.readable, to_fp8=to_fp8)
+    total = hidden.float().clone()
+    assert_rows(actual, run(LayerOps(), total, torch.Tensor.float), dtype)
     assert_near(own, total, dtype)
 
 
@@ -70,19 +73,19 @@ def test_rounding_to_fp8_keeps_zeros_and_does_not_hide_nan():
 @given(
     slots=st.lists(st.integers(0, 9), min_size=1, max_size=4, unique=True),
     sizes=st.sampled_from([(4, 4, 8, 8), (7, 1, 80, 80), (6, 3, 128, 64), (3, 3, 64, 0)]),
-    has_norms=st.booleans(),
+    num_norms=st.sampled_from([0, 2, 3]),
     dtype=st.sampled_from(DTYPES),
 )
-def test_rotating_and_storing(slots, sizes, has_norms, dtype):
+def test_rotating_and_storing(slots, sizes, num_norms, dtype):
     (heads, kv_heads, dim, width), guards = sizes, Guards()
     qkv = random_tensor("cpu", dtype, len(slots), heads + 2 * kv_heads, dim)
-    weights = random_tensor("cpu", dtype, 2, dim)
+    weights = random_tensor("cpu", dtype, 3, dim)
     angles = random_tensor("cpu", dtype, 2, len(slots), 1, width or 2).clamp(-1, 1)
 
     def run(ops, place, cache):
         return ops.rotate_and_store(
             [place(each) for each in qkv.split([heads, kv_heads, kv_heads], 1)],
-            tuple(Norm(row, 0.01) for row in place(weights)) if has_norms and width else None,
+            [Norm(row, 0.01) for row in place(weights)[:num_norms]],
             Rotary(*map(place, angles)) if width else None,
             cache,
             torch.tensor(slots, device=cache.device),
@@ -101,7 +104,7 @@ def test_slots_past_two_to_the_31_are_safe():
     qkv = random_tensor(DEVICE, torch.float16, 3, 1, 1, 64)
     still = Rotary(torch.ones_like(qkv[0]), torch.zeros_like(qkv[0]))
     slots = torch.tensor([len(cache) - 1], device=DEVICE)
-    TritonOps().rotate_and_store(list(qkv), None, still, cache, slots)
+    TritonOps().rotate_and_store(list(qkv), (), still, cache, slots)
     assert torch.equal(cache[-1], qkv[1:, 0])
 
 

@@ -42,12 +42,21 @@ def launch_everything(card):
         ops.activate("silu", *new(9, 2 * 18944).chunk(2, 1), to_fp8=to_fp8)  # Dream's, the widest
     ops.add_norm(new(9, 768), new(9, 768), Norm(new(768), 1e-6, new(768), is_centred=True))
     ops.activate("gelu", new(9, 3072))
-    ops.rotate_and_store(new(3, 9, 12, 64), None, None, new(9, 2, 12, 64), new(9, dtype=torch.long))
+    ops.rotate_and_store(new(3, 9, 12, 64), (), None, new(9, 2, 12, 64), new(9, dtype=torch.long))
     if has_fp8:
         triton_layers.quantize_rows(new(9, 4096))
-    for norms, width in [(None, 128), ((Norm(new(128), 1e-6),) * 2, 64)]:
+    for norms, width in [((), 128), ((Norm(new(128), 1e-6),) * 2, 64)]:
         qkv, rotary = new(9, 36, 128).split([28, 4, 4], 1), Rotary(*new(2, 9, 1, width))
         ops.rotate_and_store(qkv, norms, rotary, new(9, 2, 4, 128), new(9, dtype=torch.long))
+    norm, hidden = Norm(new(2816), 1e-6), new(9, 2816)  # DiffusionGemma's
+    ops.add_norm(hidden, hidden, norm, update_norm=norm, factors=new(9), to_fp8=has_fp8)
+    ops.activate("gelu_pytorch_tanh", *new(9, 2 * 2112).chunk(2, 1))
+    for kv_heads, dim in [(8, 256), (2, 512)]:
+        query, key = new(9, 16 + kv_heads, dim).split([16, kv_heads], 1)
+        ops.rotate_and_store(
+            *([query, key, key], [Norm(new(dim), 1e-6)] * 3, Rotary(*new(2, 9, 1, dim))),
+            *(new(9, 2, kv_heads, dim), new(9, dtype=torch.long)),
+        )
     storages = [new(0).dtype, torch.int8] + [torch.float8_e4m3fn] * has_fp8
     for tokens, storage in product((1, 1024, 8192), storages):  # DiffusionGemma's experts
         routing = Routing.of(new(tokens, 8, dtype=torch.long), 128)

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 
 from dfastllm.engine.kernels.attention import current_batch
 from dfastllm.engine.kernels.layer_ops import LayerOps, Norm, QuantizedRows, Rotary, rotated
-from dfastllm.engine.kernels.layer_parts import LayerParts, body_parts
+from dfastllm.engine.kernels.layer_parts import ExpertsBeside, LayerParts, body_parts
 from dfastllm.engine.kernels.linear import merged
 
 
@@ -34,15 +34,24 @@ class FusedBody:
         rotaries: dict[str | None, Rotary] = {
             kind: Rotary.of(*angles(hidden, positions)) for kind, angles in parts.rotary.items()
         }
+        all_factors, factors = parts.factors() if parts.factors else None, None
         for number, layer in enumerate(self._layers):
             own = layer.parts
-            hidden, normed = self._add_norm(hidden, update, own.attention_norm, layer.qkv)
+            hidden, normed = self._add_norm(
+                hidden, update, own.attention_norm, layer.qkv, factors=factors
+            )
             attended = self._attend(number, layer.qkv(normed), rotaries.get(own.rope))
+            factors = None if all_factors is None else all_factors[number]
             if layer is self._layers[-1]:
                 hidden, attended = hidden[read_rows], attended[read_rows]
-            hidden, normed = self._add_norm(hidden, own.output(attended), own.mlp_norm, layer.up)
+                factors = None if factors is None else factors[read_rows]
+            hidden, normed = self._add_norm(
+                hidden, own.output(attended), own.mlp_norm, layer.up, update_norm=own.output_norm
+            )
             update = self._feed_forward(layer, normed)
-        output = self.ops.add_norm(hidden, update, parts.final_norm)
+            if own.beside:
+                update = self._add_experts(own.beside, hidden, update)
+        output = self.ops.add_norm(hidden, update, parts.final_norm, factors=factors)
         assert isinstance(output, torch.Tensor)
         return output
 
@@ -52,21 +61,29 @@ class FusedBody:
         update: torch.Tensor | None,
         norm: Norm | None,
         reader: "_Products",
+        **options: Any,
     ) -> tuple[Any, Any]:
         """Return the residual stream, and the input of the next products."""
         if norm is None:
             return hidden, hidden
         is_post_norm = self._parts.is_post_norm
         to_fp8 = reader.takes_fp8 and not is_post_norm
-        normed = self.ops.add_norm(hidden, update, norm, to_fp8=to_fp8)
+        normed = self.ops.add_norm(hidden, update, norm, to_fp8=to_fp8, **options)
         return normed if is_post_norm else hidden, normed
+
+    def _add_experts(self, own: ExpertsBeside, hidden: torch.Tensor, dense: torch.Tensor) -> Any:
+        add_norm: Any = self.ops.add_norm
+        routes = own.route(add_norm(hidden, None, own.router_norm))
+        routed = own.experts(add_norm(hidden, None, own.input_norm), *routes)
+        dense = add_norm(dense, None, own.dense_norm)
+        return add_norm(dense, routed, own.sum_norm, update_norm=own.output_norm)
 
     def _attend(
         self, number: int, outputs: Sequence[torch.Tensor], rotary: Rotary | None
     ) -> torch.Tensor:
         batch, own = current_batch.get(), self._parts.layers[number]
         cache = batch.pool[number]
-        outputs = outputs if len(outputs) == 3 else outputs[0].chunk(3, 1)
+        outputs = outputs[0].chunk(3, 1) if len(outputs) == 1 else [*outputs[:2], outputs[-1]]
         qkv = [each.view(len(each), -1, cache.shape[-1]) for each in outputs]
         if batch.uncached:
             qkv = rotated(qkv, own.head_norms, rotary)

@@ -1,7 +1,8 @@
 """What a layer does between its products, in torch's own operations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -84,12 +85,13 @@ class Rotary(NamedTuple):
 
 
 def rotated(
-    qkv: list[torch.Tensor], norms: tuple[Norm, Norm] | None, rotary: Rotary | None
+    qkv: list[torch.Tensor], norms: Sequence[Norm], rotary: Rotary | None
 ) -> list[torch.Tensor]:
-    """Return three of [tokens, heads, dim], with the queries and keys normalised and rotated."""
-    query, key, value = qkv
-    if norms:
-        query, key = norms[0](query), norms[1](key)
+    """Return three of [tokens, heads, dim], with the queries and keys rotated.
+
+    Before that, as many of the three are normalised as there are `norms`.
+    """
+    query, key, value = (norm(each) if norm else each for each, norm in zip_longest(qkv, norms))
     if rotary:
         query, key = rotary.rotate(query), rotary.rotate(key)
     return [query, key, value]
@@ -99,15 +101,30 @@ class LayerOps:
     """These work in place where they can. With `to_fp8`, a subclass may round its result."""
 
     def add_norm(
-        self, hidden: torch.Tensor, update: torch.Tensor | None, norm: Norm, *, to_fp8: bool = False
+        self,
+        hidden: torch.Tensor,
+        update: torch.Tensor | None,
+        norm: Norm,
+        *,
+        update_norm: Norm | None = None,
+        factors: torch.Tensor | None = None,
+        to_fp8: bool = False,
     ) -> torch.Tensor | QuantizedRows:
-        """Add `update` to `hidden`, and return the sum normalised: all [tokens, width]."""
-        return norm(hidden if update is None else hidden.add_(update))
+        """Add `update` to `hidden`, and return the sum normalised: all [tokens, width].
+
+        An update first goes through any `update_norm`, which must be an RMS norm. `hidden` is then
+        multiplied by any `factors`, of which each token has one.
+        """
+        if update is not None:
+            hidden.add_(update_norm(update) if update_norm else update)
+            if factors is not None:
+                hidden.mul_(factors[:, None])
+        return norm(hidden)
 
     def rotate_and_store(
         self,
         qkv: list[torch.Tensor],
-        norms: tuple[Norm, Norm] | None,
+        norms: Sequence[Norm],
         rotary: Rotary | None,
         cache: torch.Tensor,
         slots: torch.Tensor,

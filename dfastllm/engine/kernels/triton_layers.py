@@ -1,6 +1,7 @@
 """What a layer does between its products, as one Triton kernel for each gap."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -25,20 +26,28 @@ class TritonOps(LayerOps):
     """See `LayerOps`. The rows of a product's output may be strided; all else is contiguous."""
 
     def add_norm(
-        self, hidden: torch.Tensor, update: torch.Tensor | None, norm: Norm, *, to_fp8: bool = False
+        self,
+        hidden: torch.Tensor,
+        update: torch.Tensor | None,
+        norm: Norm,
+        *,
+        update_norm: Norm | None = None,
+        factors: torch.Tensor | None = None,
+        to_fp8: bool = False,
     ) -> torch.Tensor | QuantizedRows:
         """See `LayerOps`."""
         output, scales = _new_rows(hidden, to_fp8)
         update = update if update is None else update.contiguous()
         add_norm_kernel[(len(hidden),)](
-            hidden, update, output, scales, *norm, **_blocks(hidden.shape[1])
+            *(hidden, update, *_rms(update_norm), factors, output, scales, *norm),
+            **_blocks(hidden.shape[1]),
         )
         return output if scales is None else QuantizedRows(output, scales)
 
     def rotate_and_store(
         self,
         qkv: list[torch.Tensor],
-        norms: tuple[Norm, Norm] | None,
+        norms: Sequence[Norm],
         rotary: Rotary | None,
         cache: torch.Tensor,
         slots: torch.Tensor,
@@ -49,7 +58,7 @@ class TritonOps(LayerOps):
         rotate_and_store_kernel[(tokens,)](
             *qkv,
             *(each.stride(0) for each in qkv),
-            *((*norms[0][:2], *norms[1][:2]) if norms else (None, 0.0, None, 0.0)),
+            *(argument for norm in [*norms, None, None, None][:3] for argument in _rms(norm)),
             *((each.contiguous() for each in rotary) if rotary else (None, None)),
             *(output, cache, slots),
             heads=heads,
@@ -87,6 +96,10 @@ def quantize_rows(matrix: torch.Tensor) -> QuantizedRows:
     return QuantizedRows(output, scales)
 
 
+def _rms(norm: Norm | None) -> tuple[torch.Tensor | None, float]:
+    return (norm.weight, norm.epsilon) if norm else (None, 0.0)
+
+
 def _new_rows(like: torch.Tensor, to_fp8: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
     if not to_fp8:
         return like.new_empty(like.shape), None
@@ -114,10 +127,14 @@ def _store_row(
     tl.store(cells, values.to(output.dtype.element_ty), mask=columns < width)
 
 
-@triton.jit
+# `factors` is a piece of a larger table, and a second alignment would compile in mid-traffic.
+@triton.jit(do_not_specialize_on_alignment=["factors"])
 def add_norm_kernel(
     hidden: tl.tensor,
     update: tl.tensor,
+    update_weight: tl.tensor,
+    update_epsilon: tl.float32,
+    factors: tl.tensor,
     output: tl.tensor,
     scales: tl.tensor,
     weight: tl.tensor,
@@ -132,7 +149,13 @@ def add_norm_kernel(
     cells, is_cell = tl.program_id(0).to(tl.int64) * width + columns, columns < width
     values = tl.load(hidden + cells, mask=is_cell, other=0.0).to(tl.float32)
     if update is not None:
-        values += tl.load(update + cells, mask=is_cell, other=0.0).to(tl.float32)
+        added = tl.load(update + cells, mask=is_cell, other=0.0).to(tl.float32)
+        if update_weight is not None:
+            added *= tl.rsqrt(tl.sum(added * added, 0) / width + update_epsilon)
+            added *= tl.load(update_weight + columns, mask=is_cell, other=0.0).to(tl.float32)
+        values += added
+        if factors is not None:
+            values *= tl.load(factors + tl.program_id(0)).to(tl.float32)
         tl.store(hidden + cells, values.to(hidden.dtype.element_ty), mask=is_cell)
     if is_centred:
         values = tl.where(is_cell, values - tl.sum(values, 0) / width, 0.0)
@@ -210,12 +233,13 @@ def _move_heads(
     dims = tl.arange(0, triton.next_power_of_2(dim))[None, :]
     is_cell = (rows < heads) & (dims < dim)
     values = tl.load(source + rows * dim + dims, mask=is_cell, other=0.0).to(tl.float32)
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(values * values, 1) / dim + epsilon)[:, None]
+        values *= factor * tl.load(norm + dims, mask=dims < dim, other=0.0).to(tl.float32)
     if cos is not None:
         is_turned, partners = dims < width, (dims + width // 2) % width
         swapped = tl.load(source + rows * dim + partners, mask=is_cell, other=0.0).to(tl.float32)
         if norm is not None:
-            factor = tl.rsqrt(tl.sum(values * values, 1) / dim + epsilon)[:, None]
-            values *= factor * tl.load(norm + dims, mask=dims < dim, other=0.0).to(tl.float32)
             swapped *= factor * tl.load(norm + partners).to(tl.float32)
         values *= tl.load(cos + dims, mask=is_turned, other=1.0).to(tl.float32)
         values += swapped * tl.load(sin + dims, mask=is_turned, other=0.0).to(tl.float32)
@@ -235,6 +259,8 @@ def rotate_and_store_kernel(
     query_epsilon: tl.float32,
     key_norm: tl.tensor,
     key_epsilon: tl.float32,
+    value_norm: tl.tensor,
+    value_epsilon: tl.float32,
     cos: tl.tensor,
     sin: tl.tensor,
     output: tl.tensor,
@@ -254,4 +280,5 @@ def rotate_and_store_kernel(
     slot = cache + tl.load(slots + token).to(tl.int64) * 2 * kv_heads * dim
     _move_heads(query, output, query_norm, query_epsilon, cos, sin, heads, dim, width)
     _move_heads(key, slot, key_norm, key_epsilon, cos, sin, kv_heads, dim, width)
-    _move_heads(value, slot + kv_heads * dim, None, 0.0, None, None, kv_heads, dim, width)
+    slot += kv_heads * dim
+    _move_heads(value, slot, value_norm, value_epsilon, None, None, kv_heads, dim, width)

@@ -16,7 +16,8 @@ def extend(module: PreTrainedModel) -> None:
 
     base: Any = module.base_model
     module.self_conditioning = stock.DiffusionGemmaSelfConditioning(base.config).to(module.dtype)
-    for layer in base.layers:
+    for layer, kind in zip(base.layers, base.config.layer_types, strict=True):
+        layer.attention_type = kind  # as other models' layers call it
         ones = torch.ones(1, dtype=module.dtype)
         layer.layer_scalar = nn.Buffer(ones, persistent=False)
         layer.causal_scalar, layer.canvas_scalar = nn.Buffer(ones.clone()), nn.Buffer(ones.clone())
@@ -32,19 +33,32 @@ class DiffusionGemmaBody:
         self, token_ids: torch.Tensor, positions: torch.Tensor, read_rows: torch.Tensor
     ) -> torch.Tensor:
         """Run the layers."""
-        base, batch = self._module.model, current_batch.get()
-        hidden, roles = base.embed_tokens(token_ids), batch.roles[:, None]
-        # A given token is certain, so its expected embedding is its own.
-        signal = torch.where(roles == GIVEN_ROLE, hidden, 0)
-        signal = torch.where(roles == CONDITIONED_ROLE, batch.pool[-1][batch.slots], signal)
-        is_causal = roles == CAUSAL_ROLE
-        hidden = hidden.where(is_causal, self._module.self_conditioning(hidden, signal))[None]
+        base, hidden = self._module.model, embed(self._module, token_ids)[None]
         rotary = {k: base.rotary_emb(hidden, positions[None], k) for k in base.unique_layer_types}
-        for layer, kind in zip(base.layers, base.config.layer_types, strict=True):
-            hidden = layer(hidden, shared_kv_states={}, position_embeddings=rotary[kind])
-            hidden *= layer.causal_scalar.where(is_causal, layer.canvas_scalar)
+        for layer, scalars in zip(base.layers, layer_scalars(base.layers), strict=True):
+            angles = rotary[layer.attention_type]
+            hidden = layer(hidden, shared_kv_states={}, position_embeddings=angles)
+            hidden *= scalars[:, None]
         output: torch.Tensor = base.norm(hidden[0, read_rows])
         return output
+
+
+def embed(module: Any, token_ids: torch.Tensor) -> torch.Tensor:
+    """Return the first layer's input in the current pass: [tokens] -> [tokens, hidden]."""
+    batch = current_batch.get()
+    hidden: torch.Tensor = module.model.embed_tokens(token_ids)
+    roles = batch.roles[:, None]
+    # A given token is certain, so its expected embedding is its own.
+    signal = torch.where(roles == GIVEN_ROLE, hidden, 0)
+    signal = torch.where(roles == CONDITIONED_ROLE, batch.pool[-1][batch.slots], signal)
+    return hidden.where(roles == CAUSAL_ROLE, module.self_conditioning(hidden, signal))
+
+
+def layer_scalars(layers: Any) -> torch.Tensor:
+    """Return what multiplies each layer's output in the current pass: [layers, tokens]."""
+    causal = torch.stack([layer.causal_scalar for layer in layers])
+    canvas = torch.stack([layer.canvas_scalar for layer in layers])
+    return causal.where(current_batch.get().roles == CAUSAL_ROLE, canvas)
 
 
 def expected_embedding(module: PreTrainedModel, probs: torch.Tensor) -> torch.Tensor:

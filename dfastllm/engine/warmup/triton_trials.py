@@ -39,7 +39,8 @@ class LayerShape(NamedTuple):
     kv_heads: int
     dim: int
     rotated_width: int
-    has_head_norms: bool
+    num_head_norms: int
+    has_update_norms: bool
     is_centred: bool
     has_norm_bias: bool
     activation: str
@@ -47,11 +48,14 @@ class LayerShape(NamedTuple):
     to_fp8: bool
 
 
-def try_layer_ops(device: str, dtype: str, *fields: Any) -> float:
-    """Try `TritonOps` at a `LayerShape`."""
+def try_layer_ops(device: str, dtype: str, *shapes: list[Any]) -> float:
+    """Try `TritonOps` at each `LayerShape`."""
+    return max(_try_layer(device, dtype, LayerShape(*fields)) for fields in shapes)
+
+
+def _try_layer(device: str, dtype: str, shape: LayerShape) -> float:
     from dfastllm.engine.kernels import triton_layers
 
-    shape = LayerShape(*fields)
     width, mlp_width, heads, kv_heads, dim, rotated, *_, to_fp8 = shape
 
     def run(ops: LayerOps, new: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
@@ -61,7 +65,7 @@ def try_layer_ops(device: str, dtype: str, *fields: Any) -> float:
         qkv = new(_TOKENS, heads + 2 * kv_heads, dim).split([heads, kv_heads, kv_heads], 1)
         query = ops.rotate_and_store(
             list(qkv),
-            (head_norm, head_norm) if shape.has_head_norms else None,
+            [head_norm] * shape.num_head_norms,
             Rotary(*new(2, _TOKENS, 1, rotated)) if rotated else None,
             cache,
             torch.arange(_TOKENS, device=cache.device) * 2,
@@ -74,6 +78,10 @@ def try_layer_ops(device: str, dtype: str, *fields: Any) -> float:
             ops.activate(shape.activation, *neurons, to_fp8=to_fp8),
             triton_layers.quantize_rows(query.flatten(1)) if to_fp8 and ops is fast else query,
         ]
+        if shape.has_update_norms:
+            update, factors = new(_TOKENS + 3, width)[3:], new(_TOKENS)
+            rows.append(ops.add_norm(hidden, update, norm, update_norm=norm, to_fp8=to_fp8))
+            rows.append(ops.add_norm(hidden, update, norm, factors=factors, to_fp8=to_fp8))
         return [hidden, cache, *map(_expanded, rows)]
 
     fast, numbers = triton_layers.TritonOps(), getattr(torch, dtype)
@@ -143,20 +151,24 @@ def layer_trial(model: Model) -> Trial | None:
     if (parts := body_parts(model.module)) is None:
         return None
     config = model.module.config
-    shape = LayerShape(
-        config.hidden_size,
-        mlp_width(config) // model.num_ranks,
-        model.num_heads,
-        *model.kv_shapes[0],
-        rotated_width=parts.rotated_width,
-        has_head_norms=parts.layers[0].head_norms is not None,
-        is_centred=parts.final_norm.is_centred,
-        has_norm_bias=parts.final_norm.bias is not None,
-        activation=parts.activation,
-        is_gated=parts.is_gated,
-        to_fp8=isinstance(model.weight_format, Fp8) and Fp8.has_products(model.device),
-    )
-    return try_layer_ops, [str(model.device), model.dtype_name, *shape]
+    shapes = {
+        LayerShape(
+            config.hidden_size,
+            mlp_width(config) // model.num_ranks,
+            model.num_heads,
+            *kv_shape,
+            rotated_width=min(parts.rotated_width, kv_shape.head_dim),
+            num_head_norms=len(layer.head_norms),
+            has_update_norms=layer.output_norm is not None,
+            is_centred=parts.final_norm.is_centred,
+            has_norm_bias=parts.final_norm.bias is not None,
+            activation=parts.activation,
+            is_gated=parts.is_gated,
+            to_fp8=isinstance(model.weight_format, Fp8) and Fp8.has_products(model.device),
+        )
+        for layer, kv_shape in zip(parts.layers, model.kv_shapes, strict=True)
+    }
+    return try_layer_ops, [str(model.device), model.dtype_name, *shapes]
 
 
 def experts_trial(model: Model) -> Trial | None:
