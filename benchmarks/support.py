@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dfastllm import DFastLLMConfig, DFastLLMEngine, RequestOutput, SamplingParams
+from dfastllm import DFastLLMConfig, RequestOutput, SamplingParams
 from dfastllm.engine.benchmark import device_name
 from dfastllm_producer.local.processes import local_worker, private_server
 
@@ -90,7 +90,9 @@ def _generate_batch(settings: str, prompts: Any, params: SamplingParams) -> list
 
 
 @cache
-def _engine(settings: str) -> DFastLLMEngine:
+def _engine(settings: str) -> Any:
+    from dfastllm import DFastLLMEngine  # not above, where `stand_in` may have replaced its parts
+
     return DFastLLMEngine(DFastLLMConfig(**json.loads(settings)))
 
 
