@@ -11,6 +11,8 @@ RUN pip install --no-cache-dir --constraint /source/constraints.txt "/source[wor
     && install -d -o dfastllm /models
 USER 10001
 ENV HF_HOME=/models
+# GKE mounts the driver here, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 EXPOSE 9400
 ENTRYPOINT ["dfastllm"]
 CMD ["worker", "--metrics-port", "9400"]

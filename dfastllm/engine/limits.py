@@ -14,6 +14,7 @@ _GPU_BATCH_SIZE = 256
 _FEWEST_CPU_PASS_TOKENS, _MOST_CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 512, 2048, 8192
 _CPU_THREAD_PASS_NUMBERS = 512 * 768  # of the hidden states
 _FULL_BATCH_AT_LEAST = 8192  # so that one request can have many choices
+_ENCODER_PASSES = 4  # it keeps next to nothing between passes, so a larger batch would only wait
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +42,12 @@ def resolve_limits(model: Model, config: DFastLLMConfig) -> Limits:
     if device.type == "cuda" and "max_batch_size" not in config.model_fields_set:
         batch_size = _GPU_BATCH_SIZE
     budget = config.max_tokens_per_batch
+    pass_tokens = config.max_tokens_per_pass or _pass_tokens(model)
     if budget is None:
-        full_batch = max(batch_size * model.context_length, _FULL_BATCH_AT_LEAST)
+        full_batch = batch_size * model.context_length
+        if model.family.encoder and device.type != "cpu":  # a CPU commits only what is used
+            full_batch = min(full_batch, _ENCODER_PASSES * pass_tokens)
+        full_batch = max(full_batch, model.context_length, _FULL_BATCH_AT_LEAST)
         slots = model.slots_that_fit()
         # Rounded, so that like devices agree: each distinct budget in a fleet costs Redis time.
         budget = min(full_batch, slots & -1 << max(0, slots.bit_length() - 5))
@@ -50,7 +55,7 @@ def resolve_limits(model: Model, config: DFastLLMConfig) -> Limits:
     return Limits(
         batch_size=batch_size,
         cache_tokens=budget,
-        pass_tokens=config.max_tokens_per_pass or _pass_tokens(model),
+        pass_tokens=pass_tokens,
         idle_prompts=batch_size if config.prefix_reuse else 0,
         drafts=config.speculative_depth,
     )

@@ -311,6 +311,12 @@ def test_the_deployment_files_name_this_version():
     assert set(re.findall(r"dfastllm[\w-]*(?::|==)(\d[\d.]*)", text)) == {version}
 
 
+def test_a_workers_pod_finds_the_driver_on_gke_and_never_falls_back_to_the_cpu():
+    [container] = manifest("worker")["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert {"name": "DFASTLLM_DEVICE", "value": "cuda"} in container["env"]
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in (ROOT / "workers/Dockerfile").read_text()
+
+
 def test_the_gateways_manifest_leads_from_its_service_to_its_port():
     documents = manifest("gateway")
     service, pod = documents["Service"]["spec"], documents["Deployment"]["spec"]["template"]

@@ -11,10 +11,12 @@ from dfastllm.engine.kernels import triton_layers
 from dfastllm.engine.kernels.triton_attention import StaticAttention
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.models.model import Model
+from dfastllm.engine.runner.graphs import Graphs
 from dfastllm.engine.warmup import paths, triton_trials
 from dfastllm.engine.warmup.checks import SamplePass, WarmUp
 from tests.support.checkpoints import random_checkpoint
 from tests.support.cores import core_on, run, tokens_of
+from tests.support.full_size import narrow_gemma
 from tests.support.gpu_stand_ins import stand_in_for_a_gpu, try_kernels_in_this_process
 from tests.support.kernels import DEVICE, DTYPES, IS_GPU, needs_fp8
 from tests.support.tiny import FIXTURES, TRAINED, chat, greedy
@@ -131,6 +133,28 @@ def test_a_graph_that_gives_other_numbers_is_not_used(monkeypatch, caplog):
     core, on = load("recorded/sdar", triton_kernels=False)
     assert "CUDA graphs" not in on and core._runner.executor.graphs is None
     assert "CUDA graphs cannot be used (ValueError: its output differs" in caplog.text
+
+
+def test_a_graph_with_one_wrong_row_is_not_used(monkeypatch):
+    real = Graphs._run
+    monkeypatch.setattr(Graphs, "_run", lambda own, size: (real(own, size), own._output[2].zero_()))
+    assert "CUDA graphs" not in load("recorded/sdar", triton_kernels=False)[1]
+
+
+def test_a_few_graphs_are_compared_and_each_with_a_plain_pass_of_its_size(monkeypatch):
+    real, sizes = Model.hidden_states, []
+    monkeypatch.setattr(paths, "SIZES", range(2, 8))
+    core, _ = load("recorded/sdar", triton_kernels=False, cuda_graphs=False)
+    monkeypatch.setattr(Model, "hidden_states", lambda *a: sizes.append(len(a[1])) or real(*a))
+    warm_up = WarmUp(DFastLLMConfig(model=core.model.name))
+    paths.graphs_path(core._runner.executor, 8).attempt(core.model, warm_up)
+    assert len(core._runner.executor.graphs.sizes) == 7 and sizes == [8, 5, 2]
+
+
+@pytest.mark.skipif(not IS_GPU, reason="the interpreter takes minutes")
+def test_a_deep_gemma_with_random_weights_keeps_its_paths(in_this_process, tmp_path, caplog):
+    _, on = load(narrow_gemma(tmp_path), random_weights=True, max_tokens_per_pass=64)
+    assert "CUDA graphs" in on and "cannot be used" not in caplog.text
 
 
 def test_a_body_that_waits_for_the_device_is_not_recorded(monkeypatch, caplog):

@@ -3,6 +3,8 @@
 Each entry holds the family, billions of parameters, the config and the names (none if unknown).
 """
 
+import json
+
 
 def names(top, layer_prefix, layers, in_layer):
     within = [f"{layer_prefix}.{n}.{name}" for n in layers for name in in_layer]
@@ -130,6 +132,18 @@ GEMMA = {
         "use_bidirectional_attention": "vision",
     },
 }
+
+
+def narrow_gemma(folder):
+    """Write the config of a Gemma with all 30 layers, in which rounding grows the most."""
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 32}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "num_global_key_value_heads": 1}
+    sizes |= {"head_dim": 128, "global_head_dim": 128, "num_experts": 32, "vocab_size": 512}
+    config = GEMMA | {"text_config": GEMMA["text_config"] | sizes}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
 GEMMA_LAYER = [
     *(f"{name}.weight" for name in NORMS),
     *(f"pre_feedforward_layernorm{n}.weight" for n in ("", "_2")),

@@ -4,7 +4,7 @@ import torch
 
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.runner import graphs
-from dfastllm.engine.warmup import startup
+from dfastllm.engine.warmup import child, startup
 from dfastllm.engine.warmup.checks import WarmUp
 from dfastllm.engine.weights.fp8 import Fp8
 from tests.support.kernels import IS_GPU, Recording, scaled_product
@@ -14,7 +14,7 @@ def stand_in_for_a_gpu(monkeypatch):
     if IS_GPU:
         return
     monkeypatch.setattr(Model, "is_cuda", True)
-    monkeypatch.setattr(graphs, "CudaRecorder", lambda: Recording.of)
+    monkeypatch.setattr(graphs, "CudaRecorder", lambda _: Recording.of)
     monkeypatch.setattr(Fp8, "has_products", staticmethod(lambda _: True))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_product)
     monkeypatch.setattr(WarmUp, "many_tokens", 18)
@@ -24,13 +24,4 @@ def stand_in_for_a_gpu(monkeypatch):
 
 def try_kernels_in_this_process(monkeypatch):
     """A child takes seconds to start, and would not see what a test has patched."""
-
-    def attempt(function, arguments):
-        try:
-            return function(*arguments)
-        except ValueError as error:
-            return str(error)
-
-    monkeypatch.setattr(
-        startup, "run_in_child", lambda _, trials: {n: attempt(*j) for n, j in trials.items()}
-    )
+    monkeypatch.setattr(startup, "run_in_child", child.run_here)

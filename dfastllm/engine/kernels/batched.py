@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from dfastllm.engine.kernels.metadata import AttentionMetadata, merge_by_weight
+from dfastllm.engine.kernels.plain import without_cudnn
 from dfastllm.engine.transfer import upload
 
 # On a CPU the gathered keys are still in the processor's cache when attention reads them, so
@@ -52,6 +53,7 @@ class BatchedAttention:
         self._device = device
         self._plans: dict[tuple[object, ...], _Plan] = {}
 
+    @without_cudnn
     def __call__(
         self, query: torch.Tensor, cache: torch.Tensor, scale: float | None, window: int | None
     ) -> torch.Tensor:

@@ -1,10 +1,16 @@
 """Attention with a call for each sequence: the plain backend, and one that needs no cache."""
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from dfastllm.engine.kernels.metadata import AttentionMetadata
 from dfastllm.engine.transfer import upload
+
+# Torch prefers cuDNN on some GPUs, and cuDNN makes and keeps a plan for every shape that it sees.
+without_cudnn = sdpa_kernel(
+    [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+)
 
 
 class PlainAttention:
@@ -16,6 +22,7 @@ class PlainAttention:
         self._positions = upload(metadata.positions, device)[:, None].split(self._lengths)
         self._key_ends = upload(metadata.key_ends, device)[:, None].split(self._lengths)
 
+    @without_cudnn
     def __call__(
         self, query: torch.Tensor, cache: torch.Tensor, scale: float | None, window: int | None
     ) -> torch.Tensor:

@@ -38,9 +38,14 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     return dtype
 
 
+def is_before_ampere(device: torch.device) -> bool:
+    """Return whether it is a GPU with no bfloat16, on which Triton uses no tensor cores."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.get_device_capability(device) >= (8, 0)
+        return not is_before_ampere(device)
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
     capabilities = torch.cpu.get_capabilities()
@@ -76,14 +81,17 @@ def check_fit(
     num_ranks: int = 1,
     splits: Sequence[int] = (),
 ) -> None:
-    """Refuse a model whose weights and full cache exceed the device's free memory.
+    """Refuse a model whose weights, full cache and passes exceed the device's free memory.
 
     It is split over `num_ranks`, and could be over any of `splits`.
     """
     free = free_memory(device)
-    if weight_bytes + cache_bytes <= free:
+    # A small model's passes are small too, and it may be meant for what is left of a GPU.
+    reserve = min(_GPU_RESERVE_BYTES, weight_bytes) if device.type == "cuda" else 0
+    room = free - reserve
+    if weight_bytes + cache_bytes <= room:
         return
-    cures = ["a lower --max-tokens-per-batch"] if weight_bytes < free else []
+    cures = ["a lower --max-tokens-per-batch"] if weight_bytes < room else []
     if dtype == torch.float32:
         lacks_bfloat16 = device.type != "cpu" and not _has_bfloat16(device)
         cures.append(f"--dtype {'float16' if lacks_bfloat16 else 'bfloat16'}, which halves both")
@@ -91,16 +99,18 @@ def check_fit(
         cures.append(f"--quantization {advised_format}")
     if larger := [size for size in splits if size > num_ranks]:
         if device.type == "cuda":
-            total, room = (weight_bytes + cache_bytes) * num_ranks, free - _GPU_RESERVE_BYTES
+            total = (weight_bytes + cache_bytes) * num_ranks
             size = next((size for size in larger if total / size <= room), larger[-1])
             cures.append(f"--tensor-parallel {size}, which splits it over {size} GPUs")
         else:
             cures.append("--tensor-parallel on a machine with several GPUs")
     cures.append("a smaller model or a larger device")
     who = "each rank" if num_ranks > 1 and device.type == "cuda" else "it"
+    for_passes = f", {reserve / 1e9:.1f} GB for a pass" if reserve else ""
     raise ModelLoadError(
-        f"{who} needs {weight_bytes / 1e9:.1f} GB for weights and {cache_bytes / 1e9:.1f} GB for "
-        f"the cache, and {device} has {free / 1e9:.1f} GB free. Try {', or '.join(cures)}"
+        f"{who} needs {weight_bytes / 1e9:.1f} GB for weights{for_passes} and "
+        f"{cache_bytes / 1e9:.1f} GB for the cache, and {device} has {free / 1e9:.1f} GB free. "
+        f"Try {', or '.join(cures)}"
     )
 
 

@@ -23,20 +23,24 @@ Replay = Callable[[], object]
 class CudaRecorder:
     """Records graphs that share their memory, as only one of them runs at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._memory = torch.cuda.graph_pool_handle()
+        # Torch's own stream for captures stays on the GPU where the process first recorded.
+        self._stream = torch.cuda.Stream(device)
+        self._has_recorded = False
 
     def __call__(self, work: Callable[[], None]) -> Replay:
         """Record some work that has run before."""
-        # A wait for the device would break a capture halfway, so look for one beforehand.
-        before = torch.cuda.get_sync_debug_mode()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            work()
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._memory, capture_error_mode="thread_local"):
+        if not self._has_recorded:
+            # A wait for the device would break a capture halfway, so look for one beforehand.
+            before = torch.cuda.get_sync_debug_mode()
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                work()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+        graph, self._has_recorded = torch.cuda.CUDAGraph(), True
+        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             work()
         return graph.replay
 
@@ -60,7 +64,7 @@ class Graphs:
         self._all_rows = torch.arange(most, device=device)
         self._output = pool[0].new_zeros(most, model.module.config.hidden_size)
         self._replays: dict[int, Replay] = {}
-        record = CudaRecorder()
+        record = CudaRecorder(device)
         for size in reversed(sizes):  # so that the smaller ones fit in the largest's memory
             self._run(size)  # kernels are compiled, and libraries take their work space
             self._replays[size] = record(partial(self._run, size))

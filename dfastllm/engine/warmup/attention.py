@@ -16,6 +16,7 @@ from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_e
 from dfastllm.engine.kernels.metadata import AttentionBackend, AttentionMetadata
 from dfastllm.engine.kernels.plain import PlainAttention
 from dfastllm.engine.models.geometry import BlockMask
+from dfastllm.engine.models.hardware import is_before_ampere
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.warmup.checks import Found, SampleSequence, WarmUp, sample_metadata
 from dfastllm.engine.warmup.child import run_in_child
@@ -51,13 +52,13 @@ def with_attention(model: Model, warm_up: WarmUp) -> Model:
     Raises:
         ModelLoadError: If one that was asked for by name cannot run, or not even the plain one.
     """
-    wanted, is_cuda = warm_up.config.attention_backend, model.is_cuda
-    trial, flash = trial_of(model), [VARLEN] if is_cuda else []
-    if is_cuda and not varlen.IS_AVAILABLE:
+    wanted = warm_up.config.attention_backend
+    has_kernels = model.is_cuda and not is_before_ampere(model.device)
+    trial, flash = trial_of(model), [VARLEN] if has_kernels else []
+    if has_kernels and not varlen.IS_AVAILABLE:
         warm_up.off(_label(flash.pop()), f"torch {torch.__version__} lacks options that it needs")
-    tried_first = (
-        fastest_first(trial, [*flash, TRITON], warm_up) if is_cuda and wanted == "auto" else []
-    )
+    is_race = has_kernels and wanted == "auto"
+    tried_first = fastest_first(trial, [*flash, TRITON], warm_up) if is_race else []
     *preferred, last = {
         "auto": [*tried_first, BATCHED, PLAIN],
         "torch": [*flash, BATCHED],

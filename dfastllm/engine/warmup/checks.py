@@ -1,17 +1,16 @@
 """What a fast path is checked with, and what it reports. `paths.py` lists them all."""
 
 import logging
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from dfastllm.engine.kernels.comparison import TOLERANCE, Work, check_close, row_errors, seconds
-from dfastllm.engine.kernels.metadata import AttentionMetadata
+from dfastllm.engine.kernels.comparison import Work, random_tensor, seconds
+from dfastllm.engine.kernels.metadata import GIVEN_ROLE, AttentionMetadata
+from dfastllm.engine.kv.pool import KVPool
 from dfastllm.engine.models.geometry import BlockMask
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.ragged import Ragged
@@ -22,7 +21,6 @@ logger = logging.getLogger(__name__)
 
 LAYER_KERNELS, EXPERT_KERNEL, TOP_TOKENS = "Layer kernels", "Expert kernel", "Top-p without a sort"
 _SEQUENCE_LENGTH = 16
-_8_BIT_ROUNDING = 3  # a change in an input's last bit can move its FP8 value by 6%
 
 # The positions that are fed, how many keys there are, and None for full attention.
 SampleSequence = tuple[Sequence[int], int, BlockMask | None]
@@ -133,49 +131,27 @@ class SamplePass(NamedTuple):
     read_rows: np.ndarray
 
     @classmethod
-    def of(cls, model: Model, count: int) -> "SamplePass":
-        """Return `count` random tokens in short sequences, which take the first slots."""
-        starts, rows = range(0, count, _SEQUENCE_LENGTH), np.arange(count)
-        lengths = [min(_SEQUENCE_LENGTH, count - start) for start in starts]
+    def of(cls, model: Model, count: int, seed: int = 0, padding: int = 0) -> "SamplePass":
+        """Return `count` random tokens in short sequences, which take the first slots.
+
+        After them come `padding` more, each of which is a sequence.
+        """
+        starts, rows = range(0, count, _SEQUENCE_LENGTH), np.arange(count + padding)
+        lengths = [min(_SEQUENCE_LENGTH, count - start) for start in starts] + [1] * padding
         metadata = sample_metadata([(range(n), n, None) for n in lengths], rows)
-        token_ids = np.random.default_rng(0).integers(model.tokenizer.size, size=count)
+        if model.signal_size:
+            metadata = replace(metadata, roles=rows % (GIVEN_ROLE + 1))
+        token_ids = np.random.default_rng(seed).integers(model.tokenizer.size, size=len(rows))
         return cls(token_ids % model.vocab_size, rows, metadata, rows)
 
     @torch.inference_mode()
     def run(self, model: Model) -> torch.Tensor:
         """Run it on a pool of its own."""
-        return model.hidden_states(*self, model.new_pool(len(self.slots)))
+        self.store_signals(model, pool := model.new_pool(len(self.slots)))
+        return model.hidden_states(*self, pool)
 
-
-def check_bodies(
-    model: Model, fast: torch.Tensor, plain: torch.Tensor, num_layers: int | None = None
-) -> float:
-    """Return the error between two bodies' outputs, or raise if it is more than rounding.
-
-    The errors of the layers that ran, by default all, add up like the steps of a random walk.
-    """
-    rounds_inputs = any(getattr(each, "quantize", None) for each in model.module.modules())
-    depth = num_layers or model.module.config.num_hidden_layers
-    tolerance = TOLERANCE * (_8_BIT_ROUNDING if rounds_inputs else 1) * math.sqrt(max(1, depth / 2))
-    # The median, because rounding can send a few tokens to other experts.
-    return check_close(row_errors(fast, plain).median(), min(tolerance, 0.5))
-
-
-@contextmanager
-def first_layers(model: Model) -> Iterator[int]:
-    """Keep only the first layers, up to one past each kind of layer, and yield their number."""
-    base, depth = model.module.base_model, model.module.config.num_hidden_layers
-    path, layers = next(
-        (path, each)
-        for path, each in base.named_modules()
-        if isinstance(each, torch.nn.ModuleList) and len(each) == depth
-    )
-    kinds = [
-        (type(getattr(layer, "mlp", None)), getattr(layer, "attention_type", None))
-        for layer in layers
-    ]
-    base.set_submodule(path, kept := layers[: max(map(kinds.index, kinds)) + 2])
-    try:
-        yield len(kept)
-    finally:
-        base.set_submodule(path, layers)
+    def store_signals(self, model: Model, pool: KVPool) -> None:
+        """Give its tokens something to be conditioned on, if the model reads that."""
+        if model.signal_size:
+            count = len(self.slots)
+            pool[-1][:count] = random_tensor(model.device, model.dtype, count, model.signal_size)

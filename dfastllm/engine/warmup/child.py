@@ -14,6 +14,7 @@ from dfastllm.errors import describe
 
 _CHILD_SECONDS = 300
 _RESULT_MARK = "result: "  # a library may print too
+_NO_DEVICE_STATUS = 75
 
 # A module's function that returns a number or raises, and its arguments, which JSON can hold.
 Trial = tuple[Callable[..., float], Sequence[Any]]
@@ -29,6 +30,8 @@ def run_in_child(device: str, trials: Mapping[str, Trial]) -> dict[str, float | 
             child = subprocess.run(
                 command, capture_output=True, timeout=_CHILD_SECONDS, env=child_environment()
             )
+            if child.returncode == _NO_DEVICE_STATUS:
+                return results | run_here(device, {name: trials[name] for name in left})
             output, fate = child.stdout, f"its trial ended with status {child.returncode}"
             if last_words := child.stderr.decode(errors="replace").strip().rpartition("\n")[2]:
                 fate += f", after: {last_words}"
@@ -43,15 +46,27 @@ def run_in_child(device: str, trials: Mapping[str, Trial]) -> dict[str, float | 
     return results
 
 
+def run_here(device: str, trials: Mapping[str, Trial]) -> dict[str, float | str]:
+    """Do the same with no child, for a GPU in exclusive mode, which only one process can open."""
+    return {name: _attempt(device, trial) for name, trial in trials.items()}
+
+
+def _attempt(device: str, trial: Trial) -> float | str:
+    try:
+        with torch.accelerator.device_index(torch.device(device).index), torch.inference_mode():
+            return trial[0](*trial[1])
+    except Exception as error:  # a kernel or a compiler can raise anything
+        return describe(error)
+
+
 def _main(device: str, calls: Sequence[tuple[str, Sequence[Any]]]) -> None:
-    with torch.accelerator.device_index(torch.device(device).index), torch.inference_mode():
-        for name, arguments in calls:
-            try:
-                result = pkgutil.resolve_name(name)(*arguments)
-            except Exception as error:  # a kernel or a compiler can raise anything
-                print(_RESULT_MARK + json.dumps(describe(error)), flush=True)
-                return
-            print(_RESULT_MARK + json.dumps(result), flush=True)
+    if isinstance(_attempt(device, (lambda: torch.ones(1, device=device).item(), ())), str):
+        sys.exit(_NO_DEVICE_STATUS)
+    for name, arguments in calls:
+        result = _attempt(device, (pkgutil.resolve_name(name), arguments))
+        print(_RESULT_MARK + json.dumps(result), flush=True)
+        if isinstance(result, str):
+            return
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from dfastllm.engine.models.model import Model, experts_per_token
 from dfastllm.engine.runner.executor import Executor
 from dfastllm.engine.runner.graphs import SIZES, Graphs
 from dfastllm.engine.warmup import triton_trials
+from dfastllm.engine.warmup.bodies import check_bodies, check_rows, first_layers
 from dfastllm.engine.warmup.checks import (
     EXPERT_KERNEL,
     LAYER_KERNELS,
@@ -31,8 +32,6 @@ from dfastllm.engine.warmup.checks import (
     NotApplicableError,
     SamplePass,
     WarmUp,
-    check_bodies,
-    first_layers,
 )
 from dfastllm.engine.warmup.child import Trial
 from dfastllm.engine.weights.formats import WeightFormat
@@ -164,11 +163,10 @@ def _compiled(model: Model, warm_up: WarmUp) -> Found:
     _need(warm_up.config.compile, "it needs --compile")
     logger.info("Compiling, which can take minutes")
     body = CompiledBody(model.body)
-    fast, errors = replace(model, body=body), []
-    for count in (warm_up.many_tokens // 2, 1, warm_up.few_tokens):
-        run = SamplePass.of(model, count).run
-        errors.append(check_bodies(model, run(fast), run(model)))
+    fast, counts = replace(model, body=body), (warm_up.many_tokens // 2, 1, warm_up.few_tokens)
+    errors = [check_bodies(fast, model, count) for count in counts]
     body.freeze()
+    run = SamplePass.of(model, warm_up.few_tokens).run
     gain = warm_up.gain(partial(run, fast), partial(run, model))
     return Found(fast, "the stock layers, compiled", max(errors), gain)
 
@@ -203,9 +201,8 @@ def _fused_with(ops: LayerOps, what: str, model: Model, warm_up: WarmUp) -> Foun
     merge = model.device.type != "cpu"  # a CPU gains nothing, and has layouts of its own
     run = SamplePass.of(model, warm_up.few_tokens).run
     with first_layers(model) as num_layers:
-        plain = run(model)
-        fast = run(replace(model, body=FusedBody(model.module, ops, merge=merge)))
-    error = check_bodies(model, fast, plain, num_layers)
+        fast = replace(model, body=FusedBody(model.module, ops, merge=merge))
+        error = check_bodies(fast, model, warm_up.few_tokens, num_layers)
     fused = replace(model, body=FusedBody(model.module, ops, merge=merge))
     return Found(fused, what, error, warm_up.gain(partial(run, fused), partial(run, model)))
 
@@ -214,14 +211,16 @@ def _uncached_attention(model: Model, warm_up: WarmUp) -> Found:
     is_usual = isinstance(model.body, FusedBody) and model.attention is BatchedAttention
     _need(model.device.type == "cpu" and is_usual, "it is for a CPU's fused layers and backend")
     _need(model.family.geometry.sees_whole_canvas, "it is for full attention")
-    sample, skipping = SamplePass.of(model, warm_up.few_tokens), replace(model, skips_cache=True)
-    sample = sample._replace(metadata=replace(sample.metadata, is_transient=True))
-    fast, plain = partial(sample.run, skipping), partial(sample.run, model)
-    what, error = (
-        "keys that no later pass reads are not stored",
-        check_bodies(model, fast(), plain()),
-    )
-    return Found(skipping, what, error, warm_up.gain(fast, plain))
+    skipping = replace(model, skips_cache=True)
+
+    def run(own: Model, sample: SamplePass) -> torch.Tensor:
+        return sample._replace(metadata=replace(sample.metadata, is_transient=True)).run(own)
+
+    count = warm_up.few_tokens
+    error = check_rows(model, count, lambda each: row_errors(run(skipping, each), run(model, each)))
+    sample = SamplePass.of(model, count)
+    gain = warm_up.gain(partial(run, skipping, sample), partial(run, model, sample))
+    return Found(skipping, "keys that no later pass reads are not stored", error, gain)
 
 
 @torch.inference_mode()
@@ -233,11 +232,14 @@ def _graphs(executor: Executor, most_tokens: int, model: Model, warm_up: WarmUp)
     sizes = [size for size in SIZES if size < most_tokens]
     sizes += [most_tokens] * (most_tokens <= SIZES[-1])
     graphs, errors = Graphs(model, executor.pool, sizes), []
-    for size in reversed(sizes):
-        sample = SamplePass.of(model, max(1, size - 1))
-        fast = partial(graphs.hidden_states, *sample)
-        plain = partial(model.hidden_states, *sample, executor.pool)
-        errors.append(check_bodies(model, fast(), plain()))
+    for size in (sizes[-1], sizes[len(sizes) // 2], sizes[0]):
+        # Both passes have one size, so they launch the same kernels, and round alike.
+        count = max(1, size - 1)
+        padded = SamplePass.of(model, count, padding=size - count)
+        padded.store_signals(model, executor.pool)
+        fast = partial(graphs.hidden_states, *SamplePass.of(model, count))
+        plain = partial(model.hidden_states, *padded, executor.pool)
+        errors.append(check_close(row_errors(fast(), plain()[:count]).max()))
     what, gain = f"{len(sizes)} sizes, up to {sizes[-1]} tokens", warm_up.gain(fast, plain)
     executor.graphs = graphs
     return Found(model, what, max(errors), gain)

@@ -19,6 +19,7 @@ spec:
           args: [worker, --metrics-port, "9400", --log-format, json]
           env:
             - {name: DFASTLLM_MODEL, value: GSAI-ML/LLaDA-8B-Instruct}
+            - {name: DFASTLLM_DEVICE, value: cuda}  # so that it fails if it sees no GPU
             - {name: DFASTLLM_REDIS_URL, value: "redis://redis:6379"}
             - name: DFASTLLM_REDIS_PASSWORD
               valueFrom:
