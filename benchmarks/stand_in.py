@@ -136,7 +136,6 @@ class _Core:
         spec: Any = SimpleNamespace(
             model=self.model,
             params=params,
-            is_resumable=True,
             stops=SimpleNamespace(marks={}),
             form=None,
             score=None,

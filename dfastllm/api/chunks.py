@@ -51,7 +51,10 @@ class StreamChunk:
 
 @dataclass(slots=True)
 class Delta:
-    """A chunk without the parts that a reader can work out."""
+    """A chunk without the parts that a reader can work out.
+
+    Once it is decoded, its preview goes on with the last `kept_tail` characters of the one before.
+    """
 
     index: int
     new_text: str
@@ -62,6 +65,7 @@ class Delta:
     finished: bool = False
     new_reasoning: str = ""
     new_tool_calls: list[ToolCall] = field(default_factory=list)
+    kept_tail: int = 0
 
     def then(self, later: "Delta") -> "Delta":
         """Merge with the same choice's next delta."""
@@ -81,6 +85,7 @@ class Delta:
 @dataclass(slots=True)
 class _Seen:
     text: str = ""
+    preview: str = ""
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     num_tokens: int = 0
@@ -98,6 +103,7 @@ class ChunkAssembler:
         """Return the chunk for the next delta."""
         seen = self._choices[delta.index]
         seen.text += delta.new_text
+        seen.preview = delta.preview + seen.preview[len(seen.preview) - delta.kept_tail :]
         seen.reasoning += delta.new_reasoning
         seen.tool_calls += delta.new_tool_calls
         seen.num_tokens += len(delta.token_ids)
@@ -109,7 +115,7 @@ class ChunkAssembler:
             new_text=delta.new_text,
             text=seen.text,
             token_ids=delta.token_ids,
-            preview=delta.preview,
+            preview=seen.preview,
             unmasked_count=delta.unmasked_count,
             total_tokens=delta.total_tokens,
             finished=delta.finished,

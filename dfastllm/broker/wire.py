@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import repeat
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import msgpack
@@ -31,6 +32,8 @@ from dfastllm.errors import DFastLLMError, ValidationError, describe, error_deta
 
 VERSION = 1
 _LONG_LOG_VERSION = 2  # a reader that ignores `Unset` has no room for such tokens, and must refuse
+_READINGS_LOG_VERSION = 3  # release 0.2 would take a label's log for one of 0.1's
+_SHORTEST_KEPT_PREVIEW = 256
 MAX_PAYLOAD_BYTES = 16 * 2**20
 _REQUEST_FIELDS = ("v", "prompt", "params", "score", "stream")
 
@@ -175,9 +178,16 @@ class RequestMessage:
         return cls(prompt, asked, stream, tenant=left.tenant)
 
 
-def encode_delta(delta: Delta) -> bytes:
-    """Encode a chunk. The preview's open tail, often most of it, goes as a count."""
-    preview = delta.preview.rstrip(OPEN_MARK)
+def encode_delta(delta: Delta, earlier_preview: str = "") -> bytes:
+    """Encode a chunk. Its preview's end goes as a count, if it is open or has not changed.
+
+    Otherwise each chunk of a form would repeat all the rest of the form.
+    """
+    whole, kept = delta.preview, 0
+    if len(preview := whole.rstrip(OPEN_MARK)) >= _SHORTEST_KEPT_PREVIEW:
+        same = len(commonprefix([whole[::-1], earlier_preview[::-1]]))  # noqa: RUF071
+        if len(preview) - (len(whole) - same) >= _SHORTEST_KEPT_PREVIEW:
+            preview, kept = whole[:-same], same
     calls = [asdict(call) for call in delta.new_tool_calls]
     return pack(
         {
@@ -185,7 +195,8 @@ def encode_delta(delta: Delta) -> bytes:
             "new_text": delta.new_text,
             "token_ids": delta.token_ids,
             "preview": preview,
-            "open_tail": len(delta.preview) - len(preview),
+            "open_tail": len(whole) - len(preview) - kept,
+            **({"kept_tail": kept} if kept else {}),
             "unmasked_count": delta.unmasked_count,
             "total_tokens": delta.total_tokens,
             "finished": delta.finished,
@@ -197,7 +208,7 @@ def encode_delta(delta: Delta) -> bytes:
 
 def decode_delta(data: bytes) -> Delta:
     """Decode a chunk."""
-    fields: dict[str, Any] = {"new_reasoning": ""} | unpack(data)
+    fields: dict[str, Any] = {"new_reasoning": "", "kept_tail": 0} | unpack(data)
     fields["preview"] += OPEN_MARK * fields["open_tail"]
     fields["new_tool_calls"] = _tool_calls(fields.get("new_tool_calls", ()))
     return Delta(*(fields[name] for name in Delta.__match_args__))
@@ -209,7 +220,10 @@ def encode_progress(records: Iterable[StepRecord], *, is_long: bool = False) -> 
     Pieces can be concatenated.
     """
     version = _LONG_LOG_VERSION if is_long else VERSION
-    return b"".join(msgpack.packb((version, *record)) for record in records)
+    return b"".join(
+        msgpack.packb((_READINGS_LOG_VERSION, *each) if each.choice < 0 else (version, *each[:4]))
+        for each in records
+    )
 
 
 def decode_progress(data: bytes) -> list[StepRecord]:
@@ -218,10 +232,10 @@ def decode_progress(data: bytes) -> list[StepRecord]:
     unpacker.feed(data)
     records = []
     for version, *fields in unpacker:
-        if version > _LONG_LOG_VERSION:
+        if version > _READINGS_LOG_VERSION:
             raise ValidationError(f"its saved tokens have format version {version}: upgrade")
-        choice, commits, new_text, token_ids = fields
-        records.append(StepRecord(choice, tuple(Commit(*c) for c in commits), new_text, token_ids))
+        choice, commits, *rest = fields
+        records.append(StepRecord(choice, tuple(Commit(*each) for each in commits), *rest))
     return records
 
 

@@ -105,11 +105,12 @@ class EngineCore:
         return self._runner.tokens_read
 
     def add(self, request: Request) -> None:
-        """Put a request in line."""
-        if request.choices and not request.open_choices():  # its saved tokens were all of them
-            self._end(request)
-        else:
-            self.scheduler.add(request)
+        """Put a request in line for its next round, or end it if it has none."""
+        while request.choices and not request.open_choices():  # its log may hold whole rounds
+            if not request.go_on():
+                self._end(request)
+                return
+        self.scheduler.add(request)
 
     def step(self, deliver: Deliver | None = None) -> list[Update]:
         """Run one pass. A request that cannot go on fails alone; a broken model raises.
@@ -258,10 +259,10 @@ class EngineCore:
             is_over = choice.error or not request.open_choices()
             if is_over and self._updates[request].outcome is None:
                 self.scheduler.remove(request)
-                if not choice.error and request.go_on():
-                    self.scheduler.add(request)
-                else:
+                if choice.error:
                     self._end(request, choice.error)
+                else:
+                    self.add(request)
 
     def _take_updates(self) -> list[Update]:
         self._process_outputs()

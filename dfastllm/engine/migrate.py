@@ -22,7 +22,7 @@ _SPELLS_SPECIAL = StepRecord(128, (), "", ())
 
 def log_header(spec: RequestSpec, prompt: CleanPrompt, cells: Sequence[Span] = ()) -> Log:
     """Return the records that a new log starts with."""
-    if spec.score or not spec.is_resumable:
+    if spec.score or spec.params.one_of or spec.params.questions:
         return ()
     is_spelt = spec.stops.marks or spec.model.tokenizer.quotes_special(prompt, spec.params, cells)
     return (_SPELLS_SPECIAL,) if is_spelt else ()
@@ -35,7 +35,7 @@ def without_header(log: Log) -> Log:
 
 def resumed_params(params: SamplingParams | ScoreParams, log: Log) -> SamplingParams | ScoreParams:
     """Return the parameters under which a request's log was begun."""
-    if not log or isinstance(params, ScoreParams):
+    if not log or log[0].choice < 0 or isinstance(params, ScoreParams):
         return params
     # Only 0.1 saved the start of a label: as it was typed, on a canvas of `max_tokens`.
     params = labels_as_regex(params)
@@ -60,7 +60,7 @@ def resumed_choice_spec(spec: RequestSpec, log: Log) -> RequestSpec:
 
 def _may_be_of_0_1(log: Log) -> bool:
     """Without the header, either 0.1 began the log or both readings are the same."""
-    return bool(log) and log[0] != _SPELLS_SPECIAL
+    return bool(log) and log[0].choice >= 0 and log[0] != _SPELLS_SPECIAL
 
 
 def _shows_every_space(spec: RequestSpec, log: Log) -> bool:

@@ -46,9 +46,11 @@ class OutputProcessor:
                 try:
                     record = choice.apply(commits, num_final, ending)
                     self.tokens_generated += len(record.token_ids)
-                    if not request.parts:
+                    request.progress += record.num_kept
+                    if request.parts:
+                        update.records += request.parts.records(choice, record)
+                    else:
                         update.records.append(record)
-                        request.progress += len(record.commits)
                         guesses = step.previews.get(row) if request.stream else None
                         if request.stream and (delta := choice.delta(record, block_end, guesses)):
                             update.deltas.append(delta)

@@ -26,7 +26,7 @@ class Request:
         parts: Its prompts, if it has several. Its choices are then those of the current round.
         starved: Its priority has waited too long, so it goes next and gives way last.
         choices: Empty until it is about to start, so that a waiting request takes little memory.
-        progress: The commits that it has logged in this engine.
+        progress: The commits and readings that it has gained in this engine.
         cached_tokens: How many of its prompt's tokens it never had to compute, once it is admitted.
     """
 
@@ -60,20 +60,24 @@ class Request:
 
     def restore(self, records: Iterable[StepRecord]) -> None:
         """Go to the state that a log describes. A shorter log rolls the request back."""
-        if self.parts:
-            self.choices = [make(spec) for spec, make in self.parts.round]
-            return
-        logs: list[list[StepRecord]] = [[] for _ in range(self.spec.params.n)]
+        logs: dict[int, list[StepRecord]] = {}
         for record in records:
-            logs[record.choice].append(record)
+            logs.setdefault(record.choice, []).append(record)
+        if self.parts:
+            self.parts.restore(logs)
+            self.choices = self.parts.choices()
+            return
         kind = _kind_of(self.spec)
-        self.choices = [kind(self.spec, index, log) for index, log in enumerate(logs)]
+        self.choices = [
+            kind(self.spec, index, logs.get(index) or logs.get(-1 - index, []))
+            for index in range(self.spec.params.n)
+        ]
 
     def go_on(self) -> bool:
         """Once its choices have ended, start any next round, and return whether there is one."""
         if not (self.parts and self.parts.go_on(self.choices)):
             return False
-        self._size, self.choices = self.parts.most_tokens, []
+        self._size, self.choices = self.parts.most_tokens, self.parts.choices()
         return True
 
     def output(self) -> RequestOutput:

@@ -5,7 +5,7 @@ import time
 from bisect import bisect_right
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, islice, takewhile
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -131,7 +131,8 @@ class Scheduler(Generic[R]):
     It keeps that place for a time slice, during which the request is marked `starved`. So does a
     request that starts again after two preemptions. A slice bounds both how long urgent work waits
     and how often a request is preempted. It goes on until the request has gained something that it
-    keeps, or one with a long prefill would never end.
+    keeps, or one with a long prefill would never end. A request that runs in rounds is removed and
+    added again for each, and its slice goes on across them.
 
     Attributes:
         max_tokens: The token budget.
@@ -189,7 +190,7 @@ class Scheduler(Generic[R]):
     def add(self, request: R) -> None:
         """Put a request, which must fit an empty batch, in line; first, if it has run before."""
         line, now = self._lines[request.priority], self._clock()
-        if request.starved:
+        if request.starved and request not in self._slices:
             self._unserved_since[request.priority] = now - self._starvation_seconds
         elif not line and now - self._handed_back_at[request.priority] > self._starvation_seconds:
             self._unserved_since[request.priority] = now
@@ -201,7 +202,6 @@ class Scheduler(Generic[R]):
         """Forget a request, and return whether it was running, waiting or just evicted."""
         if request in self.running:
             del self.running[request]
-            self._slices.pop(request, None)
             self._num_running[request.priority] -= 1
             for orphan in self._memory.free(request):
                 self.evict(orphan)
@@ -217,6 +217,7 @@ class Scheduler(Generic[R]):
         """Take a request out with its tokens kept, to be given back to its owner."""
         if request in self._lines[request.priority]:  # its priority's wait goes on
             self._handed_back_at[request.priority] = self._clock()
+        self._slices.pop(request, None)
         if self.remove(request):
             self._evicted[request] = None
 
@@ -254,17 +255,27 @@ class Scheduler(Generic[R]):
         waiting = [priority for priority in PRIORITIES if self._lines[priority]]
         is_blocked = waiting and len(self.running) < self.max_batch_size
         self.blocked_priority = waiting[0] if is_blocked else None
+        if self.max_waiting is not None:
+            self._evict_overtaken()
         if is_blocked and self.max_waiting is not None:
-            # One that is between two rounds would lose all its earlier ones.
             in_order = (r for line in self._lines for r in line if not (r.starved or r.started_at))
             for request in list(islice(in_order, self.max_waiting, None)):
                 self.evict(request)
         self.publish_room()
 
+    def _evict_overtaken(self) -> None:
+        """A request whose place went to a more urgent one between two rounds has been preempted."""
+        most_urgent = min(+self._num_running, default=len(self._lines))
+        for line in self._lines[most_urgent + 1 :]:
+            for request in list(takewhile(lambda each: each.started_at, line)):
+                if not request.starved:
+                    self.evict(request)
+
     def _end_slices(self) -> None:
         now = self._clock()
         for request, (ends_at, first_progress) in list(self._slices.items()):
-            if now >= ends_at and request.progress != first_progress:
+            has_gained = request.progress != first_progress or request not in self.running
+            if now >= ends_at and has_gained:
                 del self._slices[request]
                 request.starved = False
 
@@ -277,7 +288,8 @@ class Scheduler(Generic[R]):
         waiting = [priority for priority in PRIORITIES if self._lines[priority]]
         for priority in sorted(waiting, key=self._unserved_since.__getitem__):
             oldest = next(iter(self._lines[priority]))
-            if self._unserved_since[priority] <= due and (oldest.starved or priority > waiting[0]):
+            is_due = self._unserved_since[priority] <= due
+            if oldest in self._slices or (is_due and (oldest.starved or priority > waiting[0])):
                 if not self._start_starved(oldest, now):
                     return False
                 self._saving_room_since = None
@@ -390,7 +402,8 @@ class Scheduler(Generic[R]):
             request.started_at = request.started_at or started_at
             request.starved |= self._is_often_preempted(request)
             if request.starved:
-                self._slices[request] = _Slice(now + self._slice_seconds, request.progress)
+                ends_at = now + self._slice_seconds
+                self._slices.setdefault(request, _Slice(ends_at, request.progress))
         self._memory.allocate(requests)
         mean = (self._memory.tokens_promised - before) / len(requests)
         self.mean_tokens += (mean - self.mean_tokens) * (1 - 0.75 ** len(requests))

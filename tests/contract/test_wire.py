@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm import SamplingParams, ValidationError
-from dfastllm.api.chunks import Delta
+from dfastllm.api.chunks import ChunkAssembler, Delta
 from dfastllm.api.outputs import CompletionOutput, RequestMetrics, RequestOutput, token_logprob
 from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.broker import wire
@@ -48,6 +48,16 @@ def test_a_row_can_override_a_shared_value_back_to_the_default():
 def test_a_chunk_round_trips(text, preview):
     delta = Delta(1, text, [2, 3], preview, 4, 9)
     assert wire.decode_delta(wire.encode_delta(delta)) == delta
+
+
+@given(st.lists(st.tuples(st.text("ab░"), st.integers(0, 900), st.integers(0, 400))))
+def test_previews_that_share_their_ends_round_trip(steps):
+    assembler, earlier = ChunkAssembler(), ""
+    for start, num_fixed, num_open in steps:
+        preview = start + "x░y" * num_fixed + "░" * num_open
+        data = wire.encode_delta(Delta(0, "", [], preview, 4, 9), earlier)
+        assert assembler.add("0", wire.decode_delta(data)).preview == preview
+        earlier = preview
 
 
 def test_pieces_of_a_log_concatenate():

@@ -118,7 +118,7 @@ def test_parts_need_not_fit_together_and_survive_eviction(models, name):
     for _ in range(3):
         step(core)
         [update] = core.evict([request])
-        assert update.evicted and not update.records
+        assert update.evicted
         core.add(request)
     assert_alike(numbers(finish(core)[-1].outcome), numbers(expected))
     check_nothing_is_held(core)

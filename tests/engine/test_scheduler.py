@@ -278,6 +278,4 @@ def test_a_slice_outlasts_a_prefill_and_all_that_would_be_lost(models, name, fie
     while not (updates and updates[-1].is_last):
         updates += [update for update in step(core) if update.request is large]
     assert updates[-1].evicted == is_preempted
-    assert any(
-        record.commits or record.token_ids for update in updates for record in update.records
-    )
+    assert any(record.num_kept for update in updates for record in update.records)

@@ -10,9 +10,10 @@ import msgpack
 import pytest
 
 import dfastllm
-from dfastllm import BrokerError, NotFoundError, QueueFullError, ValidationError
+from dfastllm import BrokerError, NotFoundError, QueueFullError, SamplingParams, ValidationError
 from dfastllm_producer import AsyncClient, Client
 from tests.engine.test_sampling import MIXED
+from tests.support.checkpoints import copy_checkpoint
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import LLADA, chat, greedy, slow
@@ -281,3 +282,18 @@ def test_scores_labels_and_steps_come_through_the_queue_as_the_engine_gives_them
     [choice] = served.client.generate(prompt, slow(8, logprobs=1)).outputs
     assert sorted(entry.step for entry in choice.logprobs) == list(range(1, 9))
     assert choice.logprobs[0].top[0].step == choice.logprobs[0].step
+
+
+def test_a_streamed_forms_reply_grows_linearly(queue, tmp_path):
+    folder = tmp_path / "tiny-bd3lm"
+    copy_checkpoint("tiny-bd3lm", folder, max_position_embeddings=16384, block_size=8)
+    queue.worker("--model", folder, "--max-tokens-per-batch", 16384)
+    sizes = []
+    for count in (30, 60):
+        form = "".join(f"the next value in the list [[b{n}: 2]]\n" for n in range(count))
+        params = SamplingParams(form=form, mode="standard", temperature=0)
+        handle = queue.client.submit(chat("copy 12"), params)
+        chunks = list(handle.stream())
+        assert {(each.text + each.preview).count("the next value") for each in chunks} == {count}
+        sizes.append(sum(len(event[b"data"]) for event in queue.events(handle.request_id)))
+    assert sizes[1] < 2.4 * sizes[0]

@@ -72,6 +72,7 @@ class Attempt:
     _saved_at: float = field(default_factory=time.monotonic)
     _records: list[StepRecord] = field(default_factory=list)
     _deltas: dict[int, Delta] = field(default_factory=dict)
+    _previews: dict[int, str] = field(default_factory=dict)  # as they were last written
 
     @property
     def grammar(self) -> object:
@@ -167,9 +168,8 @@ class Attempt:
         """Take in a step's update, and return whether a write is due."""
         if self.is_over:  # handed back in the middle of this step
             return False
-        if update.request.spec.is_resumable:
-            self._records += update.records
-            self._unsaved_tokens += sum(len(record.commits) for record in update.records)
+        self._records += update.records
+        self._unsaved_tokens += sum(record.num_kept for record in update.records)
         for delta in update.deltas:
             earlier = self._deltas.get(delta.index)  # its write has not started yet
             self._deltas[delta.index] = earlier.then(delta) if earlier else delta
@@ -192,7 +192,9 @@ class Attempt:
         records = self._records if self.outcome is None else []
         is_long = _num_positions(records) > self._stored_max_tokens
         progress = wire.encode_progress(records, is_long=is_long)
-        chunks = [wire.encode_delta(delta) for delta in self._deltas.values()]
+        deltas, previews = self._deltas.items(), self._previews
+        chunks = [wire.encode_delta(delta, previews.get(index, "")) for index, delta in deltas]
+        previews.update((index, delta.preview) for index, delta in deltas)
         self._records, self._deltas, self._unsaved_tokens = [], {}, 0
         write = Write(self.claim, self.claim.seq + self._num_writes, progress, chunks)
         if isinstance(self.outcome, DFastLLMError) and self.needs_tokens is not None:

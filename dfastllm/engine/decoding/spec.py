@@ -60,11 +60,6 @@ class RequestSpec:
         return is_form(self.params) or self.score is not None
 
     @property
-    def is_resumable(self) -> bool:
-        """Whether it has a log. Labels and questions show nothing until they end, and have none."""
-        return not (self.params.one_of or self.params.questions)
-
-    @property
     def has_penalties(self) -> bool:
         """Whether anything is added to its logits."""
         params = self.params

@@ -12,6 +12,8 @@ from dfastllm.engine.runner.forward_batch import Candidates, FeatureBatch, HeadN
 from dfastllm.engine.runner.sampler import Sampler
 from dfastllm.engine.transfer import upload
 
+_NOT_PROJECTED = np.zeros((0, 0), np.float32)
+
 
 class Head(Protocol):
     """One way to read hidden states. `inputs.py` packs its `batch`."""
@@ -44,12 +46,12 @@ class CandidateHead:
 class Features(NamedTuple):
     """The `FeatureHead`'s values for a row. `candidates` are as the `CandidateHead` gives them.
 
-    `projected` has a line for each token, if the row has a `Projection`.
+    `projected` has a line for each token if the row has a `Projection`, and is otherwise empty.
     """
 
-    features: np.ndarray
     candidates: np.ndarray
-    projected: np.ndarray | None
+    features: np.ndarray
+    projected: np.ndarray
 
 
 class FeatureHead:
@@ -82,13 +84,13 @@ class FeatureHead:
             sampled = Sampled.certain(np.zeros(count, np.int64))
             sampled.values[:] = batch.candidates.by_row(np.zeros((0, 2)))
             sampled = wait_for_logits() if wait_for_logits else sampled
-            each = map(Features, features.cpu().numpy(), sampled.values, wait_for_projected())
+            each = map(Features, sampled.values, features.cpu().numpy(), wait_for_projected())
             return sampled._replace(values=np.fromiter(each, object, count))
 
         return wait
 
 
-def _project(states: torch.Tensor, batch: FeatureBatch) -> Callable[[], list[np.ndarray | None]]:
+def _project(states: torch.Tensor, batch: FeatureBatch) -> Callable[[], list[np.ndarray]]:
     """Start one product for each distinct projection, on the tokens of the rows that have it."""
     launched = []
     for projection in dict.fromkeys(filter(None, batch.projections)):
@@ -99,12 +101,12 @@ def _project(states: torch.Tensor, batch: FeatureBatch) -> Callable[[], list[np.
             (is_own, torch.cat([product, own], 1) if projection.keeps_states else product)
         )
 
-    def wait() -> list[np.ndarray | None]:
+    def wait() -> list[np.ndarray]:
         of_row: dict[int, np.ndarray] = {}
         for is_own, product in launched:
             parts = np.split(product.cpu().numpy(), batch.texts.lengths[is_own].cumsum()[:-1])
             of_row |= zip(np.flatnonzero(is_own).tolist(), parts, strict=True)
-        return [of_row.get(row) for row in range(len(batch.projections))]
+        return [of_row.get(row, _NOT_PROJECTED) for row in range(len(batch.projections))]
 
     return wait
 

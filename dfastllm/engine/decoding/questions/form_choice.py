@@ -1,7 +1,6 @@
 """An answer that is a form."""
 
 from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 
@@ -47,13 +46,6 @@ class FormChoice(QueryChoice):
             if record.token_ids or not self._needs_checks:  # release 0.2 waited for no check
                 self._release()
         self.query = self._next_query()
-
-    @classmethod
-    def decide(
-        cls, choices: Sequence[Self], readings: Sequence[Sequence[Reading]]
-    ) -> list[list[Commit]]:
-        """See `QueryChoice`."""
-        return list(map(cls._decide, choices, readings))
 
     def apply(self, commits: Sequence[Commit], num_final: int, ending: int) -> StepRecord:
         """See `Choice`."""

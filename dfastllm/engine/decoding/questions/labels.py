@@ -13,7 +13,14 @@ from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.engine.decoding.choice import LOWEST_LOGPROB, given_commit
 from dfastllm.engine.decoding.questions.blanks import BlankFiller
 from dfastllm.engine.decoding.questions.form_tokens import LabelNode
-from dfastllm.engine.decoding.questions.queries import MASKED, Query, QueryChoice, Read, Reading
+from dfastllm.engine.decoding.questions.queries import (
+    MASKED,
+    Query,
+    QueryChoice,
+    Read,
+    Reading,
+    ReadingChoice,
+)
 from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.kernels.top_tokens import keep_top_by_sorting
 from dfastllm.engine.runner.draws import draw
@@ -176,8 +183,8 @@ class LabelFiller(BlankFiller):
         return list(picks.tolist())
 
 
-class LabelChoice(QueryChoice):
-    """See `QueryChoice`. The answer to `one_of`, which shows nothing until it is whole.
+class LabelChoice(ReadingChoice):
+    """See `ReadingChoice`. The answer to `one_of`, which shows nothing until it is whole.
 
     A node's child gets the probability of all the ways to it. A way that only starts a word, as
     ` to` starts ` topping`, is checked in another pass, unless it is too unlikely to matter.
@@ -189,6 +196,7 @@ class LabelChoice(QueryChoice):
         self._check: int | None = None  # the way that its next pass checks
         self._values = self._is_unchecked = _NOTHING  # of all the ways, meanwhile
         self._ask()
+        self._replay(log)
 
     @property
     def group(self) -> Hashable:
@@ -196,12 +204,9 @@ class LabelChoice(QueryChoice):
         return self._filler.next_node, self._check
 
     @classmethod
-    def decide(
-        cls, choices: Sequence[Self], readings: Sequence[Sequence[Reading]]
-    ) -> list[list[Commit]]:
-        """See `QueryChoice`. No log takes its commits, so it returns none."""
+    def _decide_by_values(cls, choices: Sequence[Self]) -> None:
         node = choices[0]._filler.next_node
-        values, is_unchecked = cls._ways_after(choices, readings)
+        values, is_unchecked = cls._ways_after(choices)
         scores = values[..., 1] - np.logaddexp.reduce(values[..., 1], axis=1, keepdims=True)
         floor = np.minimum(math.log(_SHARE_WORTH_CHECKING), scores.max(axis=1, keepdims=True))
         is_due = is_unchecked & (scores >= floor)
@@ -221,14 +226,11 @@ class LabelChoice(QueryChoice):
                     choice._filler.apply(decision, choice.passes + 1)
         for choice in choices:
             choice._ask()
-        return [[] for _ in choices]
 
     @classmethod
-    def _ways_after(
-        cls, choices: Sequence[Self], readings: Sequence[Sequence[Reading]]
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _ways_after(cls, choices: Sequence[Self]) -> tuple[np.ndarray, np.ndarray]:
         """Return [choices, ways, 2] as they now stand, and which ways have yet to be checked."""
-        read = np.array([each.values for [each] in readings], np.float64).clip(min=LOWEST_LOGPROB)
+        read = np.array([each.values[0] for each in choices], np.float64).clip(min=LOWEST_LOGPROB)
         if (check := choices[0]._check) is None:
             starts_word = [bool(way.following) for way in choices[0]._filler.next_node.ways]
             return read, np.tile(starts_word, (len(choices), 1))
@@ -239,12 +241,12 @@ class LabelChoice(QueryChoice):
         return values, is_unchecked
 
     def apply(self, commits: Sequence[Commit], num_final: int, ending: int) -> StepRecord:
-        """See `Choice`. It logs no commits, since it is quick to start again."""
+        """See `Choice`."""
         if not (label := self._filler.result):
-            return StepRecord(self.index, (), "", ())
+            return self._record()
         self.finish("stop")
         token_ids = tuple([commit.token_id for commit in self._filler.commits])
-        return StepRecord(self.index, (), label.text, token_ids)
+        return self._record(label.text, token_ids)
 
     def output(self) -> CompletionOutput:
         """See `Choice`."""

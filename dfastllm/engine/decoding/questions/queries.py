@@ -4,11 +4,12 @@ Free text keeps one canvas, which the batch's arrays describe. These ask the mod
 each pass: a blank shrinks when it ends, a label's rivals are tried in turn, a score masks anew.
 """
 
-from abc import abstractmethod
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
-from dfastllm.api.progress import Commit
+import numpy as np
+
+from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.runner.forward_batch import HeadName
 
@@ -70,11 +71,15 @@ class QueryChoice(Choice):
         return self
 
     @classmethod
-    @abstractmethod
     def decide(
         cls, choices: Sequence[Self], readings: Sequence[Sequence[Reading]]
     ) -> Sequence[Sequence[Commit]]:
         """Take each one's readings, set its next query, and return its decisions."""
+        return [choice._decide(own) for choice, own in zip(choices, readings, strict=True)]
+
+    def _decide(self, readings: Sequence[Reading]) -> Sequence[Commit]:
+        """Do that for a choice that is in a group of its own."""
+        raise NotImplementedError
 
     @property
     def may_end(self) -> bool:
@@ -89,3 +94,39 @@ class QueryChoice(Choice):
         if self.spec.model.family.geometry.sees_whole_canvas:
             return canvas.length
         return min(canvas.length, int(canvas.blocks.end(start + offset)) - start)
+
+
+class ReadingChoice(QueryChoice):
+    """See `QueryChoice`. Each pass reads one position and commits nothing, so it logs the values.
+
+    Attributes:
+        values: What its last pass read, until that is logged.
+    """
+
+    values: Sequence[np.ndarray] = ()
+
+    @classmethod
+    def decide(
+        cls, choices: Sequence[Self], readings: Sequence[Sequence[Reading]]
+    ) -> list[list[Commit]]:
+        """See `QueryChoice`."""
+        for choice, [(*_, values)] in zip(choices, readings, strict=True):
+            choice.values = values if isinstance(values, tuple) else (values,)
+        cls._decide_by_values(choices)
+        return [[] for _ in choices]
+
+    @classmethod
+    def _decide_by_values(cls, choices: Sequence[Self]) -> None:
+        raise NotImplementedError
+
+    def _record(self, text: str = "", token_ids: tuple[int, ...] = ()) -> StepRecord:
+        arrays = [(each.shape, each.astype("<f4", copy=False).tobytes()) for each in self.values]
+        self.values = ()
+        return StepRecord(-1 - self.index, (), text, token_ids, tuple(arrays))
+
+    def _replay(self, log: Sequence[StepRecord]) -> None:
+        for record in log:
+            self.values = [np.frombuffer(data, "<f4").reshape(size) for size, data in record.arrays]
+            self._decide_by_values([self])
+            self.passes += 1
+            self.apply((), 0, 0)

@@ -14,10 +14,11 @@ from dfastllm.api.questions import Question
 from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.decoding.questions.labels import label_query
 from dfastllm.engine.decoding.questions.parts import Part, Parts
-from dfastllm.engine.decoding.questions.queries import QueryChoice, Reading
+from dfastllm.engine.decoding.questions.queries import ReadingChoice
 from dfastllm.engine.decoding.questions.word_scores import WordScorer
 from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.runner.forward_batch import HeadName, Projection
+from dfastllm.engine.runner.heads import Features
 from dfastllm.errors import GenerationError
 
 
@@ -56,17 +57,17 @@ class Asking:
         return bool(self.projection) or any(each.reader.reads_features for each in self.asked)
 
 
-class QuestionChoice(QueryChoice):
-    """See `QueryChoice`. One part of a request with questions, which takes one pass."""
+class QuestionChoice(ReadingChoice):
+    """See `ReadingChoice`. One part of a request with questions, which takes one pass."""
 
-    def __init__(self, asking: Asking, spec: RequestSpec) -> None:
+    def __init__(self, asking: Asking, spec: RequestSpec, log: Sequence[StepRecord]) -> None:
         super().__init__(spec, 0)
         self._asking = asking
         self._answers: dict[str, Answer | GenerationError] = {}
         self.logits, self.projection = np.zeros(0), asking.projection
-        self.projected: np.ndarray | None = None
         head = HeadName.FEATURES if asking.reads_features else HeadName.CANDIDATES
         self.query = label_query(self, (), (1, 1), asking.candidates, head)
+        self._replay(log)
 
     @property
     def group(self) -> Hashable:
@@ -74,17 +75,11 @@ class QuestionChoice(QueryChoice):
         return self._asking
 
     @classmethod
-    def decide(
-        cls, choices: Sequence[Self], readings: Sequence[Sequence[Reading]]
-    ) -> list[list[Commit]]:
-        """See `QueryChoice`. A question whose probes have yet to run is left to `answers`."""
-        asking, values = choices[0]._asking, [reading.values for [reading] in readings]
+    def _decide_by_values(cls, choices: Sequence[Self]) -> None:
+        """A question whose probes have yet to run is left to `output`."""
+        asking, logits = choices[0]._asking, np.array([each.values[0] for each in choices])[..., 0]
         if asking.reads_features:
-            features = np.array([each.features for each in values])
-            for choice, each in zip(choices, values, strict=True):
-                choice.projected = each.projected
-            values = [each.candidates for each in values]
-        logits = np.array(values)[..., 0]
+            features = np.array([Features(*each.values).features for each in choices])
         for asked in asking.asked:
             if asked.reader.reads_features:
                 answers = asked.reader.answers(features)
@@ -96,7 +91,6 @@ class QuestionChoice(QueryChoice):
                 choice._answers[asked.name] = answer
         for choice, own in zip(choices, logits, strict=True):
             choice.query, choice.logits = None, own
-        return [[] for _ in choices]
 
     def apply(self, commits: Sequence[Commit], num_final: int, ending: int) -> StepRecord:
         """See `Choice`."""
@@ -104,7 +98,7 @@ class QuestionChoice(QueryChoice):
             if isinstance(answer, GenerationError):
                 raise answer
         self.finish("stop")
-        return StepRecord(self.index, (), "", ())
+        return self._record()
 
     def output(self) -> CompletionOutput:
         """See `Choice`. The probes of its questions must have run."""
@@ -118,9 +112,11 @@ class QuestionChoice(QueryChoice):
 
 
 class _ProbeChoice(QuestionChoice):
-    def __init__(self, scorer: WordScorer, number: int, spec: RequestSpec) -> None:
-        super().__init__(Asking((), tuple(scorer.token_ids)), spec)
+    def __init__(
+        self, scorer: WordScorer, number: int, spec: RequestSpec, log: Sequence[StepRecord]
+    ) -> None:
         self._scorer, self._number = scorer, number
+        super().__init__(Asking((), tuple(scorer.token_ids)), spec, log)
 
     def apply(self, commits: Sequence[Commit], num_final: int, ending: int) -> StepRecord:
         self._scorer.add_probe(self._number, self.logits)

@@ -9,7 +9,6 @@ one block; otherwise each block is scored behind the earlier ones, as the model 
 import math
 from collections.abc import Generator, Iterator, Sequence
 from itertools import combinations
-from typing import Self
 
 import numpy as np
 
@@ -44,13 +43,6 @@ class ScoreChoice(QueryChoice):
         self.passes, self.query = len(log), self._next_query()
         if self.query is None:
             self.finish("stop")
-
-    @classmethod
-    def decide(
-        cls, choices: Sequence[Self], readings: Sequence[Sequence[Reading]]
-    ) -> list[list[Commit]]:
-        """See `QueryChoice`."""
-        return list(map(cls._decide, choices, readings))
 
     def apply(self, commits: Sequence[Commit], num_final: int, ending: int) -> StepRecord:
         """See `Choice`."""

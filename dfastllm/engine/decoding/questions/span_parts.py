@@ -19,6 +19,7 @@ from dfastllm.engine.decoding.questions.windows import Window
 from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.decoding.text.text_choice import TextChoice
 from dfastllm.engine.runner.forward_batch import Projection
+from dfastllm.engine.runner.heads import Features
 from dfastllm.errors import GenerationError
 
 
@@ -104,15 +105,15 @@ class StatesChoice(QuestionChoice):
         tokens: tuple[np.ndarray, np.ndarray],
         asking: Asking,
         spec: RequestSpec,
+        log: Sequence[StepRecord],
     ) -> None:
-        super().__init__(asking, spec)
         self._search, self._window, self._tokens = search, window, tokens
+        super().__init__(asking, spec, log)
 
     def apply(self, commits: Sequence[Commit], num_final: int, ending: int) -> StepRecord:
         """See `Choice`."""
-        (firsts, ends), projected = self._tokens, self.projected
-        assert projected is not None
-        sums, self.projected = np.zeros((len(projected) + 1, projected.shape[1])), None
+        (firsts, ends), projected = self._tokens, Features(*self.values).projected
+        sums = np.zeros((len(projected) + 1, projected.shape[1]))
         np.cumsum(projected, axis=0, dtype=np.float64, out=sums[1:])
         if not np.isfinite(sums[-1]).all():
             raise GenerationError(OVERFLOW)
@@ -125,10 +126,16 @@ class QuoteChoice(TextChoice):
     """See `TextChoice`. The reply to one question about one window."""
 
     def __init__(
-        self, search: SpanSearch, name: str, number: int, quotable: Quotable, spec: RequestSpec
+        self,
+        search: SpanSearch,
+        name: str,
+        number: int,
+        quotable: Quotable,
+        spec: RequestSpec,
+        log: Sequence[StepRecord],
     ) -> None:
-        super().__init__(spec, 0)
         self._search, self._name, self._number, self._quotable = search, name, number, quotable
+        super().__init__(spec, 0, log)
 
     def finish(self, reason: FinishReason) -> None:
         """See `Choice`. A reply that was cut keeps its whole pieces, and has no confidence."""
