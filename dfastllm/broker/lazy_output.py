@@ -28,13 +28,21 @@ class LazyOutput:
         """Decode all of it."""
         return wire.decode_output(self.event, self.request_id)
 
+    def count_tokens(self) -> int:
+        """Return how many tokens its choices have, without decoding their logprobs."""
+        reader, count = _at_choices(self.event[b"data"]), 0
+        for _ in range(reader.read_array_header()):
+            for _ in range(reader.read_map_header()):
+                if reader.unpack() == "token_ids":
+                    count += len(reader.unpack())
+                else:
+                    reader.skip()
+        return count
+
     def split(self) -> tuple[RequestOutput, Iterator[CompletionOutput]]:
         """Return the output without its choices, and those, each decoded only as it is read."""
         data = self.event[b"data"]
-        reader = _reader(data, 0)
-        reader.read_map_header()
-        while reader.unpack() != "outputs":
-            reader.skip()
+        reader = _at_choices(data)
         start = reader.tell()
         reader.skip()
         rest = data[:start] + _NO_CHOICES + data[reader.tell() :]
@@ -42,6 +50,14 @@ class LazyOutput:
         reader = _reader(data, start)
         indexes = range(reader.read_array_header())
         return output, map(wire.decode_choice, indexes, reader)
+
+
+def _at_choices(data: bytes) -> msgpack.Unpacker:
+    reader = _reader(data, 0)
+    reader.read_map_header()
+    while reader.unpack() != "outputs":
+        reader.skip()
+    return reader
 
 
 def _reader(data: bytes, start: int) -> msgpack.Unpacker:

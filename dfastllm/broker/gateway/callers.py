@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from dfastllm.broker.gateway.storage import Storage
 from dfastllm.broker.keys import Keys
 from dfastllm.broker.redis.connection import Argument, Connection, milliseconds
 from dfastllm.errors import ValidationError
 
 Ending: TypeAlias = Literal["answered", "failed", "abandoned"]
+Standing: TypeAlias = Literal["first", "shared", "unwanted"]
 
 
 class Allowance(NamedTuple):
@@ -45,8 +47,11 @@ async def spend_call(connection: Connection, owner: str, per_minute: int) -> All
 
 async def join_group(
     connection: Connection, idempotency_key: IdempotencyKey, caller: str, wait_seconds: float
-) -> tuple[str, int]:
-    """Return the id and Unix time of the key's request group. A new one's id is `caller`."""
+) -> tuple[str, int, bool]:
+    """Return the id of the key's request group, its Unix time, and whether it was answered.
+
+    A new group's id is `caller`.
+    """
     key = idempotency_key.redis_key(connection.keys)
     ttl = milliseconds(wait_seconds + connection.settings.retention_seconds)
     wait_ms = milliseconds(wait_seconds)
@@ -54,7 +59,7 @@ async def join_group(
     reply = await connection.run("gateway/group_join", arguments)
     if reply is None:
         raise reused_key()
-    return reply[0].decode(), int(reply[1]) // 1000
+    return reply[0].decode(), int(reply[1]) // 1000, bool(reply[2])
 
 
 async def leave_group(
@@ -63,11 +68,23 @@ async def leave_group(
     group_id: str,
     caller: str,
     ending: Ending,
-) -> bool:
-    """Stop waiting for a request group, and return whether nobody can ask for it again."""
+) -> Standing:
+    """Stop waiting for a request group.
+
+    Returns:
+        "first" for its first answer, "unwanted" if nobody can ask for it again, or else "shared".
+    """
     key = idempotency_key.redis_key(connection.keys)
     ttl = milliseconds(connection.settings.retention_seconds)
-    return bool(await connection.run("gateway/group_leave", [key, group_id, caller, ending, ttl]))
+    arguments: list[Argument] = [key, group_id, caller, ending, ttl]
+    arguments += Storage(connection, idempotency_key.owner).ledgers
+    standing: Standing = (await connection.run("gateway/group_leave", arguments)).decode()
+    return standing
+
+
+async def share_key_salt(connection: Connection, salt: bytes) -> bytes:
+    """Return the secret from which all gateways name the API keys. The first one offered is it."""
+    return bytes(await connection.run("gateway/key_salt", [f"{connection.keys.prefix}queue", salt]))
 
 
 async def expire_replies(connection: Connection, replies: Sequence[tuple[str, float]]) -> None:

@@ -2,10 +2,12 @@
 
 import secrets
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dfastllm.broker.gateway.callers import IdempotencyKey, reused_key
+from dfastllm.broker.gateway.storage import Storage
 from dfastllm.broker.jobs import MEMORY_SHARE
 from dfastllm.broker.redis.connection import Argument, Connection, milliseconds
 from dfastllm.broker.requests import memory_full
@@ -16,8 +18,6 @@ Kind: TypeAlias = Literal["file", "batch"]
 _LIST_PAGE = 100
 # Between the shares of jobs and of single requests, so that a batch can be opened, and wait.
 _OPEN_BATCH_SHARE = 0.75
-# Redis's own memory for a record and its index, roughly. Without it, tiny files would be free.
-_RECORD_BYTES = 1024
 
 
 class StoredRecord(NamedTuple):
@@ -37,6 +37,11 @@ class RecordStore:
 
     connection: Connection
     owner: str
+
+    @property
+    def storage(self) -> Storage:
+        """Where its records are counted."""
+        return Storage(self.connection, self.owner)
 
     async def get(self, kind: Kind, record_id: str) -> StoredRecord | None:
         """Return a record, unless it is unknown, deleted or expired."""
@@ -59,20 +64,14 @@ class RecordStore:
         """Count a record that is about to have `size` bytes, in place of what it had before.
 
         Raises:
-            ValidationError: If the owner's files and open batches would then pass `quota`.
+            ValidationError: If the owner's storage would then pass `quota`.
         """
-        size += _RECORD_BYTES
-        arguments: list[Argument] = [self._ledger, self._key(kind, record_id), size]
-        arguments.append("" if quota is None else quota)
-        status, details = b"again", [""]
-        while status == b"again":
-            status, *details = await self.connection.run(
-                "gateway/storage_charge", [*arguments, *details]
-            )
-        if status == b"full":
+        charge = await self.storage.charge(self._key(kind, record_id), size, quota)
+        if not charge.is_made:
             raise ValidationError(
                 f"this {kind} does not fit the API key's storage quota of {quota:,} bytes, of "
-                f"which {details[0]:,} are in use: delete files, or let open batches end",
+                f"which {charge.others_bytes:,} are in use: delete files, let open batches end, "
+                "or wait until the answers kept for an Idempotency-Key expire",
                 field="file" if kind == "file" else "input_file_id",
             )
 
@@ -132,7 +131,7 @@ class RecordStore:
     ) -> StoredRecord | None:
         """Open a batch on a file; None if that is gone. For a retry, return the first batch.
 
-        Until it ends, it counts as its input's size before compression, about what its rows take.
+        Its rows count as `input_bytes`, the input's size before compression.
         """
         input_key = self._key("file", file_id)
         try:
@@ -155,7 +154,7 @@ class RecordStore:
 
     @property
     def _ledger(self) -> str:
-        return self.connection.keys.index("storage", self.owner)
+        return self.storage.ledgers[0]
 
     def _key(self, kind: Kind, record_id: str) -> str:
         return self.connection.keys.record(kind, self.owner, record_id)
@@ -187,7 +186,12 @@ class RecordStore:
             raise reused_key()
         if status == b"memory":
             raise memory_full(*details)
-        return _record(details) if status == b"ok" else None
+        if status != b"ok":
+            return None
+        if idempotency_key:  # which may outlive its record
+            with suppress(QueueFullError):
+                await self.storage.charge(idempotency_key.redis_key(keys), 0)
+        return _record(details)
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,6 +211,7 @@ class BatchLease:
     async def save(self, info: bytes, *, needs_input: bool, is_closed: bool) -> StoredRecord:
         """Store the batch's description. A closed batch can no longer be cancelled."""
         arguments: list[Argument] = [self.key, self.token, info, int(needs_input), int(is_closed)]
+        arguments += Storage(self.connection, self.owner).ledgers
         if reply := await self.connection.run("gateway/batch_save", arguments):
             return _record(reply)
         raise LeaseLostError("another gateway has taken the batch over")

@@ -1,7 +1,9 @@
 """Who is calling, and whether they may."""
 
+import asyncio
 import hashlib
 import hmac
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +13,7 @@ from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import GatewaySettings
 from dfastllm_producer.gateway.errors import ApiError, retry_after
 
-_ANYONE = "anyone"
+ANYONE = "anyone"
 # Slow, so that an owner's name in Redis is of little help in guessing a weak key. Stored files
 # are found by that name: changing either value would hide them.
 _SALT, _ROUNDS = b"dfastllm gateway owner", 50_000
@@ -22,7 +24,7 @@ class KeyLimits:
     """What one key may use."""
 
     most_urgent_priority: int
-    storage_bytes: int | None = None
+    storage_bytes: int = 0
 
     def priority(self, asked: int | None, default: int = DEFAULT_PRIORITY) -> int:
         """Return a request's priority. The default is moved to fit, but a given one is refused."""
@@ -45,10 +47,15 @@ class Keyring:
         ]
         self._keys = {owner.hex(): key for (_, owner), key in zip(self._owners, keys, strict=True)}
 
+    @property
+    def owners(self) -> list[str]:
+        """Those of the keys, in their order."""
+        return [owner.hex() for _, owner in self._owners]
+
     def owner(self, key: str | None) -> str:
         """Return the owner of the key in a header. With no keys, all callers are one owner."""
         if not self._owners:
-            return _ANYONE
+            return ANYONE
         # Digests have one length and all are compared, so the time taken tells nothing.
         given = hashlib.sha256((key or "").encode("latin-1")).digest()
         owners = [owner for digest, owner in self._owners if hmac.compare_digest(digest, given)]
@@ -69,6 +76,34 @@ class Keyring:
 def _own(entries: Sequence[str], key: str | None, default: int) -> int:
     pairs = (entry.rpartition("=") for entry in entries)
     return next((int(value) for name, _, value in pairs if name == key), default)
+
+
+class OpenBytes:
+    """What each key's calls on this gateway hold in Redis until they are cleaned up.
+
+    That is soon, so it is counted here and apart from the key's storage, at no cost to Redis.
+    """
+
+    def __init__(self) -> None:
+        self._by_owner: Counter[str] = Counter()
+
+    def take(self, owner: str, size: int, limit: int) -> None:
+        """Count a call, if it fits beside the key's others."""
+        if (held := self._by_owner[owner]) and held + size > limit:
+            raise ApiError(
+                429,
+                f"this API key's calls under way take {held:,} bytes, and with this one they would "
+                f"pass its quota of {limit:,}: send fewer at a time",
+                headers=retry_after(1),
+            )
+        self._by_owner[owner] += size
+
+    def release(self, owner: str, size: int, after_seconds: float) -> None:
+        """Stop counting a call, once what it has left in Redis is gone."""
+        if after_seconds:
+            asyncio.get_running_loop().call_later(after_seconds, self.release, owner, size, 0)
+        else:
+            self._by_owner[owner] -= size
 
 
 async def count_call(connection: Connection, owner: str, per_minute: int) -> dict[str, str]:

@@ -39,9 +39,7 @@ def create_app(gateway: Gateway) -> FastAPI:
         exception_handlers={HTTPException: _no_route, RequestValidationError: _bad_query},
     )
     app.state.gateway = gateway
-    app.add_middleware(
-        RequestMiddleware, metrics=gateway.metrics, open_requests=gateway.open_requests
-    )
+    app.add_middleware(RequestMiddleware, gateway=gateway)
     for resource in (completions, decisions, scores, models, files, batches, probes):
         app.include_router(resource.router)
     return app

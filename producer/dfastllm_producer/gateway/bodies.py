@@ -3,8 +3,9 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
-from typing import Any
+from typing import Any, TypeVar
 
 import zstandard
 from starlette.requests import Request
@@ -17,6 +18,11 @@ from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.openai.answers import list_body
 
 _ZSTD_WINDOW_BYTES = 2**23  # the most that HTTP allows
+_LARGE_BODY_BYTES = 2**16
+# One, since more would parse no faster, and each would compete with the event loop.
+_parser = ThreadPoolExecutor(1, thread_name_prefix="parser")
+
+T = TypeVar("T")
 
 
 class Json(JSONResponse):
@@ -70,13 +76,22 @@ async def pieces(
         yield piece
 
 
-async def read_object(request: Request, settings: GatewaySettings) -> dict[str, Any]:
-    """Return a body that is a JSON object."""
+async def read_object(
+    request: Request, settings: GatewaySettings, parse: Callable[[dict[str, Any]], T]
+) -> T:
+    """Return what `parse` makes of a body that is a JSON object. A large one goes to a thread."""
     limit = settings.max_body_bytes
     body = pieces(request, limit, too_large("body", limit), settings.request_timeout)
     data = b"".join([piece async for piece in body])
     if request.headers.get("content-encoding", "").lower() == "zstd":
         data = _decompressed(data, limit)
+    if len(data) <= _LARGE_BODY_BYTES:
+        return parse(_as_object(data))
+    loop = asyncio.get_running_loop()
+    return await loop.run_in_executor(_parser, lambda: parse(_as_object(data)))
+
+
+def _as_object(data: bytes) -> dict[str, Any]:
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError) as error:

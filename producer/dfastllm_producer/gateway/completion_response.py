@@ -38,14 +38,8 @@ class CompletionResponse(Response):
     ) -> None:
         super().__init__()
         self._gateway, self._completion, self._route = context.gateway, completion, route
-        idempotency_key = (
-            context.idempotency_key(completion.content()) if context.idempotency_header else None
-        )
-        caller = context.request.state.request_id
         self._priority = context.limits.priority(completion.options.given_priority)
-        self._group = RequestGroup(
-            context.gateway.queues, route.queue, completion, context.owner, caller, idempotency_key
-        )
+        self._group = context.request.state.group = RequestGroup(context, route, completion)
 
     @classmethod
     async def routed(cls, context: RequestContext, completion: CompletionRequest) -> Self:

@@ -14,7 +14,8 @@ from dfastllm.broker.gateway.callers import IdempotencyKey
 from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings, QueueSettings
-from dfastllm_producer.gateway.access import KeyLimits, Keyring, count_call
+from dfastllm_producer.gateway.access import KeyLimits, Keyring, OpenBytes, count_call
+from dfastllm_producer.gateway.accounting import Accounts
 from dfastllm_producer.gateway.batches.reconciler import BatchReconciler
 from dfastllm_producer.gateway.cancellation import OpenRequests
 from dfastllm_producer.gateway.metrics import Metrics
@@ -33,7 +34,9 @@ class Gateway:
         self.keyring = Keyring(settings.api_key)
         self.open_requests = OpenRequests()
         self.metrics = Metrics()
-        self.reconciler = BatchReconciler(self.queues, self.metrics)
+        self.open_bytes = OpenBytes()
+        self.accounts = Accounts(self.queues.home, self.keyring.owners, self.metrics)
+        self.reconciler = BatchReconciler(self.queues, self.metrics, self.accounts)
 
 
 def _read_taught(file: str) -> dict[str, Question]:
@@ -91,6 +94,7 @@ async def _authorize(
 ) -> RequestContext:
     gateway: Gateway = request.app.state.gateway
     owner = gateway.keyring.owner(bearer.credentials if bearer else None)
+    request.state.owner = owner
     if per_minute := gateway.settings.rate_limit:
         request.state.headers |= await count_call(gateway.queues.home, owner, per_minute)
     return RequestContext(gateway, request, owner)

@@ -73,6 +73,7 @@ class FileWriter:
             created_at=now,
             expires_at=now + seconds,
         )
+        await self._charge(self._stored_bytes + len(file.encode()))
         record = await self._records.add_file(
             self._id, file.encode(), seconds, self._num_chunks, idempotency_key
         )
@@ -82,15 +83,18 @@ class FileWriter:
         data = await asyncio.to_thread(zlib.compress, self._buffer[:_CHUNK_BYTES], 1)
         del self._buffer[:_CHUNK_BYTES]
         self._stored_bytes += len(data)
-        try:
-            await self._records.charge("file", self._id, self._stored_bytes, self._quota)
-        except QueueFullError:
-            if self._needs_room:
-                raise
+        await self._charge(self._stored_bytes)
         await self._records.write_chunk(
             self._id, self._num_chunks, data, _DRAFT_SECONDS, needs_room=self._needs_room
         )
         self._num_chunks += 1
+
+    async def _charge(self, size: int) -> None:
+        try:
+            await self._records.charge("file", self._id, size, self._quota)
+        except QueueFullError:
+            if self._needs_room:
+                raise
 
 
 async def read_content(

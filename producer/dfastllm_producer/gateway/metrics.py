@@ -40,6 +40,13 @@ class Metrics:
         self.batches = Counter(
             "batches", "Batches that ended here.", ["status"], space, registry=registry
         )
+        self.tokens = Counter(
+            "tokens",
+            "Of the calls and batches that ended here.",
+            ["key", "queue", "kind"],
+            space,
+            registry=registry,
+        )
         labels = ["queue", "priority"]
         self._backlog = Gauge(
             "backlog_requests", "Waiting, or yet to be sent.", labels, space, registry=registry

@@ -90,6 +90,7 @@ async def _serve(gateway: Gateway) -> None:
 async def _probe(gateway: Gateway) -> None:
     try:
         await gateway.queues.routes()
+        await gateway.accounts.refresh()
     except BrokerError as error:
         logger.warning("Not ready: %s", error.message)
 

@@ -91,7 +91,7 @@ class BatchObject:
             **{f"{each}_at": self.ended_at if each == self.ending else None for each in endings},
             "request_counts": {n: getattr(self, n) for n in ("total", "completed", "failed")},
             "errors": {"object": "list", "data": self.faults} if self.faults else None,
-            "usage": None if self.ending in (None, "failed") else usage,
+            "usage": usage if self.ending and self.finalizing_at else None,
         }
 
 

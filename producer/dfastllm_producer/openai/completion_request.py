@@ -10,10 +10,11 @@ from dfastllm.api.params import SamplingParams
 from dfastllm.api.prompts import CleanPrompt, clean_prompt
 from dfastllm.api.questions import Question
 from dfastllm.api.scores import ScoreParams, score_params
+from dfastllm.broker.gateway.storage import RECORD_BYTES
 from dfastllm.broker.wire import RequestMessage, pack, params_fields
 from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings
-from dfastllm_producer.openai.answer_size import check_answer_size
+from dfastllm_producer.openai.answer_size import checked_answer_size
 from dfastllm_producer.openai.chat_schemas import RequestBody, TextBody
 from dfastllm_producer.openai.echo import Echo, adds_space
 from dfastllm_producer.openai.requests import read_body, without_no_ops
@@ -54,6 +55,8 @@ class CompletionRequest:
         n: The choices for each prompt.
         repeated: What the answer repeats of the body.
         echo: Its prompts, if it repeats those.
+        answer_bytes: The most that what it generates is likely to take.
+        request_bytes: What its requests take in Redis.
     """
 
     url: str
@@ -62,6 +65,12 @@ class CompletionRequest:
     n: int = 1
     repeated: Mapping[str, Any] = field(default_factory=dict)
     echo: Echo | None = None
+    answer_bytes: int = 0
+    request_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        size = sum(len(request.encode()) + RECORD_BYTES for request in self.requests)
+        object.__setattr__(self, "request_bytes", size)
 
     @classmethod
     def parse(
@@ -107,20 +116,20 @@ class CompletionRequest:
         params = SamplingParams(**fields)
         if len(prompts) > 1:
             _check_copies(params_fields(params), len(prompts), settings, "the parameters", "prompt")
-        limit = settings.max_answer_bytes
-        least = params.model_copy(update={"max_tokens": 1}) if length else params
-        check_answer_size(least, limit, len(prompts), prompts if is_echoed else ())
+        size = checked_answer_size(
+            params, prompts, settings.max_answer_bytes, is_echoed=is_echoed, is_open=bool(length)
+        )
 
         generated = [] if only_echoes else prompts
         requests = [RequestMessage(each, params, options.stream, length) for each in generated]
         if not is_echoed:
-            return cls(url, requests, options, params.n, asked.repeated())
+            return cls(url, requests, options, params.n, asked.repeated(), answer_bytes=size)
         needs_worker = is_scored or not all(isinstance(each, str) for each in prompts)
         echo = Echo(prompts, len(requests) if needs_worker else None, is_scored, adds_space(fields))
         if needs_worker:
             reading = ScoreParams(echo=params.logprobs or 0)
             requests += [RequestMessage(each, reading) for each in prompts]
-        return cls(url, requests, options, params.n, echo=echo)
+        return cls(url, requests, options, params.n, echo=echo, answer_bytes=size)
 
     @classmethod
     def of_scores(cls, body: Mapping[str, Any], settings: GatewaySettings) -> Self:

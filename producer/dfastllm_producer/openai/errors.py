@@ -7,6 +7,11 @@ from dfastllm import errors
 INTERNAL_MESSAGE = "the server failed to answer; its log has the cause"
 BATCH_CANCELLED = {"code": "batch_cancelled", "message": "the batch was cancelled"}
 BATCH_EXPIRED = {"code": "batch_expired", "message": "the completion window ended first"}
+BATCH_OVER_QUOTA: dict[str, Any] = {
+    "code": "storage_quota_exceeded",
+    "message": "the batch was stopped, since its results filled the API key's storage quota: "
+    "download and delete its files, and send the requests in its error file again",
+}
 _CODE_BY_STATUS = {
     400: "validation_error",
     401: "unauthorized",

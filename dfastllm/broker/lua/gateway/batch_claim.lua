@@ -8,6 +8,12 @@ local busy = {}
 while has_more() do busy[take()] = true end
 local page = next(busy) and 500 or 1
 
+-- No batch is left for longer, unless the clock has gone back. Its holder may still be at work.
+local LONGEST_REST_MS = 60000
+for _, key in ipairs(call('ZRANGE', open_batches, now + LONGEST_REST_MS + 1, '+inf', 'BYSCORE', 'LIMIT', 0, 500)) do
+  call('ZADD', open_batches, now + lease_ms, key)
+end
+
 local entries = call('ZRANGE', open_batches, offset, offset + page - 1, 'WITHSCORES')
 for i = 1, #entries, 2 do
   local key, due = entries[i], tonumber(entries[i + 1])

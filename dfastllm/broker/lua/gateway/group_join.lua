@@ -1,7 +1,7 @@
 #!lua
 -- Join the request group that an Idempotency-Key stands for; with none, the caller's own becomes
 -- it. The field 'run' holds its id.
--- Returns {id, when it was created}, or nothing if the key was used for other content.
+-- Returns {id, when it was created, answered}, or nothing if the key was used for other content.
 local key, digest, caller, wait_ms, ttl_ms = take(), take(), take(), take_number(), take()
 
 local first_digest, answered = unpack(call('HMGET', key, 'digest', 'answered'))
@@ -11,4 +11,4 @@ if not answered then
   call('HSET', key, 'caller:' .. caller, now + wait_ms)  -- its gateway may die without leaving
   call('PEXPIRE', key, ttl_ms)
 end
-return call('HMGET', key, 'run', 'created')
+return call('HMGET', key, 'run', 'created', 'answered')

@@ -34,6 +34,13 @@ class Batch(BatchObject, Stored):
         is_alias: `model` is the operator's name, which stands for whichever model answers.
         result_file_ids: Chosen before the two files are written, so that a second try rewrites
             them.
+        request_id: The `x-request-id` of the call that created it.
+        first_answer_at: When a row was first seen to have completed.
+        quota: Its key's storage quota, fixed at creation. Batches of 0.1 and 0.2 have none.
+        input_bytes: What its rows count as, with the heads that they share.
+        result_bytes: What its job's results take, up to the entry `measured_to`.
+        reserved_bytes: The most that the results of its pending rows are likely to take.
+        largest_result: The most that any one of them is.
     """
 
     owner: str
@@ -47,6 +54,14 @@ class Batch(BatchObject, Stored):
     queue: str | None = None
     is_alias: bool = False
     result_file_ids: list[str] | None = None
+    request_id: str | None = None
+    first_answer_at: int | None = None
+    quota: int | None = None
+    input_bytes: int = 0
+    result_bytes: int = 0
+    measured_to: str = "0"
+    reserved_bytes: int = 0
+    largest_result: int = 0
 
     @classmethod
     def of(cls, record: StoredRecord) -> Self:

@@ -5,9 +5,10 @@ import hashlib
 import io
 import json
 import tempfile
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import IO, Any, NamedTuple
 
 from dfastllm.api.questions import read_questions
@@ -30,13 +31,14 @@ from dfastllm_producer.jobs.reader import ResultPage
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
 from dfastllm_producer.jobs.upload import RowSender
-from dfastllm_producer.openai.answer_size import check_line_size
+from dfastllm_producer.openai.answer_size import line_answer_size
 from dfastllm_producer.openai.errors import batch_fault
 
 JOB_INFO = JobInfo(is_openai=True, place="line", version=None)
 
 _MOST_REQUESTS = 50_000
 _MOST_FAULTS = 20
+_RESULT_BYTES = 300  # of a result with no text
 _BLOCK_CHARACTERS = 2**14
 _MOST_HALVINGS = MAX_CALL_ITEMS.bit_length()
 
@@ -47,6 +49,13 @@ class InputSummary(NamedTuple):
     model: str
     total: int
     has_questions: bool
+
+
+class SizedRow(NamedTuple):
+    """A row, and the most that its result is likely to take."""
+
+    row: QueuedRow
+    result_bytes: int
 
 
 @dataclass(frozen=True)
@@ -76,33 +85,43 @@ class BatchInput:
             raise BatchFailedError(batch_fault("empty_file", "the file has no requests"))
         return InputSummary(checker.model, checker.total, checker.has_questions)
 
-    async def upload(self, connection: Connection, num_queued: int, total: int) -> None:
+    async def upload(
+        self, connection: Connection, num_queued: int, reserve: Callable[[int], bool]
+    ) -> None:
         """Send the requests behind the first `num_queued` to the batch's job, and end its upload.
 
+        Args:
+            connection: The job's queue.
+            num_queued: The rows that it has.
+            reserve: Takes room for a row's result, and returns whether there was any.
+
         Raises:
-            QueueFullError: If Redis has no room. The rows that it took stay.
+            QueueFullError: If Redis or the quota has no room. The rows that were sent stay.
         """
         sender = _sender(connection, self.batch)
         async with aclosing(self._rows(num_queued)) as pages:
-            async for rows in pages:
-                sender.unsent = rows
+            async for page in pages:
+                fitting = list(takewhile(lambda each: reserve(each.result_bytes), page))
+                sender.unsent = [each.row for each in fitting]
                 for _ in range(_MOST_HALVINGS):  # a smaller call may still fit
                     with suppress(QueueFullError):
                         await sender.flush()
                 await sender.flush()
-        await sender.end(total)
+                if len(fitting) < len(page):
+                    raise QueueFullError("the batch waits for room in its key's quota")
+        await sender.end(self.batch.total)
 
     async def as_aborted(self, job: JobStatus) -> AsyncGenerator[ResultPage]:
         """Yield results for the requests that never reached the batch's job."""
         async with aclosing(self._rows(job.submitted)) as pages:
             async for rows in pages:
-                events: list[Event] = [{b"type": b"aborted", b"meta": row.meta} for row in rows]
-                yield ResultPage(job, JOB_INFO, rows[0].number, events)
+                events: list[Event] = [{b"type": b"aborted", b"meta": row.meta} for row, _ in rows]
+                yield ResultPage(job, JOB_INFO, rows[0].row.number, events)
 
-    def _rows(self, num_skipped: int) -> AsyncGenerator[list[QueuedRow]]:
+    def _rows(self, num_skipped: int) -> AsyncGenerator[list[SizedRow]]:
         rules = _rules(self.batch)
 
-        def steps() -> Iterator[QueuedRow | None]:
+        def steps() -> Iterator[SizedRow | None]:
             number = 0
             for record in self._records():
                 number += record is not None
@@ -160,20 +179,22 @@ def _sender(connection: Connection, batch: Batch) -> RowSender:
     )
 
 
-def _row_within_limits(batch: Batch, rules: RowRules, number: int, line: InputRecord) -> QueuedRow:
-    row = rules.prepare(number, line)
+def _row_within_limits(batch: Batch, rules: RowRules, number: int, line: InputRecord) -> SizedRow:
+    row, size = rules.prepare(number, line), 0
     try:
         KeyLimits(batch.most_urgent_priority).priority(row.priority)
         if batch.max_answer_bytes and not row.rejection:
-            body = line.fields.get("body")
-            least = {"max_tokens": 1} if rules.unset.open_length else {}
-            params = rules.params.model_copy(update=least)
-            check_line_size(
-                batch.endpoint, body, params, batch.max_answer_bytes, rules.shared.heads
+            size = line_answer_size(
+                batch.endpoint,
+                line.fields["body"],
+                rules.params,
+                batch.max_answer_bytes,
+                rules.shared.heads,
+                is_open=bool(rules.unset.open_length),
             )
     except ValidationError as error:
-        return row._replace(payload=b"", rejection=error.message)
-    return row
+        row = row._replace(payload=b"", rejection=error.message)
+    return SizedRow(row, size + len(row.meta) + len(row.rejection) + _RESULT_BYTES)
 
 
 class _LineChecker:

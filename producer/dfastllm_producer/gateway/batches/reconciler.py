@@ -7,6 +7,8 @@ from contextlib import suppress
 
 from dfastllm.broker.gateway.records import BatchLease, claim_batch
 from dfastllm.errors import DFastLLMError
+from dfastllm_producer.gateway.accounting import Accounts, Use, log_fields
+from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.batches.reconciliation import Reconciliation
 from dfastllm_producer.gateway.batches.turns import Turns
 from dfastllm_producer.gateway.metrics import Metrics
@@ -23,8 +25,8 @@ _MOST_AT_ONCE = 2
 class BatchReconciler:
     """Batches belong to no gateway: each pass takes a lease, which lapses if its gateway dies."""
 
-    def __init__(self, queues: Queues, metrics: Metrics) -> None:
-        self._queues, self._metrics = queues, metrics
+    def __init__(self, queues: Queues, metrics: Metrics, accounts: Accounts) -> None:
+        self._queues, self._metrics, self._accounts = queues, metrics, accounts
         self._woken = asyncio.Event()
         self._passes_by_owner: Counter[str] = Counter()
         self._turns = Turns()
@@ -76,6 +78,17 @@ class BatchReconciler:
     async def _reconcile(self, lease: BatchLease) -> None:
         reconciliation = Reconciliation(self._queues, self._turns, lease)
         await reconciliation.run()
-        if ending := reconciliation.batch.ending:
-            self._metrics.batches.labels(ending).inc()
-            logger.info("%s is %s", reconciliation.batch.id, ending)
+        if reconciliation.batch.ending:
+            # Shielded: the lease has been given up, and a renewal that finds so cancels the pass.
+            await asyncio.shield(self._report(reconciliation.batch))
+
+    async def _report(self, batch: Batch) -> None:
+        self._metrics.batches.labels(batch.ending).inc()
+        use = None
+        if batch.queue and batch.model and batch.ended_at:
+            waited = max(0, (batch.first_answer_at or batch.ended_at) - batch.created_at)
+            use = Use(batch.queue, batch.model, batch.input_tokens, batch.output_tokens, waited)
+        fields = await self._accounts.report(batch.owner, use)
+        outcome = batch.faults[0]["code"] if batch.faults else batch.ending
+        details = log_fields(fields | {"outcome": outcome, "x_request_id": batch.request_id})
+        logger.info("%s is %s %s", batch.id, batch.ending, details)

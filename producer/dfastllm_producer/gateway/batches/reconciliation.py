@@ -16,6 +16,7 @@ from dfastllm.broker.jobs import MEMORY_SHARE, JobStatus
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import memory_full
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError
+from dfastllm_producer.gateway.batches import budget
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
 from dfastllm_producer.gateway.batches.inputs import end_upload, open_input
 from dfastllm_producer.gateway.batches.results import write_results
@@ -25,7 +26,7 @@ from dfastllm_producer.gateway.stored import new_id
 from dfastllm_producer.jobs.job import AsyncJob
 from dfastllm_producer.jobs.reader import ResultPage
 from dfastllm_producer.openai.batches import BatchEnding
-from dfastllm_producer.openai.errors import fault_of
+from dfastllm_producer.openai.errors import BATCH_OVER_QUOTA, batch_fault, fault_of
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +37,13 @@ _DISK_REST_SECONDS = 1.0
 
 
 class Reconciliation:
-    """Holds `batch` as it was last saved."""
+    """Holds `batch` as it is now."""
 
     def __init__(self, queues: Queues, turns: Turns, lease: BatchLease) -> None:
         self._queues, self._turns, self._lease = queues, turns, lease
         self.batch = Batch.of(lease.record)
         self._records = RecordStore(queues.home, self.batch.owner)
+        self._saved, self._reservable_bytes = self.batch, 0.0
 
     async def run(self) -> None:
         """Move the batch on, and give up the lease. After a `BrokerError` it just runs out."""
@@ -80,7 +82,8 @@ class Reconciliation:
 
     @property
     def _must_stop(self) -> bool:
-        return bool(self.batch.cancelling_at) or _now() >= self.batch.expires_at
+        batch = self.batch
+        return bool(batch.cancelling_at or batch.faults) or _now() >= batch.expires_at
 
     async def _advance(self) -> None:
         if not self.batch.in_progress_at:
@@ -89,6 +92,8 @@ class Reconciliation:
         is_short = bool(self.batch.in_progress_at) and status.total != self.batch.total
         if is_short or status.total != status.submitted:  # it would never finish
             raise NotFoundError(f"Redis has lost part of job {self.batch.id}")
+        if not status.finished:
+            await self._charge(status)
         if not status.finished and self._must_stop:
             await self._job.abort()
             status = await self._job.status()
@@ -118,10 +123,13 @@ class Reconciliation:
 
     async def _upload(self, status: JobStatus | None) -> None:
         num_queued = status.submitted if status and status.submitted == status.last_row else 0
+        await self._charge(status)
         if num_queued < self.batch.total:  # not the first pass, so look before reading it all again
             used, limit = await self._connection.memory()
             if used >= MEMORY_SHARE * limit > 0:
                 raise memory_full(used, limit)
+            if self._reservable_bytes <= 0:
+                raise QueueFullError("the batch waits for room in its key's quota")
         # Even if it is already cancelled: then, too, every request gets its line.
         async with open_input(self._records, self.batch, self._turns) as source:
             if self.batch.queue is None:
@@ -129,17 +137,45 @@ class Reconciliation:
                 route = await self._queues.route(model)
                 name, is_alias = route.shown_name(model), bool(route.aliases)
                 taught = self.batch.taught if has_questions else ""  # which 0.2 cannot read
+                size = self.batch.input_bytes + len(taught)
                 await self._save(
-                    queue=route.queue, model=name, is_alias=is_alias, total=total, taught=taught
+                    queue=route.queue,
+                    model=name,
+                    is_alias=is_alias,
+                    total=total,
+                    taught=taught,
+                    input_bytes=size,
                 )
                 source = replace(source, batch=self.batch)
-            await source.upload(self._connection, num_queued, self.batch.total)
+            await source.upload(self._connection, num_queued, self._reserve)
+
+    def _reserve(self, size: int) -> bool:
+        """With nothing else reserved, a result need not fit: few are as large as they could be."""
+        reserved = self.batch.reserved_bytes
+        if self._reservable_bytes <= 0 or (reserved and size > self._reservable_bytes):
+            return False
+        self._reservable_bytes -= size
+        largest = max(size, self.batch.largest_result if reserved else 0)
+        self.batch = replace(self.batch, reserved_bytes=reserved + size, largest_result=largest)
+        return True
+
+    async def _charge(self, status: JobStatus | None) -> None:
+        """Bring the key's storage up to date. If that is used up, the batch must stop."""
+        if status:
+            self.batch = await budget.measured(self._connection, self.batch, status.pending)
+        self._reservable_bytes = 0
+        with suppress(QueueFullError):  # Redis is full, and the batch must still be able to end
+            is_used_up, reservable_bytes = await budget.charge(self._records, self.batch)
+            if is_used_up and not self._must_stop:
+                await self._save(faults=[batch_fault(**BATCH_OVER_QUOTA)])
+            self._reservable_bytes = 0 if self.batch.faults else reservable_bytes
 
     async def _wait_or_end_upload(self) -> None:
         num_queued = 0
         with suppress(NotFoundError):
             status = await self._job.status()
             num_queued = status.submitted
+            await self._charge(status)
             await self._save_counts(status)
         if not self._must_stop:
             raise QueueFullError("the batch waits for room")
@@ -148,8 +184,13 @@ class Reconciliation:
     async def _save_counts(self, status: JobStatus) -> None:
         num_unqueued = 0 if status.total is None else self.batch.total - status.total
         failed = status.failed + status.aborted + num_unqueued
-        if (self.batch.completed, self.batch.failed) != (status.completed, failed):
-            await self._save(completed=status.completed, failed=failed)
+        first = self.batch.first_answer_at or (_now() if status.completed else None)
+        batch = replace(
+            self.batch, completed=status.completed, failed=failed, first_answer_at=first
+        )
+        if batch != self._saved:
+            self.batch = batch
+            await self._save()
 
     async def _finish(self, status: JobStatus) -> None:
         if not self.batch.finalizing_at:
@@ -158,16 +199,20 @@ class Reconciliation:
         batch = self.batch
         assert batch.finalizing_at is not None
         ending: BatchEnding = "completed"
+        is_cut = status.aborted or status.submitted < batch.total
         if batch.cancelling_at:
             ending = "cancelled"
-        elif status.aborted or status.submitted < batch.total:
+        elif is_cut and batch.faults:
+            ending = "failed"
+        elif is_cut:
             # By the window, or else by an operator's `dfastllm abort`.
             ending = "expired" if batch.finalizing_at >= batch.expires_at else "cancelled"
         async with aclosing(self._unqueued(status)) as unqueued:
             self.batch = await write_results(
                 self._records, self._connection, batch, ending, unqueued
             )
-        await self._save(ending=ending, ended_at=_now())
+        faults = batch.faults if ending == "failed" else None
+        await self._save(ending=ending, ended_at=_now(), faults=faults)
 
     async def _unqueued(self, status: JobStatus) -> AsyncGenerator[ResultPage]:
         if status.submitted < self.batch.total:
@@ -183,7 +228,7 @@ class Reconciliation:
             needs_input=needs_input,
             is_closed=bool(batch.finalizing_at or batch.ending),
         )
-        self.batch = Batch.of(record)
+        self.batch = self._saved = Batch.of(record)
 
     def _pause_seconds(self, at_least: float) -> float:
         """A young batch is checked often, and an old one at least when its window ends."""

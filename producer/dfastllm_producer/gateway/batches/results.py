@@ -14,7 +14,7 @@ from dfastllm_producer.gateway.files import FileWriter
 from dfastllm_producer.jobs.reader import ResultPage, read_page
 from dfastllm_producer.jobs.results import build_result
 from dfastllm_producer.openai.batches import BatchEnding
-from dfastllm_producer.openai.errors import BATCH_EXPIRED, INTERNAL_MESSAGE
+from dfastllm_producer.openai.errors import BATCH_EXPIRED, BATCH_OVER_QUOTA, INTERNAL_MESSAGE
 
 
 async def write_results(
@@ -31,7 +31,7 @@ async def write_results(
     assert batch.result_file_ids is not None
     # They need no room or quota of their own: compressed, they take the place of the job.
     writers = [FileWriter(records, each, needs_room=False) for each in batch.result_file_ids]
-    lines = _LineRenderer(batch, is_expired=ending == "expired")
+    lines = _LineRenderer(batch, {"expired": BATCH_EXPIRED, "failed": BATCH_OVER_QUOTA}.get(ending))
     for pages in (_job_pages(connection, batch.id), unqueued):
         async for page in pages:
             texts = await asyncio.to_thread(lines.render, page)
@@ -72,7 +72,7 @@ async def _publish(writer: FileWriter, filename: str, seconds: int) -> str | Non
 @dataclass
 class _LineRenderer:
     batch: Batch
-    is_expired: bool
+    cause: dict[str, str] | None  # why its unfinished rows were stopped, if not by a cancel
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -91,8 +91,8 @@ class _LineRenderer:
                 self.reasoning_tokens += sum(c.num_reasoning_tokens or 0 for c in outcome.outputs)
                 output.append(result.line() + "\n")
                 continue
-            if result.state is RequestState.ABORTED and self.is_expired:
-                result.row["error"] = BATCH_EXPIRED
+            if result.state is RequestState.ABORTED and self.cause:
+                result.row["error"] = self.cause
             errors.append(result.line() + "\n")
         return "".join(output).encode(), "".join(errors).encode(errors="backslashreplace")
 

@@ -1,6 +1,7 @@
 """/v1/batches. These routes only record what is wanted; the `BatchReconciler` does it."""
 
 import time
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
@@ -27,7 +28,7 @@ router = APIRouter(tags=["batches"])
 async def create_batch(context: Authorized) -> Response:
     """Run the requests in an uploaded file."""
     settings, now = context.gateway.settings, int(time.time())
-    wanted = checked(NewBatch, await read_object(context.request, settings))
+    wanted = await read_object(context.request, settings, partial(checked, NewBatch))
     file_id = wanted.input_file_id
     # A missing file is not refused yet: a retry must find its batch even if the file has gone.
     stored = await context.records.get("file", file_id)
@@ -49,6 +50,9 @@ async def create_batch(context: Authorized) -> Response:
         max_answer_bytes=settings.max_answer_bytes,
         taught=encode_questions(context.gateway.taught) if context.gateway.taught else "",
         output_seconds=wanted.output_expires_after.seconds,
+        request_id=context.request.state.headers["x-request-id"],
+        quota=context.limits.storage_bytes,
+        input_bytes=file.size if file else 0,
         created_at=now,
         expires_at=now + wanted.window_seconds,
     )
@@ -60,8 +64,8 @@ async def create_batch(context: Authorized) -> Response:
         seconds,
         file_id,
         idempotency_key,
-        input_bytes=file.size if file else 0,
-        quota=context.limits.storage_bytes,
+        batch.input_bytes,
+        batch.quota,
     )
     if record is None:
         raise ApiError(404, f"there is no file {file_id!r}", param="input_file_id")

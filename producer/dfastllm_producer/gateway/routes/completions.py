@@ -1,5 +1,6 @@
 """The routes that generate: /v1/chat/completions, /v1/completions and /v1/responses."""
 
+from functools import partial
 from typing import NoReturn
 
 from fastapi import APIRouter, Response
@@ -48,6 +49,6 @@ async def stored_response(context: Authorized) -> NoReturn:
 async def complete(context: RequestContext, url: str) -> CompletionResponse:
     """Answer a body that a batch's line could hold too."""
     gateway = context.gateway
-    body = await read_object(context.request, gateway.settings)
-    completion = CompletionRequest.parse(url, body, gateway.settings, gateway.taught)
+    parse = partial(CompletionRequest.parse, url, settings=gateway.settings, taught=gateway.taught)
+    completion = await read_object(context.request, gateway.settings, parse)
     return await CompletionResponse.routed(context, completion)

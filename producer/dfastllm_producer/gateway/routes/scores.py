@@ -1,5 +1,7 @@
 """/v1/score, which is our own."""
 
+from functools import partial
+
 from fastapi import APIRouter, Response
 
 from dfastllm_producer.gateway.bodies import read_object
@@ -16,5 +18,6 @@ router = APIRouter(tags=["scores"])
 async def create_score(context: Authorized) -> Response:
     """Return how likely each of some continuations of a prompt is."""
     settings = context.gateway.settings
-    body = await read_object(context.request, settings)
-    return await CompletionResponse.routed(context, CompletionRequest.of_scores(body, settings))
+    parse = partial(CompletionRequest.of_scores, settings=settings)
+    completion = await read_object(context.request, settings, parse)
+    return await CompletionResponse.routed(context, completion)

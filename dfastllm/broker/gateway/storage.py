@@ -1,0 +1,60 @@
+"""What each API key makes Redis keep, counted against its storage quota."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dfastllm.broker.redis.connection import Argument, Connection
+
+# Redis's own memory for a key and its indexes, roughly. Without it, tiny records would be free.
+RECORD_BYTES = 1024
+
+
+class Charge(NamedTuple):
+    """Whether a record was counted, and what the owner's other records take and have reserved."""
+
+    is_made: bool
+    others_bytes: int
+    others_reserved: int
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """One owner's ledgers. A record counts until its Redis key is gone."""
+
+    connection: Connection
+    owner: str
+
+    @property
+    def ledgers(self) -> list[str]:
+        """The Redis keys of the bytes in use, and of those reserved for answers to come."""
+        return [self.connection.keys.index(kind, self.owner) for kind in ("storage", "reserved")]
+
+    async def charge(
+        self,
+        key: str,
+        size: int,
+        quota: int | None = None,
+        *,
+        reserved: int = 0,
+        may_refuse: bool = True,
+    ) -> Charge:
+        """Count a record as `size` bytes, in place of what it had, if that fits the quota.
+
+        A reservation is only an upper bound. So it need not fit itself, but while it lasts it
+        keeps out other records that want one.
+        """
+        arguments: list[Argument] = [*self.ledgers, key, size + RECORD_BYTES, reserved]
+        arguments += [RECORD_BYTES, "" if quota is None else quota, int(may_refuse)]
+        status = b"again"
+        while status == b"again":
+            status, *details = await self.connection.run("gateway/storage_charge", arguments)
+        return Charge(status == b"ok", *details)
+
+
+async def measure_results(connection: Connection, job_id: str, after: str) -> tuple[str, int]:
+    """Return the entry id of a job's last result, and the bytes of those behind `after`."""
+    results, total, is_all = connection.keys.results(job_id), 0, False
+    while not is_all:
+        last, size, is_all = await connection.run("gateway/results_measure", [results, after])
+        after, total = last.decode(), total + size
+    return after, total
