@@ -106,12 +106,8 @@ def test_split_experts_and_fused_heads_get_their_own_scales(
 @pytest.mark.parametrize(
     ("config", "name"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "gptq"),
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt NVFP4"),
-        (layout({"format": "pack-quantized"}, type="int", num_bits=4), "pack-quantized, with int4"),
-        (layout({"format": "nvfp4-pack-quantized"}, num_bits=4), "nvfp4-pack-quantized"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "modelopt FP8"),
         (layout({"format": "mxfp8-quantized"}, strategy="group"), "mxfp8-quantized"),
         (LAYOUT | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (LAYOUT | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),

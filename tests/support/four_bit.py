@@ -83,7 +83,7 @@ def pack(weight, layout, group_size):
     largest, one = groups.abs().amax(2, keepdim=True), torch.ones(())
     if layout == "int4":
         scales = largest / 7.5
-        numbers = (groups / scales).round().clamp(-8, 7)
+        numbers = (groups / scales).nan_to_num().round().clamp(-8, 7)
         tensors = {
             "weight_packed": _bytes(numbers + 8).view(torch.int32),
             "weight_scale": scales[..., 0],

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from dfastllm.api.params import SamplingParams
 from dfastllm.engine.decoding.denoiser import Noise
 from dfastllm.engine.decoding.masked import MaskNoise
 from dfastllm.engine.decoding.uniform import UniformNoise
+from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kv.pool import bytes_per_token
 from dfastllm.engine.models.checkpoint import ADAPTER_CONFIG, Checkpoint
 from dfastllm.engine.models.detection import base_config, detect_family
@@ -30,9 +32,17 @@ from dfastllm.engine.models.model import (
     stock_body,
 )
 from dfastllm.engine.models.tokenizer import Tokenizer, has_tokenizer, token_roles
-from dfastllm.engine.parallel.shard import Shard, possible_splits
+from dfastllm.engine.parallel.shard import Shard, WeightsOnMeta, possible_splits
 from dfastllm.engine.weights.adapter import Adapter
-from dfastllm.engine.weights.formats import MatrixReader, Quantizer, TakeMatrix, quantizable
+from dfastllm.engine.weights.formats import (
+    EightBit,
+    MatrixReader,
+    Quantizer,
+    TakeMatrix,
+    hold,
+    quantizable,
+)
+from dfastllm.engine.weights.four_bit import FourBit
 from dfastllm.engine.weights.reader import (
     Part,
     falsely_tied,
@@ -120,11 +130,15 @@ def _load(
 
     # Everything that can refuse the model comes before the download of its weights.
     base = base_config(family, fields, checkpoint.name, is_own_name=checkpoint.has_own_name)
-    context_length = _context_length(config.max_model_len, family, base)
     builder = _ModuleBuilder(config, family, base, fields, shard)
-    builder.check_fit(config.max_tokens_per_batch or SMALLEST_BUDGET, context_length)
+    builder.check_fit()
     if lora and config.random_weights:
         raise ModelLoadError("an adapter cannot be merged into --random-weights")
+    if lora and isinstance(builder.weight_format, FourBit):
+        raise ModelLoadError(
+            "an adapter cannot be merged into weights of 4 bits, which would round its changes "
+            "away: give the original checkpoint as --model"
+        )
     adapter = Adapter(lora, family) if lora else None
     generation = checkpoint.read_json("generation_config.json")
     noise = _NOISES[family.noise].load(family, generation, config)
@@ -150,7 +164,7 @@ def _load(
         family=family,
         module=module,
         body=DiffusionGemmaBody(module) if family.self_conditions else stock_body(module),
-        context_length=context_length,
+        context_length=builder.context_length,
         noise=noise,
         sampling_defaults=sampling_defaults,
         tokenizer=tokenizer,
@@ -203,6 +217,7 @@ class _ModuleBuilder:
         fields: Mapping[str, Any],
         shard: Shard | None,
     ) -> None:
+        self.context_length = _context_length(config.max_model_len, family, base)
         self.device = pick_device(config.device)
         self.dtype = pick_dtype(config.dtype, self.device)
         self.num_ranks = shard.num_ranks if shard else 1
@@ -210,20 +225,24 @@ class _ModuleBuilder:
         self._stored_format, self._storage = stored = stored_format(fields)
         self.weight_format = held_format(config.quantization, *stored, self.device)
         self._outline = build_module(family, base, _META, self.dtype)  # whole, and with no memory
+        self._cache_tokens = config.max_tokens_per_batch or SMALLEST_BUDGET
+        self._packed_names = self._storage.packed_names(self._outline, family)
 
-    def check_fit(self, cache_tokens: int, context_length: int) -> None:
-        """Refuse a model that would not fit its device beside such a cache."""
+    def check_fit(self) -> None:
+        """Refuse a model that would not fit its device beside the smallest cache that it needs."""
         held = self._build(_META) if self._shard else self._outline
-        weight_bytes = sum(weight.nbytes for weight in held.parameters())
-        if self.weight_format:
-            num_quantized = sum(getattr(*place).numel() for place in quantizable(held))
-            weight_bytes -= int((self.dtype.itemsize - self.weight_format.bits / 8) * num_quantized)
-        window = sliding_window(self._base, self._family, context_length)
+        sizes = {id(weight): weight.nbytes for weight in held.parameters()}
+        sizes |= {key: packed.nbytes for key, packed in self._empty_packed(held, _META).items()}
+        if isinstance(self.weight_format, EightBit):
+            matrices = (getattr(*place) for place in quantizable(held))
+            sizes |= {id(matrix): matrix.numel() for matrix in matrices}
+        weight_bytes = sum(sizes.values())
+        window = sliding_window(self._base, self._family, self.context_length)
         slot_bytes = bytes_per_token(kv_shapes(self._base, self.num_ranks), self.dtype, window)
         parts = self._shard.parts_to_fit(self.device) if self._shard else 1
         check_fit(
             weight_bytes * parts,
-            slot_bytes * cache_tokens * parts,
+            slot_bytes * self._cache_tokens * parts,
             self.device,
             self.dtype,
             advised_format=None if self.weight_format else advised_format(self.device),
@@ -233,8 +252,13 @@ class _ModuleBuilder:
 
     def read(self, files: Sequence[Path], adapter: Adapter | None) -> tuple[PreTrainedModel, str]:
         """Return the module with a checkpoint's weights, and their digest."""
-        module, outline, storage = self._build_empty(), self._outline, self._storage
-        for name in falsely_tied(outline, self._family, files):
+        outline, storage = self._outline, self._storage
+        storage.open(files)
+        if (names := storage.packed_names(outline, self._family)) != self._packed_names:
+            self._packed_names = names
+            self.check_fit()  # the config was a guess
+        module = self._build_empty()
+        for name in falsely_tied(outline, self._family, files, storage):
             logger.warning("Its config ties %s to a weight with other values: both are kept", name)
             untie(outline, name)
             untie(module, name)
@@ -242,14 +266,18 @@ class _ModuleBuilder:
         quantizer = self._quantizer(module, only_scaled=is_as_stored and storage.keeps_values)
         locate = self._shard.locator(outline, module) if self._shard else None
         whole = outline if self._shard else module
-        digest = load_weights(whole, self._family, files, quantizer, storage, adapter, locate)
+        with self._packing(module) as packed:
+            arguments = files, quantizer, storage, adapter, locate, packed
+            digest = load_weights(whole, self._family, *arguments)
         return module, digest + (adapter.digest if adapter else "")
 
     def randomise(self) -> tuple[PreTrainedModel, str]:
         """Return the module with random weights, and their digest."""
         logger.warning("The weights are random, so answers mean nothing")
         module = self._build_empty()
-        return module, randomise(module, self.device, self._quantizer(module, only_scaled=False))
+        quantizer = self._quantizer(module, only_scaled=False)
+        with self._packing(module) as packed:
+            return module, randomise(module, self.device, quantizer, packed)
 
     def read_matrices(
         self, files: Sequence[Path], adapter: Adapter | None, take: TakeMatrix
@@ -263,6 +291,7 @@ class _ModuleBuilder:
         def locate(whole: torch.Tensor, piece: torch.Tensor) -> list[Part]:
             return in_place(whole, piece) if reader.wants(whole) else []
 
+        self._storage.open(files)
         load_weights(module, self._family, files, reader, self._storage, adapter, locate)
 
     def _build(self, device: torch.device) -> PreTrainedModel:
@@ -270,9 +299,32 @@ class _ModuleBuilder:
         return build(self._family, self._base, device, self.dtype)
 
     def _build_empty(self) -> PreTrainedModel:
-        # To be quantized, it is built on the host, which commits no memory until a weight is read.
-        return self._build(torch.device("cpu") if self.weight_format else self.device)
+        """The weights that stay as they are stored get no memory: `_packing` replaces them."""
+        if isinstance(self.weight_format, EightBit):
+            return self._build(torch.device("cpu"))  # which commits none until a weight is read
+        if not self._packed_names:
+            return self._build(self.device)
+        with WeightsOnMeta():
+            module = self._build(self.device)
+        for name, weight in module.named_parameters():
+            if weight.is_meta and name not in self._packed_names:
+                zeros = torch.zeros_like(weight, device=self.device)  # for a rank's padding
+                torch.utils.swap_tensors(weight, torch.nn.Parameter(zeros, requires_grad=False))
+        return module
+
+    def _empty_packed(self, module: PreTrainedModel, device: torch.device) -> dict[int, Packed]:
+        weights = map(module.get_parameter, sorted(self._packed_names))
+        return {id(weight): self._storage.empty(weight.shape, device) for weight in weights}
+
+    @contextmanager
+    def _packing(self, module: PreTrainedModel) -> Iterator[dict[int, Packed]]:
+        """Yield what to fill in place of some weights, by their ids, and then replace them."""
+        yield (packed := self._empty_packed(module, self.device))
+        for name, each in zip(sorted(self._packed_names), packed.values(), strict=True):
+            assert self.weight_format is not None
+            hold(module, name, self.weight_format, each)
 
     def _quantizer(self, module: PreTrainedModel, *, only_scaled: bool) -> Quantizer | None:
-        held = self.weight_format
-        return Quantizer(module, self.device, held, only_scaled=only_scaled) if held else None
+        if not isinstance(held := self.weight_format, EightBit):
+            return None
+        return Quantizer(module, self.device, held, only_scaled=only_scaled)

@@ -40,7 +40,7 @@ _RULES = {
 }
 
 
-class _WeightsOnMeta(TorchFunctionMode):
+class WeightsOnMeta(TorchFunctionMode):
     """Modules make their weights with `torch.empty`, and compute their constants without it."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -142,7 +142,7 @@ class Shard:
         Raises:
             ModelLoadError: If the model cannot have so many ranks.
         """
-        with _WeightsOnMeta():
+        with WeightsOnMeta():
             module = build_module(family, config, device, dtype)
         check_split(module, self.num_ranks)
         made: dict[torch.Tensor, nn.Parameter] = {}  # so that tied weights stay tied

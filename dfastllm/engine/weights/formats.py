@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from dfastllm.engine.kernels.layer_ops import QuantizedRows
 from dfastllm.engine.kernels.linear import return_freed_memory
+from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.weights.reader import StoredWeights
 
 if TYPE_CHECKING:
@@ -26,13 +28,11 @@ class WeightFormat(ABC):
     """A way to hold a matrix in fewer bits. Its plain path expands the matrix for each product.
 
     Attributes:
-        name: What `--quantization` takes.
-        bits: For each weight.
+        name: What a worker reports as its quantization.
         checkpoints: Describes those that `stored_in` accepts, if there are any.
     """
 
     name: str
-    bits: float
     checkpoints: str | None = None
 
     def stored_in(self, config: Mapping[str, Any]) -> StoredWeights | None:
@@ -43,17 +43,9 @@ class WeightFormat(ABC):
         """Return why a device cannot hold this format, if it cannot."""
         return None
 
-    @abstractmethod
-    def pack(self, matrix: torch.Tensor, scales: torch.Tensor | None) -> QuantizedRows:
-        """Round [outputs, inputs], with the scales that it was stored with, if there are any."""
-
-    def expand(self, packed: QuantizedRows, dtype: torch.dtype) -> torch.Tensor:
-        """Return the matrix, or the stack of experts, that some packed rows stand for."""
-        return packed.values.to(dtype).mul_(packed.scales)
-
-    def linear(self, packed: QuantizedRows, bias: torch.Tensor | None) -> "QuantizedLinear":
+    def linear(self, packed: Packed, bias: torch.Tensor | None) -> "QuantizedLinear":
         """Return the layer that holds a packed matrix."""
-        return QuantizedLinear(self, packed, bias)
+        return QuantizedLinear(packed, bias)
 
     @abstractmethod
     def use_products(self, model: "Model", warm_up: "WarmUp") -> "Found":
@@ -64,36 +56,71 @@ class WeightFormat(ABC):
         return 0
 
 
+class EightBit(WeightFormat):
+    """A format to which `--quantization` rounds a model as it loads."""
+
+    @abstractmethod
+    def pack(self, matrix: torch.Tensor, scales: torch.Tensor | None) -> QuantizedRows:
+        """Round [outputs, inputs], with the scales that it was stored with, if there are any."""
+
+
+def schemes(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the groups of a `quantization_config`, each with `weights` and a `format`."""
+    groups = (config.get("config_groups") or {"": {}}).values()
+    return [
+        {**each, "weights": each.get("weights") or {}}
+        | {"format": each.get("format") or config.get("format")}
+        for each in (group if isinstance(group, Mapping) else {} for group in groups)
+    ]
+
+
 class QuantizedLinear(nn.Module):
     """A linear layer that expands its weight for each product."""
 
-    def __init__(
-        self, weight_format: WeightFormat, packed: QuantizedRows, bias: torch.Tensor | None
-    ) -> None:
+    weight: torch.Tensor
+    scales: torch.Tensor
+    group_scales: torch.Tensor | None
+
+    def __init__(self, packed: Packed, bias: torch.Tensor | None) -> None:
         super().__init__()
-        self._format = weight_format
-        self.weight = nn.Parameter(packed.values, requires_grad=False)
-        self.scales = nn.Parameter(packed.scales, requires_grad=False)
+        for name, each in zip(("weight", "scales", "group_scales"), packed, strict=True):
+            self.register_parameter(name, each if each is None else nn.Parameter(each, False))
         self.bias = bias
 
-    def expanded(self, dtype: torch.dtype) -> torch.Tensor:
-        """Return the weight that it stands for."""
-        return self._format.expand(QuantizedRows(self.weight, self.scales), dtype)
+    @property
+    def packed(self) -> Packed:
+        """Its weight."""
+        return Packed(self.weight, self.scales, self.group_scales)
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         """Multiply."""
-        return nn.functional.linear(hidden, self.expanded(hidden.dtype), self.bias)
+        return nn.functional.linear(hidden, self.packed.expanded(hidden.dtype), self.bias)
 
 
 class _ExpandedExperts(nn.Module):
-    def __init__(
-        self, weight_format: WeightFormat, scales: torch.Tensor, dtype: torch.dtype
-    ) -> None:
-        super().__init__()
-        self._format, self.scales, self._dtype = weight_format, nn.Buffer(scales), dtype
+    """What transformers' own code sees of a packed stack."""
 
-    def forward(self, values: torch.Tensor) -> torch.Tensor:
-        return self._format.expand(QuantizedRows(values, self.scales), self._dtype)
+    def __init__(self, packed: Packed, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.register_buffer("scales", packed.scales)
+        self.register_buffer("group_scales", packed.group_scales)
+        self._dtype = dtype
+
+    def forward(self, values: torch.Tensor) -> "torch.Tensor | _ByExpert":
+        stack = Packed(values, *self.buffers())
+        is_whole = stack.group_scales is None
+        return stack.expanded(self._dtype) if is_whole else _ByExpert(stack, self._dtype)
+
+
+@dataclass
+class _ByExpert:
+    """A stack in 4 bits would grow fourfold, so only the expert that is asked for is expanded."""
+
+    stack: Packed
+    dtype: torch.dtype
+
+    def __getitem__(self, expert: int | torch.Tensor) -> torch.Tensor:
+        return self.stack.at(expert).expanded(self.dtype)
 
 
 def stored_weight(owner: Any, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -102,6 +129,20 @@ def stored_weight(owner: Any, name: str) -> tuple[torch.Tensor, torch.Tensor | N
         return getattr(owner, name), None
     expansion = owner.parametrizations[name]
     return expansion.original, expansion[0].scales
+
+
+def hold(module: PreTrainedModel, name: str, weight_format: WeightFormat, packed: Packed) -> None:
+    """Replace one of a model's weights with its packed form."""
+    path, _, leaf = name.rpartition(".")
+    owner: Any = module.get_submodule(path)
+    if len(packed.shape) == 2:
+        module.set_submodule(path, weight_format.linear(packed, owner.bias))
+        return
+    expansion = _ExpandedExperts(packed, getattr(owner, leaf).dtype)
+    setattr(owner, leaf, nn.Parameter(packed.values, requires_grad=False))
+    parametrize.register_parametrization(owner, leaf, expansion, unsafe=True)
+    if packed.group_scales is not None:
+        module.set_experts_implementation("eager")  # which asks for one expert at a time
 
 
 def quantizable(module: PreTrainedModel) -> Iterator[tuple[nn.Module, str]]:
@@ -147,7 +188,7 @@ class Quantizer(MatrixReader):
         self,
         module: PreTrainedModel,
         device: torch.device,
-        weight_format: WeightFormat,
+        weight_format: EightBit,
         *,
         only_scaled: bool = False,
     ) -> None:
@@ -166,18 +207,14 @@ class Quantizer(MatrixReader):
         owner: Any = self._module.get_submodule(path)
         scales = None if isinstance(owner, Conv1D) else self._stored_scales  # it is transposed
         if weight.dim() == 2:
-            packed = self._packed(weight.contiguous(), scales)
-            self._module.set_submodule(path, self._format.linear(packed, owner.bias))
-            return
-        # An expert at a time, since rounding takes a copy in float32.
-        experts = [
-            self._packed(expert, None if scales is None else scales[number])
-            for number, expert in enumerate(weight)
-        ]
-        values, scales = map(torch.stack, zip(*experts, strict=True))
-        setattr(owner, name, nn.Parameter(values, requires_grad=False))
-        expansion = _ExpandedExperts(self._format, scales, weight.dtype)
-        parametrize.register_parametrization(owner, name, expansion, unsafe=True)
+            packed = Packed(*self._packed(weight.contiguous(), scales))
+        else:  # an expert at a time, since rounding takes a copy in float32
+            experts = [
+                self._packed(expert, None if scales is None else scales[number])
+                for number, expert in enumerate(weight)
+            ]
+            packed = Packed(*map(torch.stack, zip(*experts, strict=True)))
+        hold(self._module, f"{path}.{name}", self._format, packed)
 
     def _packed(self, matrix: torch.Tensor, scales: torch.Tensor | None) -> QuantizedRows:
         scales = None if scales is None else scales.to(self._device)

@@ -11,9 +11,10 @@ from safetensors import safe_open
 
 from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_errors, seconds
 from dfastllm.engine.kernels.layer_ops import QuantizedRows, quantize_rows
+from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.warmup.checks import LAYER_KERNELS, Found, WarmUp
-from dfastllm.engine.weights.formats import QuantizedLinear, WeightFormat
+from dfastllm.engine.weights.formats import EightBit, QuantizedLinear, schemes
 from dfastllm.engine.weights.reader import Part, Piece, StoredWeights
 from dfastllm.errors import ModelLoadError
 
@@ -25,10 +26,10 @@ _STRATEGIES = ("tensor", "channel", "block")
 _ALIGNMENT = 16  # of both sides of a matrix, for the scaled product
 
 
-class Fp8(WeightFormat):
+class Fp8(EightBit):
     """See `WeightFormat`."""
 
-    name, bits, checkpoints = "fp8", 8, "FP8 in the compressed-tensors format"
+    name, checkpoints = "fp8", "FP8 from compressed-tensors"
 
     @staticmethod
     def has_products(device: torch.device) -> bool:
@@ -40,10 +41,8 @@ class Fp8(WeightFormat):
         if config.get("quant_method") != "compressed-tensors":
             return None
         blocks, has_fp8_inputs = set(), True
-        for group in (config.get("config_groups") or {"": {}}).values():
-            scheme = group if isinstance(group, Mapping) else {}
-            weights = scheme.get("weights") or {}
-            packing = scheme.get("format") or config.get("format")
+        for scheme in schemes(config):
+            weights, packing = scheme["weights"], scheme["format"]
             is_scaled = weights.get("symmetric", True) and weights.get("strategy") in _STRATEGIES
             if not (_is_fp8(weights) and is_scaled and packing in _PACKINGS):
                 return None
@@ -57,12 +56,12 @@ class Fp8(WeightFormat):
         return "MPS has no FP8: use --quantization int8" if device.type == "mps" else None
 
     def pack(self, matrix: torch.Tensor, scales: torch.Tensor | None) -> QuantizedRows:
-        """See `WeightFormat`."""
+        """See `EightBit`."""
         return quantize_rows(matrix, scales)
 
-    def linear(self, packed: QuantizedRows, bias: torch.Tensor | None) -> "Fp8Linear":
+    def linear(self, packed: Packed, bias: torch.Tensor | None) -> "Fp8Linear":
         """See `WeightFormat`."""
-        return Fp8Linear(self, packed, bias)
+        return Fp8Linear(packed, bias)
 
     def use_products(self, model: Model, warm_up: WarmUp) -> Found:
         """See `WeightFormat`."""
@@ -77,7 +76,7 @@ class Fp8(WeightFormat):
             shape = warm_up.many_tokens, linear.weight.shape[1]
             hidden, weight = (
                 random_tensor(model.device, model.dtype, *shape),
-                linear.expanded(model.dtype),
+                linear.packed.expanded(model.dtype),
             )
             plain = partial(torch.nn.functional.linear, hidden, weight, linear.bias)
 

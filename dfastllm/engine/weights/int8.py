@@ -27,7 +27,7 @@ from dfastllm.engine.warmup.checks import (
     WarmUp,
     sample_metadata,
 )
-from dfastllm.engine.weights.formats import QuantizedLinear, WeightFormat
+from dfastllm.engine.weights.formats import EightBit, QuantizedLinear
 from dfastllm.errors import describe
 
 _TEXTS = (
@@ -44,13 +44,13 @@ _MASK_EVERY = 7
 _TOLERANCE = 0.15  # through all the layers
 
 
-class Int8(WeightFormat):
+class Int8(EightBit):
     """See `WeightFormat`."""
 
-    name, bits = "int8", 8
+    name = "int8"
 
     def pack(self, matrix: torch.Tensor, scales: torch.Tensor | None) -> QuantizedRows:
-        """See `WeightFormat`. Stored scales are another format's."""
+        """See `EightBit`. Stored scales are another format's."""
         return quantize_rows(matrix, dtype=torch.int8)
 
     def use_products(self, model: Model, warm_up: WarmUp) -> Found:
@@ -121,7 +121,7 @@ def _observe(model: Model, run: Work) -> tuple[torch.Tensor, dict[str, _Input]]:
         if arguments[0] is not last[0]:
             last = arguments[0], _Input.of(arguments[0])
         inputs[path] = last[1]
-        inputs[path].weight_squares += layer.expanded(torch.float32).square_().sum(dim=0)
+        inputs[path].weight_squares += layer.packed.expanded(torch.float32).square_().sum(dim=0)
 
     with ExitStack() as hooks:
         for path, layer in model.module.named_modules():

@@ -3,16 +3,18 @@
 import hashlib
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
+from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.models.family import Family
 from dfastllm.engine.weights.adapter import Adapter
 from dfastllm.errors import ModelLoadError
@@ -22,7 +24,7 @@ _UNUSED = re.compile(
     r"\.pooler\.|\.seq_relationship\.|\.position_ids$|\.inv_freq$|\.h\.\d+\.attn\.(masked_)?bias$"
 )
 _EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
-_COPY_ELEMENTS = 2**22
+_COPY_ELEMENTS, _ELEMENTS_FOR_A_NAME = 2**22, 2**13
 _DIGEST_ELEMENTS = 256  # from the start of each piece
 _RANDOM_DEVIATION = 0.02
 
@@ -60,9 +62,13 @@ class Placement:
             self._filled[id(whole)] += view.numel()
         return [(whole, view.detach()) for whole, view in places]
 
+    def is_complete(self, weight: torch.Tensor) -> bool:
+        """Return whether a weight has been claimed in full."""
+        return self._filled[id(weight)] >= weight.numel()
+
     def check_complete(self) -> None:
         """Raise if any of the model's weights has not been claimed in full."""
-        missing = [name for name, t in self._tensors.items() if self._filled[id(t)] < t.numel()]
+        missing = [name for name, t in self._tensors.items() if not self.is_complete(t)]
         if missing:
             raise ModelLoadError(f"it lacks {len(missing)} weights, such as {missing[0]}")
 
@@ -86,6 +92,13 @@ class Part(NamedTuple):
     source: tuple[slice, ...]
     destination: torch.Tensor
     weight: torch.Tensor
+
+    def within(self, packed: Packed) -> Packed:
+        """Return the same view of the weight's packed form."""
+        offset = int(self.destination.storage_offset())
+        *expert, row, column = map(int, np.unravel_index(offset, self.weight.shape))
+        height, width = self.destination.shape
+        return packed.at(*expert, slice(row, row + height)).columns(slice(column, column + width))
 
 
 # Given a weight of the whole model and a piece of it, says what this process holds of that piece.
@@ -121,6 +134,29 @@ class StoredWeights:
     def open(self, files: Sequence[Path]) -> None:
         """Read the auxiliary tensors. One may lie in another shard than its weight."""
 
+    def forget(self, name: str) -> None:
+        """Free the auxiliary tensors of a stored one, which has been read."""
+
+    def weight_name(self, name: str) -> str:
+        """Return what a stored tensor would be called if it held plain floats."""
+        return name
+
+    def weight_shape(self, name: str, shape: list[int]) -> list[int]:
+        """Return the shape that it would have then."""
+        return shape
+
+    def packed_names(self, outline: PreTrainedModel, family: Family) -> set[str]:
+        """Return a model's weights that are held as stored; until `open`, going by the config."""
+        return set()
+
+    def empty(self, shape: Sequence[int], device: torch.device) -> Packed:
+        """Return the memory for one of `packed_names`."""
+        raise NotImplementedError
+
+    def packed(self, piece: Piece, stored: torch.Tensor, source: tuple[slice, ...]) -> Packed:
+        """Return some of the numbers of one of `packed_names`, as they are stored."""
+        raise NotImplementedError
+
     def values(
         self, piece: Piece, stored: torch.Tensor, source: tuple[slice, ...], part: Part | None
     ) -> torch.Tensor:
@@ -141,10 +177,18 @@ class StoredWeights:
         return False
 
 
-def randomise(module: PreTrainedModel, device: torch.device, on_filled: OnFilled | None) -> str:
+def randomise(
+    module: PreTrainedModel,
+    device: torch.device,
+    on_filled: OnFilled | None,
+    packed: Mapping[int, Packed] | None = None,
+) -> str:
     """Fill the module with seeded noise, drawn on `device`, and return its digest."""
     generator = torch.Generator(device).manual_seed(0)
     for name, weight in list(module.named_parameters()):
+        if packed and id(weight) in packed:
+            randomise_packed(packed[id(weight)], generator)
+            continue
         if weight.device != device:
             weight.data = torch.empty_like(weight, device=device)
         if weight.dim() > 1:
@@ -156,6 +200,20 @@ def randomise(module: PreTrainedModel, device: torch.device, on_filled: OnFilled
     return "random"
 
 
+def randomise_packed(packed: Packed, generator: torch.Generator) -> None:
+    """Fill a matrix of 4 bits with noise, whose mean is 0 and whose scales all differ."""
+    values, scales, groups = packed
+    assert scales is not None and groups is not None
+    # As INT4, a nibble of 0 is -8, which has no opposite. These bytes have no such nibble.
+    values.random_(16, 256, generator=generator)
+    values.add_(values & 15 == 0, alpha=8)
+    if groups.dtype == torch.uint8:
+        groups.random_(0x30, 0x40, generator=generator)  # from 0.5 to 2, in E4M3
+    else:
+        groups.uniform_(0.5, 1.5, generator=generator)
+    scales.uniform_(0.5, 1.5, generator=generator).mul_(_RANDOM_DEVIATION / 4)
+
+
 def load_weights(
     module: PreTrainedModel,
     family: Family,
@@ -164,13 +222,14 @@ def load_weights(
     storage: StoredWeights | None = None,
     adapter: Adapter | None = None,
     locate: Locate | None = None,
+    packed: Mapping[int, Packed] | None = None,
 ) -> str:
     """Fill the module, and return a digest that tells these weights from others.
 
     With `locate`, the module is only an outline of the whole model. The digest is the same.
+    `packed` is filled in place of some weights, by their ids. `storage` must be open.
     """
     placement, storage = Placement(module, family), storage or StoredWeights()
-    storage.open(files)
     plans = {
         path: deque(_plan_shard(path, placement, locate or in_place, storage)) for path in files
     }
@@ -188,11 +247,18 @@ def load_weights(
         samples[piece.name] = hashlib.sha256(samples.get(piece.name, b"") + sample).digest()
         for part in piece.parts:
             source = part.source
+            if packed and id(part.weight) in packed:
+                own = storage.packed(piece, stored, source)
+                for into, tensor in zip(part.within(packed[id(part.weight)]), own, strict=True):
+                    into.copy_(tensor)  # type: ignore[union-attr,arg-type]
+                continue
             values = storage.values(piece, stored, source, part)
             if adapter:
                 name = family.renamed(piece.name)
                 values = adapter.merge(name, *piece.rows_and_columns(source), values)
             part.destination.copy_(values)
+        if piece.rows.stop == piece.shape[0]:
+            storage.forget(piece.name)
 
     parts = [part for plan in plans.values() for piece in plan for part in piece.parts]
     parts_left = Counter(id(part.weight) for part in parts)
@@ -201,8 +267,9 @@ def load_weights(
     bar = tqdm(desc="Loading", total=total, unit="B", unit_scale=True, leave=False, disable=None)
     with bar as progress:
         for path, pieces in plans.items():
+            num_names = len({piece.name for piece in pieces})
             while pieces:
-                for _, destination, weight in _copy_some(path, pieces, copy):
+                for _, destination, weight in _copy_some(path, pieces, num_names, copy):
                     progress.update(destination.nbytes)
                     parts_left[id(weight)] -= 1
                     if on_filled and not parts_left[id(weight)]:
@@ -215,10 +282,12 @@ def _plan_shard(
 ) -> Iterator[Piece]:
     with safe_open(path, framework="pt") as shard:
         for name in shard.offset_keys():
-            if storage.is_auxiliary(name) or not (places := placement.claim(name)):
+            if storage.is_auxiliary(name):
+                continue
+            if not (places := placement.claim(storage.weight_name(name))):
                 continue
             views = [view for _, view in places]
-            shape = shard.get_slice(name).get_shape()
+            shape = storage.weight_shape(name, shard.get_slice(name).get_shape())
             expected = [sum(len(view) for view in views), *views[0].shape[1:]]
             if shape != expected:
                 raise ModelLoadError(
@@ -242,12 +311,14 @@ def _shapes(files: Sequence[Path], family: Family) -> dict[str, list[int]]:
 
 
 def _copy_some(
-    path: Path, pieces: deque[Piece], copy: Callable[[Piece, torch.Tensor], None]
+    path: Path, pieces: deque[Piece], num_names: int, copy: Callable[[Piece, torch.Tensor], None]
 ) -> list[Part]:
     """Copy a few pieces, then unmap the shard, or it would stay resident beside its copy."""
     elements, copied = 0, []
+    # Opening parses the whole header, which is slow if it lists thousands of experts.
+    most = max(_COPY_ELEMENTS, _ELEMENTS_FOR_A_NAME * num_names)
     with safe_open(path, framework="pt") as shard:
-        while pieces and elements < _COPY_ELEMENTS:
+        while pieces and elements < most:
             piece = pieces.popleft()
             stored = shard.get_slice(piece.name)[piece.rows]  # a view: nothing has been read yet
             copy(piece, stored)
@@ -256,7 +327,9 @@ def _copy_some(
     return copied
 
 
-def falsely_tied(module: PreTrainedModel, family: Family, files: Sequence[Path]) -> list[str]:
+def falsely_tied(
+    module: PreTrainedModel, family: Family, files: Sequence[Path], storage: StoredWeights
+) -> list[str]:
     """Return the names that share a weight with another, but are stored with other values.
 
     A fine-tune that trained the head by itself often keeps its base's `tie_word_embeddings`.
@@ -265,7 +338,11 @@ def falsely_tied(module: PreTrainedModel, family: Family, files: Sequence[Path])
         return []
     with ExitStack() as stack:
         shards = [stack.enter_context(safe_open(path, framework="pt")) for path in files]
-        stored = {family.renamed(n): (shard, n) for shard in shards for n in shard.offset_keys()}
+        stored = {
+            family.renamed(storage.weight_name(name)): (shard, name)
+            for shard in shards
+            for name in shard.offset_keys()
+        }
 
         def differing(group: list[str]) -> Iterator[str]:
             names = [name for name in group if name in stored]

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from dfastllm.engine.weights.formats import WeightFormat
+from dfastllm.engine.weights.formats import WeightFormat, schemes
+from dfastllm.engine.weights.four_bit import FourBit, Int4, Nvfp4
 from dfastllm.engine.weights.fp8 import Fp8
 from dfastllm.engine.weights.int8 import Int8
 from dfastllm.engine.weights.reader import StoredWeights
@@ -14,7 +15,7 @@ from dfastllm.errors import ModelLoadError
 
 logger = logging.getLogger(__name__)
 
-FORMATS: dict[str, WeightFormat] = {each.name: each for each in (Fp8(), Int8())}
+FORMATS: dict[str, WeightFormat] = {each.name: each for each in (Fp8(), Int8(), Nvfp4(), Int4())}
 
 
 def stored_format(config: Mapping[str, Any]) -> tuple[WeightFormat | None, StoredWeights]:
@@ -35,10 +36,10 @@ def stored_format(config: Mapping[str, Any]) -> tuple[WeightFormat | None, Store
         if storage := each.stored_in(fields):
             return each, storage
     found = " ".join([*_describe(fields), *(f"with a {name}" for name in extras)])
-    known = " or ".join(each.checkpoints for each in FORMATS.values() if each.checkpoints)
+    known = ", or ".join(each.checkpoints for each in FORMATS.values() if each.checkpoints)
     raise ModelLoadError(
         f"its quantization_config is {found}, and only {known} can be read. Use the original "
-        f"checkpoint, with --quantization {' or '.join(FORMATS)} if need be"
+        "checkpoint, with --quantization fp8 or int8 if need be"
     )
 
 
@@ -46,6 +47,13 @@ def held_format(
     asked: str | None, stored: WeightFormat | None, storage: StoredWeights, device: torch.device
 ) -> WeightFormat | None:
     """Return how the weights are held. Packed files are expanded unless that is slower."""
+    if isinstance(stored, FourBit):
+        if asked:
+            raise ModelLoadError(
+                f"its weights are in 4 bits already, and --quantization {asked} would make them "
+                "larger and no more exact: leave that out, or use the original checkpoint"
+            )
+        return stored
     if asked and (obstacle := FORMATS[asked].obstacle(device)):
         raise ModelLoadError(obstacle)
     if asked:
@@ -66,8 +74,14 @@ def advised_format(device: torch.device) -> str:
 def _describe(fields: Mapping[str, Any]) -> Iterator[str]:
     yield fields.get("quant_method", "an unnamed format")
     yield from filter(None, [fields.get("quant_algo")])
-    for group in (fields.get("config_groups") or {}).values():
-        scheme = group if isinstance(group, Mapping) else {}
-        weights = scheme.get("weights") or {}
-        kind, bits, unit = (weights.get(key, "?") for key in ("type", "num_bits", "strategy"))
-        yield f"{scheme.get('format') or fields.get('format')}, with {kind}{bits} weights by {unit}"
+    if size := fields.get("group_size"):
+        yield f"in groups of {size}"
+    yield from dict.fromkeys(_describe_scheme(each) for each in schemes(fields) if each["weights"])
+
+
+def _describe_scheme(scheme: Mapping[str, Any]) -> str:
+    fields = {
+        "format": scheme["format"],
+    } | scheme["weights"]
+    names = ("format", "type", "num_bits", "symmetric", "strategy", "group_size", "actorder")
+    return f"({', '.join(f'{n}={fields[n]}' for n in names if fields.get(n) is not None)})"
