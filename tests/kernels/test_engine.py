@@ -143,7 +143,7 @@ def test_a_graph_with_one_wrong_row_is_not_used(monkeypatch):
 
 def test_a_few_graphs_are_compared_and_each_with_a_plain_pass_of_its_size(monkeypatch):
     real, sizes = Model.hidden_states, []
-    monkeypatch.setattr(paths, "SIZES", range(2, 8))
+    monkeypatch.setattr(paths, "SIZES", range(2, 9))
     core, _ = load("recorded/sdar", triton_kernels=False, cuda_graphs=False)
     monkeypatch.setattr(Model, "hidden_states", lambda *a: sizes.append(len(a[1])) or real(*a))
     warm_up = WarmUp(DFastLLMConfig(model=core.model.name))
