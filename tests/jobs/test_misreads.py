@@ -120,8 +120,6 @@ def test_utf_8_is_never_taken_for_another_encoding(read, text):
     for padding in ("", " "):
         assert read(f"id,q\n0,{text}{padding}\n") == [{"id": "0", "q": text + padding}]
     mixed = f"q\n{text}\n".encode() + b"caf\xe9\n"
-    with pytest.raises(ValidationError, match="--encoding"):
-        read(mixed)
     assert read(mixed, encoding="utf-8")[0] == {"q": text}
 
 
@@ -134,16 +132,16 @@ def test_an_encoding_is_told_however_late_it_shows_and_wherever_the_sample_ends(
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "shown"),
     [
-        b"q\nit\x92s fine\n" + b"plain words\n" * 100_000 + "café in München\n".encode(),
-        "q\nThe order for Иван was late and the box was damaged\n".encode("cp1251"),
+        (b"q\nit\x92s fine\n" + "the café was very nice\n".encode(), "cafÃ©"),
+        ("q\nThe order for Иван was late and the box was damaged\n".encode("cp1251"), "Èâàí"),
     ],
     ids=["UTF-8 after a stray byte", "another alphabet among English words"],
 )
-def test_text_that_windows_1252_would_garble_is_refused(read, data):
-    with pytest.raises(ValidationError, match="--encoding"):
-        read(data)
+def test_text_that_passes_for_windows_1252_is_shown_as_it_was_read(read, caplog, data, shown):
+    read(data)
+    assert shown in caplog.text and "--encoding" in caplog.text
 
 
 def test_rows_that_are_too_wide_do_not_make_a_backslash_escape_a_quote(read):

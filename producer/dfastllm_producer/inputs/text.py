@@ -1,11 +1,11 @@
 """Text files as people really save them."""
 
 import codecs
+import json
 import logging
-import re
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
+from itertools import islice
 from typing import IO
 
 from dfastllm_producer.inputs.records import MAX_ROW_CHARACTERS, unreadable
@@ -14,8 +14,7 @@ logger = logging.getLogger(__name__)
 
 _SAMPLE_BYTES = 2**20
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
-# Western text has accents among plain letters, and other alphabets have whole words of such bytes.
-_FOREIGN_WORD = re.compile(rb"[\xc0-\xff]{4,}")
+_MOST_MESS = 0.6  # at its default, the library refuses ordinary text that is rich in accents
 # Bytes that cannot be decoded become lone surrogates, so that only their own row fails.
 ERRORS = "dfastllm-mark"
 codecs.register_error(ERRORS, lambda error: ("\udcff", error.end))
@@ -25,42 +24,34 @@ def detect_encoding(stream: IO[bytes]) -> str:
     """Tell UTF-8, UTF-16, UTF-32 and Windows-1252 apart."""
     from charset_normalizer import from_bytes
 
-    samples = _samples(stream)
-    sample = next(samples, b"")
-    match = from_bytes(sample, cp_isolation=_candidates(sample)).best()
-    if match is None or (
-        match.encoding == "cp1252" and any(map(_is_not_western, chain([sample], samples)))
-    ):
+    sample = _sample(stream)
+    unicode = json.detect_encoding(sample)
+    # The library's own favourite is often Windows-1252 for UTF-8, so take it only if it is alone.
+    matches = from_bytes(
+        sample, cp_isolation=[unicode.removesuffix("-sig"), "cp1252"], threshold=_MOST_MESS
+    )
+    if any(match.encoding != "cp1252" for match in matches):
+        return unicode
+    if not matches:
         raise unreadable(
             "it is not text in UTF-8, UTF-16 or Windows-1252 throughout: save it as UTF-8, or give "
             "--encoding (with utf-8, only the rows that hold other bytes fail)"
         )
-    if (name := codecs.lookup(match.encoding).name) == "cp1252":
-        logger.warning("the input is not UTF-8, so it is read as Windows-1252 (see --encoding)")
-    return "utf-8-sig" if name == "utf-8" and match.bom else name
+    words = islice((word[:30] for word in str(matches[0]).split() if not word.isascii()), 4)
+    logger.warning(
+        "the input is not UTF-8, so it is read as Windows-1252: give --encoding if %r looks wrong",
+        " ".join(words),
+    )
+    return "cp1252"
 
 
-def _samples(stream: IO[bytes]) -> Iterator[bytes]:
-    """Yield each block that is more than plain ASCII, cut after a whole character."""
+def _sample(stream: IO[bytes]) -> bytes:
+    """Return the first block that is more than plain ASCII, cut after a whole character."""
     for block in iter(partial(stream.read, _SAMPLE_BYTES), b""):
-        if not block.isascii() or 0 in block[:2]:
+        if not block.isascii() or 0 in block:
             ends = range(len(block), 0, -4) if len(block) == _SAMPLE_BYTES else ()
-            yield block[: next((end for end in ends if block[end - 1] < 0x80), None)]
-
-
-def _is_not_western(sample: bytes) -> bool:
-    """Return whether much of what is not ASCII is UTF-8, or words of another alphabet."""
-    num_ascii = len(sample.decode("ascii", errors="ignore"))
-    in_utf_8 = len(sample.decode(errors="ignore").encode()) - num_ascii
-    in_words = sum(map(len, _FOREIGN_WORD.findall(sample)))
-    return 4 * max(in_utf_8, in_words) > len(sample) - num_ascii
-
-
-def _candidates(sample: bytes) -> list[str]:
-    """Offered all of them, the library takes UTF-8 that is rich in signs for one of the others."""
-    if 0 in sample[:2]:
-        return ["utf_16_le", "utf_16_be", "utf_32"]
-    return ["utf_8", "utf_16", "utf_32"] + ["cp1252"] * sample.decode(errors="ignore").isascii()
+            return block[: next((end for end in ends if block[end - 1] < 0x80), None)]
+    return b""
 
 
 def has_bom(stream: IO[bytes]) -> bool:
