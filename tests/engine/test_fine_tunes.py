@@ -13,9 +13,10 @@ from dfastllm import DFastLLMConfig, ModelLoadError, SamplingParams, ValidationE
 from dfastllm.engine.decoding.config import resolve_decoding
 from dfastllm.engine.models.catalog import FAMILIES
 from dfastllm.engine.models.loader import load_model
+from dfastllm.engine.parallel.shard import Shard
 from dfastllm.engine.weights import reader
 from tests.engine.test_references import params_of
-from tests.support.checkpoints import copy_checkpoint, random_checkpoint
+from tests.support.checkpoints import EXPERTS, copy_checkpoint, random_checkpoint
 from tests.support.cores import add, core_on, run, tokens_of
 from tests.support.queues import dfastllm
 from tests.support.tiny import FIXTURES, LLADA, greedy, reference
@@ -25,9 +26,16 @@ def load(model, **settings):
     return load_model(DFastLLMConfig(model=str(model), dtype="float32", **settings))
 
 
+def of_experts(*stacks):
+    targets = [f"mlp.experts.{stack}" for stack in stacks]
+    return {"fields": EXPERTS, "target_modules": ["q_proj"], "target_parameters": targets}
+
+
 def train(folder, base="qwen2", fields=None, **options):
     """Save a base and a random adapter for it, and return PEFT's own merge."""
-    architecture = {"qwen2": "Qwen2ForCausalLM", "gpt2": "GPT2LMHeadModel"}[base]
+    architecture = {"gpt2": "GPT2LMHeadModel", "qwen3_moe": "Qwen3MoeForCausalLM"}.get(
+        base, "Qwen2ForCausalLM"
+    )
     random_checkpoint(
         folder / "base", base, fields or {}, {"model_type": base, "architectures": [architecture]}
     )
@@ -39,7 +47,10 @@ def train(folder, base="qwen2", fields=None, **options):
         "init_lora_weights": False,
     } | options
     tuned = get_peft_model(stock, LoraConfig(**options))
-    tuned.save_pretrained(folder / "lora", save_embedding_layers=False)
+    for name, weight in tuned.named_parameters():
+        if name.endswith(("embed_tokens.base_layer.weight", "lm_head.base_layer.weight")):
+            weight.data += 0.5  # as a trainer may, which is why PEFT saves them
+    tuned.save_pretrained(folder / "lora")
     return tuned.merge_and_unload().state_dict()
 
 
@@ -58,6 +69,14 @@ def train(folder, base="qwen2", fields=None, **options):
         ),
         ("qwen2", {"target_modules": ["embed_tokens", "lm_head"]}),
         ("gpt2", {"fields": {"num_key_value_heads": 4}}),
+        ("qwen3_moe", of_experts("gate_up_proj")),
+        ("qwen3_moe", of_experts("down_proj") | {"use_rslora": True}),
+        ("qwen3_moe", {"fields": EXPERTS, "target_modules": ["gate_proj", "up_proj", "gate"]}),
+        (
+            "qwen3_moe",
+            of_experts("down_proj", "gate_up_proj")
+            | {"rank_pattern": {"down_proj": 2}, "alpha_pattern": {"experts.gate_up_proj": 30}},
+        ),
     ],
 )
 def test_a_merge_equals_pefts_own_and_an_adapter_finds_its_base(
@@ -73,6 +92,36 @@ def test_a_merge_equals_pefts_own_and_an_adapter_finds_its_base(
     for model in (given, found):
         torch.testing.assert_close(model.module.state_dict(), expected)
     assert plain.fingerprint != given.fingerprint == found.fingerprint
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_stacked_experts_are_merged_whole_and_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_COPY_ELEMENTS", 2100)
+    expected = train(tmp_path, "qwen3_moe", **of_experts("gate_up_proj", "down_proj"))
+    stock = AutoModelForCausalLM.from_pretrained(tmp_path / "base").state_dict()
+    save_file({k: v.clone() for k, v in stock.items()}, tmp_path / "base/model.safetensors")
+    torch.testing.assert_close(load(tmp_path / "lora").module.state_dict(), expected)
+    config = DFastLLMConfig(model=str(tmp_path / "lora"), dtype="float32")
+    part, name = load_model(config, Shard(1, 2)).module, "model.layers.1.mlp.experts.down_proj"
+    torch.testing.assert_close(part.get_parameter(name), expected[name].chunk(2, -1)[1])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"peft_version": "0.19.0"}, "older than 0.19.1"),
+        ({"r": 8}, "its base is another"),
+        ({"r": 2}, "its base is another"),
+        ({"r": 3}, "do not have the rank 3"),
+    ],
+)
+def test_experts_factors_that_could_be_misread_are_refused(tmp_path, changes, cause):
+    train(tmp_path, "qwen3_moe", **of_experts("gate_up_proj"))
+    path = tmp_path / "lora/adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(ModelLoadError, match=cause):
+        load(tmp_path / "lora")
 
 
 def lora_for(folder, factors, **options):
@@ -124,6 +173,7 @@ def test_an_adapter_goes_through_the_familys_renames(tmp_path, name, module, our
         ("lora", {"some_later_option": 1}, {}, "some_later_option"),
         ("lora", {"peft_type": "IA3"}, {}, "IA3, and not a LoRA"),
         ("lora", {}, {"lm_head.weight": torch.ones(1)}, "no LoRA factor"),
+        ("lora", {}, {"lm_head.base_layer.weight": torch.ones(1)}, "no factors that fit it"),
         ("lora", {}, pair("model.transformer.blocks.9.ff_out", 3, 3), "its base is another"),
         ("lora", {}, pair("model.transformer.blocks.0.ff_out", 3, 3), "its base is another"),
         ("D2F_LLaDA_Lora", {}, {}, "own decoder"),

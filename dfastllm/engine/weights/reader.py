@@ -118,10 +118,11 @@ class Piece(NamedTuple):
     rows: slice
     parts: list[Part]
 
-    def rows_and_columns(self, source: tuple[slice, ...]) -> tuple[slice, slice]:
-        """Return where some of its numbers lie in the stored matrix."""
+    def rows_and_columns(self, source: tuple[slice, ...]) -> tuple[slice, ...]:
+        """Return where some of its numbers lie in the stored matrix, or stack."""
         rows = range(self.rows.start, self.rows.stop)[source[0]]
-        return slice(rows.start, rows.stop), source[1] if len(source) == 2 else slice(None)
+        others = source[1:] or (slice(None),) * max(1, len(self.shape) - 1)
+        return slice(rows.start, rows.stop), *others
 
 
 class StoredWeights:
@@ -255,7 +256,7 @@ def load_weights(
             values = storage.values(piece, stored, source, part)
             if adapter:
                 name = family.renamed(piece.name)
-                values = adapter.merge(name, *piece.rows_and_columns(source), values)
+                values = adapter.merge(name, piece.rows_and_columns(source), values)
             part.destination.copy_(values)
         if piece.rows.stop == piece.shape[0]:
             storage.forget(piece.name)
