@@ -117,14 +117,16 @@ async def add_rows(
     """Create the job if need be, and add rows.
 
     Giving `total` ends the upload. Giving `unsent`, the rows that are still to come after these,
-    marks the job as windowed. Workers abort such a job 20 seconds after its producer's last call.
+    marks the job as windowed: its producer keeps each row's `meta`, and workers abort the job 20
+    seconds after that producer's last call.
     """
     retention = milliseconds(connection.settings.job_retention_seconds)
     arguments: list[Argument] = [*job, retention, str(MEMORY_SHARE), _optional(total)]
     arguments.append(_optional(unsent))
     # One argument, because redis-py takes longer to frame five a row than Redis to store them.
     # Lua's msgpack has no type for bytes, but its strings hold any.
-    arguments.append(msgpack.packb([row[:-1] for row in rows], use_bin_type=False))
+    sent = [row[:-1] if unsent is None else (*row[:3], "", "") for row in rows]
+    arguments.append(msgpack.packb(sent, use_bin_type=False))
     status, *details = await connection.run("job_add", arguments)
     if status == b"memory":
         raise memory_full(*details)

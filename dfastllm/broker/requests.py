@@ -56,7 +56,9 @@ def in_calls(items: Iterable[T]) -> Iterator[list[T]]:
     size = 0
     for item in items:
         group.append(item)
-        size += sum(len(value) for value in item if type(value) is bytes)
+        for value in item:
+            if type(value) is bytes:
+                size += len(value)
         if len(group) >= MAX_CALL_ITEMS or size >= MAX_CALL_BYTES:
             yield group
             group, size = [], 0

@@ -30,7 +30,10 @@ def dump(path):
 
 def as_begun_by(reading, output, *statements):
     with closing(sqlite3.connect(f"{output}.resume")) as database, database:
-        database.executescript("DROP TABLE answers; PRAGMA user_version = 1")
+        database.executescript(
+            "UPDATE rows SET line = (SELECT content FROM answers WHERE id = answer) WHERE answer;"
+            "ALTER TABLE rows DROP answer; DROP TABLE answers; PRAGMA user_version = 1"
+        )
         database.execute("DELETE FROM facts WHERE name IN ('signatures', 'column_rules')")
         database.execute("INSERT INTO facts VALUES ('reading', ?)", (reading,))
         for statement in statements:
@@ -55,7 +58,7 @@ def test_the_migration_can_be_interrupted_and_repeated(tmp_path, monkeypatch, na
     connect(path).close()
     assert dump(path) == migrated and "'reading'" not in str(migrated)
     old, new = ([line for line in each[1] if 'INTO "rows"' in line] for each in (stored, migrated))
-    assert old == new != []
+    assert old == [line.removesuffix(",NULL);") + ");" for line in new] != []
 
 
 @pytest.mark.parametrize("release", ["0.1", "0.2"])

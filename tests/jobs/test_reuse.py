@@ -208,6 +208,19 @@ def test_a_mixed_fleet_reuses_the_answers_of_its_live_workers(queue, run, is_kil
     assert ("1 reused" in run(copies([123]), *SHORT, "--update", queue=queue)) != is_killed
 
 
+def test_an_update_does_not_trust_a_worker_that_was_just_killed(queue, run, tmp_path, out):
+    worker = queue.worker("--lease-seconds", 8)
+    run(copies([123]), *SHORT, queue=queue)
+    worker.kill()
+    said = run(copies([123]), *SHORT, "--update", "--worker-timeout", 1, queue=queue, status=3)
+    assert "reused" not in said
+
+
+def test_a_resume_file_holds_each_answer_once(run, out):
+    run(copies([123, 456]), *SHORT)
+    assert out.with_name("out.jsonl.resume").read_bytes().count(b'"text": "456"') == 1
+
+
 def test_a_release_that_corrects_results_signs_them_anew():
     info = WorkerInfo("w", "m", "f")
     assert replace(info, answers_revision=info.answers_revision + 1).signature != info.signature

@@ -26,7 +26,8 @@ _TABLES = (
     "facts (name TEXT PRIMARY KEY, value TEXT)",
     "rows (number INTEGER PRIMARY KEY, state TEXT, is_cut_off INTEGER, is_empty INTEGER, "
     "error TEXT, line TEXT)",
-    "answers (key BLOB, signature TEXT, content BLOB)",
+    "answers (id INTEGER PRIMARY KEY, key BLOB, signature TEXT, is_cut_off INTEGER, "
+    "is_empty INTEGER, content BLOB)",
 )
 _SETTINGS_OF_0_1 = """prompt messages priority n max_tokens temperature top_p top_k seed stop
     stop_token_ids ignore_eos presence_penalty frequency_penalty repetition_penalty logprobs suffix
@@ -48,6 +49,7 @@ def migrate_resume_file(database: sqlite3.Connection, path: Path | None) -> None
             return
         for table in _TABLES:
             database.execute(f"CREATE TABLE IF NOT EXISTS {table}")
+        database.execute("ALTER TABLE rows ADD answer INTEGER")  # which holds its line
         if database.execute("SELECT 1 FROM rows LIMIT 1").fetchone():
             facts = {n: json.loads(value) for n, value in database.execute("SELECT * FROM facts")}
             # Their rows have no keys, so they stay in this output, and are never reused.

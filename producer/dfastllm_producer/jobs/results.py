@@ -25,7 +25,8 @@ logger = logging.getLogger(__name__)
 # Where a row's answer came from: its own request, another row's in this run, or an earlier run.
 Origin: TypeAlias = Literal["own", "duplicate", "stored"]
 
-_encode = json.JSONEncoder(ensure_ascii=False).encode
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+read_json = json.JSONDecoder().raw_decode  # a value and its end, in half the time of `loads`
 # JSON lets these through, but they steer a terminal, or some readers of JSONL split lines at them.
 _CONTROLS = re.compile("[\x7f-\x9f\u2028\u2029]")
 
@@ -94,10 +95,10 @@ class RowResult(NamedTuple):
     content: dict[str, Any] | str  # the row, or its line
     state: RequestState
     tokens: int = 0
-    is_cut_off: bool = False
-    is_empty: bool = False
+    is_cut_off: int = False
+    is_empty: int = False
     error: str | None = None
-    texts: tuple[str, ...] = ()
+    texts: Sequence[str] = ()
     origin: Origin = "own"
     signature: str | None = None
 
@@ -107,9 +108,9 @@ class RowResult(NamedTuple):
         return json.loads(self.content) if isinstance(self.content, str) else self.content
 
     @property
-    def tally(self) -> tuple[str, bool, bool, str | None]:
-        """What `Summary.add` takes."""
-        return self.state.value, self.is_cut_off, self.is_empty, self.error
+    def tally(self) -> tuple[str, int, int, str]:
+        """What `Summary.add` takes. Python's SQLite is three times as slow with None or a bool."""
+        return str(self.state), int(self.is_cut_off), int(self.is_empty), self.error or ""
 
     def line(self) -> str:
         """Return the row as one line of JSON."""
@@ -143,7 +144,7 @@ class Summary:
         return self.completed + self.failed + self.aborted
 
     def add(
-        self, state: str, cut_off: bool, empty: bool, error: str | None, count: int = 1
+        self, state: str, cut_off: int, empty: int, error: str | None, count: int = 1
     ) -> None:
         """Count a row, or several that are alike."""
         setattr(self, state, getattr(self, state) + count)
@@ -181,7 +182,7 @@ def build_result(
     job_id: str, info: JobInfo, number: int, meta: bytes, outcome: wire.RowOutput | DFastLLMError
 ) -> RowResult:
     """Return a row's result."""
-    row_id, line, kept, *url = json.loads(meta.decode())
+    (row_id, line, kept, *url), _ = read_json(meta.decode())
     line_id = f"{job_id}_{number}"
     if isinstance(outcome, DFastLLMError):
         cause, outcome.message = outcome.message, f"{info.place} {line}: {outcome.message}"
@@ -189,34 +190,33 @@ def build_result(
         if info.is_openai:
             row = batch_line(row_id, line_id, outcome)
         else:
-            row = _output_row(row_id, kept, wire.RowOutput(), error)
+            row = _output_row(row_id, kept, wire.RowOutput(), 0, error)
         return RowResult(number, row, RequestState.FAILED, error=cause)
 
-    choices = outcome.outputs
-    is_aborted = any(choice.finish_reason == "abort" for choice in choices)
+    choices, tokens, texts, reasons, is_empty = outcome.outputs, 0, [], [], False
+    for choice in choices:
+        tokens += len(choice.token_ids)
+        texts.append(choice.text)
+        reasons.append(choice.finish_reason)
+        is_empty |= not (choice.text.strip() or choice.tool_calls)
+    is_aborted, is_cut_off = "abort" in reasons, "length" in reasons
     if not info.is_openai:
-        row = _output_row(row_id, kept, outcome, None) | _answer_fields(choices[0], info)
+        row = _output_row(row_id, kept, outcome, tokens, None)
+        row |= _answer_fields(choices[0], info)
     elif is_aborted:
         row = batch_line(row_id, line_id, None)
     else:
         prompt = PromptTokens(outcome.prompt_tokens, outcome.cached_tokens)
         body = response_body(url[0], line_id, outcome.model, prompt, choices, *url[1:])
         row = batch_line(row_id, line_id, body)
-    return RowResult(
-        number,
-        row,
-        RequestState.ABORTED if is_aborted else RequestState.COMPLETED,
-        tokens=sum(len(choice.token_ids) for choice in choices),
-        is_cut_off=any(choice.finish_reason == "length" for choice in choices),
-        is_empty=not is_aborted
-        and any(not (each.text.strip() or each.tool_calls) for each in choices),
-        texts=tuple(choice.text for choice in choices),
-        signature=None if is_aborted else outcome.signature,
-    )
+    if is_aborted:
+        return RowResult(number, row, RequestState.ABORTED, tokens, is_cut_off, texts=texts)
+    counts = RequestState.COMPLETED, tokens, is_cut_off, is_empty
+    return RowResult(number, row, *counts, None, texts, "own", outcome.signature)
 
 
 def _output_row(
-    row_id: Any, kept: dict[str, Any], output: wire.RowOutput, error: dict[str, str] | None
+    row_id: Any, kept: dict[str, Any], output: wire.RowOutput, tokens: int, error: Any
 ) -> dict[str, Any]:
     choices = output.outputs
     row = {
@@ -225,7 +225,7 @@ def _output_row(
         "finish_reason": choices[0].finish_reason if choices else None,
         "usage": {
             "prompt_tokens": output.prompt_tokens,
-            "completion_tokens": sum(len(choice.token_ids) for choice in choices),
+            "completion_tokens": tokens,
             "forward_passes": output.forward_passes,
         },
         "error": error,

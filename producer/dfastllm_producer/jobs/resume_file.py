@@ -20,6 +20,7 @@ from dfastllm.api.params import JSON_FIELDS, SamplingParams
 from dfastllm.errors import ValidationError
 from dfastllm_producer.jobs.results import RowResult, Summary
 from dfastllm_producer.jobs.row_settings import ColumnRules
+from dfastllm_producer.jobs.stored_answers import StoredAnswer
 from dfastllm_producer.jobs.stores import AnswerStore, Provenance, connect, explaining_errors
 from dfastllm_producer.on_disk import OutputFile, StorageError
 from dfastllm_producer.outputs.columns import AnswerColumn, TableLayout
@@ -44,6 +45,7 @@ class ResumeFile(AnswerStore):
     def __init__(self, database: sqlite3.Connection, output: Path) -> None:
         super().__init__(database)
         self._output = output
+        self._answer_ids: dict[int, int] = {}  # of the rows whose lines were put, until they are stored
         self._facts = facts = {n: json.loads(v) for n, v in database.execute("SELECT * FROM facts")}
         self.provenance = Provenance(facts.get("fingerprint"), set(facts.get("signatures", ())))
 
@@ -179,16 +181,24 @@ class ResumeFile(AnswerStore):
         query = "SELECT number FROM rows WHERE number BETWEEN ? AND ?"
         return {number for (number,) in self._database.execute(query, (first, last))}
 
+    def put(self, answers: Mapping[int, tuple[bytes, StoredAnswer]]) -> None:
+        """See `AnswerStore`. A row whose answer is its line need not store that again."""
+        ids = enumerate(answers.items(), start=self._last_id() + 1)
+        self._answer_ids |= {row: n for n, (row, (_, each)) in ids if type(each.content) is str}
+        super().put(answers)
+
     def store(self, results: Sequence[RowResult]) -> None:
         """Add results durably, with their answers."""
+        ids, self._answer_ids = self._answer_ids, {}
+        rows = [
+            (r.number, *r.tally, "" if r.number in ids else r.line(), ids.get(r.number, 0))
+            for r in results
+        ]
         signatures = sorted(self.provenance.signatures)
         with self._database:
             if signatures != self._facts.get("signatures", []):
                 self._note(fingerprint=self.provenance.fingerprint, signatures=signatures)
-            self._database.executemany(
-                "INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)",
-                [(r.number, *r.tally, r.line()) for r in results],
-            )
+            self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
     def pages(self, first: int, last: int) -> Iterator[list[str]]:
         """Yield the output's lines from row `first` on, up to the first that is missing."""
@@ -206,7 +216,10 @@ class ResumeFile(AnswerStore):
         return summary
 
     def _page(self, first: int, last: int) -> list[str]:
-        query = "SELECT number, line FROM rows WHERE number BETWEEN ? AND ? ORDER BY number"
+        query = (
+            "SELECT number, coalesce(content, line) FROM rows LEFT JOIN answers ON id = answer "
+            "WHERE number BETWEEN ? AND ? ORDER BY number"
+        )
         lines: list[str] = []
         size = 0
         for number, line in islice(self._database.execute(query, (first, last)), _PAGE_ROWS):

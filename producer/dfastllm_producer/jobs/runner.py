@@ -14,7 +14,7 @@ from dfastllm.errors import INVALID_GRAMMAR, DFastLLMError, ValidationError
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import JobInfo, Origin, RowResult, build_result
-from dfastllm_producer.jobs.stored_answers import pack_answer, reuse_answer
+from dfastllm_producer.jobs.stored_answers import StoredAnswer, pack_answer, reuse_answer
 from dfastllm_producer.jobs.stores import AnswerStore, Provenance
 from dfastllm_producer.jobs.window import Window, discard_job
 
@@ -162,7 +162,7 @@ class _Runner:
         return results
 
     def _receive(self, ended: list[tuple[QueuedRow, wire.Event]]) -> list[RowResult]:
-        results, answers = [], []
+        results, answers = [], {}
         for row, event in ended:
             outcome = wire.decode_row_output(event, self._info.num_choices)
             # Only a worker can compile the job's grammar, and every row would fail by it.
@@ -175,8 +175,7 @@ class _Runner:
             if (result := self._result(row, outcome)).signature is not None:
                 self._provenance.add(event[b"fingerprint"].decode(), result.signature)
             if (key := self._keys.pop(row.number, None)) and event[b"type"] != b"aborted":
-                result, answer = pack_answer(self._info, result, event)
-                answers.append((key, result.signature or "", answer))
+                answers[row.number] = key, pack_answer(self._info, result, event)
                 if self._has_waiters.pop(key):
                     self._answered.append(key)
             results.append(result)
@@ -184,7 +183,7 @@ class _Runner:
             self._store.put(answers)
         return results
 
-    def _reused(self, row: QueuedRow, answer: bytes, origin: Origin) -> RowResult:
+    def _reused(self, row: QueuedRow, answer: StoredAnswer, origin: Origin) -> RowResult:
         result = reuse_answer(self._job_id, self._info, row, answer, origin)
         if origin == "stored":
             self._provenance.add(self._fingerprint, result.signature or "")

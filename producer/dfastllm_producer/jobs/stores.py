@@ -1,7 +1,7 @@
 """Answers by the key of their request, in SQLite: in a file that lasts, or in one with no name."""
 
 import sqlite3
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,9 +12,11 @@ from dfastllm.broker.signature import Signature
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, ValidationError
 from dfastllm_producer.jobs.migrate import migrate_resume_file
 from dfastllm_producer.jobs.results import Origin
+from dfastllm_producer.jobs.stored_answers import StoredAnswer
 from dfastllm_producer.on_disk import disk_full
 
 _PAGE_BYTES = 16 * 2**20
+_ANSWER = ", ".join(StoredAnswer._fields)
 # Answers are only appended. Their index is made anew for each run and never synced, because random
 # keys would dirty a page of the file for each row. Beyond its cache, it spills to an unnamed file.
 _SCRATCH = """
@@ -87,27 +89,28 @@ class AnswerStore:
         """Let `get` find the earlier answers that have one of these signatures."""
         signed = [signature for signature in signatures if signature]
         rows = f"FROM answers WHERE signature IN ({_marks(signed)})"
-        self._database.execute(f"REPLACE INTO usable SELECT key, rowid {rows}", signed)
-        [largest] = self._database.execute(f"SELECT max(length(content)) {rows}", signed).fetchone()
-        self._largest = largest or 1
+        self._database.execute(f"REPLACE INTO usable SELECT key, id {rows}", signed)
+        query = f"SELECT max(length(CAST(content AS BLOB))) {rows}"
+        self._largest = self._database.execute(query, signed).fetchone()[0] or 1
 
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, tuple[bytes, Origin]]:
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, tuple[StoredAnswer, Origin]]:
         """Return the answers that are known for some keys."""
         query = (
-            "SELECT usable.key, answer, content FROM usable JOIN answers ON answers.rowid = answer "
+            f"SELECT usable.key, id, {_ANSWER} FROM usable JOIN answers ON id = answer "
             f"WHERE usable.key IN ({_marks(keys)})"
         )
         return {
-            key: (content, "stored" if answer <= self._num_earlier else "duplicate")
-            for key, answer, content in self._database.execute(query, keys)
+            key: (StoredAnswer(*answer), "stored" if number <= self._num_earlier else "duplicate")
+            for key, number, *answer in self._database.execute(query, keys)
         }
 
-    def put(self, rows: Sequence[tuple[bytes, str, bytes]]) -> None:
-        """Add keys with their signatures and answers. They last from the next commit."""
-        self._largest = max([self._largest, *(len(answer) for *_, answer in rows)])
-        last = self._last_id()
-        self._database.executemany("INSERT INTO answers VALUES (?, ?, ?)", rows)
-        query = "REPLACE INTO usable SELECT key, rowid FROM answers WHERE rowid > ?"
+    def put(self, answers: Mapping[int, tuple[bytes, StoredAnswer]]) -> None:
+        """Add the keys and the answers of some rows. They last from the next commit."""
+        self._largest = max([self._largest, *(len(each.content) for _, each in answers.values())])
+        last, rows = self._last_id(), [(key, *answer) for key, answer in answers.values()]
+        query = f"INSERT INTO answers (key, {_ANSWER}) VALUES (?, ?, ?, ?, ?)"
+        self._database.executemany(query, rows)
+        query = "REPLACE INTO usable SELECT key, id FROM answers WHERE id > ?"
         self._database.execute(query, (last,))
 
     def commit(self) -> None:
@@ -144,7 +147,7 @@ class AnswerStore:
         return ()
 
     def _last_id(self) -> int:
-        return int(self._database.execute("SELECT max(rowid) FROM answers").fetchone()[0] or 0)
+        return int(self._database.execute("SELECT max(id) FROM answers").fetchone()[0] or 0)
 
 
 def connect(path: Path | None) -> sqlite3.Connection:

@@ -63,13 +63,13 @@ class Window:
     def add(self, row: QueuedRow) -> None:
         """Take a row, to send at the next exchange."""
         self._rows[row.number] = row
-        self._sender.unsent.append(_bare(row))
+        self._sender.unsent.append(row)
         self._bytes += len(row.payload) + len(row.meta)
 
     async def wait_for_workers(self, num_unread: int) -> list[WorkerInfo]:
         """Return the workers that take rows, once there are any. An autoscaler sees the wait.
 
-        A killed worker stays listed for a lease. So if they differ, each kind must be heard from.
+        A killed worker stays listed for a lease. So each kind must first be heard from.
         """
         first_seen: dict[str, float] = {}
         while True:
@@ -79,7 +79,7 @@ class Window:
             heard = {
                 w.signature for w in ready if first_seen.setdefault(w.id, w.sent_at) != w.sent_at
             }
-            if ready and (len(kinds) <= 1 or kinds <= heard):
+            if ready and kinds <= heard:
                 return ready
             with suppress(QueueFullError):
                 await jobs.add_rows(self._session.connection, self._header, [], unsent=num_unread)
@@ -109,7 +109,7 @@ class Window:
         else:
             return self._remove(events)
         removed = self._remove(events)
-        self._sender.unsent = [*map(_bare, self._rows.values())]
+        self._sender.unsent = [*self._rows.values()]
         return removed
 
     async def wait(self, num_results: int, *, has_more: bool) -> None:
@@ -187,8 +187,3 @@ def _next_page(page: int, events: list[wire.Event]) -> int:
     largest = max(sum(map(len, event.values())) for event in events)
     wanted = 2 * page if len(events) == page else page
     return max(1, min(wanted, MAX_CALL_ITEMS, MAX_CALL_BYTES // largest))
-
-
-def _bare(row: QueuedRow) -> QueuedRow:
-    """What only the output needs stays in this process."""
-    return QueuedRow(row.number, row.priority, row.payload)
