@@ -114,7 +114,8 @@ def test_parquet_may_hold_nanoseconds_and_messages_as_json(read, as_spark_does):
     messages, times = [{"role": "user", "content": "a"}], pyarrow.list_(pyarrow.timestamp("ns"))
     table = {"messages": [json.dumps(messages)], "at": pyarrow.array([[1_000_001_999]], times)}
     data = parquet(table, use_deprecated_int96_timestamps=as_spark_does)
-    assert read("a.parquet", data) == [(1, messages, 1.0, {"at": ["1970-01-01T00:00:01.000001"]})]
+    time = "1970-01-01T00:00:01.000001" + "999" * (not as_spark_does)
+    assert read("a.parquet", data) == [(1, messages, 1.0, {"at": [time]})]
 
 
 def test_a_parquet_value_that_cannot_be_read_fails_its_row_alone(read):

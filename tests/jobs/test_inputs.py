@@ -20,7 +20,7 @@ import pytest
 
 from dfastllm import SamplingParams, ValidationError
 from dfastllm_producer.commands.options import check_output
-from dfastllm_producer.inputs import listing
+from dfastllm_producer.inputs import listing, remote
 from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.rows import RowRules
@@ -226,8 +226,19 @@ class Store(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         url, files = urlsplit(self.path), self.server.files
         path, query = unquote(url.path), parse_qs(url.query)
+        self.server.asked.append(self.path)
         key = path.removeprefix("/bucket/").removeprefix("/datasets/team/data/resolve/main/")
-        if "list-type" in query:
+        if path == "/moved.txt":
+            self.send_response(302)
+            self.send_header("Location", "/bucket/in/2.parquet?key=c%2Fd")
+            self.end_headers()
+        elif path.endswith("/drip.txt"):
+            self.send_response(200)
+            self.end_headers()
+            for pause in query["pause"]:
+                self.wfile.write(b"a\n")
+                self.server.closing.wait(float(pause))
+        elif "list-type" in query:
             prefix = query.get("prefix", [""])[0]
             entries = "".join(
                 f"<Contents><Key>{name}</Key><Size>{len(data)}</Size></Contents>"
@@ -270,7 +281,12 @@ class Store(http.server.BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def store(tmp_path, monkeypatch):
+def asked():
+    return []
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch, asked):
     import fsspec.config
     from huggingface_hub import constants as hub
 
@@ -278,6 +294,7 @@ def store(tmp_path, monkeypatch):
         server.files = {
             f"in/{n}.parquet": shard(tmp_path / "shard", str(n)).read_bytes() for n in (10, 2)
         }
+        server.asked, server.closing = asked, threading.Event()
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         url = f"http://127.0.0.1:{server.server_port}"
         # With keys given, the AWS library looks for none elsewhere.
@@ -287,8 +304,10 @@ def store(tmp_path, monkeypatch):
         # The hub's library reads HF_ENDPOINT only at import, into these two.
         for name in ("HUGGINGFACE_CO_URL_TEMPLATE", "ENDPOINT"):
             monkeypatch.setattr(hub, name, getattr(hub, name).replace(hub.ENDPOINT, url))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield url
+        server.closing.set()
         server.shutdown()
 
 
@@ -305,6 +324,27 @@ def test_a_signed_url_is_read_and_its_secrets_are_never_shown(store):
     with pytest.raises(ValidationError, match=r"bucket/in/3\.parquet") as caught:
         rows(store.replace("//", "//me:secret@") + "/bucket/in/3.parquet?signature=secret")
     assert "secret" not in str(caught.value)
+
+
+def test_a_url_that_is_quoted_is_sent_as_it_is(store, asked):
+    assert prompts(f"{store}/moved.txt?key=a%2Fb") == ["2"]
+    assert prompts(f"{store}/bucket/in/2.parquet?é") == ["2"]
+    assert {each.partition("?")[2] for each in asked} == {"key=a%2Fb", "key=c%2Fd", "%C3%A9"}
+
+
+def test_a_download_ends_only_when_the_server_falls_silent(store, monkeypatch):
+    monkeypatch.setattr(remote, "_SILENCE_SECONDS", 1)
+    assert len(prompts(f"{store}/drip.txt?{'pause=0.1&' * 12}")) == 12
+    with pytest.raises(ValidationError, match="Timeout"):
+        rows(f"{store}/drip.txt?pause=60")
+
+
+def test_a_download_goes_through_the_proxy_that_the_environment_names(store, asked, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY", "HTTP_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", store)
+    assert prompts(url := f"{store}/bucket/in/2.parquet") == ["2"]
+    assert set(asked) == {url}  # only a proxy is asked for a whole URL
 
 
 def test_two_urls_may_differ_only_in_their_query(store):

@@ -18,6 +18,7 @@ from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.inputs.records import as_bytes, plain_value
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo, build_result
+from dfastllm_producer.jobs.row_settings import ColumnRules
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.outputs.columns import TableLayout
 from dfastllm_producer.outputs.writers import is_start_of, open_writer, output_format
@@ -37,6 +38,15 @@ COLUMNS = {
     "naive": pa.array([NOON, None], pa.timestamp("ms")),
     "exact": pa.array([1_767_355_200_000_000_001, -1], pa.timestamp("ns", "Europe/Berlin")),
     "span": pa.array([datetime.timedelta(-2, 3, 4), datetime.timedelta(hours=5)]),
+    "exact_span": pa.array([-1, 86_400 * 10**9 + 7], pa.duration("ns")),
+    "exact_clock": pa.array([1, 3600 * 10**9 + 2000], pa.time64("ns")),
+    "coarse_clock": pa.array([1, None], pa.time32("s")),
+    "exact_inside": pa.array(
+        [[{"at": -1, "by": [("a", 5)]}], [None]],
+        pa.list_(
+            pa.struct({"at": pa.timestamp("ns"), "by": pa.map_(pa.string(), pa.duration("ns"))})
+        ),
+    ),
     "blob": pa.array([b"\xff\\xff", b""]),
     "key": pa.array([uuid.UUID(int=2**127 + 1).bytes, None], pa.binary(16)),
     "team": pa.array(["a", "b"]).dictionary_encode(),
@@ -46,7 +56,7 @@ COLUMNS = {
 }
 
 
-def through(tmp_path, *names, **rules):
+def through(tmp_path, *names, format="parquet", **rules):
     """Return the Parquet output of a job whose rows all fail."""
     with Inputs([str(tmp_path / name) for name in names], ["prompt"]) as source:
         file = JobFile(source, RowRules(params=SamplingParams(), **rules), None)
@@ -54,11 +64,10 @@ def through(tmp_path, *names, **rules):
         results = [
             build_result("j", info, r.number, r.meta, ValidationError("no")) for r in file.rows()
         ]
-    with open_writer(
-        str(tmp_path / "out"), "parquet", read_layout(KEEP, "parquet", info)
-    ) as writer:
+    out = tmp_path / f"out.{format}"
+    with open_writer(str(out), format, read_layout(KEEP, format, info)) as writer:
         writer.write([result.line() for result in results])
-    return pq.read_table(tmp_path / "out")
+    return pq.read_table(out) if format == "parquet" else openpyxl.load_workbook(out).active
 
 
 def test_copied_columns_keep_their_types_and_values(tmp_path):
@@ -66,6 +75,59 @@ def test_copied_columns_keep_their_types_and_values(tmp_path):
     before, after = pq.read_table(tmp_path / "a"), through(tmp_path, "a").flatten()
     assert [name for name in COLUMNS if after[f"input.{name}"] != before[name]] == []
     assert after["id"] == pa.chunked_array([[1, 2]])
+
+
+def test_a_nan_is_copied_as_a_nan_and_sets_nothing(tmp_path):
+    nan = float("nan")
+    table = {"prompt": ["a", "b"], "x": [nan, None], "deep": [[{"x": nan}], [{"x": None}]]}
+    pq.write_table(pa.table(table | {"temperature": [nan, 1]}), tmp_path / "a")
+    assert str(through(tmp_path, "a")["input"].to_pylist()) == str(
+        [{"x": nan, "deep": [{"x": nan}]}, {"x": None, "deep": [{"x": None}]}]
+    )
+    with Inputs([str(tmp_path / "a")], ["prompt"]) as source:
+        assert [record.fields["temperature"] for record in source.records()] == [None, 1]
+
+
+def test_a_workbooks_columns_come_back_as_their_types(tmp_path):
+    noon = NOON.replace(microsecond=0)
+    columns = {
+        "id": ("#,##0", [1200, 7]),
+        "price": ("$#,##0.00", [1200.125, 3]),
+        "share": ("0%", [0.05, None]),
+        "paid": ("General", [True, False]),
+        "day": ("mmm-yy", [noon.date(), None]),
+        "at": ("yyyy-mm-dd h:mm", [noon, noon.replace(hour=0)]),
+        "clock": ("h:mm", [noon.time(), None]),
+        "took": ("[h]:mm", [datetime.timedelta(hours=30), None]),
+        "zip": ("00000", [501, 90210]),
+        "mixed": ("0.0", [1, "n/a"]),
+        "prompt": ("0%", [0.5, 1]),
+    }
+    book = openpyxl.Workbook()
+    for place, (name, (format, values)) in enumerate(columns.items(), start=1):
+        for row, value in enumerate([name, *values], start=1):
+            book.active.cell(row, place, value).number_format = format
+    book.save(tmp_path / "a.xlsx")
+    expected = {name: values for name, (_, values) in columns.items() if name != "prompt"}
+    expected |= {"zip": ["00501", "90210"], "mixed": ["1.0", "n/a"]}
+    table = through(tmp_path, "a.xlsx").flatten().to_pydict()
+    assert {name: table.get(name) or table[f"input.{name}"] for name in expected} == expected
+    sheet = through(tmp_path, "a.xlsx", format="xlsx")
+    cells = {name: values for name, *values in zip(*sheet.values, strict=True)}
+    expected["day"] = [noon.replace(hour=0), None]
+    assert {name: cells[name] for name in expected} == expected
+    with Inputs([str(tmp_path / "a.xlsx")], ["prompt"]) as source:
+        assert [record.fields["prompt"] for record in source.records()] == ["50%", "100%"]
+    stored = through(tmp_path, "a.xlsx", column_rules=ColumnRules(copies_text=True))
+    assert stored["id"].to_pylist() == ["1,200", "7"]
+
+
+@pytest.mark.parametrize("ids", [[2**60, None], [0.5, 2], ["a", 2]])
+def test_the_ids_that_a_program_submitted_keep_their_type(served, tmp_path, ids):
+    rows = ({"id": each, "prompt": "a"} for each in ids)
+    job = served.client.submit_job(rows, SamplingParams(max_tokens=1))
+    served.command("results", job.job_id, "--wait", "-o", out := tmp_path / "a.parquet")
+    assert pq.read_table(out)["id"].to_pylist() == [ids[0], "2" if "a" in ids else 2]
 
 
 @pytest.mark.parametrize("name", ["huge", "code", "exact", "price"])
@@ -127,10 +189,8 @@ def test_the_commands_keep_types_also_when_a_run_was_begun_without(served, tmp_p
 
 
 def test_types_are_refused_where_they_cannot_be_kept():
-    for format, message in {"csv": "is for a .parquet", "parquet": "are not known"}.items():
-        with pytest.raises(ValidationError, match=message):
-            read_layout(KEEP | {"keep_types": True}, format, JobInfo())
-        assert read_layout(KEEP, format, JobInfo()).id_type is None
+    with pytest.raises(ValidationError, match=r"is for a \.parquet"):
+        read_layout(KEEP | {"keep_types": True}, "csv", JobInfo())
 
 
 def line(row_id, text):

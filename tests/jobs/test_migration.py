@@ -17,7 +17,7 @@ from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.stores import connect
 from tests.release.stored import RUN
-from tests.support.jobs import SHORT, add_rows, read_rows, write_rows
+from tests.support.jobs import SHORT, add_rows, copies, read_rows, write_rows
 from tests.support.tiny import FIXTURES, chat
 
 STORED = FIXTURES / "stored"
@@ -118,11 +118,32 @@ def test_a_folder_above_the_input_goes_on_giving_its_column(served, tmp_path):
     assert [row["input"]["day"] for row in read_rows(out)] == ["1", "1"]
 
 
-def test_a_run_is_not_resumed_if_its_input_now_reads_as_fewer_rows(served, tmp_path):
-    source, out = write_rows(tmp_path / "in.jsonl", ['"a"', '"b"']), tmp_path / "out.jsonl"
-    served.command("run", source, "-o", out, *SHORT, "--limit", 1)
-    as_begun_by(2, out, "UPDATE facts SET value = '3' WHERE name = 'total'")
-    assert "a different input" in served.command("run", source, "-o", out, *SHORT).stderr
+def test_a_run_goes_on_without_the_files_that_it_began_without(served, tmp_path):
+    (folder := tmp_path / "in").mkdir()
+    write_rows(folder / "a.jsonl", copies([123, 456]))
+    arguments = ["run", folder, "-o", out := tmp_path / "out.jsonl", *SHORT]
+    served.command(*arguments, "--limit", 1)
+    as_begun_by(2, out)
+    (folder / "README_x.csv").write_text("prompt\na\n")
+    done = served.command(*arguments)
+    assert (done.returncode, "README_x.csv" in done.stderr) == (0, True)
+    assert [row["text"] for row in read_rows(out)] == ["123", "456"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "UPDATE facts SET value = '4' WHERE name = 'total'",
+        """UPDATE rows SET line = replace(line, '"k": "a"', '"k": "c"')""",
+    ],
+    ids=["fewer rows", "a row has moved"],
+)
+def test_a_run_is_not_resumed_if_its_input_now_reads_as_other_rows(served, tmp_path, change):
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "a", "k": k} for k in "abc"])
+    arguments = ["run", source, "-o", out := tmp_path / "out.jsonl", *SHORT]
+    served.command(*arguments, "--limit", 1)
+    as_begun_by(2, out, change)
+    assert "a different input" in served.command(*arguments, "--limit", 2).stderr
 
 
 def test_columns_keep_their_meaning_in_an_upload(queue):

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -187,7 +188,8 @@ def test_a_float32_cell_shows_only_its_own_digits_in_a_slot(tmp_path):
     with Inputs([str(tmp_path / "a")], "abc") as source:
         rules = RowRules(params=greedy(), template=Template("{A} {b} {c}"), system="{b[0]}")
         new = JobFile(source, rules, None)
-        [row], [old] = new.rows(), new.with_column_rules(ColumnRules(has_plain_slots=True)).rows()
+        stored = replace(rules, column_rules=ColumnRules(has_plain_slots=True))
+        [row], [old] = new.rows(), JobFile(source, stored, None).rows()
     prompt = new.rules.shared.decode_row(row.payload, can_chat=False).prompt
     assert prompt == f"1.2345678\n\n0.1 [1.2345678, 3.0] {long}"
     assert json.loads(row.meta)[2]["a"] == long == float(wire.unpack(old.payload)["values"][0])

@@ -23,7 +23,7 @@ from dfastllm_producer.commands.console import report, say
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.inputs.source import has_digest
 from dfastllm_producer.jobs.job_file import JobFile
-from dfastllm_producer.jobs.migrate import begun_upload
+from dfastllm_producer.jobs.migrate import BegunUpload, begun_upload
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.reader import follow_results, read_page
 from dfastllm_producer.jobs.results import Summary
@@ -49,15 +49,15 @@ _THREAD_SWITCH_SECONDS = 0.0002
 @options.queue_flags(also=("job_retention_seconds",), submits=True)
 def submit(job_id: str | None, **flags: Any) -> None:
     """Upload some files, folders or URLs as a job, and print the job's id."""
-    queue = options.read_queue(flags)
+    deployment, begun = Deployment(options.read_queue(flags)), BegunUpload()
+    if job_id is not None:
+        begun = deployment.run(lambda client: begun_upload(client.session.connection, job_id))
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
-    with options.read_job_file(flags) as file:
-        Deployment(queue).run(lambda client: _submit(client.session, job_id, file))
+    with options.read_job_file(flags, begun.column_rules) as file:
+        deployment.run(lambda client: _submit(client.session, job_id, file, begun))
 
 
-async def _submit(session: Session, job_id: str | None, file: JobFile) -> None:
-    begun = await begun_upload(session.connection, job_id)
-    file = file.with_column_rules(begun.column_rules)
+async def _submit(session: Session, job_id: str | None, file: JobFile, begun: BegunUpload) -> None:
     header = begun.continued(JobPlan.of(file.rules, (), info=file.info, job_id=job_id).header)
     # The header has the input's digest, so the rows that were begun need no comparing.
     num_skipped = min(file.total, begun.num_rows)

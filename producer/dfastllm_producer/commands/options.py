@@ -23,15 +23,15 @@ from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 from dfastllm_producer.commands.console import say, show_warnings
 from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.inputs.formats import InputFormat
-from dfastllm_producer.inputs.listing import would_be_listed
+from dfastllm_producer.inputs.listing import ListingRules, would_be_listed
 from dfastllm_producer.inputs.remote import is_url
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS
+from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS, ColumnRules
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
 from dfastllm_producer.jobs.template import Template
 from dfastllm_producer.on_disk import disk_full
-from dfastllm_producer.outputs.columns import TableLayout
+from dfastllm_producer.outputs.columns import UNKNOWN_TYPE, TableLayout
 from dfastllm_producer.outputs.writers import OutputFormat
 
 Flags = Mapping[str, Any]
@@ -143,15 +143,9 @@ def read_layout(flags: Flags, format: OutputFormat, info: JobInfo) -> TableLayou
     layout = info.layout._replace(guards_formulas=not flags["no_formula_guard"])
     if flags["keep_types"] and format != "parquet":
         raise ValidationError("--keep-types is for a .parquet output", field="output")
-    if flags["keep_types"] is False or format != "parquet":
+    if flags["keep_types"] is False or format not in ("parquet", "xlsx"):
         return layout
-    if flags["keep_types"] and info.id_type is None:
-        raise ValidationError(
-            "--keep-types needs the input's types, which are not known for a job that release 0.1 "
-            "or a program submitted, or that has a thousand columns",
-            field="output",
-        )
-    return layout._replace(id_type=info.id_type, input_types=info.input_types)
+    return layout._replace(id_type=info.id_type or UNKNOWN_TYPE, input_types=info.input_types)
 
 
 def file_flag(value: Any) -> Any:
@@ -260,8 +254,8 @@ def _names(flag: str | None) -> list[str] | None:
 
 
 @contextmanager
-def read_job_file(flags: Flags) -> Iterator[JobFile]:
-    """Open and check the input."""
+def read_job_file(flags: Flags, stored: ColumnRules | None = None) -> Iterator[JobFile]:
+    """Open and check the input, by the rules of any stored job that it goes on with."""
     template = text_flag(flags["template"])
     rules = RowRules(
         params=read_params(flags),
@@ -272,6 +266,7 @@ def read_job_file(flags: Flags) -> Iterator[JobFile]:
         id_column=flags["id_column"],
         expand=flags["expand"],
         keep_columns=_names(flags["keep_columns"]),
+        column_rules=stored or ColumnRules(),
     )
     with open_job_file(flags, rules) as file:
         if file.rules.is_openai and flags["max_tokens"] is None:
@@ -284,7 +279,8 @@ def open_job_file(flags: Flags, rules: RowRules) -> Iterator[JobFile]:
     """Open and check the input that `file_flags` give."""
     wanted = rules.template.columns if rules.template else PROMPT_COLUMNS
     how = flags["input_format"], flags["encoding"], flags["sheet"], rules.setting_names
-    with Inputs(flags["input_file"], wanted, *how, _names(flags["columns"])) as source:
+    listing = ListingRules(*rules.column_rules.listing)
+    with Inputs(flags["input_file"], wanted, *how, _names(flags["columns"]), listing) as source:
         if len(files := source.sources) > 1:
             say(f"Reading {len(files):,} files, from {files[0].name} to {files[-1].name}")
         try:

@@ -78,15 +78,16 @@ def run(
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
     job = None
     try:
-        with options.read_job_file(flags) as file:
-            format = output_format(output, is_openai=file.info.is_openai, num_rows=file.total)
-            with open_resume_file(Path(output), overwrite=overwrite) as resume_file:
-                if not (overwrite or update):
-                    if resume_file.max_tokens == file.rules.params.max_tokens:
-                        file.rules = replace(file.rules, unset=Unset())  # it was begun with a limit
-                    file = file.with_column_rules(resume_file.column_rules)
-                settings, is_limited = _settings(file, deployment), bool(flags["limit"])
-                keeps_rows = resume_file.keeps_rows(mode, settings, format, file.total, is_limited)
+        with open_resume_file(Path(output), overwrite=overwrite) as resume_file:
+            goes_on = mode in ("resume", "retry")
+            with options.read_job_file(
+                flags, resume_file.column_rules if goes_on else None
+            ) as file:
+                format = output_format(output, is_openai=file.info.is_openai, num_rows=file.total)
+                if goes_on and resume_file.max_tokens == file.rules.params.max_tokens:
+                    file.rules = replace(file.rules, unset=Unset())  # it was begun with a limit
+                settings = _settings(file, deployment)
+                keeps_rows = resume_file.keeps_rows(mode, settings, format, file)
                 layout = options.read_layout(flags, format, file.info)
                 job = _FileJob(
                     file, resume_file, output, format, layout, window, mode, settings, keeps_rows
@@ -158,14 +159,10 @@ class _FileJob:
 
     async def _run(self, session: Session, deployment: Deployment) -> None:
         file, resume_file = self.file, self.resume_file
-        if (
-            deployment.engine
-        ):  # nothing is changed until the model has loaded, which it may never do
+        if deployment.engine:  # nothing is changed until the model has loaded, if it ever does
             own = await deployment.wait_for_worker(session)
-            if self.keeps_rows and resume_file.provenance.fingerprint not in (
-                None,
-                own.fingerprint,
-            ):
+            begun_by = resume_file.provenance.fingerprint
+            if self.keeps_rows and begun_by not in (None, own.fingerprint):
                 raise resume_file.refusal("a different model")
         file.source.check_unchanged()
         if resume_file.job_id:

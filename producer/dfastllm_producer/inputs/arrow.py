@@ -1,6 +1,7 @@
 """Reading Parquet and Arrow files, a batch at a time."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -19,19 +20,16 @@ from dfastllm_producer.inputs.records import (
 
 _BATCH_ROWS = 512
 _LONGEST_KEPT = 1024
-_Row = tuple[dict[str, Any], str | None]
+_SECONDS = re.compile(r"(:\d\d:\d\d)(\.\d{6})?")
 
 
 def read_table(stream: IO[bytes], format: str) -> Iterator[InputRecord]:
     """Yield a record for each row, with values that JSON can hold."""
-    with _opened(stream, format) as (schema, batches):
-        import pyarrow
-
-        plain = pyarrow.schema(map(_in_microseconds, schema))
+    with _opened(stream, format) as (_, batches):
         parts = (b[i : i + _BATCH_ROWS] for b in batches for i in range(0, len(b), _BATCH_ROWS))
-        rows = (row for part in parts for row in _exact_rows(part, plain))
-        for number, row in enumerate(rows, start=1):
-            yield InputRecord(number, *row)
+        rows = (row for part in parts for row in _rows(part))
+        for number, (fields, problem, typed) in enumerate(rows, start=1):
+            yield InputRecord(number, fields, problem, None, typed)
 
 
 def table_types(stream: IO[bytes], format: str) -> dict[str, InputType]:
@@ -70,51 +68,67 @@ def _opened(stream: IO[bytes], format: str) -> Iterator[tuple[Any, Iterable[Any]
         raise unreadable(f"it is not readable {format.title()} ({describe(error)})") from error
 
 
-def _exact_rows(batch: Any, plain: Any) -> list[_Row]:
-    """Give a column of times back the nanoseconds that it has, since it may be a key."""
+def _rows(batch: Any) -> Iterator[tuple[dict[str, Any], str | None, dict[str, Any] | None]]:
+    """Python's times cannot hold nanoseconds. Where there are any, they are read as counts."""
     import pyarrow as pa
 
-    rows = _rows(batch.cast(plain, safe=False))
-    for field, column in zip(batch.schema, batch.columns, strict=True):
-        if pa.types.is_timestamp(field.type) and field.type.unit == "ns":
-            for (row, _), count in zip(rows, column.cast(pa.int64()).to_pylist(), strict=True):
-                if count and count % 1000 and field.name in row:
-                    time = pa.scalar(count // 1000, plain.field(field.name).type).as_py()
-                    text = time.isoformat(timespec="microseconds")
-                    row[field.name] = f"{text[:26]}{count % 1000:03}{text[26:]}"
-    return rows
+    schema, has_nan = batch.schema, not batch.equals(batch)
+    try:
+        batch, counted = batch.cast(pa.schema(_retyped(f, _in_microseconds) for f in schema)), []
+    except pa.ArrowInvalid:
+        batch = batch.cast(pa.schema(_retyped(field, lambda _: pa.int64()) for field in schema))
+        counted = [field for field in schema if field not in batch.schema]
+
+    def read(rows: slice, names: Sequence[str]) -> list[dict[str, Any]]:
+        return list(batch[rows].select(names).to_pylist())
+
+    for row, problem in readable_rows(read, range(len(batch)), schema.names):
+        row |= {f.name: _from_counts(row[f.name], f.type) for f in counted if f.name in row}
+        sizes = {name: len(value) for name, value in row.items() if isinstance(value, str | bytes)}
+        if sum(sizes.values()) > MAX_ROW_CHARACTERS:
+            row = {n: value for n, value in row.items() if sizes.get(n, 0) <= _LONGEST_KEPT}
+            problem = problem or TOO_LONG
+        yield plain_value(row), problem, plain_value(row, nan="NaN") if has_nan else None
 
 
-def _in_microseconds(field: Any) -> Any:
-    """Python's times cannot hold the nanoseconds that pandas stores."""
+def _retyped(field: Any, change: Callable[[Any], Any]) -> Any:
+    """Change each type in a field, at any depth, that counts nanoseconds."""
     import pyarrow as pa
 
     kind = field.type
     if pa.types.is_struct(kind):
-        kind = pa.struct(map(_in_microseconds, kind))
+        kind = pa.struct(_retyped(each, change) for each in kind)
+    elif pa.types.is_map(kind):
+        kind = pa.map_(_retyped(kind.key_field, change), _retyped(kind.item_field, change))
     elif pa.types.is_large_list(kind):
-        kind = pa.large_list(_in_microseconds(kind.value_field))
-    elif pa.types.is_list(kind):
-        kind = pa.list_(_in_microseconds(kind.value_field))
-    elif getattr(kind, "unit", None) == "ns" and pa.types.is_timestamp(kind):
-        kind = pa.timestamp("us", kind.tz)
+        kind = pa.large_list(_retyped(kind.value_field, change))
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(_retyped(kind.value_field, change), getattr(kind, "list_size", -1))
     elif getattr(kind, "unit", None) == "ns":
-        kind = pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
+        kind = change(kind)
     return field.with_type(kind)
 
 
-def _rows(batch: Any) -> list[_Row]:
-    found = readable_rows(
-        lambda rows, names: batch[rows].select(names).to_pylist(),
-        range(len(batch)),
-        batch.schema.names,
-    )
-    return [_measured(*row) for row in found]
+def _in_microseconds(kind: Any) -> Any:
+    import pyarrow as pa
+
+    if pa.types.is_timestamp(kind):
+        return pa.timestamp("us", kind.tz)
+    return pa.duration("us") if pa.types.is_duration(kind) else pa.time64("us")
 
 
-def _measured(row: dict[str, Any], problem: str | None) -> _Row:
-    sizes = {name: len(value) for name, value in row.items() if isinstance(value, str | bytes)}
-    if sum(sizes.values()) <= MAX_ROW_CHARACTERS:
-        return plain_value(row), problem
-    short = {name: value for name, value in row.items() if sizes.get(name, 0) <= _LONGEST_KEPT}
-    return plain_value(short), problem or TOO_LONG
+def _from_counts(value: Any, kind: Any) -> Any:
+    """Return a value with each count of nanoseconds as a time's text."""
+    import pyarrow as pa
+
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {field.name: _from_counts(value[field.name], field.type) for field in kind}
+    if isinstance(value, tuple) and pa.types.is_struct(kind):  # an entry of a map
+        return [_from_counts(item, field.type) for item, field in zip(value, kind, strict=True)]
+    if isinstance(value, list) and kind.num_fields:
+        return [_from_counts(item, kind.field(0).type) for item in value]
+    if not isinstance(value, int) or getattr(kind, "unit", None) != "ns":
+        return value
+    text, rest = plain_value(pa.scalar(value // 1000, _in_microseconds(kind)).as_py()), value % 1000
+    exact = _SECONDS.sub(lambda at: f"{at[1]}{at[2] or '.000000'}{rest:03}", text, count=1)
+    return exact if rest else text

@@ -16,15 +16,25 @@ from typing import Any, NamedTuple, TypeAlias
 from dfastllm_producer.inputs.records import as_bytes
 from dfastllm_producer.outputs.columns import LIST_TYPES, as_text
 
-# One of `ColumnType`, or "arrow:" and the base64 of an Arrow schema that has one field.
+# One of `ColumnType` or `TIMES`, or "arrow:" and the base64 of an Arrow schema that has one field.
 InputType: TypeAlias = str
 
 _ARROW = "arrow:"
 _INTEGER_DIGITS = 20
 _SIMPLE = {"text": "string", "integer": "int64", "number": "float64", "boolean": "bool"}
+_SIMPLE |= {"date": "date32", "time": "time64[us]"}
+_SIMPLE |= {"timestamp": "timestamp[us]", "duration": "duration[us]"}
 _KINDS: dict[type, str] = {str: "text", float: "number", bool: "boolean", type(None): "null"}
-_DURATION = re.compile(r"(?:(-?\d+) days?, )?(\d+):(\d+):(\d+)(?:\.(\d{6}))?")
+_CLOCK = re.compile(r"(?:(-?\d+) days?, )?(\d+):(\d+):(\d+)(?:\.(\d+))?")
 _MICROSECOND = datetime.timedelta(microseconds=1)
+_NANOSECONDS_PER = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+# A workbook's kinds of time, and how each is read from its text.
+TIMES: Mapping[str, Callable[[str], Any]] = {
+    "date": datetime.date.fromisoformat,
+    "timestamp": datetime.datetime.fromisoformat,
+    "time": datetime.time.fromisoformat,
+    "duration": lambda text: _elapsed(text, "us") * _MICROSECOND,
+}
 
 
 class KeptType(NamedTuple):
@@ -45,7 +55,8 @@ def of_kinds(kinds: Collection[str]) -> InputType:
     """Return the type that holds values of all these kinds exactly."""
     found = set(kinds) - {"null"}
     fitting = {
-        "boolean": {"boolean"},
+        **{name: {name} for name in ("boolean", "date", "time", "duration")},
+        "timestamp": {"date", "timestamp"},
         "integer": {"integer", "long"},
         "number": {"integer", "number"},
     }
@@ -74,8 +85,8 @@ def _float_widths(kind: Any) -> set[int]:
 
 def common_type(one: InputType, other: InputType) -> InputType:
     """Return the type for a column that two files have."""
-    if one == other or "text" in (one, other):
-        return one if one == other else "text"
+    if one == other or not (one.startswith(_ARROW) and other.startswith(_ARROW)):
+        return one if one == other else of_kinds({one, other})
     import pyarrow as pa
 
     kinds = _as_arrow(one), _as_arrow(other)
@@ -166,6 +177,8 @@ def _kept(kind: Any) -> KeptType:
         return _nullable(make(item.type), lambda values: [*map(item.restore, values)])
     if types.is_timestamp(kind):
         return _nullable(kind, lambda text: _since_epoch(text, kind.unit))
+    if types.is_time(kind) or types.is_duration(kind):
+        return _nullable(kind, lambda text: _elapsed(text, kind.unit))
     if types.is_string_view(kind) or types.is_binary_view(kind):
         return _kept(pa.string() if types.is_string_view(kind) else pa.binary())
     scalars: Mapping[Callable[[Any], bool], Callable[[Any], Any]] = {
@@ -180,8 +193,6 @@ def _kept(kind: Any) -> KeptType:
         types.is_large_binary: as_bytes,
         types.is_fixed_size_binary: as_bytes,
         types.is_date: datetime.date.fromisoformat,
-        types.is_time: datetime.time.fromisoformat,
-        types.is_duration: _duration,
     }
     if kind == pa.uuid():
         return _nullable(pa.binary(16), lambda text: uuid.UUID(text).bytes)
@@ -204,11 +215,13 @@ def _since_epoch(text: str, unit: str) -> int:
     epoch = datetime.datetime(1970, 1, 1, tzinfo=time.tzinfo and datetime.UTC)
     beyond = re.search(r"\.\d{6}(\d{3})", text)
     nanoseconds = (time - epoch) // _MICROSECOND * 1000 + (int(beyond[1]) if beyond else 0)
-    return nanoseconds // {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}[unit]
+    return nanoseconds // _NANOSECONDS_PER[unit]
 
 
-def _duration(text: str) -> datetime.timedelta:
-    if not (match := _DURATION.fullmatch(text)):
+def _elapsed(text: str, unit: str) -> int:
+    """Return a duration, or a time of day, as a count."""
+    if not (match := _CLOCK.fullmatch(text)):
         raise ValueError(f"{text} is not a duration")
-    days, hours, minutes, seconds, microseconds = (int(part or 0) for part in match.groups())
-    return datetime.timedelta(days, (hours * 60 + minutes) * 60 + seconds, microseconds)
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups()[:4])
+    seconds += ((days * 24 + hours) * 60 + minutes) * 60
+    return (seconds * 10**9 + int((match[5] or "").ljust(9, "0"))) // _NANOSECONDS_PER[unit]

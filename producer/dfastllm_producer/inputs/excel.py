@@ -1,4 +1,4 @@
-"""Reading a sheet of an Excel workbook. Every cell becomes text, as in CSV."""
+"""Reading a sheet of an Excel workbook. The model reads each cell as the text that it shows."""
 
 import datetime
 import json
@@ -14,6 +14,7 @@ from xml.parsers import expat
 from dfastllm.errors import DFastLLMError, describe
 from dfastllm.extras import require_extra
 from dfastllm_producer.inputs.cell_formats import shown
+from dfastllm_producer.inputs.column_types import kind_of, of_kinds
 from dfastllm_producer.inputs.csv import (
     HEADER_WITHIN_LINES,
     Candidate,
@@ -22,18 +23,19 @@ from dfastllm_producer.inputs.csv import (
     choose_header,
     warn_of_title,
 )
-from dfastllm_producer.inputs.records import InputRecord, column_key, unreadable
+from dfastllm_producer.inputs.records import InputRecord, column_key, plain_value, unreadable
 from dfastllm_producer.on_disk import Spool
 
 _ZEROS = (0, datetime.time(), datetime.timedelta())  # as its format makes openpyxl read it
 _ESCAPE = re.compile("_x(00[01][0-9A-Fa-f]|005[Ff])_")
+_CODE = re.compile(r"^[^\d.]*0\d|\d[-) ]+\d(?!.*/)")  # a number shown as 00123 or 555-0100
+_TIME_KINDS = {datetime.date: "date", datetime.time: "time", datetime.timedelta: "duration"}
 
 
-class _Row(NamedTuple):
-    number: int
-    cells: list[str]
-    errors: list[int]  # the columns of its error cells
-    unformatted: list[tuple[int, str]]  # the numbers that a format changes, by column
+class _Cell(NamedTuple):
+    text: str = ""
+    kind: str = "null"  # as `of_kinds` takes it, or "error"
+    value: Any = None
 
 
 class Worksheet:
@@ -42,6 +44,7 @@ class Worksheet:
     Attributes:
         title: The sheet's name.
         header: Its header, unless it is empty.
+        types: Of its columns. One is text unless all its cells are of one other type.
     """
 
     def __init__(
@@ -58,67 +61,74 @@ class Worksheet:
         self._settings = set(settings) - self._wanted
         self._width = 0
         self._merged: list[tuple[Any, ...]] = []  # left, top, right and bottom, from 1
-        self._errors: list[int] = []  # of the last row that was read
+        self._last_row: list[_Cell] = []
         self._cells = spool.add(lambda copy: self._copy(stream, title, copy))
         first = islice(self._rows(), HEADER_WITHIN_LINES)
-        candidates = (Candidate(row.number, "", row.cells) for row in first)
+        candidates = (Candidate(number, "", [cell.text for cell in row]) for number, row in first)
         self.header = choose_header(
             [Candidate(0, "", [*columns])] if columns else candidates, wanted
         )
         warn_of_title(self.header, "row")
+        kinds = defaultdict[str, set[str]](set)
+        for _, cells in self._records():
+            for name, cell in cells.items():
+                kinds[name].add(cell.kind)
+        self.types = {name: of_kinds(each) for name, each in kinds.items()}
 
     def records(self) -> Iterator[InputRecord]:
         """Yield a record for each row below the header that is not empty."""
-        if not (header := self.header):
-            return
-        for record in as_records(self._rows_below(header), header):
-            names = (name for i, name in enumerate(header.names) if i in self._errors)
-            wanted = (n for n in names if column_key(n) in self._wanted and n in record.fields)
-            if self._errors and (name := next(wanted, None)):
-                problem = f"its {name!r} is the spreadsheet's error {record.fields[name]}"
-                record = record._replace(problem=problem)
-            yield record
+        types = [*self.types.values()]  # by place, since the header may have been respelt
+        for record, cells in self._records():
+            problem, typed = record.problem, {}
+            for (name, cell), kind in zip(cells.items(), types, strict=True):
+                if cell.kind == "error" and column_key(name) in self._wanted:
+                    problem = f"its {name!r} is the spreadsheet's error {cell.text}"
+                elif kind != "text" and name in record.fields:
+                    typed[name] = cell.value
+            yield record._replace(problem=problem, typed=typed)
+
+    def _records(self) -> Iterator[tuple[InputRecord, dict[str, _Cell]]]:
+        if header := self.header:
+            for record in as_records(self._rows_below(header), header):
+                cells = zip(header.names, self._last_row, strict=False)
+                yield record, {name: cell for name, cell in cells if name}
 
     def _rows_below(self, header: Header) -> Iterator[tuple[int, list[str]]]:
-        """Give a merged cell's text to all that it covers, and a setting its exact number."""
-        exact = {i for i, name in enumerate(header.names) if column_key(name) in self._settings}
+        """Give a merged cell to all that it covers, and a setting its exact number."""
+        exact = [i for i, name in enumerate(header.names) if column_key(name) in self._settings]
         areas = defaultdict(list)
         for left, top, right, bottom in self._merged:
             areas[top].append((range(left - 1, min(right, self._width)), bottom))
-        covering: list[tuple[range, int, str, bool]] = []
-        for number, cells, errors, unformatted in self._rows():
+        covering: list[tuple[range, int, _Cell]] = []
+        for number, row in self._rows():
             if number <= header.line:
                 continue
-            for column, text in unformatted:
-                if column in exact:
-                    cells[column] = text
-            covering = [area for area in covering if number <= area[1]] + [
-                (span, bottom, cells[span[0]], span[0] in errors)
-                for span, bottom in areas.get(number, ())
-                if span
-            ]
-            for span, _, text, is_error in covering:
-                cells[span.start : span.stop] = [text] * len(span)
-                errors += span if is_error else ()
-            self._errors = errors
-            yield number, cells
+            covering = [area for area in covering if number <= area[1]]
+            covering += [(span, end, row[span[0]]) for span, end in areas.get(number, ()) if span]
+            for span, _, cell in covering:
+                row[span.start : span.stop] = [cell] * len(span)
+            self._last_row = row = row + [_Cell()] * (len(header.names) - len(row))
+            texts = [cell.text for cell in row]
+            for column in exact:
+                if type(value := row[column].value) in (int, float):
+                    texts[column] = shown(value, "General")
+            yield number, texts
 
-    def _rows(self) -> Iterator[_Row]:
+    def _rows(self) -> Iterator[tuple[int, list[_Cell]]]:
         self._cells.seek(0)
         while line := self._cells.readline():
-            row = _Row(*json.loads(line))
-            row.cells.extend([""] * (self._width - len(row.cells)))
-            yield row
+            number, cells = json.loads(line)
+            yield number, [*map(_Cell._make, cells)] + [_Cell()] * (self._width - len(cells))
 
     def _copy(self, stream: IO[bytes], title: str | None, copy: IO[bytes]) -> None:
-        for row in self._parse(stream, title):
-            while row.cells and not row.cells[-1]:
-                row.cells.pop()
-            if row.cells:
-                self._width = max(self._width, len(row.cells))
-                copy.write(json.dumps(row).encode() + b"\n")
+        for number, row in enumerate(self._parse(stream, title), start=1):
+            while row and not row[-1].text:
+                row.pop()
+            if row:
+                self._width = max(self._width, len(row))
+                copy.write(json.dumps([number, row]).encode() + b"\n")
 
-    def _parse(self, stream: IO[bytes], title: str | None) -> Iterator[_Row]:
+    def _parse(self, stream: IO[bytes], title: str | None) -> Iterator[list[_Cell]]:
         from openpyxl import load_workbook
         from openpyxl.reader.excel import ExcelReader
         from openpyxl.utils import range_boundaries
@@ -139,10 +149,9 @@ class Worksheet:
                 self._merged = [*map(range_boundaries, merged)]
                 book = reader.archive.open(reader.parser.workbook_part_name)
                 is_stale = bool({"1", "true"} & {*_attributes(book, "calcPr", "fullCalcOnLoad")})
-                rows = zip(values.rows, formulas[self.title].rows, strict=True)
-                for number, (cells, sources) in enumerate(rows, start=1):
+                for cells, sources in zip(values.rows, formulas[self.title].rows, strict=True):
                     _check_computed(cells, sources, is_stale=is_stale)
-                    yield _read_row(number, cells)
+                    yield [*map(_read_cell, cells)]
         except DFastLLMError:
             raise
         except Exception as error:  # a damaged archive or its XML can raise nearly anything
@@ -200,15 +209,18 @@ def _check_computed(cells: Sequence[Any], sources: Sequence[Any], *, is_stale: b
             )
 
 
-def _read_row(number: int, cells: Sequence[Any]) -> _Row:
-    row = _Row(number, [], [], [])
-    for column, cell in enumerate(cells):
-        if isinstance(value := cell.value, str):
-            value = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value)
-        format = "General" if value is None or cell.data_type == "e" else cell.number_format
-        row.cells.append("" if value is None else shown(value, format or "General"))
-        if cell.data_type == "e" and value:
-            row.errors.append(column)
-        elif cell.data_type == "n" and format != "General":
-            row.unformatted.append((column, shown(value, "General")))
-    return row
+def _read_cell(cell: Any) -> _Cell:
+    if (value := cell.value) in (None, ""):
+        return _Cell()
+    if cell.data_type == "e":
+        return _Cell(value, "error")
+    if isinstance(value, str):
+        value = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value)
+    text = shown(value, cell.number_format or "General")
+    if isinstance(value, str):
+        return _Cell(text, "text")
+    if isinstance(value, int | float):
+        return _Cell(text, "text" if _CODE.search(text) else kind_of(value), value)
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        value = value.date()
+    return _Cell(text, _TIME_KINDS.get(type(value), "timestamp"), plain_value(value))

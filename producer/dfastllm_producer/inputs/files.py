@@ -9,7 +9,7 @@ from typing import Self
 
 from dfastllm_producer.inputs.column_types import InputType, common_type
 from dfastllm_producer.inputs.formats import InputFormat
-from dfastllm_producer.inputs.listing import ListedFile, list_files
+from dfastllm_producer.inputs.listing import ListedFile, ListingRules, list_files
 from dfastllm_producer.inputs.records import InputRecord, column_key, unreadable
 from dfastllm_producer.inputs.source import ReadOptions, Source
 from dfastllm_producer.on_disk import Spool
@@ -38,11 +38,11 @@ class Inputs:
         sheet: str | None = None,
         reserved: Collection[str] = (),
         columns: Sequence[str] | None = None,
+        listing: ListingRules = ListingRules(),  # noqa: B008
     ) -> None:
         self._options = ReadOptions(wanted, format, encoding, sheet, reserved, columns)
-        self._reserved = reserved
-        listed = list_files(names, any_extension=format is not None)
-        self._files = [self._with_partition(file, file.partition) for file in listed]
+        listed = list_files(names, listing, any_extension=format is not None)
+        self._files = [_apart_from_settings(file, reserved) for file in listed]
         self.file_digests: list[str] = []
         self._has_several = len(self._files) > 1
         self.sources: list[Source] = []
@@ -96,10 +96,6 @@ class Inputs:
         facts = [fact for way in dict.fromkeys(ways) for fact in way]
         return [*facts, *(self._options.columns or ())]
 
-    def use_whole_partitions(self) -> None:
-        """From now on, let the folders above the input give columns too."""
-        self._files = [self._with_partition(file, file.whole_partition) for file in self._files]
-
     def declared_types(self) -> dict[str, InputType]:
         """Return the columns' types by `column_key`, as far as the files state them."""
         types: dict[str, InputType] = {}
@@ -139,10 +135,6 @@ class Inputs:
             finally:
                 self._rest(source)
 
-    def _with_partition(self, file: ListedFile, columns: Mapping[str, str | None]) -> ListedFile:
-        named = {"input_" * (column_key(n) in self._reserved) + n: v for n, v in columns.items()}
-        return file._replace(partition=named)
-
     def _rest(self, source: Source) -> None:
         """There may be more files than a process can have open."""
         if self._has_several:
@@ -174,9 +166,14 @@ class Inputs:
                 header.names[:] = names
 
 
+def _apart_from_settings(file: ListedFile, reserved: Collection[str]) -> ListedFile:
+    columns = {"input_" * (column_key(n) in reserved) + n: v for n, v in file.partition.items()}
+    return file._replace(partition=columns)
+
+
 def _placed(record: InputRecord, file: str, partition: Mapping[str, str | None]) -> InputRecord:
-    line, fields, problem, _ = record
+    line, fields, problem, _, typed = record
     if partition and fields:
         own = set(map(column_key, fields))
         fields |= {name: value for name, value in partition.items() if column_key(name) not in own}
-    return InputRecord(line, fields, problem, file)
+    return InputRecord(line, fields, problem, file, typed)

@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 # Beside its rows' files, such a table keeps those of rows that have been deleted.
 _TABLE_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 _DATASET_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
-_NOTES = re.compile(r"(^|/)(README|LICEN[CS]E(-(MIT|APACHE))?)(\.(txt|md|rst))?$", re.IGNORECASE)
 _MOST_NAMED = 10
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -34,13 +33,23 @@ class ListedFile(NamedTuple):
         name: Its path, its URL without any secret, or "-".
         download: Copies a remote one into a stream.
         partition: The columns that its folders' names give, as in `lang=en/`.
-        whole_partition: The same with the folders above the input, if it is more than one file.
     """
 
     name: str
     download: Callable[[IO[bytes]], None] | None = None
     partition: Mapping[str, str | None] = {}
-    whole_partition: Mapping[str, str | None] = {}
+
+
+class ListingRules(NamedTuple):
+    """How folders are read. A stored job keeps those that it was begun with.
+
+    Attributes:
+        notes: A pattern for the files that hold no rows, whatever their extension.
+        has_whole_partitions: Folders above the input, such as `day=1/`, give columns too.
+    """
+
+    notes: str = r"(?i)(^|/)(README|LICEN[CS]E(-(MIT|APACHE))?)(\.(txt|md|rst))?$"
+    has_whole_partitions: bool = False
 
 
 class _Store(Protocol):
@@ -102,11 +111,14 @@ class _Disk:
         return Path(path).read_bytes()
 
 
-def list_files(names: Sequence[str], *, any_extension: bool = False) -> list[ListedFile]:
+def list_files(
+    names: Sequence[str], rules: ListingRules, *, any_extension: bool
+) -> list[ListedFile]:
     """Expand folders and globs, each in natural order, and keep the order of the names."""
     files: dict[str, ListedFile] = {}
-    listings = [_Listing(name, any_extension) for name in names]
+    listings = [_Listing(name, rules.notes, any_extension) for name in names]
     depth = len(os.path.commonprefix([listing.root for listing in listings]))  # noqa: RUF071
+    depth = 0 if rules.has_whole_partitions else depth
     for name, listing in zip(names, listings, strict=True):
         try:
             for key, file in listing.files(depth, is_alone=len(names) == 1):
@@ -150,8 +162,8 @@ class _Listing:
         root: The parts of its path before any wildcard.
     """
 
-    def __init__(self, name: str, any_extension: bool) -> None:
-        self._shown, self._any_extension = _shown(name), any_extension
+    def __init__(self, name: str, notes: str, any_extension: bool) -> None:
+        self._shown, self._notes, self._any_extension = _shown(name), notes, any_extension
         self._remote = RemoteStore(name) if is_url(name) else None
         self._store: _Store = self._remote or _Disk()
         self._path = self._remote.path if self._remote else _with_slashes(name)
@@ -171,12 +183,12 @@ class _Listing:
             if paths or not is_alone:  # a shell may have expanded the glob
                 self._check_holds_live_rows(path)
             folders = PurePosixPath(path).parts[:-1] if paths or not is_alone else ()
-            columns = _partition(folders[depth:]), _partition(folders)
+            columns = _partition(folders[depth:])
             if remote:
-                file = ListedFile(remote.name_of(path), partial(remote.download, path), *columns)
+                file = ListedFile(remote.name_of(path), partial(remote.download, path), columns)
                 yield f"{file.name} {path}", file
             else:
-                yield os.path.realpath(path), ListedFile(path, None, *columns)
+                yield os.path.realpath(path), ListedFile(path, None, columns)
 
     def _expand(self) -> list[str] | None:
         store, path = self._store, self._path
@@ -235,7 +247,7 @@ class _Listing:
                 raise unreadable(f"{folder} has a state.json that lists no files") from None
         files: list[str] = []
         for name in sorted(everything, key=_natural):
-            is_aside = _is_hidden(name.split("/")) or _NOTES.search(name)
+            is_aside = _is_hidden(name.split("/")) or re.search(self._notes, name)
             is_rows = named_format(name) or (self._any_extension and not name.endswith(".md"))
             if is_rows and not is_aside:
                 files.append(f"{folder}/{name}")

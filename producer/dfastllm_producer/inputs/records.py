@@ -26,12 +26,14 @@ class InputRecord(NamedTuple):
         fields: Its columns.
         problem: Why it could not be read, if it could not.
         file: Its file's name, if the input has several.
+        typed: The cells that are copied to the output otherwise than the model reads them.
     """
 
     line: int
     fields: dict[str, Any]
     problem: str | None = None
     file: str | None = None
+    typed: Mapping[str, Any] | None = None
 
     @property
     def place(self) -> int | str:
@@ -45,9 +47,9 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip("\ufeff\u200b").strip().lower())
 
 
-def without_json_number(value: float) -> str | None:
+def without_json_number(value: float, nan: str | None = None) -> str | None:
     """Stand in for a number that JSON lacks. pandas writes NaN for an empty cell."""
-    return None if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    return nan if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
 
 
 def python_value(value: Any) -> Any:
@@ -62,9 +64,8 @@ def python_value(value: Any) -> Any:
             raise ValidationError(message, field="rows")
         dtype = str(getattr(value, "dtype", ""))
         if dtype.startswith(("datetime64", "timedelta64")):
-            if (
-                str(value := value.astype(str)) == "NaT"
-            ):  # as text, or nanoseconds would be a number
+            value = value.astype(str)  # or nanoseconds would be a number
+            if str(value) == "NaT":
                 return None
         elif dtype == "float32":
             value = value.astype(str).astype(float)  # 0.1, not 0.10000000149
@@ -75,16 +76,16 @@ def python_value(value: Any) -> Any:
     return [*map(python_value, value)] if isinstance(value, list | tuple) else value
 
 
-def plain_value(value: Any) -> Any:
+def plain_value(value: Any, nan: str | None = None) -> Any:
     """Return any Python value as one that JSON has."""
     if value is None or isinstance(value, str | int):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else without_json_number(value)
+        return value if math.isfinite(value) else without_json_number(value, nan)
     if isinstance(value, Mapping):
-        return {str(name): plain_value(item) for name, item in value.items()}
+        return {str(name): plain_value(item, nan) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain_value(item) for item in value]
+        return [plain_value(item, nan) for item in value]
     if isinstance(value, bytes):
         # So that `as_bytes` can undo it, what only looks like an escape is escaped too.
         return _BYTE_ESCAPE.sub(rb"\\x5cx\1", value).decode(errors="backslashreplace")

@@ -4,7 +4,7 @@ import glob
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, Any
 
 from dfastllm.errors import DFastLLMError, describe
 from dfastllm.extras import require_extra
@@ -13,7 +13,9 @@ from dfastllm_producer.inputs.records import unreadable
 _URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
+_QUOTED = re.compile(r"(?:[!-$&-~]|%[0-9A-Fa-f]{2})*")
 _BLOCK_BYTES = 8 * 2**20
+_SILENCE_SECONDS = 120
 
 
 def is_url(name: str) -> bool:
@@ -41,7 +43,9 @@ class RemoteStore:
         # A web server has no folders, and the ? of its URLs is no wildcard.
         self._is_web = url.lower().startswith(("http://", "https://"))
         with self._naming(url):
-            self._files, path = fsspec.core.url_to_fs(url)
+            self._files, path = fsspec.core.url_to_fs(
+                url, **_web_options(url) if self._is_web else {}
+            )
         self.path: str = path
 
     def name_of(self, path: str) -> str:
@@ -104,3 +108,15 @@ class RemoteStore:
             is_missing = isinstance(error, FileNotFoundError) and not error.__cause__
             cause = "there is no such file" if is_missing else describe(error.__cause__ or error)
             raise unreadable(shown_url(f"cannot read {name} ({cause})")) from None
+
+
+def _web_options(url: str) -> dict[str, Any]:
+    """By default, aiohttp gives a download five minutes in all, and ignores proxy variables.
+
+    It also quotes URLs anew, which breaks a signature that covers `%2F`.
+    """
+    from aiohttp import ClientTimeout
+
+    timeout = ClientTimeout(sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
+    client = {"timeout": timeout, "trust_env": True, "requote_redirect_url": False}
+    return {"client_kwargs": client, "encoded": bool(_QUOTED.fullmatch(url))}

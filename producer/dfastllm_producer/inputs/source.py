@@ -147,6 +147,7 @@ class Source:
                 self._bytes(), self.sheet, options.wanted, spool, options.columns, options.settings
             )
             self.sheet, self.header = self._worksheet.title, self._worksheet.header
+            self.types = self._worksheet.types
         else:
             self.encoding = self.encoding or text_files.detect_encoding(self._bytes())
             self.format = self._settle_format(options, named)

@@ -42,6 +42,7 @@ class JobFile:
     Attributes:
         source: The files.
         rules: The caller's, completed by what the file turned out to be.
+        limit: The most rows to take.
         total: Rows, after `limit`.
         info: What the output needs to know.
         may_warn: Some rows are plain text, and no worker has been seen yet.
@@ -49,7 +50,7 @@ class JobFile:
 
     def __init__(self, source: Inputs, rules: RowRules, limit: int | None) -> None:
         self.source = source
-        self._limit = limit
+        self.limit = limit
         with closing(source.records()) as records:
             first = islice(records, _OPENAI_WITHIN_ROWS)
             is_openai = any(_is_batch_line(record.fields, rules) for record in first)
@@ -73,6 +74,7 @@ class JobFile:
         place = source.place
         self.rules = self._for_columns(self.rules)
         self._check_columns()
+        self._warn_of_stored_rules()
         if repeat:
             (row_id, one), (_, other) = repeat
             self._report_repeat(f"{row_id[:80]} is at {place}s {one} and {other}")
@@ -93,23 +95,24 @@ class JobFile:
         check_columns(rules, self._columns, self.source.name, dashes="--")
         return rules
 
-    def with_column_rules(self, column_rules: ColumnRules) -> "JobFile":
-        """Return it as it is read by the rules that a stored job was begun with."""
-        if column_rules == self.rules.column_rules:
-            return self
-        if column_rules.has_whole_partitions:
-            self.source.use_whole_partitions()
-        file = JobFile(self.source, replace(self.rules, column_rules=column_rules), self._limit)
-        old, new = file.rules, self.rules
-        if old.system_slots != new.system_slots or any(
-            old.request_field(name) != new.request_field(name) for name in self._columns
-        ):
-            logger.warning("this job's columns mean what they meant when it was begun")
-        return file
+    def has_shifted(self, least_total: int, number: int, line: str) -> bool:
+        """Return whether a corrected reader finds other rows in it than a run once did.
+
+        Args:
+            least_total: The rows that the run found, perhaps up to a limit.
+            number: Of the last row that it finished.
+            line: That row's output, by whose id and columns it may be found in another place.
+        """
+        stored, rules, total, places = json.loads(line), self.rules, 0, set()
+        for total, (_, fields, *_) in enumerate(self.source.records(), start=1):
+            has_id = rules.row_id(fields) in (None, stored["id"])
+            if has_id and rules.kept(fields) == stored.get("input"):
+                places.add(total == number)
+        return total < least_total or places == {False}
 
     def records(self) -> Iterator[tuple[int, InputRecord]]:
         """Yield the records, numbered from 1."""
-        return enumerate(islice(self.source.records(), self._limit), start=1)
+        return enumerate(islice(self.source.records(), self.limit), start=1)
 
     def rows(self) -> Iterator[QueuedRow]:
         """Yield the rows, ready for Redis."""
@@ -123,12 +126,21 @@ class JobFile:
         """Raise unless some row has a column."""
         require_column(self._columns, column, self.source.name)
 
+    def _warn_of_stored_rules(self) -> None:
+        old, new = self.rules, self._for_columns(replace(self.rules, column_rules=ColumnRules()))
+        if old.system_slots != new.system_slots or any(
+            old.request_field(name) != new.request_field(name) for name in self._columns
+        ):
+            logger.warning("this job's columns mean what they meant when it was begun")
+
     def _for_columns(self, rules: RowRules) -> RowRules:
         float32 = [key for key, kind in self.source.declared_types().items() if is_float32(kind)]
         return rules.for_columns(() if rules.is_openai else self._columns, float32)
 
     def _with_output_hints(self, info: JobInfo) -> JobInfo:
         declared, kinds = self.source.declared_types(), defaultdict[str, set[str]](set)
+        if self.rules.is_sheet and self.rules.column_rules.copies_text:
+            declared = {}
         for name, kind in self._kinds:
             kinds[column_key(name)].add(kind)
 

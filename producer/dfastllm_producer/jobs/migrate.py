@@ -18,6 +18,7 @@ from dfastllm.broker.jobs import JobHeader
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.errors import NotFoundError, ValidationError
+from dfastllm_producer.inputs.listing import ListingRules
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.row_settings import ColumnRules
 
@@ -33,6 +34,7 @@ _SETTINGS_OF_0_1 = """prompt messages priority n max_tokens temperature top_p to
     stop_token_ids ignore_eos presence_penalty frequency_penalty repetition_penalty logprobs suffix
     json_schema regex one_of mode steps block_length confidence_threshold remasking cache
     max_parallel_tokens""".split()  # noqa: SIM905
+_LISTING_OF_0_2 = ListingRules(r"(^|/)(README|LICENSE)[^/]*$|\.md$", has_whole_partitions=True)
 
 
 def migrate_resume_file(database: sqlite3.Connection, path: Path | None) -> None:
@@ -108,7 +110,7 @@ def _column_rules(stored: Mapping[str, Any]) -> ColumnRules:
     names = stored.get("columns") or ()  # both releases wrote a sheet's in lower case
     if stored.get("reading", 1) == 1:
         return ColumnRules(_SETTINGS_OF_0_1, has_plain_slots=True, output_names=names)
-    return ColumnRules(output_names=names, has_whole_partitions=True)
+    return ColumnRules(output_names=names, copies_text=True, listing=_LISTING_OF_0_2)
 
 
 def _essentials(info: bytes) -> JobInfo:

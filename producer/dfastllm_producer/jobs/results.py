@@ -143,9 +143,7 @@ class Summary:
         """Rows that have ended."""
         return self.completed + self.failed + self.aborted
 
-    def add(
-        self, state: str, cut_off: int, empty: int, error: str | None, count: int = 1
-    ) -> None:
+    def add(self, state: str, cut_off: int, empty: int, error: str | None, count: int = 1) -> None:
         """Count a row, or several that are alike."""
         setattr(self, state, getattr(self, state) + count)
         self.cut_off += cut_off * count
@@ -166,16 +164,21 @@ def describe_reuse(origins: Counter[Origin]) -> str:
     return ", ".join(f"{origins[way]:,} {words}" for way, words in ways.items() if origins[way])
 
 
-def warn_of_corrections(signatures: Iterable[str | None], cure: str) -> bool:
-    """Warn if any of these signed an answer that would differ today. Return whether one did."""
+def is_outdated(signatures: Iterable[str | None]) -> bool:
+    """Return whether any of these signed an answer that would differ today."""
     revisions = (Signature.decode(each).revision for each in set(signatures) if each is not None)
-    if is_outdated := min(revisions, default=ANSWERS_REVISION) < ANSWERS_REVISION:
+    return min(revisions, default=ANSWERS_REVISION) < ANSWERS_REVISION
+
+
+def warn_of_corrections(signatures: Iterable[str | None], cure: str) -> bool:
+    """Warn if they are outdated, and return whether they are."""
+    if has_warned := is_outdated(signatures):
         logger.warning(
             "an earlier release answered some of these rows, and results have since been "
             "corrected: %s",
             cure,
         )
-    return is_outdated
+    return has_warned
 
 
 def build_result(

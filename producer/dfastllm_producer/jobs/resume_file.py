@@ -18,7 +18,8 @@ from typing import Any, Literal, TypeAlias
 
 from dfastllm.api.params import JSON_FIELDS, SamplingParams
 from dfastllm.errors import ValidationError
-from dfastllm_producer.jobs.results import RowResult, Summary
+from dfastllm_producer.jobs.job_file import JobFile
+from dfastllm_producer.jobs.results import RowResult, Summary, is_outdated
 from dfastllm_producer.jobs.row_settings import ColumnRules
 from dfastllm_producer.jobs.stored_answers import StoredAnswer
 from dfastllm_producer.jobs.stores import AnswerStore, Provenance, connect, explaining_errors
@@ -45,7 +46,9 @@ class ResumeFile(AnswerStore):
     def __init__(self, database: sqlite3.Connection, output: Path) -> None:
         super().__init__(database)
         self._output = output
-        self._answer_ids: dict[int, int] = {}  # of the rows whose lines were put, until they are stored
+        self._answer_ids: dict[
+            int, int
+        ] = {}  # of the rows whose lines were put, until they are stored
         self._facts = facts = {n: json.loads(v) for n, v in database.execute("SELECT * FROM facts")}
         self.provenance = Provenance(facts.get("fingerprint"), set(facts.get("signatures", ())))
 
@@ -83,12 +86,7 @@ class ResumeFile(AnswerStore):
         return TableLayout(facts.get("columns"), answers, **rest)
 
     def keeps_rows(
-        self,
-        mode: Mode,
-        settings: Mapping[str, Any],
-        format: OutputFormat,
-        total: int,
-        is_limited: bool,
+        self, mode: Mode, settings: Mapping[str, Any], format: OutputFormat, file: JobFile
     ) -> bool:
         """Return whether a run would go on with the finished rows. It changes nothing.
 
@@ -97,10 +95,11 @@ class ResumeFile(AnswerStore):
         """
         if mode == "overwrite":
             return False
-        changed = _differences(settings, self._facts.get("settings", {}))
+        changed, total = _differences(settings, self._facts.get("settings", {})), file.total
         [last] = self._database.execute("SELECT coalesce(max(number), 0) FROM rows").fetchone()
         if mode != "update" and (last or self.is_updating):
-            if not is_limited and total < self._facts["total"]:  # a corrected reader
+            may_shift = last and "input" not in changed and is_outdated(self.provenance.signatures)
+            if may_shift and file.has_shifted(self._facts["total"], last, *self._page(last, last)):
                 changed.append("input")
             if refused := [n for n in changed if n not in SamplingParams.model_fields]:
                 raise self.refusal(f"a different {', '.join(dict.fromkeys(refused))}")
@@ -109,7 +108,7 @@ class ResumeFile(AnswerStore):
                 raise self.refusal(f"a different {', '.join(changed)}", retry)
             if last > total and self._output.exists():
                 raise self.refusal(f"at least {last:,} rows, more than --limit")
-        if mode == "update" and is_limited and last > total and "" in self.provenance.signatures:
+        if mode == "update" and file.limit and last > total and "" in self.provenance.signatures:
             raise ValidationError(
                 f"the answers in {self._output} cannot be reused, so an update of only its first "
                 "rows would lose the others: leave out --limit, or write to another file",
@@ -140,9 +139,7 @@ class ResumeFile(AnswerStore):
             layout = self._layout.extended(layout)
         is_update = mode == "update" or (self.is_updating and mode != "overwrite")
         if not (replaces := _digest(self._output) if is_update else None):
-            OutputFile(
-                str(self._output)
-            ).close()  # first, so old answers never outlive their record
+            OutputFile(str(self._output)).close()  # first, so no answer outlives its record
         with self._database:
             if mode == "overwrite":
                 self._database.execute("DELETE FROM answers")

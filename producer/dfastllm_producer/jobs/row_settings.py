@@ -45,13 +45,15 @@ class ColumnRules(NamedTuple):
         has_plain_slots: A slot is its cell's text, even if that is empty, a chat or a float32's
             long form, and a system message has no slots.
         output_names: How its output spells a sheet's columns.
-        has_whole_partitions: Folders above the input, such as `day=1/`, give columns too.
+        copies_text: A workbook's cells go to the output as text.
+        listing: The fields of its `ListingRules`.
     """
 
     settings: Sequence[str] | None = None
     has_plain_slots: bool = False
     output_names: Sequence[str] = ()
-    has_whole_partitions: bool = False
+    copies_text: bool = False
+    listing: Sequence[Any] = ()
 
 
 def take_prompt(settings: dict[str, Any]) -> Any:

@@ -260,7 +260,11 @@ class RowRules:
         """Return a row, with a rejection if it is bad. Its `meta` is what its output row needs."""
         fields = record.fields
         row_id = self.row_id(fields)
-        meta = [number if row_id is None else row_id, record.place, self.kept(fields)]
+        copied = fields
+        if record.typed and not self.column_rules.copies_text:
+            copied = {**fields, **record.typed}
+            row_id = None if row_id is None else self.row_id(copied)
+        meta = [number if row_id is None else row_id, record.place, self.kept(copied)]
         if self.is_openai:
             shape = answer_shape(fields.get("url"), fields.get("body"), self.params)
             meta = [row_id, record.place, {}, *shape]

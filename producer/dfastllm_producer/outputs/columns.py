@@ -10,6 +10,7 @@ ColumnType: TypeAlias = Literal[
     "text", "integer", "number", "boolean", "texts", "offsets", "cell offsets"
 ]
 LIST_TYPES = ("texts", "offsets", "cell offsets")
+UNKNOWN_TYPE = "unknown"
 USAGE = ("prompt_tokens", "completion_tokens", "forward_passes")
 SHEET_COLUMNS = ("id", "text", "finish_reason", *USAGE, "error", "choices")
 # The parts of an output row that columns hold, and how deep in each their values lie.
@@ -55,7 +56,7 @@ class TableLayout(NamedTuple):
         answers: The answers' columns.
         has_bom: A sheet starts with a byte order mark, without which Excel misreads UTF-8.
         guards_formulas: In a sheet, a cell that would open as a formula gets a leading `'`.
-        id_type: In Parquet, the `InputType` of the ids, if it is not text.
+        id_type: The `InputType` of the ids, if they keep it; or `UNKNOWN_TYPE`.
         input_types: Likewise for the input's columns.
     """
 

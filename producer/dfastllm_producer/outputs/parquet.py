@@ -1,10 +1,12 @@
 """A Parquet output."""
 
 import json
+import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-from dfastllm_producer.inputs.column_types import KeptType, kept_type
+from dfastllm_producer.inputs.column_types import KeptType, kept_type, kind_of, of_kinds
+from dfastllm_producer.on_disk import write_error
 from dfastllm_producer.outputs.columns import USAGE, TableLayout, as_text, typed_cell
 
 _ROW_GROUP_BYTES = 4 * 2**20
@@ -72,6 +74,34 @@ class ParquetWriter:
             cells = {n: kept.restore(row["input"].get(n)) for n, kept in self._inputs.items()}
             row["input"] = cells if self._layout.inputs else as_text(row["input"])
         return self._to_table(rows, self._schema)
+
+
+class IdTypingWriter:
+    """A `ParquetWriter` for ids of unknown type. The rows wait on disk until all have been seen."""
+
+    def __init__(self, file: IO[bytes], layout: TableLayout) -> None:
+        self._file, self._layout, self._kinds = file, layout, set[str]()
+        self._lines = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def write(self, lines: Sequence[str]) -> None:
+        """See `Writer`."""
+        self._kinds.update(kind_of(json.loads(line)["id"]) for line in lines)
+        try:
+            self._lines.writelines(f"{line}\n".encode() for line in lines)
+            self._lines.flush()
+        except OSError as error:
+            self._lines.raw.close()  # type: ignore[attr-defined]
+            raise write_error("the output's temporary file", error) from None
+
+    def close(self) -> None:
+        """See `Writer`."""
+        if not self._lines.closed:
+            writer = ParquetWriter(self._file, self._layout._replace(id_type=of_kinds(self._kinds)))
+            with self._lines:
+                self._lines.seek(0)
+                for line in self._lines:
+                    writer.write([line.decode()])
+            writer.close()
 
 
 def _restored_id(kept: KeptType, row_id: Any) -> Any:

@@ -11,14 +11,12 @@ import stat
 import tempfile
 import zipfile
 from collections.abc import Sequence
+from itertools import count
 from typing import IO, Any
 
+from dfastllm_producer.inputs.column_types import TIMES
 from dfastllm_producer.on_disk import write_error
-from dfastllm_producer.outputs.columns import (
-    Column,
-    TableLayout,
-    as_text,
-)
+from dfastllm_producer.outputs.columns import Column, TableLayout, as_text
 
 MOST_WORKBOOK_ROWS = 2**20 - 1
 
@@ -69,6 +67,9 @@ class WorkbookWriter:
 
         self._file = file
         self._columns = layout.sheet_columns()
+        kinds = map((layout.input_types or {}).get, reversed(layout.inputs or ()))
+        places = [(0, layout.id_type), *zip(count(-1, -1), kinds)]  # the input's columns are last
+        self._times = [(place, TIMES[kind]) for place, kind in places if kind and kind in TIMES]
         self._book = openpyxl.Workbook(write_only=True)
         self._book.properties.created = self._book.properties.modified = _NO_TIME
         self._sheet = self._book.create_sheet("answers")
@@ -82,7 +83,10 @@ class WorkbookWriter:
     def write(self, lines: Sequence[str]) -> None:
         """See `Writer`."""
         for line in lines:
-            self._append(_cells(self._columns, json.loads(line)))
+            cells = _cells(self._columns, json.loads(line))
+            for place, read in self._times:
+                cells[place] = read(cells[place]) if type(cells[place]) is str else cells[place]
+            self._append(cells)
 
     def close(self) -> None:
         """Pack the rows, which have waited in a temporary file."""
@@ -107,7 +111,7 @@ class WorkbookWriter:
         # Excel keeps 15 digits, which would change a longer id.
         if (
             value is None
-            or isinstance(value, float)
+            or isinstance(value, float | datetime.date | datetime.time | datetime.timedelta)
             or (isinstance(value, int) and abs(value) < 1e15)
         ):
             return value

@@ -9,8 +9,8 @@ from typing import IO, Any, Literal, Protocol, TypeAlias, cast
 from dfastllm.errors import ValidationError
 from dfastllm.extras import require_extra
 from dfastllm_producer.on_disk import OutputFile
-from dfastllm_producer.outputs.columns import TableLayout
-from dfastllm_producer.outputs.parquet import ParquetWriter
+from dfastllm_producer.outputs.columns import UNKNOWN_TYPE, TableLayout
+from dfastllm_producer.outputs.parquet import IdTypingWriter, ParquetWriter
 from dfastllm_producer.outputs.sheets import MOST_WORKBOOK_ROWS, CsvWriter, WorkbookWriter
 
 OutputFormat: TypeAlias = Literal["jsonl", "csv", "tsv", "xlsx", "parquet"]
@@ -116,7 +116,7 @@ def _writer(file: IO[bytes], format: OutputFormat, layout: TableLayout) -> Write
     if format == "jsonl":
         return _JsonLinesWriter(file)
     if format == "parquet":
-        return ParquetWriter(file, layout)
+        return (IdTypingWriter if layout.id_type == UNKNOWN_TYPE else ParquetWriter)(file, layout)
     if format == "xlsx":
         return WorkbookWriter(file, layout)
     return CsvWriter(file, layout, "," if format == "csv" else "\t")
