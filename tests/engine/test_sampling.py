@@ -52,7 +52,7 @@ def sample(rows=1, family="llada", penalties=None, tile_logits=2**24, logits=LOG
     model = SimpleNamespace(
         vocab_size=7, banned_ids=(), stop_ids=(), device=torch.device("cpu"), logits=torch.clone
     )
-    model.keep_top = keep_top_by_sorting
+    model.keep_top, model.fuses_renoising = keep_top_by_sorting, False
     settings = sampling_settings(SamplingParams(**fields), decoding_of(family, **fields))
     batch = SamplingBatch(
         settings=np.array([settings] * rows, SAMPLING_SETTINGS),

@@ -19,6 +19,7 @@ from dfastllm.engine.kernels import cards, triton_layers
 from dfastllm.engine.kernels.layer_ops import Norm, Rotary
 from dfastllm.engine.kernels.triton_attention import TritonAttention
 from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
+from dfastllm.engine.kernels.triton_renoising import renoise
 from dfastllm.engine.kernels.triton_top_tokens import keep_top_by_bisection
 from dfastllm.engine.warmup.checks import sample_metadata
 from tests.support.kernels import intercepting_launches
@@ -67,6 +68,9 @@ def launch_everything(card):
             scales = new(128, width, 1, dtype=torch.float32) if storage.itemsize == 1 else None
             weights = new(128, width, depth, dtype=storage)
             grouped_product(new(rows, depth), weights, scales, routing, **finish)
+    logits, settings, noise = (new(9, n, dtype=torch.float32) for n in (262144, 3, 1024))
+    for dtype in {new(0).dtype, torch.float16}:
+        renoise(logits, 30.0, settings, new(262144, dtype=torch.int8), noise, dtype)
     for by_mass in (False, True):
         keep_top_by_bisection(new(1, 151936, dtype=torch.float32), np.ones(1, np.float32), by_mass)
 

@@ -31,8 +31,8 @@ def lack_memory():
         lambda own, layer, rows: layer is own._layers[1] and len(rows) > MOST_ROWS,
     )
     mock.patch.object(body, "_feed_forward", feed).start()
-    head = limited(Model.logits, lambda _, rows, *__: len(rows) > MOST_ROWS)
-    mock.patch.object(Model, "logits", head).start()
+    head = limited(Model.uncapped_logits, lambda _, rows, *__: len(rows) > MOST_ROWS)
+    mock.patch.object(Model, "uncapped_logits", head).start()
 
 
 def lack_room_to_load():

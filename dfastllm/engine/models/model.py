@@ -147,6 +147,7 @@ class Model:
         skips_cache: Whether a pass whose keys are never read again leaves them out of the pool.
         head_product: Multiplies by the head.
         keep_top: Applies top-k and top-p.
+        fuses_renoising: Whether one kernel takes the steps of uniform diffusion.
         tokenizer: Its tokenizer.
         context_length: Most positions in a sequence.
         sampling_defaults: The temperature and the filters that its generation config sets.
@@ -168,6 +169,7 @@ class Model:
     skips_cache: bool = False
     head_product: HeadProduct = plain_product
     keep_top: KeepTop = keep_top_by_sorting
+    fuses_renoising: bool = False
     tokenizer: Tokenizer
     context_length: int
     sampling_defaults: Mapping[str, Any]
@@ -203,6 +205,11 @@ class Model:
     def vocab_size(self) -> int:
         """Logits in a row, which may outnumber the tokenizer's tokens."""
         return int(self.module.config.vocab_size)
+
+    @cached_property
+    def soft_cap(self) -> float | None:
+        """The bound that its logits are squashed into, if there is one."""
+        return getattr(self.module.config, "final_logit_softcapping", None)
 
     @cached_property
     def longer_context_advice(self) -> str:
@@ -322,6 +329,12 @@ class Model:
 
     def logits(self, hidden: torch.Tensor, token_ids: np.ndarray | None = None) -> torch.Tensor:
         """Run the head: [rows, hidden] -> float32 [rows, vocab], or [rows, `token_ids`]."""
+        return self.capped(self.uncapped_logits(hidden, token_ids))
+
+    def uncapped_logits(
+        self, hidden: torch.Tensor, token_ids: np.ndarray | None = None
+    ) -> torch.Tensor:
+        """Run the head, but for any soft cap."""
         config, head = self.module.config, self.module.get_output_embeddings()
         if transforms := _HEAD_TRANSFORMS.get(config.model_type):
             for transform in transforms(self.module):
@@ -330,9 +343,11 @@ class Model:
         logits = self.head_product(hidden, head.weight[wanted])
         if head.bias is not None:
             logits += head.bias[wanted]
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits.div_(cap).tanh_().mul_(cap)
         return logits
+
+    def capped(self, logits: torch.Tensor) -> torch.Tensor:
+        """Apply any soft cap, in place."""
+        return logits.div_(cap).tanh_().mul_(cap) if (cap := self.soft_cap) else logits
 
     def embeddings(self, token_ids: np.ndarray) -> torch.Tensor:
         """Look up some tokens' input embeddings: [tokens, hidden]."""

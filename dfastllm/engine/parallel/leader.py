@@ -106,7 +106,9 @@ class SplitModel(Model):
         own = partial(self.leader.rank.hidden_states, *inputs, pool)
         return self.leader.call("hidden_states", inputs, self.leader.key_of(pool), own=own)[0]
 
-    def logits(self, hidden: torch.Tensor, token_ids: np.ndarray | None = None) -> torch.Tensor:
+    def uncapped_logits(
+        self, hidden: torch.Tensor, token_ids: np.ndarray | None = None
+    ) -> torch.Tensor:
         """Gather each rank's logits."""
         rank = self.leader.rank
         # Each rank multiplies the rows at these places, and only the owner's result is kept.

@@ -108,7 +108,7 @@ class Rank:
         width = self.num_tokens if places is None else len(places)
         zeros = partial(hidden.new_zeros, len(hidden), width, dtype=torch.float32)
         with self._in_step([share, lambda: gather(zeros(), parts)]):
-            gather(self.model.logits(share(), places).contiguous(), parts)
+            gather(self.model.uncapped_logits(share(), places).contiguous(), parts)
 
     def embeddings(self, token_ids: np.ndarray) -> torch.Tensor:
         """See `Model.embeddings`. Every rank gets the whole result."""

@@ -41,17 +41,19 @@ def draw(logprobs: torch.Tensor, row_keys: torch.Tensor) -> torch.Tensor:
     token within it gives the same distribution from 2 * sqrt(vocab) random numbers.
     """
     rows, vocab = logprobs.shape
-    side = math.isqrt(vocab - 1) + 1
+    noise = gumbel_noise(row_keys, vocab)
+    side = noise.shape[1] // 2
     groups = pad(logprobs, (0, side * side - vocab), value=-math.inf).view(rows, side, side)
-    noise = _gumbel(row_keys, 2 * side)
     group = (groups.logsumexp(dim=2) + noise[:, :side]).argmax(dim=1)
     members = groups[torch.arange(rows, device=groups.device), group]
     # The clamp is for rows of NaN, which are discarded later but must index something.
     return (group * side + (members + noise[:, side:]).argmax(dim=1)).clamp(max=vocab - 1)
 
 
-def _gumbel(row_keys: torch.Tensor, count: int) -> torch.Tensor:
-    counters = torch.arange(1, count + 1, device=row_keys.device)
+def gumbel_noise(row_keys: torch.Tensor, vocab: int) -> torch.Tensor:
+    """Return [rows, 2 * side]: a number for each group, and then for each place in a group."""
+    side = math.isqrt(vocab - 1) + 1
+    counters = torch.arange(1, 2 * side + 1, device=row_keys.device)
     bits = _mix(_mix(row_keys)[:, None] + counters * _GOLDEN)
     uniform = ((bits & (2**23 - 1)).float() + 0.5) / 2**23
     return -(-uniform.log()).log()

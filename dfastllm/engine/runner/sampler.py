@@ -10,7 +10,7 @@ import torch
 from dfastllm.engine.kernels.top_tokens import KeepTop
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.ragged import ranges
-from dfastllm.engine.runner.draws import draw
+from dfastllm.engine.runner.draws import draw, gumbel_noise
 from dfastllm.engine.runner.forward_batch import (
     BY_ENTROPY,
     BY_MARGIN,
@@ -25,6 +25,10 @@ from dfastllm.engine.transfer import upload
 # A tile is a fixed number of kernel launches, so an accelerator gets larger ones. Sorted for top-p,
 # a tile takes ten times its logits, which must fit the GPU's reserve.
 _CPU_TILE_LOGITS, _ACCELERATOR_TILE_LOGITS = 2**24, 2**25
+# The kernel makes no copies, so its tiles can be larger. With only 128 rows, both products would
+# spend most of their time reading the head. A split model copies its logits to gather them.
+_FUSED_TILES = 4
+_STOP, _BANNED = 1, 2
 
 # For each tile, some slots and the signals for their next step.
 _NewSignals = list[tuple[torch.Tensor, torch.Tensor]]
@@ -42,29 +46,82 @@ class Sampler:
         self._tile_rows = max(1, tile_logits // model.vocab_size)
         self._banned = torch.tensor(sorted(model.banned_ids), dtype=torch.long, device=model.device)
         self._stops = np.array(sorted(model.stop_ids), np.int64)
+        self._fused_tile_rows = self._tile_rows
+        if model.fuses_renoising:
+            self._fused_tile_rows *= _FUSED_TILES if model.num_ranks == 1 else 1
+            self._bans = upload(model.is_stop.astype(np.int8) * _STOP, model.device)
+            self._bans.index_fill_(0, self._banned, _BANNED)
 
     def launch(self, hidden: torch.Tensor, batch: SamplingBatch) -> Callable[[], Sampled]:
         """See `Head`. It makes a table with a line for each row, and one for each candidate."""
         num_top = min(int(batch.settings["num_top"].max(initial=0)), self._model.vocab_size)
+        is_fused = self._can_fuse(batch)
+        order, num_plain = is_fused.argsort(kind="stable"), int((~is_fused).sum())
+        if is_mixed := 0 < num_plain < len(order):
+            hidden = hidden[upload(order, hidden.device)]
         new_signals: _NewSignals = []
         of_rows, of_candidates = list[torch.Tensor](), list[torch.Tensor]()
-        for start in range(0, len(hidden), self._tile_rows):
-            tile = slice(start, start + self._tile_rows)
-            lines, candidates = self._sample(hidden[tile], batch, tile, num_top, new_signals)
+        for tile in _tiles(0, num_plain, self._tile_rows):
+            lines, candidates = self._sample(hidden[tile], batch, order[tile], num_top, new_signals)
             of_rows.append(lines)
             of_candidates += [] if candidates is None else [candidates]
+        for tile in _tiles(num_plain, len(order), self._fused_tile_rows):
+            of_rows.append(self._renoise(hidden[tile], batch, order[tile], num_top, new_signals))
         table = torch.cat(of_rows + of_candidates)
+        if is_mixed:
+            table[: len(order)] = table[upload(order.argsort(), table.device)]
         # Last, because a pass that fails is fed again, and must then read the old ones.
         for slots, signals in new_signals:
             assert self._signals is not None
             self._signals[slots] = signals
         return partial(_fetch, table, batch.candidates)
 
+    def _can_fuse(self, batch: SamplingBatch) -> np.ndarray:
+        """Return which rows are renoised, and ask for nothing that the kernel does not do."""
+        settings = batch.settings
+        if not (self._model.fuses_renoising and batch.renoising):
+            return np.zeros(len(settings), bool)
+        flags: np.ndarray = (batch.renoising.temperatures > 0) & ~settings["tempered"]
+        flags &= (settings["temperature"] == 0) | ~_is_filtered(settings)
+        flags[batch.constrained] = False
+        for penalties in filter(None, (batch.biases, batch.penalties)):
+            flags &= penalties.counts == 0
+        return flags & (batch.candidates.lists.lengths == 0) if batch.candidates else flags
+
+    def _renoise(
+        self,
+        hidden: torch.Tensor,
+        batch: SamplingBatch,
+        tile: np.ndarray,
+        num_top: int,
+        new_signals: _NewSignals,
+    ) -> torch.Tensor:
+        """Return the lines that `_sample` would, from one kernel."""
+        from dfastllm.engine.kernels.triton_renoising import renoise
+
+        model, device = self._model, hidden.device
+        assert batch.renoising and model.soft_cap
+        temperatures, slots = (column[tile] for column in batch.renoising)
+        highest_bans = np.where(batch.bans_stops[tile], 0, _STOP)
+        settings = np.stack([temperatures, batch.settings["temperature"][tile], highest_bans], 1)
+        noise = gumbel_noise(upload(batch.keys[tile], device), model.vocab_size)
+        logits = model.uncapped_logits(hidden)
+        step = renoise(
+            logits, model.soft_cap, upload(settings, device), self._bans, noise, model.dtype
+        )
+        signals = model.expected_embedding(step.weights).div_(step.totals)
+        new_signals.append((upload(slots.astype(np.int64), device), signals))
+        columns = [step.best, step.logprobs, step.confidence, step.entropy, step.draws]
+        if num_top:
+            top, top_ids = logits.topk(num_top, dim=1)
+            columns += [top_ids.float(), (model.capped(top) - step.log_totals).clamp(max=0)]
+        return torch.cat(columns, dim=1)
+
     def _sample(
         self,
         hidden: torch.Tensor,
         batch: SamplingBatch,
-        tile: slice,
+        tile: np.ndarray,
         num_top: int,
         new_signals: _NewSignals,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -73,11 +130,12 @@ class Sampler:
         Also return the candidates' lines, which are as wide.
         """
         logits = self._model.logits(hidden)
-        settings, device = batch.settings[tile], logits.device
-        masks = slice(*batch.constrained.searchsorted([tile.start, tile.stop]))
+        settings, device = batch.settings.take(tile), logits.device
+        span = tile[0], tile[-1] + 1  # the rows in it that the tile skips have no mask or candidate
+        masks = slice(*batch.constrained.searchsorted(span))
         constrained = None
         if masks.start < masks.stop:
-            constrained = upload(batch.constrained[masks] - tile.start, device)
+            constrained = upload(tile.searchsorted(batch.constrained[masks]), device)
             allowed = upload(batch.allowed[masks], device)
             logits[constrained] = logits[constrained].masked_fill(~allowed, -math.inf)
         logprobs = logits.log_softmax(dim=1)
@@ -90,8 +148,8 @@ class Sampler:
             belief = logits.log_softmax(dim=1)
         candidates = None
         if batch.candidates:
-            here = slice(*batch.candidates.lists.owner.searchsorted([tile.start, tile.stop]))
-            cells = (batch.candidates.lists.owner[here] - tile.start) * logits.shape[1]
+            here = slice(*batch.candidates.lists.owner.searchsorted(span))
+            cells = tile.searchsorted(batch.candidates.lists.owner[here]) * logits.shape[1]
             index = upload(cells + batch.candidates.token_ids[here], device)
             pairs = torch.stack([logprobs.view(-1)[index], belief.view(-1)[index]], dim=1)
             candidates = torch.nn.functional.pad(pairs, (0, 3 + 2 * num_top))
@@ -131,7 +189,7 @@ class Sampler:
         probs, places = logits.softmax(dim=1), upload(slots.astype(np.int64), logits.device)
         new_signals.append((places, self._model.expected_embedding(probs)))
         entropy = torch.special.entr(probs).sum(dim=1, keepdim=True)
-        return logits.argmax(dim=1, keepdim=True), entropy
+        return _argmax(logits)[:, None], entropy
 
     def _ban(
         self, logits: torch.Tensor, constrained: torch.Tensor | None, guarded: np.ndarray
@@ -145,6 +203,10 @@ class Sampler:
         if len(guarded):
             cells = (guarded[:, None] * logits.shape[1] + self._stops).ravel()
             logits.view(-1).index_fill_(0, upload(cells, logits.device), -math.inf)
+
+
+def _tiles(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
 def _fetch(table: torch.Tensor, wanted: Candidates | None) -> Sampled:
@@ -195,7 +257,7 @@ def shape_logits(logits: torch.Tensor, settings: np.ndarray, keep_top: KeepTop) 
     return logits.log_softmax(dim=1)
 
 
-def _penalise(logits: torch.Tensor, penalties: Penalties, tile: slice) -> None:
+def _penalise(logits: torch.Tensor, penalties: Penalties, tile: np.ndarray) -> None:
     counts = penalties.counts[tile]
     entries, rows = ranges(penalties.starts[tile], counts), np.arange(len(counts)).repeat(counts)
     cells = rows * logits.shape[1] + penalties.token_ids[entries]

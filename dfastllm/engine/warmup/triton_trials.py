@@ -21,6 +21,7 @@ from dfastllm.engine.kernels.layer_ops import (
 from dfastllm.engine.kernels.layer_parts import activation_of, body_parts
 from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting
 from dfastllm.engine.models.model import Model, mlp_width
+from dfastllm.engine.runner.draws import draw, gumbel_noise
 from dfastllm.engine.warmup.child import Trial
 from dfastllm.engine.weights.formats import stored_weight
 from dfastllm.engine.weights.fp8 import Fp8
@@ -142,6 +143,29 @@ def check_top_tokens(keep_top: KeepTop, device: torch.device, vocab: int) -> flo
     return check_close(torch.stack(errors).max(), 1e-3)
 
 
+def try_renoising(device: str, dtype: str, vocab: int, cap: float) -> float:
+    """Try the kernel for uniform diffusion. The last row is so low that it is read twice."""
+    from dfastllm.engine.kernels.triton_renoising import renoise
+
+    logits = random_tensor("cpu", torch.float32, 4, vocab) * torch.tensor([[1], [4], [9], [2]])
+    logits[-1] -= 2 * cap
+    settings = torch.tensor([[0.8, 1, 1], [0.6, 1.5, 0], [0.4, 0, 1], [0.4, 0.7, 1]])
+    bans, keys = (torch.arange(vocab) % 3).to(torch.int8), torch.arange(4)
+    inputs = (each.to(device) for each in (settings, bans, gumbel_noise(keys, vocab)))
+    step = renoise(logits.to(device), cap, *inputs, getattr(torch, dtype))  # type: ignore[call-arg]
+
+    temperatures, draw_temperatures, highest_bans = settings.split(1, dim=1)
+    logprobs = (cap * (logits / cap).tanh()).double().log_softmax(1)
+    tempered = (logprobs / temperatures).masked_fill(bans > highest_bans, -torch.inf)
+    best, probs = tempered.argmax(1, keepdim=True), tempered.softmax(1)
+    draws = draw(tempered / draw_temperatures.clamp(min=1e-9), keys)[:, None]
+    entropy = torch.special.entr(probs).sum(1, keepdim=True)
+    expected = [best, logprobs.gather(1, best), logprobs.gather(1, draws).exp(), entropy, draws]
+    actual = torch.cat(step[:5], dim=1).cpu()
+    error = check_close((actual - torch.cat(expected, dim=1)).abs().max(), 1e-3)
+    return max(error, check_close(row_errors(step.weights / step.totals, probs).max()))
+
+
 def _expanded(rows: Any) -> Any:
     return rows.values.float() * rows.scales if isinstance(rows, QuantizedRows) else rows
 
@@ -184,6 +208,13 @@ def experts_trial(model: Model) -> Trial | None:
 def top_tokens_trial(model: Model) -> Trial:
     """Return the trial of the bisection."""
     return try_top_tokens, [str(model.device), model.vocab_size]
+
+
+def renoising_trial(model: Model) -> Trial | None:
+    """Return the trial of the kernel for uniform diffusion, if a model takes such steps."""
+    if not (model.family.self_conditions and model.soft_cap):
+        return None
+    return try_renoising, [str(model.device), model.dtype_name, model.vocab_size, model.soft_cap]
 
 
 def experts_of(model: Model) -> Any:
