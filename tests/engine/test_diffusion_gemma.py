@@ -11,7 +11,9 @@ from transformers.models.diffusion_gemma import generation_diffusion_gemma as ma
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ModelLoadError, SamplingParams, ValidationError
 from dfastllm.api.chunks import OPEN_MARK
+from dfastllm.engine.kernels.fused_layers import FusedBody
 from dfastllm.engine.kernels.metadata import CAUSAL_ROLE
+from dfastllm.engine.models.diffusion_gemma import DiffusionGemmaBody
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.runner.draws import draw, noise, random_key, seed_for_prompt
 from dfastllm.engine.runner.forward_batch import HeadName
@@ -37,8 +39,14 @@ def core(models):
 
 
 @pytest.mark.parametrize("entry", reference(NAME)["forward"], ids=lambda entry: entry["name"])
-def test_the_logits_of_a_first_and_a_self_conditioned_pass_match(core, monkeypatch, entry):
-    check_two_passes(core, monkeypatch, entry)
+@pytest.mark.parametrize("is_fused", [True, False])
+def test_the_logits_of_a_first_and_a_self_conditioned_pass_match(
+    models, monkeypatch, entry, is_fused
+):
+    model = models(NAME)
+    assert isinstance(model.body, FusedBody)
+    model = model if is_fused else replace(model, body=DiffusionGemmaBody(model.module))
+    check_two_passes(core_on(model), monkeypatch, entry)
 
 
 def check_two_passes(core, monkeypatch, entry):

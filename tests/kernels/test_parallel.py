@@ -49,13 +49,10 @@ def split(monkeypatch):
 on_gpus = pytest.mark.skipif(not IS_GPU, reason="tests/engine does this on a CPU")
 
 
-@pytest.mark.parametrize(
-    "name", ["recorded/llada2", pytest.param("tiny-diffusion-gemma", marks=on_gpus)]
-)
+@pytest.mark.parametrize("name", ["recorded/llada2", "tiny-diffusion-gemma"])
 def test_every_path_but_graphs_gives_the_whole_models_logits(split, caplog, name):
     core, on = split(name, **{"dtype": "float16"} if IS_GPU else QUICK)
-    assert "Expert kernel" in on and "CUDA graphs" not in on
-    assert "gemma" in name or "Layer kernels" in on
+    assert on >= {"Expert kernel", "Layer kernels"} and "CUDA graphs" not in on
     assert "cannot be used" not in caplog.text
     errors = row_errors(*(logits_of(m, 6) for m in (core.model, load_model(config_of(name)))))
     assert errors.median() < (0.05 if IS_GPU else 1e-4)

@@ -135,11 +135,11 @@ def _llama(module: Any) -> BodyParts:
 
 
 def _diffusion_gemma(module: Any) -> BodyParts:
-    base = module.base_model
+    base, epsilon = module.base_model, module.config.rms_norm_eps
 
     def parts_of(layer: Any) -> LayerParts:
         attention, mlp, router = layer.self_attn, layer.mlp, layer.router
-        value_norm = Norm(torch.ones_like(attention.k_norm.weight), attention.v_norm.eps)
+        value_norm = Norm(torch.ones_like(attention.k_norm.weight), epsilon)
         return LayerParts(
             attention_norm=_norm(layer.input_layernorm),
             qkv=list(filter(None, [attention.q_proj, attention.k_proj, attention.v_proj])),
@@ -153,7 +153,7 @@ def _diffusion_gemma(module: Any) -> BodyParts:
             down=mlp.down_proj,
             output_norm=_norm(layer.post_attention_layernorm),
             beside=ExpertsBeside(
-                router_norm=Norm(router.scale * router.scalar_root_size, router.eps),
+                router_norm=Norm(router.scale * router.scalar_root_size, epsilon),
                 route=partial(_route_as_gemma, router),
                 input_norm=_norm(layer.pre_feedforward_layernorm_2),
                 experts=layer.experts,
