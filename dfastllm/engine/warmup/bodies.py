@@ -77,7 +77,8 @@ def _body_errors(fast: Model, plain: Model, sample: SamplePass) -> torch.Tensor:
         if window != plain_window:
             raise ValueError(f"a layer's window is {window}, and not {plain_window}")
         errors.append(row_errors(scaled(query, scale), plain_query))
-        errors.extend(map(row_errors, cache.unbind(1), plain_cache.unbind(1)))
+        written = (each[: len(query)].unbind(1) for each in (cache, plain_cache))
+        errors.extend(map(row_errors, *written))
         return output
 
     expected = sample.run(_attending_by(record, plain))
