@@ -5,12 +5,6 @@ from functools import cache
 from importlib.resources import files
 
 _REQUIRE = re.compile(r"\brequire\('(\w+)'\)")
-_GATEWAY_NAMES = """
-local function memory_pressure(share) return require('memory').pressure(share) end
-local function load_state(id) return require('requests').load(id) end
-local reply_key, state_key = require('keys').reply, require('keys').state
-local job_key, results_key = require('keys').job, require('keys').results
-"""
 
 
 @cache
@@ -18,8 +12,6 @@ def script_source(name: str) -> str:
     """Return a script's flags, `common.lua`, the modules of `lib/` that it needs, and its body."""
     folder = files("dfastllm.broker") / "lua"
     flags, _, body = (folder / f"{name}.lua").read_text().partition("\n")
-    if name.startswith("gateway/"):
-        body = _GATEWAY_NAMES + body
     modules: dict[str, str] = {}
     required = _REQUIRE.findall(body)
     while required:

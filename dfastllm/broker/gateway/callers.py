@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
-from dfastllm.broker.gateway.storage import Storage
 from dfastllm.broker.keys import Keys
 from dfastllm.broker.redis.connection import Argument, Connection, milliseconds
 from dfastllm.errors import ValidationError
@@ -76,15 +75,14 @@ async def leave_group(
     """
     key = idempotency_key.redis_key(connection.keys)
     ttl = milliseconds(connection.settings.retention_seconds)
-    arguments: list[Argument] = [key, group_id, caller, ending, ttl]
-    arguments += Storage(connection, idempotency_key.owner).ledgers
+    arguments: list[Argument] = [key, group_id, caller, ending, ttl, idempotency_key.owner]
     standing: Standing = (await connection.run("gateway/group_leave", arguments)).decode()
     return standing
 
 
 async def share_key_salt(connection: Connection, salt: bytes) -> bytes:
     """Return the secret from which all gateways name the API keys. The first one offered is it."""
-    return bytes(await connection.run("gateway/key_salt", [f"{connection.keys.prefix}queue", salt]))
+    return bytes(await connection.run("gateway/key_salt", [salt]))
 
 
 async def expire_replies(connection: Connection, replies: Sequence[tuple[str, float]]) -> None:

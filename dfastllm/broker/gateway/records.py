@@ -116,7 +116,7 @@ class RecordStore:
         """Delete a file, published or not. A batch that has yet to read it still can."""
         index = self.connection.keys.index("file", self.owner)
         await self.connection.run(
-            "gateway/file_delete", [self._key("file", file_id), index, file_id, self._ledger]
+            "gateway/file_delete", [self._key("file", file_id), index, file_id, self.owner]
         )
 
     async def add_batch(
@@ -152,10 +152,6 @@ class RecordStore:
         reply = await self.connection.run("gateway/batch_cancel", arguments)
         return _record(reply) if reply else None
 
-    @property
-    def _ledger(self) -> str:
-        return self.storage.ledgers[0]
-
     def _key(self, kind: Kind, record_id: str) -> str:
         return self.connection.keys.record(kind, self.owner, record_id)
 
@@ -180,7 +176,7 @@ class RecordStore:
             arguments += ["", ""]
         arguments.append(milliseconds(self.connection.settings.retention_seconds))
         arguments += [last_chunk, input_key, keys.open_batches, str(_OPEN_BATCH_SHARE)]
-        arguments += [self._ledger, int(only_retry)]
+        arguments += [self.owner, int(only_retry)]
         status, *details = await self.connection.run("gateway/record_add", arguments)
         if status == b"conflict":
             raise reused_key()
@@ -211,7 +207,7 @@ class BatchLease:
     async def save(self, info: bytes, *, needs_input: bool, is_closed: bool) -> StoredRecord:
         """Store the batch's description. A closed batch can no longer be cancelled."""
         arguments: list[Argument] = [self.key, self.token, info, int(needs_input), int(is_closed)]
-        arguments += Storage(self.connection, self.owner).ledgers
+        arguments.append(self.owner)
         if reply := await self.connection.run("gateway/batch_save", arguments):
             return _record(reply)
         raise LeaseLostError("another gateway has taken the batch over")

@@ -24,11 +24,6 @@ class Storage:
     connection: Connection
     owner: str
 
-    @property
-    def ledgers(self) -> list[str]:
-        """The Redis keys of the bytes in use, and of those reserved for answers to come."""
-        return [self.connection.keys.index(kind, self.owner) for kind in ("storage", "reserved")]
-
     async def charge(
         self,
         key: str,
@@ -43,7 +38,7 @@ class Storage:
         A reservation is only an upper bound. So it need not fit itself, but while it lasts it
         keeps out other records that want one.
         """
-        arguments: list[Argument] = [*self.ledgers, key, size + RECORD_BYTES, reserved]
+        arguments: list[Argument] = [self.owner, key, size + RECORD_BYTES, reserved]
         arguments += [RECORD_BYTES, "" if quota is None else quota, int(may_refuse)]
         status = b"again"
         while status == b"again":
@@ -53,8 +48,8 @@ class Storage:
 
 async def measure_results(connection: Connection, job_id: str, after: str) -> tuple[str, int]:
     """Return the entry id of a job's last result, and the bytes of those behind `after`."""
-    results, total, is_all = connection.keys.results(job_id), 0, False
+    total, is_all = 0, False
     while not is_all:
-        last, size, is_all = await connection.run("gateway/results_measure", [results, after])
+        last, size, is_all = await connection.run("gateway/results_measure", [job_id, after])
         after, total = last.decode(), total + size
     return after, total

@@ -2,19 +2,18 @@
 -- Store a leased batch's description. Once `is_closed`, it can no longer be cancelled.
 -- Returns {info, cancelled}, or nothing if the token no longer holds it.
 local key, token, info, needs_input, is_closed = take(), take(), take(), take() == '1', take() == '1'
-local used_ledger, reserved_ledger = take(), take()
+local owner = take()
 
 local holder, input, cancelled = unpack(call('HMGET', key, 'token', 'input', 'cancelled'))
 if holder ~= token then return false end
 call('HSET', key, 'info', info)
 if is_closed then
   call('HSET', key, 'closed', 1)
-  call('ZADD', used_ledger .. ':due', 'XX', 0, key)
-  call('ZADD', reserved_ledger .. ':due', 'XX', 0, key)
+  require('ledger').make_due(owner, key)
 end
 if input and not needs_input then
   call('HDEL', key, 'input')
-  call('ZADD', used_ledger .. ':due', 'XX', 0, input)
+  require('ledger').make_due(owner, input)
   -- The last reader gives the file its own expiry back, which may have passed.
   local expires = call('HGET', input, 'expires')
   if expires and call('HINCRBY', input, 'readers', -1) <= 0 then

@@ -1,8 +1,8 @@
 #!lua flags=allow-oom
 -- Delete a file. While a batch has yet to read it, it is only hidden.
-local key, index, id, ledger = take(), take(), take(), take()
+local key, index, id, owner = take(), take(), take(), take()
 
-call('ZADD', ledger .. ':due', 'XX', 0, key)
+require('ledger').make_due(owner, key)
 call('ZREM', index, id)
 if tonumber(call('HGET', key, 'readers') or 0) > 0 then
   call('HSET', key, 'expires', now)

@@ -6,7 +6,7 @@ local key, number, data, ttl_ms, memory_share = take(), take_number(), take(), t
 if call('HEXISTS', key, 'info') == 1 then return {'ok'} end
 if number > 0 and call('HEXISTS', key, number - 1) == 0 then return {'lost'} end
 if memory_share then
-  local used, limit = memory_pressure(memory_share)
+  local used, limit = require('memory').pressure(memory_share)
   if used then return {'memory', used, limit} end
 end
 call('HSET', key, number, data)

@@ -4,7 +4,7 @@
 -- 'shared'. The key forgets a group before that abort, so a retry either joins in time to keep it
 -- alive or starts another, and never reads a truncated one.
 local key, group, caller, ending, ttl_ms = take(), take(), take(), take(), take()
-local used_ledger, reserved_ledger = take(), take()
+local owner = take()
 
 if call('HGET', key, 'run') ~= group then return ending == 'answered' and 'first' or 'unwanted' end
 call('HDEL', key, 'caller:' .. caller)
@@ -19,6 +19,5 @@ if ending == 'abandoned' then
   end
 end
 call('DEL', key)
-call('ZADD', used_ledger .. ':due', 'XX', 0, key)
-call('ZADD', reserved_ledger .. ':due', 'XX', 0, key)
+require('ledger').make_due(owner, key)
 return 'unwanted'

@@ -7,13 +7,12 @@
 local key, index, id, info, ttl_ms = take(), take(), take(), take(), take_number()
 local idempotency, digest, idempotency_ttl_ms = take(), take(), take()
 local last_chunk, input, open_batches, memory_share = take(), take(), take(), take_number()
-local ledger, only_retry = take(), take() == '1'
+local owner, only_retry = take(), take() == '1'
 
 local function is_there(record) return tonumber(call('HGET', record, 'expires') or 0) > now end
 local function found(record) return {'ok', unpack(call('HMGET', record, 'info', 'cancelled'))} end
 
--- Whether it is stored or not, the next charge sees what has become of it.
-call('ZADD', ledger .. ':due', 'XX', 0, key)
+require('ledger').make_due(owner, key)  -- whether it is stored or not
 if is_there(key) then return found(key) end
 if idempotency ~= '' then
   local first_digest, first = unpack(call('HMGET', idempotency, 'digest', 'record'))
@@ -24,7 +23,7 @@ if only_retry or (last_chunk ~= '' and call('HEXISTS', key, last_chunk) == 0) th
 
 if input ~= '' then
   if not is_there(input) then return {'lost'} end
-  local used, limit = memory_pressure(memory_share)
+  local used, limit = require('memory').pressure(memory_share)
   if used then return {'memory', used, limit} end
   call('HINCRBY', input, 'readers', 1)
   call('PEXPIRE', input, ttl_ms, 'GT')

@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Measure some of a job's results, behind the entry `after`.
 -- Returns {the last entry measured, their bytes, whether that was all}.
-local results, after = take(), take()
+local results, after = require('keys').results(take()), take()
 local PAGE, MOST_PAGES, MOST_BYTES = 8, 64, 1024 * 1024
 local ENTRY_BYTES = 64  -- Redis's own, in the stream and in the job's hash of rows
 
