@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from multiprocessing import forkserver
 
 import pytest
+import redis
 import trustme
 
 from dfastllm import BrokerError, ValidationError
@@ -195,3 +196,63 @@ def test_a_cluster_serves_a_queue_from_its_shard_and_follows_a_failover():
         owner.kill()
         cluster(replica, "FAILOVER", "TAKEOVER")
         assert handle.result().outputs[0].text == "123"
+
+
+@pytest.fixture(scope="module")
+def tls_cluster(tmp_path_factory):
+    """A seed with no slots, and a node with them all. Both announce the address 127.0.0.1."""
+    tool("redis-server")
+    folder, authority = tmp_path_factory.mktemp("tls"), trustme.CA()
+    authority.cert_pem.write_to_path(ca := str(folder / "ca.pem"))
+
+    def certificate(name):
+        path = folder / f"{name}.pem"
+        authority.issue_cert(name).private_key_and_cert_chain_pem.write_to_path(path)
+        return path
+
+    def node(port, bus):
+        own = certificate("localhost")
+        config = f"tls-port {port}\ntls-cert-file {own}\ntls-key-file {own}\ntls-auth-clients no\n"
+        config += f"tls-ca-cert-file {ca}\ntls-cluster yes\ncluster-enabled yes\ncluster-port {bus}"
+        return Server(config=config)
+
+    ports, buses = ([free_port(), free_port()] for _ in range(2))
+    with node(ports[0], buses[0]) as seed, node(ports[1], buses[1]) as owner:
+        owner.redis.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        seed.redis.execute_command("CLUSTER", "MEET", "127.0.0.1", ports[1], buses[1])
+        until(lambda: b"state:ok" in owner.redis.execute_command("CLUSTER", "INFO"))
+
+        def client(certified, announced):
+            own = certificate(certified)
+            owner.redis.config_set("tls-cert-file", str(own), "tls-key-file", str(own))
+            owner.redis.config_set("cluster-announce-hostname", announced)
+            wanted = [b"hostname", announced.encode()] if announced else []
+
+            def is_known():
+                with redis.Redis(port=seed.port, host="127.0.0.1", protocol=2) as plain:
+                    slots = plain.execute_command("CLUSTER", "SLOTS")
+                return slots and slots[0][2][0] == b"127.0.0.1" and slots[0][2][3] == wanted
+
+            until(is_known)
+            url = f"rediss+cluster://localhost:{ports[0]}"
+            return Client(url, redis_ca_file=ca, reconnect_seconds=0)
+
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("certified", "announced"), [("localhost", ""), ("127.0.0.1", ""), ("node.test", "node.test")]
+)
+def test_a_cluster_node_is_verified_by_its_own_name_the_seeds_or_its_address(
+    tls_cluster, certified, announced
+):
+    with tls_cluster(certified, announced) as client:
+        client.submit("a").abort()
+
+
+def test_a_cluster_node_with_another_hosts_certificate_is_refused(tls_cluster):
+    with (
+        tls_cluster("other.test", "node.test") as client,
+        pytest.raises(BrokerError, match="mismatch"),
+    ):
+        client.submit("a")

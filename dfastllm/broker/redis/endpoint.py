@@ -15,7 +15,7 @@ from redis.asyncio.connection import Connection, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from dfastllm.broker.redis.lookup import LOOKUP_FAULTS, ClusterNodes, Lookup
+from dfastllm.broker.redis.lookup import LOOKUP_FAULTS, ClusterNodes, Lookup, Node
 from dfastllm.broker.redis.sentinel import Sentinels
 from dfastllm.broker.redis.url import Address, bad_url, read_url, redact
 from dfastllm.broker.tasks import cancel_all
@@ -52,7 +52,7 @@ class Endpoint:
             self._options["redis_connect_func"] = self._greet
         elif url.kind == "cluster":
             self._group = ClusterNodes(Lookup(self._options), url.seeds, key)
-        self._primary: Address | None = None
+        self._primary: Address | Node | None = None
         self._redis = self._open()
         self._num_doubts, self._num_settled = 1, 0
         self._locating = asyncio.Lock()
@@ -89,7 +89,8 @@ class Endpoint:
 
     def _open(self) -> Redis:
         options: dict[str, Any] = dict(self._options)
-        options |= {"host": self._primary[0], "port": self._primary[1]} if self._primary else {}
+        if self._primary:
+            options |= Node(*self._primary).options(options["connection_class"])
         # No socket timeout: with one, redis-py can swallow a cancellation on Python 3.11.
         options |= {"protocol": 2, "socket_timeout": None, "retry": Retry(NoBackoff(), 0)}
         options |= {"max_connections": MAX_CONNECTIONS, "timeout": None}
