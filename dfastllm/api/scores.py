@@ -39,6 +39,10 @@ class ScoreParams(BaseModel):
     """For a block-causal checkpoint that does not record its own."""
     cache_salt: str | None = Field(None, max_length=256)
     """As in `SamplingParams`."""
+    continue_final_message: bool = False
+    """Likewise."""
+    window: int | None = Field(None, ge=0)
+    """Score only this part of a continuation that is too long for the context, counting from 0."""
 
     def __init__(self, /, **fields: Any) -> None:
         try:

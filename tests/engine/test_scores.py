@@ -7,9 +7,10 @@ import pytest
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ValidationError
 from dfastllm.api.scores import ScoreParams, read_score
 from dfastllm.broker.wire import RequestMessage, decode_progress, encode_progress
+from dfastllm.engine.models.loader import load_model
 from tests.support.checkpoints import MASK, dense_probs, random_checkpoint
 from tests.support.cores import add, core_on, finish, run, step
-from tests.support.tiny import TRAINED, chat, greedy
+from tests.support.tiny import FIXTURES, TRAINED, chat, greedy
 
 PROMPT, TEXT = [5, 9, 2, 44, 7], [11, 3, 60, 3]
 # The base, the stored type and architecture, the shift, and the block of each position.
@@ -176,3 +177,20 @@ def test_bad_input_is_refused(llada, continuations, options, cause):
     with pytest.raises(ValidationError, match=cause):
         llada.score("a", continuations, **options)
     assert llada.score("a", []) == []
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_windows_fit_the_context_and_predict_each_token_once(name):
+    config = DFastLLMConfig(model=str(FIXTURES / name), max_model_len=21)
+    core = core_on(load_model(config))
+    text, predicted = "1234567890" * 5, []
+    block_length = TRAINED[name] if "bd3lm" in name else None
+    with pytest.raises(ValidationError, match="behind the continuation's end"):
+        for window in range(len(text)):
+            params = ScoreParams(
+                continuation=text, samples=1, window=window, block_length=block_length
+            )
+            request = add(core, "", params)
+            finish(core)
+            predicted += request.output().outputs[0].token_ids
+    assert window > 2 and predicted == request.spec.model.tokenizer.encode(text)

@@ -53,25 +53,73 @@ def _continuation_spec(
     if asked.block_length and not family.geometry.scores_in_blocks:
         message = "block_length needs a block-causal model: this one scores a text whole"
         raise ValidationError(message, field="block_length", value=asked.block_length)
-    encoder.refuse_huge_text(prompt, text if isinstance(text, str) else None)
+    is_bounded = isinstance(text, str) and asked.window is None
+    encoder.refuse_huge_text(prompt, text if is_bounded else None)
     if isinstance(prompt, str) and isinstance(text, str):
         prompt, text = prompt.rstrip(" "), prompt[len(prompt.rstrip(" ")) :] + text
-    prompt_ids, tail_ids = encoder.encode(prompt, SamplingParams(), may_be_empty=True)
+    framing = SamplingParams(continue_final_message=asked.continue_final_message)
+    prompt_ids, tail_ids = encoder.encode(prompt, framing, may_be_empty=True)
     token_ids = model.tokenizer.encode(text) if isinstance(text, str) else text
-    if isinstance(prompt, str) and isinstance(text, str):
+    if isinstance(text, str) and (joined := _joined(prompt, text, asked)):
         # Tokenized together where that leaves the prompt's tokens alone, as lm-eval does.
-        whole, _ = model.tokenizer.encode_prompt(prompt + text)
-        if prompt and whole[: len(prompt_ids)] == prompt_ids:
+        whole, _ = model.tokenizer.encode_prompt(joined, framing)
+        if whole[: len(prompt_ids)] == prompt_ids:
             token_ids = whole[len(prompt_ids) :]
     if isinstance(text, str) and model.tokenizer.named("unk") in token_ids:
         _refuse_unknown(model, text)
     if not token_ids:
         raise invalid("continuations", text, "must each have a token")
     encoder.check_ids("continuations", token_ids, model.tokenizer.size)
+    if asked.window is not None:
+        prompt_ids, token_ids = _window(model, prompt_ids, token_ids, tail_ids, asked)
     spec = _common_spec(model, prompt_ids, tail_ids, len(token_ids), 0, asked.block_length)
     seed = seed_for_prompt(asked.seed, prompt_ids)
     params = spec.params.replace(cache_salt=asked.cache_salt)
     return replace(spec, params=params, seed=seed, score=(token_ids, asked.samples))
+
+
+def _joined(prompt: CleanPrompt, text: str, asked: ScoreParams) -> CleanPrompt | None:
+    """Return a prompt with the text at its end, if the text goes on from its last word."""
+    if isinstance(prompt, str):
+        return prompt and prompt + text
+    *earlier, last = prompt
+    if not (asked.continue_final_message and isinstance(last, dict)):
+        return None
+    return [
+        *(m for m in earlier if isinstance(m, dict)),
+        last | {"content": last["content"] + text},
+    ]
+
+
+def _window(
+    model: Model,
+    prompt_ids: list[int],
+    token_ids: list[int],
+    tail_ids: list[int],
+    asked: ScoreParams,
+) -> tuple[list[int], list[int]]:
+    """Return a window's prompt and tokens. Like lm-eval's, they fill the context.
+
+    So each token is predicted once, and the last window has what it can of the one before.
+    """
+    assert asked.window is not None
+    room = model.context_length - len(tail_ids)
+    if model.family.geometry.has_fixed_grid:
+        room -= (
+            room
+            % _common_spec(
+                model, prompt_ids, tail_ids, 1, 0, asked.block_length
+            ).decoding.block_length
+        )
+    opening = prompt_ids[:1] if tail_ids else []  # an encoder's text is always between two tokens
+    size = max(1, room - len(opening) - len(prompt_ids))
+    start = len(prompt_ids) + asked.window * size
+    whole = prompt_ids + token_ids
+    if start >= len(whole):
+        raise invalid("window", asked.window, "must not be behind the continuation's end")
+    end = min(start + size, len(whole))
+    first = max(len(opening), end - room + len(opening))
+    return opening + whole[first:start], whole[start:end]
 
 
 def _refuse_unknown(model: Model, text: str) -> None:
