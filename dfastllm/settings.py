@@ -223,7 +223,7 @@ class GatewaySettings(Settings):
     max_upload_bytes: int = Field(200 * 2**20, ge=1)
     """The largest file."""
     max_storage_bytes: int = Field(10 * 2**30, ge=0)
-    """The most of Redis's memory that a key's files and open batches may take."""
+    """The most of Redis's memory that a key's files, batches and kept answers may take."""
     key_storage_bytes: Annotated[list[str], NoDecode] = Field([], repr=False)
     """One key's own storage quota, as KEY=N; repeatable."""
     drain_seconds: float = Field(10, ge=0)

@@ -54,6 +54,7 @@ class Delta:
     """A chunk without the parts that a reader can work out.
 
     Once it is decoded, its preview goes on with the last `kept_tail` characters of the one before.
+    Only the first that a worker sends for a request has `prompt_tokens`.
     """
 
     index: int
@@ -66,6 +67,7 @@ class Delta:
     new_reasoning: str = ""
     new_tool_calls: list[ToolCall] = field(default_factory=list)
     kept_tail: int = 0
+    prompt_tokens: int = 0
 
     def then(self, later: "Delta") -> "Delta":
         """Merge with the same choice's next delta."""
@@ -79,6 +81,7 @@ class Delta:
             later.finished,
             self.new_reasoning + later.new_reasoning,
             self.new_tool_calls + later.new_tool_calls,
+            prompt_tokens=self.prompt_tokens,
         )
 
 

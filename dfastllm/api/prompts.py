@@ -22,7 +22,7 @@ _ROLES = {
 }
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _KEYS_OF_ROLE = {
-    "assistant": ("tool_calls", "reasoning", "reasoning_content"),
+    "assistant": ("tool_calls", "reasoning", "reasoning_content", "refusal"),
     "tool": ("tool_call_id",),
 }
 # Clients add these to a reply, and then send it back.
@@ -69,6 +69,8 @@ def _clean_message(message: Mapping[str, Any], *, is_last: bool) -> Message:
     content, calls = message.get("content"), given.get("tool_calls")
     if isinstance(content, list | tuple):
         content = "".join(_part_text(part) for part in content)
+    if "refusal" in given and isinstance(content, str | None):  # it is what the assistant said
+        content = "\n".join(filter(None, [content, _text(given, "refusal")]))
     # A last turn that holds nothing may stand for the answer, which would then follow it.
     may_be_null = role == "assistant" and (calls or thought or not is_last)
     given["content"] = "" if content is None and may_be_null else content
@@ -94,14 +96,17 @@ def _clean_call(call: Any) -> dict[str, Any]:
     function = (call.get("function") or call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise invalid("messages", call, "must name a function in each of their tool_calls")
-    arguments = function.get("arguments") or {}
+    given = function.get("arguments") or {}
     try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = json.loads(given) if isinstance(given, str) else given
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
     except (ValueError, TypeError, RecursionError):
         text = ""
     if not text.startswith("{"):
-        raise invalid("messages", arguments, "must have a JSON object as a tool call's arguments")
+        if not isinstance(given, str):
+            raise invalid("messages", given, "must have a JSON object as a tool call's arguments")
+        # A model may have written anything, and templates need an object.
+        text = json.dumps(arguments := {"arguments": given}, ensure_ascii=False)
     check_depth("messages", arguments)
     clean = {"name": _text(function, "name"), "arguments": check_text("messages", text)}
     known_as = {"id": _text(call, "id")} if call.get("id") else {}
@@ -109,7 +114,7 @@ def _clean_call(call: Any) -> dict[str, Any]:
 
 
 def _part_text(part: Any) -> str:
-    text = part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else None
-    if not isinstance(text, str):
-        raise invalid("messages", part, 'can only hold parts like {"type": "text", "text": "..."}')
-    return text
+    match part:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    raise invalid("messages", part, 'can only hold parts like {"type": "text", "text": "..."}')

@@ -37,6 +37,23 @@ _MOST_REFERENCES = 16
 
 Schema = dict[str, Any]
 
+_COMPILED_FORMATS = "date-time time date duration email hostname ipv4 ipv6 uuid uri"
+_HEX = "[0-9a-fA-F]"
+# Pydantic's formats, in keywords that the compiler has. Any other format constrains nothing.
+_FORMATS: dict[str, Schema] = {
+    **{
+        f"uuid{n}": {
+            "pattern": f"^{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}$"
+        }
+        for n in range(1, 9)
+    },
+    **{
+        name: {"pattern": f"^({sign}{{4}})*({sign}{{2}}==|{sign}{{3}}=)?$"}
+        for name, sign in (("base64", "[A-Za-z0-9+/]"), ("base64url", "[A-Za-z0-9_-]"))
+    },
+    "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
+}
+
 
 def plain_schema(schema: Schema) -> Schema:
     """Return a schema without its wrappers, in only such keywords as are enforced.
@@ -127,6 +144,10 @@ def _plain(given: Any, root: Schema, path: str, *, is_typed: bool = False) -> An
             schema[keyword] = {"schemas": _each(value.get("schemas"), root, f"{place}/schemas")}
         elif keyword in ("properties", "patternProperties", *_DEFINITIONS):
             schema[keyword] = _each(value, root, place)
+    if (name := str(schema.get("format"))) not in _COMPILED_FORMATS.split():
+        schema.pop("format", None)
+        if name in _FORMATS and isinstance(members := schema.get("allOf", []), list):
+            schema["allOf"] = [*members, _FORMATS[name]]
     # The compiler cannot follow a circular reference that has a note beside it.
     schema = {keyword: value for keyword, value in schema.items() if keyword in _KEPT}
     return _with_null(schema) if is_nullable or _names_null(schema) else schema

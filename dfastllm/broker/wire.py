@@ -201,6 +201,7 @@ def encode_delta(delta: Delta, earlier_preview: str = "") -> bytes:
             "total_tokens": delta.total_tokens,
             "finished": delta.finished,
             **({"new_reasoning": delta.new_reasoning} if delta.new_reasoning else {}),
+            **({"prompt_tokens": delta.prompt_tokens} if delta.prompt_tokens else {}),
             **({"new_tool_calls": calls} if calls else {}),
         }
     )
@@ -208,7 +209,8 @@ def encode_delta(delta: Delta, earlier_preview: str = "") -> bytes:
 
 def decode_delta(data: bytes) -> Delta:
     """Decode a chunk."""
-    fields: dict[str, Any] = {"new_reasoning": "", "kept_tail": 0} | unpack(data)
+    fields: dict[str, Any] = {"new_reasoning": "", "kept_tail": 0, "prompt_tokens": 0}
+    fields |= unpack(data)
     fields["preview"] += OPEN_MARK * fields["open_tail"]
     fields["new_tool_calls"] = _tool_calls(fields.get("new_tool_calls", ()))
     return Delta(*(fields[name] for name in Delta.__match_args__))

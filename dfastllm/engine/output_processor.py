@@ -2,6 +2,7 @@
 
 import time
 
+from dfastllm.api.chunks import Delta
 from dfastllm.engine.decoding.choice import Choice, as_generation_error
 from dfastllm.engine.decoding.denoiser import Commits
 from dfastllm.engine.request import Request, Update
@@ -53,12 +54,19 @@ class OutputProcessor:
                         update.records.append(record)
                         guesses = step.previews.get(row) if request.stream else None
                         if request.stream and (delta := choice.delta(record, block_end, guesses)):
-                            update.deltas.append(delta)
+                            update.deltas.append(_with_prompt_tokens(delta, request))
                 except Exception as error:
                     choice.error = as_generation_error(error)
                 if choice.finish_reason or choice.error:
                     ended[choice] = request
         return ended
+
+
+def _with_prompt_tokens(delta: Delta, request: Request) -> Delta:
+    if not request.has_streamed:
+        canvas, request.has_streamed = request.spec.canvas, True
+        delta.prompt_tokens = len(canvas.prompt_ids) - canvas.thought_prefix_length
+    return delta
 
 
 def _update_of(request: Request, updates: dict[Request, Update], now: float) -> Update:

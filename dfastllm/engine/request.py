@@ -43,6 +43,7 @@ class Request:
     first_commit_at: float | None = None
     progress: int = 0
     cached_tokens: int | None = None
+    has_streamed: bool = False
     _size: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -5,7 +5,17 @@ import json
 from typing import Annotated, Literal
 
 import pytest
-from pydantic import BaseModel, Field, RootModel
+from pydantic import (
+    UUID1,
+    UUID4,
+    Base64Str,
+    BaseModel,
+    Field,
+    FilePath,
+    IPvAnyAddress,
+    RootModel,
+    SecretStr,
+)
 
 from dfastllm import SamplingParams, ValidationError
 from dfastllm.engine.decoding.spelling import Speller
@@ -14,6 +24,7 @@ from dfastllm_producer.jobs.answer_columns import answer_columns
 from tests.support.grammars import record
 from tests.support.tiny import chat, greedy
 
+UUID = "123e4567-e89b-{}2d3-a456-426614174000"
 INTEGER, TEXT = {"type": "integer"}, {"type": "string"}
 PET = record(pet={"enum": ["cat", "dog"]})
 OPEN_PET = {"properties": PET["properties"], "required": ["pet"]}
@@ -116,6 +127,13 @@ def test_a_wrapper_gives_way_to_its_schema(allowed, wrapped):
         (INTEGER | {"format": "int32", "example": 1, "x-order": 2, "unit": "kg"}, [-1], [2**31]),
         (OPEN_PET, [{"pet": "cat"}], [1, "a", None, {}]),
         ({"format": "date"}, ["2020-01-31"], [1, "a"]),
+        (RootModel[UUID4 | None], [UUID.format(4), None], [UUID.format(1), "a"]),
+        (RootModel[UUID1], [UUID.format(1)], [UUID.format(4)]),
+        (RootModel[IPvAnyAddress], ["10.0.0.1", "::1"], ["10.0.0", 1]),
+        (RootModel[Base64Str], ["YQ==", "YWI=", "YWJj"], ["YQ", "a b="]),
+        ({"format": "base64", "pattern": "^Y", "nullable": True}, ["YQ==", None], ["ZQ==", "Y"]),
+        *((RootModel[kind], ["a/b c"], [1]) for kind in (FilePath, SecretStr, bytes)),
+        ({"format": "path"}, ["a"], [1]),
         ({"type": ["string", "null"], "anyOf": [{"maxLength": 1}]}, ["a", None], ["ab"]),
         ({"anyOf": [{"maxLength": 1}, INTEGER]}, ["a", 1], ["ab", None]),
         ({"properties": {"a": INTEGER | {"required": True}}}, [{"a": 1}], [{}]),

@@ -37,7 +37,7 @@ _TEMPLATE = """\
 {%- else %}<|assistant|>{% endif %}"""
 
 
-def scripted_checkpoint(folder):
+def scripted_checkpoint(folder, *, thinks_late=False):
     """Save it, and return it as a stock model. A token that is in no script ends the answer."""
     sizes = {"vocab_size": 128, "hidden_size": 128, "max_position_embeddings": 2048}
     names = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
@@ -45,13 +45,15 @@ def scripted_checkpoint(folder):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     added = tokenizer["added_tokens"]
     ids = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
-    for text in dict.fromkeys(text for script in _SCRIPTS for text in script if text not in ids):
+    scripts = _SCRIPTS + [["<|assistant|>", "Well, ", "<think>"]] * thinks_late
+    special = ("<think>", "</think>") * thinks_late  # only such tags count in mid-answer
+    for text in dict.fromkeys(text for script in scripts for text in script if text not in ids):
         ids[text] = len(ids)
-        added.append(added[-1] | {"id": ids[text], "content": text, "special": False})
+        added.append(added[-1] | {"id": ids[text], "content": text, "special": text in special})
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "chat_template.jinja").write_text(_TEMPLATE)
 
-    following = {text: after for script in _SCRIPTS for text, after in pairwise(script)}
+    following = {text: after for script in scripts for text, after in pairwise(script)}
     weights = model.state_dict()
     head = weights["lm_head.weight"].copy_(torch.rand(128, 128) / 4)
     head[ids[LONG]] = 0  # never among the alternatives

@@ -16,6 +16,7 @@ from dfastllm_producer.gateway.encoding import encode, object_pieces
 from dfastllm_producer.openai.completion_request import CompletionRequest
 from tests.gateway.scripted_model import LONG
 from tests.gateway.support import (
+    CHAT,
     RESPONSES,
     TEXT,
     ask,
@@ -170,3 +171,22 @@ def test_the_reply_of_a_caller_who_left_is_kept_only_briefly(client, slow):
     assert ending_of(slow, request_id) == "aborted"
     names = [f"{slow.prefix}{kind}:{request_id}" for kind in ("request", "reply")]
     until(lambda: all(0 < slow.redis.ttl(name) <= 60 for name in names))
+
+
+def test_a_span_counts_as_the_text_that_it_could_quote():
+    def parse(text, count, **span):
+        questions = {
+            f"q{n}": {"type": "span", "instructions": "Who?", **span} for n in range(count)
+        }
+        body = {
+            "model": "m",
+            "messages": [{"role": "user", "content": text}],
+            "questions": questions,
+        }
+        return CompletionRequest.parse(CHAT, body, GatewaySettings())
+
+    text = "a " * 500_000
+    assert parse(text, 1, many=True).answer_bytes > 2 * len(text)
+    assert 0 < parse(text, 400).answer_bytes < 2**22
+    with pytest.raises(ValidationError, match="ask fewer questions"):
+        parse(text, 20, many=True)

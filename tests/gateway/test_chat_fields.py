@@ -254,3 +254,63 @@ def test_batch_lines_take_the_same_fields(scripted):
     *answers, refusal = run(TEXT, echoed, echoed | {"one_of": ["up"]}, echoed | {"logprobs": 1})
     assert [each["choices"][0]["text"] for each in answers] == ["7It makes seven", "7 up"]
     assert "echo" in refusal["error"]["message"]
+
+
+def allowing(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_restrict_the_calls(scripted):
+    tools = [*CHAT_TOOLS, {"type": "function", "function": ADD | {"name": "other"}}]
+
+    def called(*choice):
+        answer = talk(
+            scripted, tools=tools, tool_choice=allowing(*choice), parallel_tool_calls=False
+        )
+        return [call.function.name for call in answer.choices[0].message.tool_calls or ()]
+
+    assert called("required", "other") == ["other"]
+    assert called("auto", "add") == ["add"]
+    assert called("auto", "other") == called("auto") == []  # the model only ever writes add
+    for choice in (("auto", "absent"), ("required",), ("sometimes", "add")):
+        assert refused(openai.BadRequestError, called, *choice).param == "tool_choice"
+
+
+def test_a_refusal_is_text_and_a_call_may_have_been_broken(scripted):
+    def length(**message):
+        history = [*chat("hi"), {"role": "assistant", **message}, *chat("why?")]
+        return talk(scripted, history).usage.prompt_tokens
+
+    def calling(arguments):
+        function = {"name": "add", "arguments": arguments}
+        return length(tool_calls=[{"id": "x", "type": "function", "function": function}])
+
+    part = {"type": "refusal", "refusal": "I cannot"}
+    assert length(refusal="I cannot") == length(content=[part]) == length(content="I cannot")
+    assert length(content="I cannot") > length(content="")
+    for broken in ('{"a": 1', "[1]", "NaN"):
+        assert calling(broken) == calling(json.dumps({"arguments": broken})) > calling("{}")
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_every_chunk_can_carry_the_usage_so_far(client, n):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    fields = {"n": n, "extra_body": {"mode": "standard", "block_length": 1}}
+    whole = ask(client, "copy 123456", **fields).usage
+    chunks = list(ask(client, "copy 123456", stream=True, stream_options=options, **fields))
+    assert {chunk.usage.prompt_tokens for chunk in chunks} == {whole.prompt_tokens}
+    for count, chunk in enumerate(chunks, start=1):  # each of this model's tokens is a character
+        assert chunk.usage.completion_tokens == len(text_of(chunks[:count]))
+    assert chunks[-1].usage == whole and whole.completion_tokens > 0
+
+
+def test_pydantics_formats_can_be_asked_for(scripted):
+    class Login(pydantic.BaseModel):
+        id: pydantic.UUID4
+        host: pydantic.IPvAnyAddress
+        password: pydantic.SecretStr = pydantic.Field(max_length=4)
+
+    parse = scripted.client.chat.completions.parse
+    answer = parse(model="scripted", messages=chat("hi"), response_format=Login, seed=1)
+    assert answer.choices[0].message.parsed.id.version == 4

@@ -7,12 +7,13 @@ import pytest
 from openai.types.responses import Response
 
 from dfastllm_producer.openai.requests import parse_body
-from tests.gateway.scripted_model import CALLS
+from tests.gateway.scripted_model import CALLS, scripted_checkpoint
 from tests.gateway.support import (
     CHAT,
     CHAT_TOOLS,
     FLAT_TOOLS,
     RESPONSES,
+    GatewayProcess,
     ask,
     ended,
     line,
@@ -152,6 +153,40 @@ def test_a_streams_events_build_the_whole_response(scripted, fields, kinds, stat
         whole = getattr(item, "arguments", None) or (item.content or item.summary)[0].text
         assert "".join(getattr(event, "delta", "") for event in inner) == whole
     assert last.response.output_text == respond(scripted, **fields).output_text
+
+
+def test_a_thought_in_mid_text_is_an_item_of_its_own(queue, tmp_path):
+    scripted_checkpoint(tmp_path / "model", thinks_late=True)
+    with GatewayProcess("--redis-url", queue.url, "--queue", f"late={queue.name}") as gateway:
+        queue.worker("--model", tmp_path / "model")
+        with gateway.client.responses.stream(model="late", input="hi") as stream:
+            deltas = [event for event in stream if event.type.endswith(".delta")]
+            answer = stream.get_final_response()
+    said = [(item.type, item.content[0].text) for item in answer.output]
+    assert said == [("message", "Well, Hello there"), ("reasoning", "Let me ponder")]
+    for index, kind in enumerate(("output_text", "reasoning_text")):
+        own = [event for event in deltas if event.type == f"response.{kind}.delta"]
+        assert {(e.output_index, e.item_id) for e in own} == {(index, answer.output[index].id)}
+        assert "".join(event.delta for event in own) == said[index][1]
+    history, _ = parse_body(RESPONSES, {"input": [item.model_dump() for item in answer.output]})
+    assert history == [{"role": "assistant", "content": said[0][1], "reasoning": said[1][1]}]
+
+
+def test_allowed_tools_a_refusal_and_a_broken_call(scripted):
+    other = FLAT_TOOLS[0] | {"name": "other"}
+    allowed = [{"type": "function", "name": "other"}]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": allowed}
+    history = [
+        {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]},
+        {"type": "function_call", "call_id": "x", "name": "add", "arguments": '{"a": '},
+        {"type": "function_call_output", "call_id": "x", "output": "bad JSON"},
+        *chat("hi"),
+    ]
+    fields = {"tools": [*FLAT_TOOLS, other], "tool_choice": choice, "parallel_tool_calls": False}
+    answer = respond(scripted, input=history, **fields)
+    assert [item.name for item in answer.output] == ["other"]
+    assert answer.tool_choice.to_dict() == choice and len(answer.tools) == 2
+    assert parse_body(RESPONSES, {"input": history})[0][0]["content"] == "No."
 
 
 def test_the_clients_own_accumulator_reads_a_stream(scripted):

@@ -97,7 +97,7 @@ class CompletionResponse(Response):
         # The queue may have got its model, or changed it, while the request waited.
         route = await self._gateway.queues.refreshed(self._route)
         head = self._head(route.shown_name(self._completion.options.model))
-        answer = StreamedAnswer(self._completion, head)
+        answer = StreamedAnswer(self._completion, head, group.prompt_tokens)
         scope["state"]["error_event"] = answer.failure
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if self._completion.echo:

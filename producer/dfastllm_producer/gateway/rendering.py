@@ -15,7 +15,7 @@ from dfastllm_producer.gateway.encoding import LARGE_BYTES, encode, encode_in_sl
 from dfastllm_producer.openai.answers import AnswerHead, PromptChoices, lazy_body, scores_body
 from dfastllm_producer.openai.completion_request import CompletionRequest
 from dfastllm_producer.openai.echo import Echo, behind, echo_of
-from dfastllm_producer.openai.schemas import RESPONSES_URL, SCORE_URL, SYSTEMONE_URL
+from dfastllm_producer.openai.schemas import RESPONSES_URL, SCORE_URL, SYSTEMONE_URL, StreamOptions
 from dfastllm_producer.openai.streams import CompletionStream, Event, ResponseStream
 from dfastllm_producer.openai.usage import PromptTokens
 
@@ -64,12 +64,13 @@ def _prompt(echo: Echo, outputs: Mapping[int, LazyOutput], number: int) -> Compl
 class StreamedAnswer:
     """Turns a call's updates into the text of its events. No piece holds more than one choice."""
 
-    def __init__(self, completion: CompletionRequest, head: AnswerHead) -> None:
+    def __init__(self, completion: CompletionRequest, head: AnswerHead, prompt_tokens: int) -> None:
         self._completion, self._assembler = completion, ChunkAssembler()
+        options = completion.options.stream_options or StreamOptions()
         self._stream = (
             ResponseStream(head)
             if completion.url == RESPONSES_URL
-            else CompletionStream(head, wants_usage=completion.wants_usage)
+            else CompletionStream(head, options, prompt_tokens)
         )
 
     def opening(self, outputs: Mapping[int, LazyOutput]) -> Iterator[str]:

@@ -102,6 +102,12 @@ class RequestGroup:
         """Whether `next_updates` has returned all that there will be."""
         return self.is_answered and not self._unread
 
+    @property
+    def prompt_tokens(self) -> int:
+        """Those known so far. A prompt that is also read for its echo counts once."""
+        generated = self._tallies[: self._completion.num_generated]
+        return sum(tally.prompt_tokens for tally in generated or self._tallies)
+
     @asynccontextmanager
     async def submitted(self, priority: int, seconds: float) -> AsyncIterator[None]:
         """Submit the requests, to start within some seconds. Leaving early aborts them."""
@@ -139,13 +145,12 @@ class RequestGroup:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CLEANUP_SECONDS):
                     await asyncio.gather(*map(_await_end, unended))
-        # As in the answer's usage, a prompt that is also read for its echo counts once.
         generated = tallies[: self._completion.num_generated]
         waits = (self._seconds if t.queue_seconds is None else t.queue_seconds for t in tallies)
         return Use(
             self._route.queue,
             self._route.shown_name(self._completion.options.model),
-            sum(tally.prompt_tokens for tally in generated or tallies),
+            self.prompt_tokens if tallies else 0,
             sum(tally.completion_tokens for tally in generated),
             max(waits, default=0.0),
         )
@@ -236,11 +241,12 @@ class RequestGroup:
 
     def _add_delta(self, number: int, delta: Delta) -> None:
         tally = self._tallies[number]
+        tally.prompt_tokens = tally.prompt_tokens or delta.prompt_tokens
         tally.completion_tokens += len(delta.token_ids)
         tally.queue_seconds = tally.queue_seconds or time.monotonic() - self._started
         if not delta.finished:  # the only delta of a request that is aborted as it starts
             self._accepted.add(number)
-        if delta.new_text or delta.new_reasoning or delta.new_tool_calls:
+        if delta.token_ids or delta.new_text or delta.new_reasoning or delta.new_tool_calls:
             index = number * self._completion.n + delta.index
             self._unread.append((number, replace(delta, index=index, preview="")))
 

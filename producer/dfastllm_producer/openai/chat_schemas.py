@@ -15,6 +15,7 @@ from pydantic import (
 
 from dfastllm.api.params import SamplingParams
 from dfastllm.api.questions import FeaturesQuestion, Question, bad_question, read_questions
+from dfastllm.api.tools import clean_tools
 from dfastllm.api.validation import invalid, unknown_field
 from dfastllm.errors import ValidationError
 from dfastllm_producer.openai.schemas import CHAT_URL, Body, Only
@@ -174,7 +175,7 @@ class GenerationBody(RequestBody):
             fields["stop"] = [each for each in stop if each != ""]
         if "questions" in fields:
             fields["questions"] = _public_questions(fields["questions"])
-        return fields
+        return with_allowed_tools(fields)
 
     def _grammars(self) -> list[tuple[str, str, Any]]:
         """Return the other spellings of a grammar: each one's name, ours, and its value."""
@@ -197,6 +198,38 @@ def _public_questions(given: Any) -> dict[str, Question]:
         if isinstance(question, FeaturesQuestion):  # it returns the model's hidden states
             raise bad_question(name, "the type features is only for teach")
     return questions
+
+
+def with_allowed_tools(fields: dict[str, Any]) -> dict[str, Any]:
+    """Turn a choice of `allowed_tools` into its mode. The model is shown only those tools."""
+    match choice := fields.get("tool_choice"):
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)},
+        }:
+            tools = {
+                each["function"]["name"]: each for each in clean_tools(fields.get("tools")) or ()
+            }
+            names = {_tool_name(each) for each in allowed}
+            if not names <= tools.keys():
+                raise invalid("tool_choice", allowed, "must allow only functions that are in tools")
+            subset = [tool for name, tool in tools.items() if name in names]
+            return fields | {"tools": subset, "tool_choice": mode}
+        case {"type": "allowed_tools"}:
+            rule = "must give allowed_tools a list of tools, and the mode auto or required"
+            raise invalid("tool_choice", choice, rule)
+    return fields
+
+
+def _tool_name(tool: Any) -> str | None:
+    """A chat nests it, and a response does not."""
+    match tool:
+        case {"type": "function", "function": {"name": str(name)}} | {
+            "type": "function",
+            "name": str(name),
+        }:
+            return name
+    return None
 
 
 def with_effort(fields: dict[str, Any], effort: Effort | None) -> dict[str, Any]:

@@ -151,12 +151,6 @@ class CompletionRequest:
         first = self.echo.first_request if self.echo else None
         return len(self.requests) if first is None else first
 
-    @property
-    def wants_usage(self) -> bool:
-        """Whether its stream ends with the token counts."""
-        stream_options = self.options.stream_options
-        return bool(stream_options and stream_options.include_usage)
-
     def content(self) -> bytes:
         """Return what decides the answer, however the body was spelt."""
         options = [self.options.model, self.options.stream, self.options.priority]

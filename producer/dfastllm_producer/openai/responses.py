@@ -50,14 +50,20 @@ class ResponseObject:
             "text": {"format": {"type": "text"}, **self.repeated.get("text", {})},
         }
 
-    def ended(self, prompt: PromptTokens, choice: CompletionOutput) -> dict[str, Any]:
-        """Return the whole response."""
+    def ended(
+        self, prompt: PromptTokens, choice: CompletionOutput, early_length: int | None = None
+    ) -> dict[str, Any]:
+        """Return the whole response. A stream tells how much of the thought preceded the text."""
+        thought = choice.reasoning or ""
+        early = thought[:early_length]
         is_whole = choice.finish_reason == "stop"
         status = "completed" if is_whole else "incomplete"
-        output = [self.thought(choice.reasoning)] if choice.reasoning else []
+        output = [self.thought(early)] if early else []
         if choice.text or not choice.tool_calls:
             logprobs = token_entries(choice.logprobs or ())
             output.append(self.message(status, [text_part(choice.text, logprobs)]))
+        if late := thought[len(early) :]:
+            output.append(self.thought(late) | {"id": f"{THOUGHT_PREFIX}{self.id}_late"})
         output += map(call_item, choice.tool_calls or ())
         return self.opened() | {
             "status": status,

@@ -1,5 +1,6 @@
 """The body of /v1/responses, and its translation into a chat."""
 
+from itertools import pairwise
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import (
@@ -20,6 +21,7 @@ from dfastllm_producer.openai.chat_schemas import (
     NoEffect,
     PlainFormat,
     Verbosity,
+    with_allowed_tools,
     with_effort,
 )
 from dfastllm_producer.openai.schemas import Body, Metadata, Only
@@ -44,7 +46,16 @@ class TextPart(_Item):
 
 
 def _as_parts(content: Any) -> Any:
+    if isinstance(content, list):
+        return list(map(_refusal_as_text, content))
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _refusal_as_text(part: Any) -> Any:
+    match part:
+        case {"type": "refusal", "refusal": text}:
+            return {"type": "text", "text": text}
+    return part
 
 
 _Parts: TypeAlias = Annotated[
@@ -146,13 +157,24 @@ class NamedFunction(Body):
     name: str
 
 
+class AllowedTools(Body):
+    """The only functions that the model may call."""
+
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[Any]
+
+
 def _check_choice(choice: Any) -> Any:
     match choice:
         case "none" | "auto" | "required":
             return choice
         case {"type": "function", "name": str(name)}:
             return NamedFunction(type="function", name=name)
-    raise invalid("tool_choice", choice, "must be none, auto, required, or a function by its name")
+        case {"type": "allowed_tools", "mode": "auto" | "required" as mode, "tools": list(tools)}:
+            return AllowedTools(type="allowed_tools", mode=mode, tools=tools)
+    rule = "must be none, auto, required, a function by its name, or allowed_tools with a mode"
+    raise invalid("tool_choice", choice, rule)
 
 
 class FlatSchemaFormat(NamedSchema):
@@ -192,7 +214,8 @@ class ResponsesBody(GenerationBody):
     reasoning: ReasoningOptions = Field(default_factory=ReasoningOptions)
     tools: Annotated[list[FunctionTool], Field(fail_fast=True)] | None = None
     tool_choice: Annotated[
-        Literal["none", "auto", "required"] | NamedFunction | None, BeforeValidator(_check_choice)
+        Literal["none", "auto", "required"] | NamedFunction | AllowedTools | None,
+        BeforeValidator(_check_choice),
     ] = None
     include: list[str] = Field([], fail_fast=True)
     """Only message.output_text.logprobs adds anything."""
@@ -224,9 +247,11 @@ class ResponsesBody(GenerationBody):
             fields["logprobs"] = self.top_logprobs
         if self.tools is not None:
             fields["tools"] = list(map(_nested, self.tools))
-        if choice is not None:
+        if isinstance(choice, AllowedTools):
+            fields["tool_choice"] = {"type": choice.type, "allowed_tools": dict(choice)}
+        elif choice is not None:
             fields["tool_choice"] = choice if isinstance(choice, str) else _nested(choice)
-        return with_effort(fields, self.reasoning.effort)
+        return with_effort(with_allowed_tools(fields), self.reasoning.effort)
 
     def repeated(self) -> dict[str, Any]:
         """See `RequestBody`."""
@@ -251,7 +276,7 @@ def as_chat(items: list[Item], instructions: str | None = None) -> list[dict[str
     messages: list[dict[str, Any]] = []
     if instructions:
         messages.append({"role": "system", "content": instructions})
-    for item in items:
+    for item, following in pairwise([*items, None]):
         match item:
             case Message(role="assistant"):
                 _turn(messages, before=("content",))["content"] = item.text
@@ -265,8 +290,10 @@ def as_chat(items: list[Item], instructions: str | None = None) -> list[dict[str
                 result = {"tool_call_id": item.call_id, "content": _text(item.output)}
                 messages.append({"role": "tool", **result})
             case Thought() if thought := _text(item.content or item.summary or []):
-                turn = _turn(messages, before=("reasoning", "content", "tool_calls"))
-                turn["reasoning"] = thought
+                is_early = isinstance(following, Message) and following.role == "assistant"
+                # A late one follows the text of its turn.
+                turn = _turn(messages, before=("tool_calls", *["content"] * is_early))
+                turn["reasoning"] = turn.get("reasoning", "") + thought
     if not messages:
         raise ValidationError("input must hold a message", field="input")
     return messages

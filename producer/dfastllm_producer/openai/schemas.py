@@ -68,6 +68,8 @@ class StreamOptions(Body):
 
     include_usage: bool | None = None
     """End with a chunk that has the token counts, and no choices."""
+    continuous_usage_stats: bool | None = None
+    """Also give the counts so far in every chunk."""
     include_obfuscation: Literal[False] | None = None
     """Chunks are never padded."""
 

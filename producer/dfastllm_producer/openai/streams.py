@@ -1,5 +1,6 @@
 """The events of a stream: a completion's chunks, or a response's typed events."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import count
 from typing import Any, TypeAlias
@@ -10,7 +11,7 @@ from dfastllm.api.spacing import spaced, wants_space_after
 from dfastllm_producer.openai.answers import AnswerHead, ending_fields, tool_call_body
 from dfastllm_producer.openai.logprobs import logprobs_body
 from dfastllm_producer.openai.responses import text_part
-from dfastllm_producer.openai.schemas import CHAT_URL
+from dfastllm_producer.openai.schemas import CHAT_URL, StreamOptions
 from dfastllm_producer.openai.usage import PromptTokens, Usage
 
 Event: TypeAlias = dict[str, Any]
@@ -21,9 +22,14 @@ class CompletionStream:
 
     ending_mark = b"data: [DONE]\n\n"
 
-    def __init__(self, head: AnswerHead, *, wants_usage: bool) -> None:
-        self._url, self._wants_usage, self._usage = head.url, wants_usage, Usage()
-        self._fields = head.fields(is_chunk=True) | ({"usage": None} if wants_usage else {})
+    def __init__(self, head: AnswerHead, options: StreamOptions, prompt_tokens: int) -> None:
+        """`prompt_tokens` is what is known of them before any request has ended."""
+        self._url, self._usage, self._prompt_tokens = head.url, Usage(), prompt_tokens
+        self._has_running_usage = bool(options.continuous_usage_stats)
+        self._wants_usage = options.include_usage or self._has_running_usage
+        self._fields = head.fields(is_chunk=True) | ({"usage": None} if self._wants_usage else {})
+        self._tokens_by_choice: Counter[int] = Counter()
+        self._completion_tokens = 0
         self._owed_a_space: set[int] = set()  # choices, before their first text
 
     def opening(self, n: int) -> Iterator[Event]:
@@ -41,6 +47,7 @@ class CompletionStream:
 
     def update(self, chunk: StreamChunk) -> Iterator[Event]:
         """Yield what a step adds. It may add nothing."""
+        self._count(chunk.index, len(chunk.token_ids))
         more: dict[str, Any] = {"reasoning": chunk.new_reasoning} if chunk.new_reasoning else {}
         if calls := chunk.new_tool_calls:
             numbered = enumerate(calls, start=len(chunk.tool_calls) - len(calls))
@@ -56,6 +63,7 @@ class CompletionStream:
         if not choice.index:
             self._usage.add_prompt(prompt)
         self._usage.add_completion(len(choice.token_ids))
+        self._count(index, len(choice.token_ids) - self._tokens_by_choice[index])
         yield self._chunk(index, "", {}, **ending_fields(self._url, choice))
 
     def closing(self) -> Iterator[Event]:
@@ -71,13 +79,23 @@ class CompletionStream:
         is_chat = self._url == CHAT_URL
         said = {"delta": {"content": text} | more} if is_chat else {"text": text} | more
         choice = {"index": index, **said, "logprobs": None, "finish_reason": None, **ending}
-        return self._fields | {"choices": [choice]}
+        if not self._has_running_usage:
+            return self._fields | {"choices": [choice]}
+        prompt = max(self._prompt_tokens, self._usage["prompt_tokens"])
+        counts = {"prompt_tokens": prompt, "completion_tokens": self._completion_tokens}
+        usage = counts | {"total_tokens": sum(counts.values())}
+        return self._fields | {"choices": [choice], "usage": usage}
+
+    def _count(self, index: int, num_tokens: int) -> None:
+        self._tokens_by_choice[index] += num_tokens
+        self._completion_tokens += num_tokens
 
 
 class ResponseStream:
     """The events of /v1/responses, with the methods of `CompletionStream`.
 
-    Each item ends before the next opens, in the whole response's order. So calls come last.
+    Each item ends before the next opens, in the whole response's order. So a thought that
+    begins in mid-text waits for the text's end, and calls come last.
     """
 
     ending_mark = b""
@@ -85,6 +103,7 @@ class ResponseStream:
     def __init__(self, head: AnswerHead) -> None:
         self._response, self._numbers, self._index = head.response(), count(), -1
         self._item: dict[str, Any] = {}  # the open one, as it opened
+        self._early_thought = ""
 
     def opening(self, n: int) -> Iterator[Event]:
         """See `CompletionStream`."""
@@ -93,7 +112,8 @@ class ResponseStream:
 
     def update(self, chunk: StreamChunk) -> Iterator[Event]:
         """See `CompletionStream`."""
-        if chunk.new_reasoning:
+        if chunk.new_reasoning and self._item.get("type") != "message":
+            self._early_thought = chunk.reasoning
             if not self._item:
                 yield from self._open(self._response.thought(None))
             yield self._text_event("delta", delta=chunk.new_reasoning)
@@ -106,13 +126,17 @@ class ResponseStream:
 
     def ending(self, index: int, prompt: PromptTokens, choice: CompletionOutput) -> Iterator[Event]:
         """See `CompletionStream`."""
-        response = self._response.ended(prompt, choice)
+        response = self._response.ended(prompt, choice, len(self._early_thought))
         for item in response["output"][self._index + (not self._item) :]:
             if item["type"] == "function_call":
                 yield from self._call(item)
                 continue
-            if not self._item:
+            if not self._item and item["type"] == "message":
                 yield from self._open(self._response.message("in_progress", []))
+            elif not self._item:
+                [part] = item.get("content") or item["summary"]
+                yield from self._open(self._response.thought(None) | {"id": item["id"]})
+                yield self._text_event("delta", delta=part["text"])
             yield from self._close(item)
         yield self._event(response["status"], response=response)
 
