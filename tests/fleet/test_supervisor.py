@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from dfastllm import ValidationError
+from dfastllm import ValidationError, heartbeat
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm_worker import supervisor
 from tests.support.ranks import is_gone
@@ -44,7 +44,7 @@ def test_dead_and_hung_processes_are_restarted_and_served_on_one_port(queue):
 
 def load_slowly_under_a_short_limit():
     load_for_ever()
-    supervisor._LOADING_SILENCE_SECONDS = 3
+    heartbeat.LOADING_SILENCE_SECONDS = 3
 
 
 def test_a_process_that_freezes_while_it_loads_is_restarted_and_a_slow_one_is_not(queue):

@@ -17,6 +17,7 @@ from prometheus_client.core import CounterMetricFamily
 
 from dfastllm.cli.root import Exit
 from dfastllm.errors import DFastLLMError, ValidationError
+from dfastllm.heartbeat import BEAT_SECONDS, HeartbeatWatcher
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 from dfastllm_worker.logs import configure_logs
 from dfastllm_worker.metrics import Metrics
@@ -25,9 +26,7 @@ from dfastllm_worker.process import run_worker
 
 logger = logging.getLogger(__name__)
 
-_REPORT_SECONDS, _POLL_SECONDS = 0.5, 0.05
-# A load may take hours, but its process goes on reporting. An import or a compiler can delay that.
-_LOADING_SILENCE_SECONDS = 300.0
+_POLL_SECONDS = 0.05
 _MOST_RESTARTS_BEFORE_READY = 2
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.5, 60.0
 # A process ends itself after --step-timeout; one that is frozen gets this long on top.
@@ -65,8 +64,6 @@ class _Replica:
                 self.restarts += 1
                 self._start()
             return
-        # Polls are counted, so that a supervisor that was suspended too does not count that time.
-        self._silent_seconds += _POLL_SECONDS
         if not self._hang and (hang := self._find_hang()):
             self._hang = hang
             self.process.kill()
@@ -74,18 +71,18 @@ class _Replica:
             self._note_exit(status, may_restart=may_restart)
 
     def _find_hang(self) -> str | None:
+        limit = self._settings[2].step_timeout + _KILL_GRACE_SECONDS
+        silent = self._watcher.overdue(limit, is_loading=self.health.state == "loading")
         if self.health.state == "loading":
-            is_frozen = self._silent_seconds > _LOADING_SILENCE_SECONDS
-            return "it froze while it was loading" if is_frozen else None
-        seconds = max(self.health.stalled_seconds(), self._silent_seconds)
-        is_stalled = seconds > self._settings[2].step_timeout + _KILL_GRACE_SECONDS
-        return f"no step had ended for {seconds:.0f} s" if is_stalled else None
+            return "it froze while it was loading" if silent else None
+        seconds = max(self.health.stalled_seconds(), silent or 0)
+        return f"no step had ended for {seconds:.0f} s" if seconds > limit else None
 
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         ours, theirs = context.Pipe(duplex=False)
-        self.health, self._started_at, self._silent_seconds = Health(), time.monotonic(), 0.0
-        self._hang = None
+        self.health, self._started_at = Health(), time.monotonic()
+        self._watcher, self._hang = HeartbeatWatcher(), None
         self.process: BaseProcess | None = context.Process(
             target=_work, args=(self.label, self._settings, theirs)
         )
@@ -99,7 +96,7 @@ class _Replica:
         with pipe, suppress(EOFError, OSError):
             while True:
                 self.health, self.metrics = pipe.recv()
-                self._silent_seconds = 0.0
+                self._watcher.note_beat()
                 self._has_been_ready |= self.health.state == "ready"
 
     def _note_exit(self, status: int, *, may_restart: bool) -> None:
@@ -212,7 +209,7 @@ def _work(label: str, all_settings: _Settings, pipe: Connection) -> None:
 
     def keep_reporting() -> None:
         while report():
-            time.sleep(_REPORT_SECONDS)
+            time.sleep(BEAT_SECONDS)
         os.kill(os.getpid(), signal.SIGTERM)  # the supervisor is gone
 
     # At once, or a worker that its first request kills would pass for one that cannot start.

@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -21,13 +20,12 @@ from typing import Any, NoReturn
 
 from dfastllm.engine.environment import child_environment
 from dfastllm.errors import describe
+from dfastllm.heartbeat import BEAT_SECONDS, HeartbeatWatcher
 
-# Imports and compilers can hold a follower's interpreter, and with it the heartbeat.
-_SILENCE_SECONDS, _LOADING_SILENCE_SECONDS = 20.0, 300.0
+_SILENCE_SECONDS = 20.0
 _TICK_SECONDS, _EXIT_SECONDS = 0.1, 1.0
 # What a follower writes to its lifeline. Anything else there is why it is about to exit.
 _HEARTBEAT = b"\0"
-_HEARTBEAT_SECONDS = 0.5
 _PR_SET_PDEATHSIG = 1
 
 
@@ -39,7 +37,7 @@ class _Member:
     """One follower's process, and the leader's ends of its sockets."""
 
     def __init__(self, rank: int) -> None:
-        self.rank, self.silent_seconds, self._last_words = rank, 0.0, b""
+        self.rank, self.watcher, self._last_words = rank, HeartbeatWatcher(), b""
         (calls, their_calls), (self.lifeline, theirs) = socket.socketpair(), socket.socketpair()
         for each in (calls, their_calls, self.lifeline, theirs):
             each.setblocking(True)  # whatever default timeout the program has set
@@ -51,7 +49,7 @@ class _Member:
         """Read the lifeline, and say how the process has ended if it has."""
         with suppress(OSError):
             if data := self.lifeline.recv(4096):
-                self.silent_seconds = 0
+                self.watcher.note_beat()
                 self._last_words += data.replace(_HEARTBEAT, b"")
                 return None
         if self._last_words:
@@ -149,17 +147,12 @@ class Group:
 
     def _watch(self) -> None:
         while not self.ending.done():
-            started_at = time.monotonic()
             heard = readable([member.lifeline for member in self._members], _TICK_SECONDS)
-            # Capped, or a group that was suspended as a whole would seem hung when it wakes.
-            elapsed = min(time.monotonic() - started_at, 2 * _TICK_SECONDS)
-            limit = _LOADING_SILENCE_SECONDS if self.is_loading else _SILENCE_SECONDS
             for member in self._members:
-                member.silent_seconds += elapsed
                 if member.lifeline in heard and (fate := member.listen()):
                     self._end(fate)
-                elif member.silent_seconds > limit:
-                    self._end(f"rank {member.rank} has been silent for {limit:g} s")
+                elif silent := member.watcher.overdue(_SILENCE_SECONDS, is_loading=self.is_loading):
+                    self._end(f"rank {member.rank} has been silent for {silent:.1f} s")
 
 
 def start_process(calls: socket.socket, lifeline: socket.socket) -> subprocess.Popen[bytes]:
@@ -194,7 +187,7 @@ def main(calls: int, lifeline: int) -> NoReturn:
 
 def _beat(lifeline: int) -> NoReturn:
     with suppress(OSError):
-        while not readable([lifeline], _HEARTBEAT_SECONDS):  # the leader only ever closes it
+        while not readable([lifeline], BEAT_SECONDS):  # the leader only ever closes it
             os.write(lifeline, _HEARTBEAT)
     os._exit(0)
 
