@@ -111,6 +111,7 @@ class _Core:
             dtype_name="none",
             weight_format=None,
             context_length=4096,
+            block_length=BLOCK_LENGTH,
             stop_ids=(),
             noise=SimpleNamespace(),
             tokenizer=SimpleNamespace(

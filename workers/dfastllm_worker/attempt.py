@@ -25,7 +25,7 @@ from dfastllm.errors import DFastLLMError, GenerationError, ValidationError, des
 
 logger = logging.getLogger(__name__)
 
-# An unstreamed request is saved once a block, within these bounds.
+# An unstreamed request is saved at most once a block, within these bounds.
 _MOST_UNSAVED_TOKENS = 32
 _UNSAVED_TOKENS_WITHOUT_BLOCKS = 16
 
@@ -164,7 +164,7 @@ class Attempt:
             self._ends_at, self._is_out_of_time = math.inf, True
         return is_due
 
-    def absorb(self, update: Update, row_save_seconds: float = 0) -> bool:
+    def absorb(self, update: Update, save_seconds: float = 0) -> bool:
         """Take in a step's update, and return whether a write is due."""
         if self.is_over:  # handed back in the middle of this step
             return False
@@ -180,8 +180,7 @@ class Attempt:
         block_length = update.request.spec.decoding.block_length
         save_at = block_length if block_length > 1 else _UNSAVED_TOKENS_WITHOUT_BLOCKS
         is_worth_saving = self._unsaved_tokens >= min(save_at, _MOST_UNSAVED_TOKENS)
-        if is_worth_saving and self.claim.job_id:
-            is_worth_saving = time.monotonic() - self._saved_at >= row_save_seconds
+        is_worth_saving = is_worth_saving and time.monotonic() - self._saved_at >= save_seconds
         return self.is_over or bool(self._deltas) or is_worth_saving
 
     def take_write(self) -> Write:

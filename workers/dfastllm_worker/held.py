@@ -1,0 +1,182 @@
+"""The requests that a worker holds, from their claim to their last write."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator
+
+from dfastllm.broker.leases import Claim, Receipt, Room, Synced, Write
+from dfastllm.broker.requests import MAX_CALL_BYTES
+from dfastllm.engine.loop import EngineLoop
+from dfastllm.engine.request import Request, Update
+from dfastllm_worker.attempt import Attempt
+from dfastllm_worker.capacity import Capacity
+from dfastllm_worker.sync_policy import Event, RowEnded
+
+logger = logging.getLogger(__name__)
+
+
+class HeldRequests:
+    """Each is being prepared, is in the engine, or is finishing: its last write has yet to go.
+
+    Args:
+        engine: Gets the requests, and is told to abort or evict them.
+        capacity: Says how many more there is room for.
+        on_write: Told that there is something to write, and of what kind.
+        on_end: Told of each attempt that has left the worker.
+    """
+
+    def __init__(
+        self,
+        engine: EngineLoop,
+        capacity: Capacity,
+        on_write: Callable[[Event | RowEnded], object],
+        on_end: Callable[[Attempt, Receipt], object],
+    ) -> None:
+        self._engine, self._capacity = engine, capacity
+        self._on_write, self._on_end = on_write, on_end
+        self._leased: set[Attempt] = set()
+        self._preparing: set[Attempt] = set()
+        self._in_engine: dict[Request, Attempt] = {}
+        self._unwritten: dict[Attempt, None] = {}  # in order; later updates merge into the write
+        self.is_draining = False
+
+    def __len__(self) -> int:
+        return len(self._leased)
+
+    def __iter__(self) -> Iterator[Attempt]:
+        return iter(self._leased)
+
+    @property
+    def has_last_write(self) -> bool:
+        """Whether an attempt is about to leave the worker."""
+        return any(attempt.is_over for attempt in self._unwritten)
+
+    def room(self, gather_seconds: float, *, tops_up: bool = False) -> Room | None:
+        """Return what the worker could take. See `Capacity.room`."""
+        held: list[Request | Claim] = [*self._in_engine, *(a.claim for a in self._preparing)]
+        attempts = [*self._in_engine.values(), *self._preparing] if len(held) == 1 else []
+        if self.is_draining or any(attempt.claim.alone for attempt in attempts):
+            return None
+        return self._capacity.room(held, gather_seconds, tops_up=tops_up)
+
+    def add(self, claims: Iterable[Claim], claimed_at: float) -> list[Attempt]:
+        """Return attempts to prepare. They are held from now on, as that can outlast a lease."""
+        attempts = [Attempt(claim, claimed_at) for claim in claims]
+        self._leased.update(attempts)
+        self._preparing.update(attempts)
+        for attempt in attempts if self.is_draining else ():
+            self._hand_back(attempt)
+        return attempts
+
+    def start(self, prepared: list[Attempt]) -> None:
+        """Give the engine those that are still wanted."""
+        attempts = [attempt for attempt in prepared if attempt in self._preparing]
+        self._preparing.difference_update(attempts)
+        ready = {attempt.request: attempt for attempt in attempts if attempt.request}
+        self._in_engine |= ready
+        self._engine.submit(ready)
+        for attempt in attempts:
+            logger.debug("claimed", extra={"request_id": attempt.claim.request_id})
+            if attempt.is_over:
+                self._post(attempt, Event.URGENT_WRITE)
+
+    def absorb(self, updates: list[Update], save_seconds: float, row_save_seconds: float) -> None:
+        """Take in a step's updates."""
+        for update in updates:
+            attempt = self._in_engine[update.request]
+            is_row = bool(attempt.claim.job_id)
+            if attempt.absorb(update, row_save_seconds if is_row else save_seconds):
+                self._post(attempt, _kind_of_write(attempt, update))
+            if update.is_last:
+                del self._in_engine[update.request]
+                if attempt.outcome is not None:
+                    self._capacity.note_finished(is_row=is_row)
+            elif attempt.runs_out_of_time():
+                self._engine.abort(update.request)
+        if not self._in_engine:  # nothing is left to gather with
+            self._on_write(Event.URGENT_WRITE)
+
+    def take_writes(self) -> dict[Attempt, Write]:
+        """Return a call's worth of writes."""
+        writes, size = {}, 0
+        while self._unwritten and size < MAX_CALL_BYTES:
+            del self._unwritten[attempt := next(iter(self._unwritten))]
+            writes[attempt] = attempt.take_write()
+            size += writes[attempt].size
+        if self._unwritten:
+            self._on_write(Event.URGENT_WRITE)
+        return writes
+
+    def renewals(self, claimed_before: float, writes: dict[Attempt, Write]) -> list[Attempt]:
+        """Return those to renew. A renewal also tells of an abort, so every job has one."""
+        due: list[Attempt] = []
+        jobs: set[str] = set()
+        for attempt in self._leased:
+            if attempt in writes and writes[attempt].is_last:
+                continue
+            if attempt.claim.job_id not in jobs or attempt.claimed_at < claimed_before:
+                due.append(attempt)
+            if attempt.claim.job_id:
+                jobs.add(attempt.claim.job_id)
+        return due
+
+    def apply(self, synced: Synced, writes: dict[Attempt, Write], renewed: list[Attempt]) -> None:
+        """Act on the receipts for a call's writes and renewals."""
+        for (attempt, write), receipt in zip(writes.items(), synced.writes, strict=True):
+            if write.is_last or receipt is Receipt.LOST:
+                self._forget(attempt, receipt)
+            elif receipt is Receipt.ABORTED:
+                self.abort(attempt)
+        for attempt, receipt in zip(renewed, synced.renewals, strict=True):
+            if receipt is Receipt.LOST and not attempt.is_over:
+                self._forget(attempt, receipt)
+            elif receipt is Receipt.ABORTED:
+                self.abort(attempt)
+
+    def abort(self, attempt: Attempt) -> None:
+        """Stop an attempt whose request has been aborted."""
+        if attempt in self._preparing:
+            self._hand_back(attempt)  # Redis ends it
+        elif attempt.request in self._in_engine:
+            self._engine.abort(attempt.request)
+
+    def hand_back_unstarted(self) -> None:
+        """Give up those that have not had a step."""
+        for attempt in list(self._preparing):
+            self._hand_back(attempt)
+        for request in self._in_engine:
+            if request.started_at is None:
+                self._engine.evict(request)
+
+    def hand_back_running(self) -> None:
+        """Give up the rest. The step in progress may be long, so it is redone elsewhere."""
+        for attempt in self._in_engine.values():
+            self._hand_back(attempt)
+
+    def _post(self, attempt: Attempt, kind: Event | RowEnded) -> None:
+        if attempt in self._leased:
+            self._unwritten[attempt] = None
+            self._on_write(kind)
+
+    def _hand_back(self, attempt: Attempt) -> None:
+        self._preparing.discard(attempt)
+        attempt.release_cause = ""
+        self._post(attempt, Event.URGENT_WRITE)
+
+    def _forget(self, attempt: Attempt, receipt: Receipt) -> None:
+        if attempt not in self._leased:
+            return
+        self._leased.remove(attempt)
+        self._unwritten.pop(attempt, None)
+        self._on_end(attempt, receipt)
+        if attempt in self._preparing:
+            self._hand_back(attempt)  # which writes nothing now, but spares it the compiler
+        elif attempt.request in self._in_engine:
+            self._engine.evict(attempt.request)
+
+
+def _kind_of_write(attempt: Attempt, update: Update) -> Event | RowEnded:
+    if not (attempt.is_over or update.request.stream):
+        return Event.PROGRESS
+    if attempt.claim.job_id and attempt.release_cause is None:
+        return RowEnded(attempt.claim.priority)
+    return Event.URGENT_WRITE
