@@ -1,6 +1,7 @@
 """Wakes any number of waiters over one connection."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -11,6 +12,10 @@ from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.tasks import cancel_all
 
 _CONNECT_SECONDS, _REPLY_SECONDS = 5.0, 3.0
+# A call costs Redis more than a request does, so a process with many waiters keeps its calls apart.
+# Its own work for each request is some twenty times this, so their waits grow by little.
+_SPACING_SECONDS_A_WAITER, _MOST_SPACING_SECONDS = 25e-6, 0.02
+_SHORTEST_SLEEP_SECONDS = 0.001  # an event loop rounds up to it
 _NOTIFYING = (b"message", b"smessage", b"subscribe", b"ssubscribe")
 
 
@@ -23,7 +28,7 @@ class Notifier:
     Args:
         connection: The queue.
         poll_seconds: The timer's period; None for a listener that keeps its own.
-        ping_seconds: How long the connection may be quiet before it is tried.
+        ping_seconds: How often the connection is tried.
 
     Attributes:
         is_subscribed: Whether messages are getting through, as far as is known.
@@ -37,9 +42,14 @@ class Notifier:
         self._connection = connection
         self._poll_seconds = poll_seconds
         self._listeners: dict[bytes, set[Callable[[], object]]] = {}
-        self._changed: set[bytes] = set()
-        self._has_changes = asyncio.Event()
+        self._subscribed: set[bytes] = set()
+        self._new: set[bytes] = set()
+        self._has_new = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+
+    def spacing_seconds(self) -> float:
+        """Return how far apart the waiters' calls of one kind should be."""
+        return min(_SPACING_SECONDS_A_WAITER * len(self._listeners), _MOST_SPACING_SECONDS)
 
     @contextmanager
     def listen(self, channel: str) -> Iterator[asyncio.Event]:
@@ -54,7 +64,8 @@ class Notifier:
         self._tasks = self._tasks or [asyncio.create_task(c) for c in (self._poll(), self._stay())]
         name = channel.encode()
         if name not in self._listeners:
-            self._note_change(name)
+            self._new.add(name)
+            self._has_new.set()
         self._listeners.setdefault(name, set()).add(listener)
         try:
             yield
@@ -62,16 +73,12 @@ class Notifier:
             self._listeners[name].remove(listener)
             if not self._listeners[name]:
                 del self._listeners[name]
-                self._note_change(name)
+                self._new.discard(name)
 
     async def close(self) -> None:
         """Stop, after a last notification."""
         await cancel_all(self._tasks)
         self._notify_all()
-
-    def _note_change(self, channel: bytes) -> None:
-        self._changed.add(channel)
-        self._has_changes.set()
 
     def _notify(self, channel: bytes) -> None:
         for listener in self._listeners.get(channel, ()):
@@ -88,7 +95,7 @@ class Notifier:
 
     async def _stay(self) -> None:
         while True:
-            self._changed = set(self._listeners)
+            self._subscribed, self._new = set(), set(self._listeners)
             try:
                 async with await self._connection.pubsub() as pubsub, asyncio.TaskGroup() as group:
                     async with asyncio.timeout(_CONNECT_SECONDS):
@@ -102,17 +109,24 @@ class Notifier:
                 await asyncio.sleep(1)
 
     async def _send(self, pubsub: PubSub) -> None:
+        """Subscribe at once. Nothing waits for an UNSUBSCRIBE, so those go with the next ping."""
+        ping_at = time.monotonic() + self._ping_seconds
         while True:
-            self._has_changes.clear()
-            changed, self._changed = self._changed, set()
-            wanted = {channel for channel in changed if channel in self._listeners}
-            await self._ask(pubsub, "SUBSCRIBE", wanted)
-            await self._ask(pubsub, "UNSUBSCRIBE", changed - wanted)
-            if not changed:
+            self._has_new.clear()
+            new, self._new = self._new, set()
+            self._subscribed |= new
+            await self._ask(pubsub, "SUBSCRIBE", new)
+            if time.monotonic() >= ping_at:
+                ping_at = time.monotonic() + self._ping_seconds
+                unwanted = self._subscribed.difference(self._listeners)
+                self._subscribed -= unwanted
+                await self._ask(pubsub, "UNSUBSCRIBE", unwanted)
                 await pubsub.execute_command("PING")
+            if (spacing := self.spacing_seconds()) > _SHORTEST_SLEEP_SECONDS:
+                await asyncio.sleep(spacing)
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._ping_seconds):
-                    await self._has_changes.wait()
+                async with asyncio.timeout(ping_at - time.monotonic()):
+                    await self._has_new.wait()
 
     async def _ask(self, pubsub: PubSub, command: str, channels: set[bytes]) -> None:
         """On a Cluster, use the shard's channels, whose messages go to no other node."""
@@ -124,10 +138,14 @@ class Notifier:
                 await pubsub.execute_command(name, *own)
 
     async def _receive(self, pubsub: PubSub) -> None:
-        while True:
-            async with asyncio.timeout(self._ping_seconds + _REPLY_SECONDS):
+        clock, seconds = asyncio.get_running_loop().time, self._ping_seconds + _REPLY_SECONDS
+        put_off_at = clock()
+        async with asyncio.timeout(seconds) as silence:
+            while True:
                 message = await pubsub.parse_response()
-            # A confirmation notifies too: something may have happened just before it.
-            if isinstance(message, list) and message[0] in _NOTIFYING:
-                self.is_subscribed = True
-                self._notify(message[1])
+                if clock() - put_off_at > _REPLY_SECONDS / 10:  # a timer for each would be slow
+                    silence.reschedule((put_off_at := clock()) + seconds)
+                # A confirmation notifies too: something may have happened just before it.
+                if isinstance(message, list) and message[0] in _NOTIFYING:
+                    self.is_subscribed = True
+                    self._notify(message[1])

@@ -124,6 +124,21 @@ class Connection:
         entries: Any = await self._call(lambda redis: redis.xrange(stream, count=count))
         return [fields for _, fields in entries]
 
+    async def entries_after(
+        self, streams: Sequence[str], ids: Sequence[str], count: int
+    ) -> list[Any]:
+        """Return (stream, entries) for each that has any after its id; none if refused."""
+
+        async def command(redis: Redis) -> Any:
+            try:
+                return await redis.execute_command(
+                    "XREAD", "COUNT", count, "STREAMS", *streams, *ids
+                )
+            except exceptions.ResponseError:  # such as for one key that is no stream
+                return None
+
+        return await self._call(command) or []
+
     async def memory(self) -> tuple[int, int]:
         """Return Redis's bytes in use, and its limit or else its host's; 0 if hidden."""
         info = await self._call(_info)

@@ -4,7 +4,6 @@ import asyncio
 import os
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
@@ -16,7 +15,7 @@ from dfastllm.api.scores import DEFAULT_SAMPLES, Continuation, Score, read_score
 from dfastllm.api.validation import DEFAULT_PRIORITY, check_name, check_priority, check_seconds
 from dfastllm.broker import requests
 from dfastllm.broker.wire import RequestMessage
-from dfastllm.errors import BrokerError, DFastLLMError, TimeoutError
+from dfastllm.errors import DFastLLMError, TimeoutError
 from dfastllm.settings import QueueSettings
 from dfastllm_producer.client.deadline import Deadline
 from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
@@ -29,8 +28,6 @@ from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row, RowRules
 from dfastllm_producer.jobs.table_job import TableJob
 from dfastllm_producer.jobs.upload import naming_the_job, upload
 from dfastllm_producer.progress import progress_bar
-
-_CLEANUP_SECONDS = 2.0
 
 
 class AsyncClient:
@@ -67,7 +64,7 @@ class AsyncClient:
                 submit = self.submit(prompt, params, request_id=request_id, **options)
                 return await (await deadline.bound(submit))._result(deadline)
         except (TimeoutError, asyncio.CancelledError):
-            await self._abandon([request_id])
+            await self._session.abandon([request_id])
             raise
 
     async def submit(
@@ -143,7 +140,7 @@ class AsyncClient:
         try:
             return [read_score(await handle._result(deadline)) for handle in handles]
         except (DFastLLMError, asyncio.CancelledError):
-            await self._abandon([handle.request_id for handle in handles])
+            await self._session.abandon([handle.request_id for handle in handles])
             raise
 
     async def get(self, request_id: str) -> AsyncRequestHandle:
@@ -285,7 +282,7 @@ class AsyncClient:
         self, message: RequestMessage, request_id: str, priority: int, expires_in: float | None
     ) -> AsyncRequestHandle:
         call = [requests.QueuedRequest.of(request_id, message)]
-        await requests.submit(self._session.connection, call, priority, expires_in, 1)
+        await self._session.submit(requests.Submission(call, priority, expires_in, 1))
         return AsyncRequestHandle(self._session, request_id)
 
     async def _submit_all(
@@ -297,20 +294,13 @@ class AsyncClient:
             for call in requests.in_calls(batch):
                 room_needed = len(batch) - len(sent)
                 sent += [request.request_id for request in call]
-                await requests.submit(
-                    self._session.connection, call, priority, expires_in, room_needed
+                await self._session.submit(
+                    requests.Submission(call, priority, expires_in, room_needed)
                 )
         except (DFastLLMError, asyncio.CancelledError):
-            await self._abandon(sent)
+            await self._session.abandon(sent)
             raise
         return [AsyncRequestHandle(self._session, request_id) for request_id in sent]
-
-    async def _abandon(self, request_ids: list[str]) -> None:
-        """Abort what nobody will read, without hiding the error that led here."""
-        with suppress(BrokerError, asyncio.TimeoutError):
-            for call in requests.in_calls((request_id,) for request_id in request_ids):
-                async with asyncio.timeout(_CLEANUP_SECONDS):
-                    await requests.abort(self._session.connection, [each for (each,) in call])
 
 
 class InternalClient(AsyncClient):
@@ -320,4 +310,7 @@ class InternalClient(AsyncClient):
         self.session = self._session = session or Session(settings)
 
     submit_message = AsyncClient._submit
-    abandon = AsyncClient._abandon
+
+    async def abandon(self, request_ids: list[str]) -> None:
+        """Abort requests that nobody will read."""
+        await self._session.abandon(request_ids)

@@ -1,23 +1,26 @@
-"""What all of a client's waiters share: a few connections, a notifier and batched reads."""
+"""What all of a client's waiters share: a few connections, a notifier and batched calls."""
 
 import asyncio
 import logging
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 
 from dfastllm.broker import requests
 from dfastllm.broker.notifier import Notifier
 from dfastllm.broker.queues import queue_names
 from dfastllm.broker.redis.connection import Connection
+from dfastllm.broker.tasks import cancel_all
 from dfastllm.errors import BrokerError, DFastLLMError
 from dfastllm.settings import QueueSettings
+from dfastllm_producer.client.batcher import Batcher
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1.0
-_READS_PER_CALL = 200
+POLL_SECONDS = 1.0
+_ABANDON_SECONDS, _ABANDON_SECONDS_EACH = 2.0, 0.001
 _LOOKUP_SECONDS = 1.0
 _CLEANUP_SECONDS = 4.0
 _MOST_NAMES = 10
@@ -34,9 +37,14 @@ class Session:
 
     def __init__(self, settings: QueueSettings) -> None:
         self._connection = Connection(settings)
-        self._notifier = Notifier(self._connection, _POLL_SECONDS)
-        self._reads: list[tuple[tuple[str, str], asyncio.Future[requests.Reply]]] = []
-        self._reader: asyncio.Task[None] | None = None
+        self._notifier = Notifier(self._connection, POLL_SECONDS)
+        connection, spacing = self._connection, self._notifier.spacing_seconds
+        self._submits = Batcher(partial(requests.submit_each, connection), spacing)
+        self._reads = Batcher(partial(requests.read, connection), spacing)
+        self._reads_on = Batcher(partial(requests.read_on, connection), spacing)
+        self._settles = Batcher(partial(requests.settle, connection))
+        self._aborts = Batcher(partial(requests.abort, connection), spacing)
+        self._abandoning: set[asyncio.Task[None]] = set()
         self._unserved_since: float | None = None
         self._warn_at = 0.0
         self.worker_timeout: float | None = None
@@ -83,13 +91,50 @@ class Session:
             self._cleanups.remove(done)
             done.set_result(None)
 
+    async def submit(self, submission: requests.Submission) -> None:
+        """Have all of some requests accepted, or none."""
+        try:
+            refusal = await self._submits.ask(submission, submission.size)
+        except BrokerError as error:  # it may have been accepted, so a retry needs its id
+            first, *others = submission.requests
+            error.request_id = None if others else first.request_id
+            raise
+        if refusal:
+            raise refusal
+
     async def read(self, request_id: str, cursor: str) -> requests.Reply:
-        """Read one reply, in the same call as everyone else who is waiting to."""
-        reply: asyncio.Future[requests.Reply] = asyncio.get_running_loop().create_future()
-        self._reads.append(((request_id, cursor), reply))
-        if self._reader is None or self._reader.done():
-            self._reader = asyncio.create_task(self._serve_reads())
-        return await reply
+        """Look at a request, and read its reply."""
+        reply = await self._reads.ask((request_id, cursor))
+        if reply.status == "due":
+            await self._settles.ask(request_id)
+            reply = await self._reads.ask((request_id, cursor))
+        return reply
+
+    async def read_on(self, request_id: str, cursor: str) -> requests.Entries | None:
+        """Return what follows an entry of a reply, or None if it takes `read` to tell."""
+        return await self._reads_on.ask((request_id, cursor))
+
+    async def abort(self, request_ids: Sequence[str]) -> list[bool]:
+        """Abort requests, and return whether each id is known."""
+        wanted = set(request_ids)
+        # A submit whose caller has left goes on for the rest of its batch, and must not come later.
+        if calls := self._submits.calls_with(
+            lambda submission: any(each.request_id in wanted for each in submission.requests)
+        ):
+            await asyncio.wait(calls)
+        return await asyncio.gather(*map(self._aborts.ask, request_ids))
+
+    async def abandon(self, request_ids: Sequence[str]) -> None:
+        """Abort what nobody will read, without hiding or long delaying the error that led here."""
+
+        async def abort() -> None:
+            with suppress(DFastLLMError):
+                await self.abort(request_ids)
+
+        self._abandoning.add(task := asyncio.create_task(abort()))
+        task.add_done_callback(self._abandoning.remove)
+        seconds = _ABANDON_SECONDS + _ABANDON_SECONDS_EACH * len(request_ids)
+        await asyncio.wait([task], timeout=seconds)
 
     def note_served(self) -> None:
         """Note that a worker, or an answer from one, was seen."""
@@ -119,30 +164,12 @@ class Session:
     async def close(self) -> None:
         """Close the connections. Whoever still waits gets a `BrokerError`."""
         self._is_closed = True
-        if self._reader:
-            self._reader.cancel()
-            await asyncio.wait([self._reader])
-        self._fail_reads(BrokerError("the client is closed"))
+        for batcher in (self._submits, self._reads, self._reads_on, self._settles, self._aborts):
+            await batcher.close()
+        await cancel_all(list(self._abandoning))
         await self._notifier.close()
         if self._cleanups:
             await asyncio.wait(self._cleanups, timeout=_CLEANUP_SECONDS)
         while self.interrupted_runs:
             self.interrupted_runs.popitem()[1].close()
         await self._connection.close()
-
-    async def _serve_reads(self) -> None:
-        try:
-            while batch := self._reads[:_READS_PER_CALL]:
-                replies = await requests.read(self.connection, [cursor for cursor, _ in batch])
-                del self._reads[: len(batch)]
-                for (_, future), reply in zip(batch, replies, strict=True):
-                    if not future.done():
-                        future.set_result(reply)
-        except Exception as error:
-            self._fail_reads(error)
-
-    def _fail_reads(self, error: Exception) -> None:
-        reads, self._reads = self._reads, []
-        for _, future in reads:
-            if not future.done():
-                future.set_exception(error)
