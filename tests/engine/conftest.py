@@ -1,6 +1,9 @@
+from functools import cache
+
 import pytest
 
 from tests.support.checkpoints import copy_checkpoint, random_checkpoint
+from tests.support.tool_models import tool_checkpoint
 
 
 @pytest.fixture(scope="session")
@@ -20,3 +23,9 @@ def models(engines, tmp_path_factory):
     return lambda name: (
         engines(name if name.startswith(("tiny", "recorded")) else str(folder / name))._core.model
     )
+
+
+@pytest.fixture(scope="session")
+def knowing(engines, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tools")
+    return cache(lambda name: engines(str(tool_checkpoint(folder / name, name)))._core.model)

@@ -1,7 +1,6 @@
 """Tools: in the prompt, under a grammar, and read back from an answer."""
 
 import json
-from functools import cache
 
 import jsonschema
 import pytest
@@ -15,7 +14,7 @@ from tests.support.checkpoints import copy_checkpoint
 from tests.support.cores import add, core_on, run, streamed
 from tests.support.grammars import DIGIT, SCHEMAS, record
 from tests.support.tiny import chat, greedy
-from tests.support.tool_models import SYNTAXES, TOOLS, function, say, template_for, tool_checkpoint
+from tests.support.tool_models import SYNTAXES, TOOLS, function, say, template_for
 
 ADD = ("add", {"a": 1, "note": "07"})
 TIME = ("get-time", {})
@@ -33,12 +32,6 @@ UNFIT = HERMES_ADD.replace("1", "10")
 STRICT = [function(**TOOLS[0]["function"], strict=True)]
 UNCLOSED = XML_ADD.replace("07\n</parameter>", "07")
 NAMED = {"type": "function", "function": {"name": "add"}}
-
-
-@pytest.fixture(scope="module")
-def knowing(engines, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tools")
-    return cache(lambda name: engines(str(tool_checkpoint(folder / name, name)))._core.model)
 
 
 def calls_of(choice):

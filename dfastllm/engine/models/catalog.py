@@ -252,6 +252,7 @@ DIFFUSION_GEMMA = Family(
     unused_weights=r"\.(vision_tower|embed_vision)\.",
     stop_tokens=("<turn|>", "<|tool_response>"),
     label_ending=("<turn|>", "<pad>"),
+    needs_bos=True,
     thought=ThoughtFormat(
         "<|channel>", "<channel|>", "thought\n", "<|turn>model\n", "<|think|>", is_in_canvas=True
     ),

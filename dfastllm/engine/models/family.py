@@ -84,6 +84,7 @@ class Family:
         label_ending: The token behind a label, and the one that then pads its canvas.
         stop_strings: Plain text that ends an answer.
         encoder: Text is framed by separators, and special tokens are never generated.
+        needs_bos: Every prompt starts with BOS, whether or not its tokenizer adds that.
         chat_template: Used if the tokenizer has none.
         template_options: Variables for the chat template.
         thought: How it thinks.
@@ -113,6 +114,7 @@ class Family:
     label_ending: tuple[str, ...] = ()
     stop_strings: tuple[str, ...] = ()
     encoder: bool = False
+    needs_bos: bool = False
     chat_template: str | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
     thought: ThoughtFormat = ThoughtFormat()

@@ -11,6 +11,7 @@ import numpy as np
 import tokenizers
 from tokenizers.models import WordLevel, WordPiece
 from tokenizers.pre_tokenizers import Whitespace
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer, PreTrainedTokenizerFast, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -19,15 +20,8 @@ from dfastllm.api.prompts import CleanPrompt, Message, Span, is_chat
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.special_tokens import SpecialTokens
-from dfastllm.engine.models.tool_syntax import (
-    PROBE_CHAT,
-    PROBE_TOOLS,
-    ToolSyntax,
-    map_texts,
-    syntax_in,
-    template_input,
-    texts_in,
-)
+from dfastllm.engine.models.tool_chats import map_texts, template_input, texts_in
+from dfastllm.engine.models.tool_syntax import PROBE_CHAT, PROBE_TOOLS, ToolSyntax, syntax_in
 from dfastllm.errors import ModelLoadError, ValidationError, describe
 
 _BYTE_OF_SYMBOL = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
@@ -64,6 +58,11 @@ class Tokenizer:
         self._roles = self._pretrained.special_tokens_map  # it is built anew each time
         self.size: int = max(self._backend.get_vocab().values()) + 1
         self.special_ids = frozenset(i for i, token in self._added.items() if token.special)
+        bos = self.named("bos")
+        if family.needs_bos and bos is not None:
+            name = self._roles["bos_token"]
+            self._backend.post_processor = TemplateProcessing([name, "$A"], None, [(name, bos)])
+        self._adds_bos = self._encode("", add_special_tokens=True)[:1] == [bos]
         self.specials = SpecialTokens(self._backend, self.named("unk"))
 
     @property
@@ -125,8 +124,7 @@ class Tokenizer:
             if self.quotes_special(prompt, params, cells):
                 encode = partial(self.specials.encode, spans=cells)
             ids = encode(prompt, add_special_tokens=True)
-            starts_twice = ids[:2] == [self.named("bos")] * 2
-            if starts_twice and encode(prompt, add_special_tokens=False)[:2] != ids[:2]:
+            if self._adds_bos and ids[1:2] == ids[:1]:
                 del ids[0]
         elif is_chat(prompt):
             return self._encode_chat(prompt, params), []
@@ -153,7 +151,10 @@ class Tokenizer:
         else:
             [encoding] = self._backend.encode_batch([text], add_special_tokens=is_plain)
             offsets = np.array(encoding.offsets, int).reshape(-1, 2)
-        if not isinstance(prompt, str):
+        if isinstance(prompt, str):
+            if self._adds_bos and self._roles["bos_token"] in prompt:  # one may have been dropped
+                offsets = offsets[-sum(map(len, self.encode_prompt(prompt, params, cells))) :]
+        else:
             content = prompt[-1]["content"]
             if (start := text.rfind(content.strip())) < 0:  # many templates trim it
                 message = "this model's chat template rewrites the text, so spans cannot be located"
@@ -211,13 +212,14 @@ class Tokenizer:
         text, has_hidden = self._chat_text(messages, params)
         return self.specials.encode(text) if has_hidden else self.encode(text)
 
-    def _chat_text(self, messages: list[Any], params: SamplingParams) -> tuple[str, bool]:
+    def _chat_text(self, given: list[Any], params: SamplingParams) -> tuple[str, bool]:
         """Return it, and whether the spellings of special tokens are hidden in it."""
-        chat = template_input(messages, params, lambda: self.tool_syntax)
-        if params.allow_special_tokens or not self._is_spelt_in(chat):
-            return self._render(chat.messages, params, chat.tools), False
-        hidden, tools = (map_texts(self.specials.hide, part) for part in chat)
-        return self._render(hidden, params, tools), True
+        messages, tools = chat = template_input(given, params, lambda: self.tool_syntax)
+        if has_hidden := not params.allow_special_tokens and self._is_spelt_in(chat):
+            messages, tools = (map_texts(self.specials.hide, part) for part in chat)
+        text = self._render(messages, params, tools)
+        bos = self._roles.get("bos_token", "") if self._family.needs_bos else ""
+        return bos + text.removeprefix(bos), has_hidden  # a fine-tune's template may lack it
 
     def _is_spelt_in(self, value: Any) -> bool:
         return any(map(self.specials.is_spelt_in, texts_in(value)))
