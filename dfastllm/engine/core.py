@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from dfastllm.engine.models.loader import load_failure
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.output_processor import OutputProcessor
 from dfastllm.engine.request import Request, Update
+from dfastllm.engine.runner.forward_batch import Sampled
 from dfastllm.engine.runner.inputs import PassPlan
 from dfastllm.engine.runner.runner import Runner
 from dfastllm.engine.scheduler import Scheduler
@@ -59,6 +60,11 @@ class _Failure:
     num_tokens: int
 
 
+class _Launched(NamedTuple):
+    plan: PassPlan
+    wait: Callable[[], Sampled]
+
+
 class EngineCore:
     """A model and its batch. Other threads may use only `input_processor` and `stats`."""
 
@@ -73,6 +79,7 @@ class EngineCore:
         )
         self._outputs = OutputProcessor()
         self._updates: dict[Request, Update] = {}  # not yet reported
+        self._ahead: _Launched | None = None  # the next step's pass, if it is already on the device
         self._completed = self._aborted = self._failed = self._clean_steps = 0
 
     @classmethod
@@ -97,7 +104,8 @@ class EngineCore:
     @property
     def has_work(self) -> bool:
         """Whether any request is waiting or running, or has yet to be reported as ended."""
-        return bool(self.scheduler.running or self.scheduler.num_waiting or self._updates)
+        scheduler = self.scheduler
+        return bool(scheduler.running or scheduler.num_waiting or self._updates or self._ahead)
 
     @property
     def tokens_read(self) -> int:
@@ -116,6 +124,7 @@ class EngineCore:
         """Run one pass. A request that cannot go on fails alone; a broken model raises.
 
         Where the device works by itself, a pass's commits become updates while the next one runs.
+        If enough rows are left out of a pass, the next is launched before this one has ended.
 
         Args:
             deliver: Takes the updates that are ready before the pass ends.
@@ -173,7 +182,9 @@ class EngineCore:
         once if a single request was the cause.
         """
         runner, before = self._runner, self._runner.pass_tokens
-        if not self._run(list(self.scheduler.running), deliver):
+        ahead, self._ahead = self._ahead, None
+        is_done = ahead and self._finish(ahead, deliver, may_run_ahead=True) is None
+        if not (is_done or self._run(list(self.scheduler.running), deliver)):
             runner.pass_tokens = before
         if runner.pass_tokens < before:
             logger.warning("A pass now feeds at most %d tokens", runner.pass_tokens)
@@ -187,7 +198,6 @@ class EngineCore:
         running = self.scheduler.running
         if not requests or (failure := self._try_pass(requests, deliver)) is None:
             return True
-        logger.warning("A pass over %d requests failed: %s", len(requests), failure.cause)
         if len(requests) == 1:
             self._run_trial()  # a broken device must stop the engine, not fail every request
             if requests[0] in running:
@@ -202,7 +212,8 @@ class EngineCore:
         return all(results)
 
     def _try_pass(self, requests: list[Request], deliver: Deliver) -> _Failure | None:
-        runner, plan = self._runner, self._plan(requests)
+        is_whole = len(requests) == len(self.scheduler.running)
+        runner, plan = self._runner, self._plan(requests, is_whole=is_whole)
         if not len(plan.fed.rows):  # they all wait for another's prefill
             return None
         if not runner.executor.is_async and (updates := self._take_updates()):
@@ -210,17 +221,34 @@ class EngineCore:
         wait = self._attempt(lambda: runner.launch(plan), plan)
         if isinstance(wait, _Failure):
             return wait
-        if runner.executor.is_async and (updates := self._take_updates()):
-            deliver(updates)
+        return self._finish(_Launched(plan, wait), deliver, may_run_ahead=is_whole)
+
+    def _finish(
+        self, launched: _Launched, deliver: Deliver, *, may_run_ahead: bool
+    ) -> _Failure | None:
+        """Do what does not depend on a pass while it runs, and then commit it."""
+        runner, (plan, wait) = self._runner, launched
+        if runner.executor.is_async:
+            if updates := self._take_updates():
+                deliver(updates)
+            if may_run_ahead and not self._ahead:
+                self._ahead = self._launch_ahead(plan)
         if isinstance(sampled := self._attempt(wait, plan), _Failure):
             return sampled
         self._outputs.add(runner.commit(plan, sampled), runner.table.choices, self._cache.requests)
         self._retire()
         return None
 
-    def _plan(self, requests: list[Request]) -> PassPlan:
+    def _launch_ahead(self, current: PassPlan) -> _Launched | None:
+        """If that pass fails, now or later, its rows run in an ordinary one, which finds why."""
+        if (plan := self._runner.plan_ahead(current)) is None:
+            return None
+        wait = self._attempt(lambda: self._runner.launch(plan), plan)
+        return None if isinstance(wait, _Failure) else _Launched(plan, wait)
+
+    def _plan(self, requests: list[Request], *, is_whole: bool) -> PassPlan:
         """Plan a pass and reserve its slots, evicting requests until there are enough."""
-        table, is_whole = self._runner.table, len(requests) == len(self.scheduler.running)
+        table = self._runner.table
         for attempt in count():
             plan = self._runner.plan(table.rows() if is_whole else self._cache.rows_of(requests))
             if self._cache.reserve(plan.fed):
@@ -234,8 +262,10 @@ class EngineCore:
         try:
             return work()
         except Exception as error:
-            self._runner.drop_drafts()
-            return _Failure(describe(error), is_out_of_memory(error), len(plan.fed.values))
+            self._runner.release(plan)
+            cause = describe(error)
+            logger.warning("A pass over %d sequences failed: %s", len(plan.fed.rows), cause)
+            return _Failure(cause, is_out_of_memory(error), len(plan.fed.values))
 
     def _retire(self) -> None:
         """Free the room of the sequences that need no more passes. Their text follows later."""
@@ -294,4 +324,5 @@ class EngineCore:
         size = request.token_count()
         runner = Runner(self.model, Limits(batch_size=1, cache_tokens=size, pass_tokens=size))
         runner.cache.allocate([request])
-        runner.launch(runner.plan(runner.cache.rows_of([request])))()
+        runner.cache.reserve((plan := runner.plan(runner.table.rows())).fed)
+        runner.launch(plan)()

@@ -164,7 +164,7 @@ class InputProcessor:
         most = length.most_tokens(params, model.context_length, reserves_room=reserves_room)
         while True:
             spec = build(params.model_copy(update={"max_tokens": max(least, most)}))
-            if (excess := spec.most_tokens - self._budget) <= 0 or most <= least or spec.form:
+            if (excess := spec.excess(self._budget)) <= 0 or most <= least or spec.form:
                 return spec
             decoding = spec.decoding
             unit = decoding.block_length if geometry.has_fixed_grid else decoding.length_step

@@ -2,16 +2,19 @@
 
 import gc
 import sys
+from random import Random
 from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from dfastllm import DFastLLMConfig, DFastLLMEngine
+from dfastllm import DFastLLMConfig, DFastLLMEngine, SamplingParams
 from dfastllm.engine import limits
 from dfastllm.engine.decoding import rules
 from dfastllm.engine.decoding.text.detokenizer import Detokenizer
-from tests.support.cores import add, check_nothing_is_held, core_on, run, tokens_of
+from tests.support.cores import add, check_nothing_is_held, core_on, finish, run, step, tokens_of
 from tests.support.tiny import LLADA, chat, greedy, slow
 
 
@@ -87,6 +90,95 @@ def test_an_error_that_shows_only_when_the_device_is_awaited_is_retried(models):
     assert not failures
 
 
+def test_rows_that_a_pass_leaves_out_are_launched_before_it_is_awaited(models):
+    core = overlapping(models("causal"), events := [], max_tokens_per_pass=16)
+    run(core, [[row] * 8 for row in range(8)], greedy(max_tokens=1))
+    assert events == ["launch", *["launch", "wait"] * 3, "wait"]
+
+
+@pytest.mark.parametrize(
+    ("first", "size", "priority", "prompts"),
+    [
+        pytest.param(greedy(max_tokens=1), 7, 5, [[2] * 7] * 2, id="it would be under half full"),
+        pytest.param(greedy(max_tokens=1), 16, 0, [[2] * 16], id="an urgent row is in flight"),
+        pytest.param(
+            greedy(ignore_eos=True), 1, 5, [[n] * 15 for n in range(4)], id="so is a stream"
+        ),
+    ],
+)
+def test_no_pass_is_launched_ahead_if(models, first, size, priority, prompts):
+    core = overlapping(models("causal"), events := [], max_tokens_per_pass=16)
+    add(core, [1] * size, first, priority=priority)
+    if first.max_tokens > 1:
+        core.step()
+    for prompt in prompts:
+        add(core, prompt, greedy(max_tokens=1))
+    events.clear()
+    core.step()
+    assert events == ["launch", "wait"]
+
+
+ROWS = st.fixed_dictionaries(
+    {
+        "length": st.sampled_from([3, 12, 30, 80]),
+        "priority": st.sampled_from([5, 5, 5, 4]),
+        "delay": st.sampled_from([0, 0, 0, 2]),
+        "leave": st.sampled_from([None, None, "evict", "abort"]),
+        "fields": st.sampled_from(
+            [{}, {"n": 2}, {"stop": ["a", "1"]}, {"one_of": ["ab", "ac", "d"]}, {"regex": "[a-z]+"}]
+        ),
+    }
+)
+
+
+@pytest.mark.parametrize("name", ["tiny-diffusion-gemma", "bd3lm", "tiny-llada"])
+@settings(max_examples=8)
+@given(rows=st.lists(ROWS, min_size=5, max_size=8), random=st.integers(0, 999).map(Random))
+def test_passes_launched_ahead_change_no_answer_whatever_leaves_or_fails(
+    models, name, rows, random
+):
+    limits = {"max_batch_size": 4, "max_tokens_per_batch": 300, "max_tokens_per_pass": 16}
+    core = overlapping(models(name), [], **limits)
+    launch, requests, aborted, outcomes = core._runner.executor.launch, [], set(), {}
+
+    def launch_or_fail(batch):
+        """Only a pass that is launched ahead fails, so no request is ever to blame."""
+        fault = random.choice(["early", "late", *[None] * 6])
+        is_ahead = core._runner.table.is_in_flight.any() and not faults[-1]
+        faults.append(fault := fault if is_ahead else None)
+        if fault == "early":
+            raise torch.OutOfMemoryError
+        # A pass that fails late has run, but here it must leave the signals as they were.
+        return (lambda: 1 / 0) if fault else launch(batch)
+
+    def note(updates):
+        outcomes.update({update.request: update.outcome for update in updates if update.outcome})
+
+    core._runner.executor.launch, faults = launch_or_fail, [None]
+    for number, row in enumerate(rows):
+        pace = {"steps_per_block": 2, "block_length": 8} if "one_of" not in row["fields"] else {}
+        params = SamplingParams(max_tokens=16, seed=number, mode="standard", **pace | row["fields"])
+        prompt = [9] * (row["length"] - 1) + [10 + number]
+        requests.append(add(core, prompt, params, priority=row["priority"]))
+        for _ in range(row["delay"]):
+            note(step(core))
+    for request, row in zip(requests, rows, strict=True):
+        note(step(core))
+        aborted |= {request} if row["leave"] == "abort" else set()
+        note(updates := getattr(core, row["leave"])([request]) if row["leave"] else [])
+        for update in updates:
+            if update.evicted:
+                core.add(update.request)
+    note(finish(core))
+    check_nothing_is_held(core)
+    assert not core._runner.table.is_in_flight.any()
+    prompts, params = [r.prompt for r in requests], [r.spec.params for r in requests]
+    expected = run(core_on(models(name)), prompts, params)
+    for request, output in zip(requests, expected, strict=True):
+        for own, whole in zip(tokens_of([outcomes[request]]), tokens_of([output]), strict=True):
+            assert own == (whole[: len(own)] if request in aborted else whole)
+
+
 @pytest.mark.parametrize(
     ("device", "given", "batch_size", "tokens"),
     [
@@ -99,6 +191,7 @@ def test_a_gpus_default_batch_is_256_within_what_fits(device, given, batch_size,
     model = SimpleNamespace(
         device=torch.device(device), context_length=512, slots_that_fit=lambda: 100_000
     )
+    model.family = SimpleNamespace(encoder=False)
     model.module = SimpleNamespace(config=SimpleNamespace(hidden_size=64))
     resolved = limits.resolve_limits(model, DFastLLMConfig.load(model="m", **given))
     assert (resolved.batch_size, resolved.cache_tokens) == (batch_size, tokens)

@@ -68,6 +68,30 @@ class RequestSpec:
 
     @property
     def most_tokens(self) -> int:
-        """The room that it takes if every choice runs to `max_tokens`."""
+        """The tokens of the budget that it takes if every choice runs to `max_tokens`."""
+        window, in_windows = self.model.window, self.params.n * self.window_span
+        return window.budget_for(self._most_slots, in_windows) if window else self._most_slots
+
+    @property
+    def window_span(self) -> int:
+        """The most positions that a choice needs at once in the layers with a sliding window.
+
+        That is the window, a block to store, and the open block or all that is ever fed again.
+        """
+        canvas = self.canvas
+        if not (window := self.model.window):
+            return canvas.total_length
+        is_rewritten = self.is_question or self.decoding.cache == "none"
+        fed = canvas.total_length - canvas.shared_length if is_rewritten else canvas.blocks.size
+        return int(min(canvas.total_length, window.size + canvas.blocks.size + fed))
+
+    def excess(self, budget: int) -> int:
+        """Return how many positions its choices must give up in all, to fit a budget."""
+        if (window := self.model.window) and self.params.n * self.window_span <= budget:
+            budget *= window.ratio
+        return self._most_slots - budget
+
+    @property
+    def _most_slots(self) -> int:
         canvas = self.canvas
         return self.params.n * (canvas.total_length - canvas.shared_length) + canvas.shared_length

@@ -74,6 +74,7 @@ class SequenceTable:
     Attributes:
         state: See `state_dtype`.
         is_live: Which rows hold a sequence.
+        is_in_flight: Which rows a launched pass will commit to. None of them is given out again.
         choices: The choice that each live row belongs to.
         tokens: See `Sequences`, as for `status` and `scratch`.
         slots: Where the KV cache holds each position's keys and values.
@@ -82,12 +83,12 @@ class SequenceTable:
     def __init__(self, noise_columns: Columns) -> None:
         self.state = np.zeros(0, state_dtype(noise_columns))
         self.is_live = np.zeros(0, bool)
+        self.is_in_flight = np.zeros(0, bool)
         self.choices: dict[int, Choice] = {}
         self.tokens: np.ndarray = np.zeros(0, np.int32)
         self.scratch: np.ndarray = np.zeros(0, np.int32)
         self.slots: np.ndarray = np.zeros(0, np.int32)
         self.status: np.ndarray = np.zeros(0, np.int8)
-        self._free_rows: list[int] = []
         self._num_cells = self._num_sequences = 0
 
     def rows(self) -> np.ndarray:
@@ -128,13 +129,12 @@ class SequenceTable:
     def add(self, choices: Sequence[Choice], sequences: Sequences) -> np.ndarray:
         """Give each sequence a row, with no slots, and return those."""
         count, size = len(choices), len(sequences.tokens)
-        while len(self._free_rows) < count:
+        while len(rows := np.flatnonzero(~(self.is_live | self.is_in_flight))[:count]) < count:
             self._add_rows()
         if self._num_cells + size > len(self.tokens):
             self._repack(size)
-        taken = [self._free_rows.pop() for _ in choices]
-        self.choices.update(zip(taken, choices, strict=True))
-        rows, cells = np.array(taken), slice(self._num_cells, self._num_cells + size)
+        self.choices.update(zip(rows.tolist(), choices, strict=True))
+        cells = slice(self._num_cells, self._num_cells + size)
         lengths = sequences.state["total_length"]
         self.state[rows], self.is_live[rows] = sequences.state, True
         self.state["base"][rows] = cells.start + lengths.cumsum() - lengths
@@ -162,7 +162,6 @@ class SequenceTable:
         self.state["ending"][rows], self.is_live[rows] = REMOVED, False
         for row in rows.tolist():
             del self.choices[row]
-            self._free_rows.append(row)
 
     def fail(self, row: int, error: GenerationError) -> None:
         """End a row's sequence with an error, unless it has left."""
@@ -178,11 +177,10 @@ class SequenceTable:
             self.fail(row, as_generation_error(error))
 
     def _add_rows(self) -> None:
-        old, more = len(self.state), len(self.state) + 1
-        dtype = self.state.dtype
+        more, dtype = len(self.state) + 1, self.state.dtype
         self.state = np.concatenate([self.state, np.zeros(more, dtype)], dtype=dtype)
         self.is_live = np.concatenate([self.is_live, np.zeros(more, bool)])
-        self._free_rows += reversed(range(old, old + more))
+        self.is_in_flight = np.concatenate([self.is_in_flight, np.zeros(more, bool)])
 
     def _repack(self, more: int) -> None:
         """Move the live rows' cells together, into arrays with as much room again."""

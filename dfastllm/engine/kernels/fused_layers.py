@@ -81,7 +81,8 @@ class FusedBody:
     def _attend(
         self, number: int, outputs: Sequence[torch.Tensor], rotary: Rotary | None
     ) -> torch.Tensor:
-        batch, own = current_batch.get(), self._parts.layers[number]
+        own = self._parts.layers[number]
+        batch = current_batch.get().for_window(own.window)
         cache = batch.pool[number]
         outputs = outputs[0].chunk(3, 1) if len(outputs) == 1 else [*outputs[:2], outputs[-1]]
         qkv = [each.view(len(each), -1, cache.shape[-1]) for each in outputs]

@@ -6,14 +6,16 @@ from typing import Any
 import numpy as np
 
 from dfastllm.engine.decoding.choice import Choice
+from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.decoding.state import layout_of, new_sequences
 from dfastllm.engine.decoding.table import NO_SLOT, Positions, SequenceTable
 from dfastllm.engine.kv.policy import BlockCausalPolicy, CachePolicy, FullAttentionPolicy
 from dfastllm.engine.kv.pool import SlotAllocator
 from dfastllm.engine.kv.prefixes import NO_MATCH, PrefixCache, PrefixMatch
+from dfastllm.engine.kv.window import WindowSlots
 from dfastllm.engine.limits import Limits
-from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.geometry import blocks_of
+from dfastllm.engine.models.model import Model
 from dfastllm.engine.ragged import ranges
 from dfastllm.engine.request import Request
 
@@ -32,57 +34,64 @@ class KVCache:
     A full-attention sequence is fed whole, so all its room is reserved. Any other is admitted if
     there is room for it, and for all that run, to reach the length of a typical answer.
 
+    Room is counted in tokens of the budget. These are slots, unless the model has a `Window`.
+
     Args:
-        family: Gives the attention pattern.
+        model: Gives the attention pattern.
         table: Takes a row for each choice that is admitted.
-        limits: Give the slots in the pool, and the idle prompts. With none, no prefix is reused.
+        limits: Give the budget, and the idle prompts. With none, no prefix is reused.
         start: Prepares new rows for their first step.
     """
 
     def __init__(
         self,
-        family: Family,
+        model: Model,
         table: SequenceTable,
         limits: Limits,
         start: Callable[[np.ndarray], None],
     ) -> None:
-        self._grows = not family.geometry.sees_whole_canvas
+        geometry, window, budget = model.family.geometry, model.window, limits.cache_tokens
+        self._grows = not geometry.sees_whole_canvas
         self.policy: CachePolicy = (
-            BlockCausalPolicy() if self._grows else FullAttentionPolicy(family.geometry.shift)
+            BlockCausalPolicy() if self._grows else FullAttentionPolicy(geometry.shift)
         )
-        self.allocator = SlotAllocator(limits.cache_tokens)
+        self.allocator = SlotAllocator(budget * (window.ratio if window else 1))
+        self.window_slots = window and WindowSlots(window.size, budget, table, self.allocator)
         self.tokens_reused = 0
+        self._window, self._budget = window, budget
         self._table = table
         self._start = start
         self._prefixes = PrefixCache(table, self.allocator, limits.idle_prompts)
         self.requests: dict[int, Request] = {}  # by row
-        self._tokens_reserved = 0  # full attention only
+        self._slots_reserved = 0  # full attention only
         self._expected_tokens: float = _FIRST_EXPECTED_TOKENS
         self._headroom: int | None = None  # computed when it is asked for
+        self._in_windows = 0  # the most that the rows' windows will hold; computed with it
 
     @property
     def tokens_in_use(self) -> int:
-        """The slots that running requests hold, each counted once."""
-        return self.allocator.num_in_use if self._grows else self._tokens_reserved
+        """The room that running requests hold, with each slot counted once."""
+        return min(self._budget, self._budget_for(self._slots_in_use, self._in_windows))
 
     @property
     def tokens_promised(self) -> int:
         """Those, and the room that is kept for them to grow."""
-        if self._headroom is None:
-            self._headroom = self._headroom_of(self._table.rows())
-        return self.tokens_in_use + self._headroom
+        return self._budget_for(*self._promised())
 
     def tokens_needed(self, request: Request) -> int:
         """Return what admitting a request would add to `tokens_promised`."""
-        return self._size(request) - self.allocator.count_in_use(self._matched(request))
+        (slots, in_windows), (size, in_window) = self._promised(), self._size(request)
+        size -= self.allocator.count_in_use(self._matched(request))
+        return self._budget_for(slots + size, in_windows + in_window) - self.tokens_promised
 
     def tokens_needed_with(self, request: Request, others: Iterable[Request]) -> int:
         """Return what `tokens_promised` would be if only it and some running `others` ran."""
         rows, matched = self.rows_of(others), self._matched(request)
+        (size, in_window), (headroom, in_windows) = self._size(request), self._growth_of(rows)
         if not self._grows:
-            return self._size(request) + int(self._table.state["total_length"][rows].sum())
+            return size + int(self._table.state["total_length"][rows].sum())
         held = np.unique(np.concatenate([matched, self._slots_of(rows)]))
-        return self._size(request) + len(held) - len(matched) + self._headroom_of(rows)
+        return self._budget_for(size + len(held) - len(matched) + headroom, in_window + in_windows)
 
     def allocate(self, requests: Sequence[Request]) -> None:
         """Put some requests' open choices in the table, with the slots for their next pass."""
@@ -130,6 +139,18 @@ class KVCache:
         rows = [c.row for request in requests for c in request.choices if c.row is not None]
         return np.array(rows, np.int64)
 
+    def feed_limits(self, rows: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Return how far each row can be fed towards its end, in the window slots that it may use.
+
+        Those are the ones that it was promised, and an equal share of those that nobody was.
+        """
+        if not self.window_slots or self._promised()[0] <= self._budget:
+            return ends
+        limits = self.window_slots.starts(rows) + self._window_spans(rows)
+        share = max(0, self._budget - self._in_windows) // max(1, np.count_nonzero(ends > limits))
+        fitting: np.ndarray = np.minimum(ends, limits + share)
+        return fitting
+
     def reserve(self, fed: Positions) -> bool:
         """Give each position that is about to be fed a slot of its own, if there is room."""
         table, cells = self._table, self._table.cells(fed)
@@ -140,14 +161,13 @@ class KVCache:
             # Harmless if there is no room: the row's next pass feeds the same positions.
             self.allocator.release(slots[is_shared])
             table.slots[cells[is_shared]] = NO_SLOT
-        cells = cells[is_missing | is_shared]
-        if len(cells) > self.num_spare:
+        if len(lacking := cells[is_missing | is_shared]) > self.num_spare:
             return False
-        if len(cells):
-            table.slots[cells] = self._take_slots(len(cells))
+        if len(lacking):
+            table.slots[lacking] = self._take_slots(len(lacking))
             num_slots, self._headroom = table.state["num_slots"], None
             num_slots[fed.rows] = np.maximum(num_slots[fed.rows], fed.last + 1)
-        return True
+        return not self.window_slots or self.window_slots.reserve(table.slots[cells])
 
     @property
     def num_spare(self) -> int:
@@ -196,21 +216,39 @@ class KVCache:
         self.allocator.release(self._slots_of(rows))
         self._table.remove(rows)
 
-    def _size(self, request: Request) -> int:
-        """Return the room that a waiting request would be promised if it ran alone."""
-        spec, choices = request.spec, request.open_choices()
+    @property
+    def _slots_in_use(self) -> int:
+        return self.allocator.num_in_use if self._grows else self._slots_reserved
+
+    def _promised(self) -> tuple[int, int]:
+        """Return the slots that the rows will probably need, and the most that windows will."""
+        if self._headroom is None:
+            self._headroom, self._in_windows = self._growth_of(self._table.rows())
+        return self._slots_in_use + self._headroom, self._in_windows
+
+    def _budget_for(self, num_slots: int, in_windows: int) -> int:
+        return self._window.budget_for(num_slots, in_windows) if self._window else num_slots
+
+    def _size(self, request: Request) -> tuple[int, int]:
+        """Return what `_promised` would be if a waiting request ran alone."""
+        canvas, choices = request.spec.canvas, request.open_choices()
         if not self._grows or request.parts:
-            return sum(choice.spec.canvas.total_length for choice in choices)
-        state = {**layout_of(spec.canvas), "block_end": np.array([c.next_end for c in choices])}
-        return (
-            int(self._expected_length(state).sum()) - (len(choices) - 1) * spec.canvas.shared_length
-        )
+            lengths, shared = np.array([c.spec.canvas.total_length for c in choices]), 0
+        else:
+            state = {**layout_of(canvas), "block_end": np.array([c.next_end for c in choices])}
+            lengths, shared = self._expected_length(state), canvas.shared_length
+        in_windows = np.minimum(lengths, [choice.spec.window_span for choice in choices])
+        return int(lengths.sum()) - (len(choices) - 1) * shared, int(in_windows.sum())
+
+    def _match(self, request: Request, spec: RequestSpec, row: int | None = None) -> PrefixMatch:
+        match, windows = self._prefixes.match(request, spec, row), self.window_slots
+        return match if not windows or windows.can_start_from(match) else NO_MATCH
 
     def _matched(self, request: Request) -> np.ndarray:
-        return self._prefixes.match(request, request.open_choices()[0].spec).slots
+        return self._match(request, request.open_choices()[0].spec).slots
 
     def _enter_prompt(self, request: Request, choice: Choice) -> PrefixMatch:
-        match = self._prefixes.match(request, choice.spec, choice.row)
+        match = self._match(request, choice.spec, choice.row)
         self.tokens_reused += len(match.slots)
         # After a preemption it may find its own prompt, which it had to compute.
         if request.cached_tokens is None or len(match.slots) < request.cached_tokens:
@@ -255,14 +293,16 @@ class KVCache:
             self.allocator.share(table.slots[leading[is_coming]])
         table.state["num_slots"][rows] = lengths
         if not self._grows:
-            self._tokens_reserved += int(lengths.sum())
+            self._slots_reserved += int(lengths.sum())
         elif self._headroom is not None:
-            self._headroom += self._headroom_of(rows)
+            headroom, in_windows = self._growth_of(rows)
+            self._headroom += headroom
+            self._in_windows += in_windows
 
     def _remove_rows(self, rows: np.ndarray) -> None:
         table, self._headroom = self._table, None
         if not self._grows:
-            self._tokens_reserved -= int(table.state["total_length"][rows].sum())
+            self._slots_reserved -= int(table.state["total_length"][rows].sum())
         for row in rows.tolist():
             table.choices[row].row = None
             del self.requests[row]
@@ -271,7 +311,10 @@ class KVCache:
 
     def _take_slots(self, count: int) -> np.ndarray:
         self._prefixes.make_free(count)
-        return self.allocator.allocate(count)
+        slots = self.allocator.allocate(count)
+        if self.window_slots:
+            self.window_slots.forget(slots)
+        return slots
 
     def _slots_of(self, rows: np.ndarray) -> np.ndarray:
         slots = self._table.slots[self._table.all_cells(rows)]
@@ -284,11 +327,16 @@ class KVCache:
         length = np.maximum(_current_length(state) + state["block_size"], typical)
         return np.minimum(length, state["total_length"])
 
-    def _headroom_of(self, rows: np.ndarray) -> int:
+    def _growth_of(self, rows: np.ndarray) -> tuple[int, int]:
+        """Return the slots that some rows will probably add, and the most in their windows."""
         if not self._grows:
-            return 0
-        state = self._table.state.take(rows)
-        return int(np.maximum(0, self._expected_length(state) - state["num_slots"]).sum())
+            return 0, 0
+        lengths = self._expected_length(state := self._table.state.take(rows))
+        in_windows = np.minimum(lengths, self._window_spans(rows)).sum() if self._window else 0
+        return int(np.maximum(0, lengths - state["num_slots"]).sum()), int(in_windows)
+
+    def _window_spans(self, rows: np.ndarray) -> np.ndarray:
+        return np.array([self._table.choices[row].spec.window_span for row in rows.tolist()], int)
 
 
 def _current_length(state: Any) -> Any:

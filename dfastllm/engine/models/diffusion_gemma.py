@@ -50,7 +50,7 @@ def embed(module: Any, token_ids: torch.Tensor) -> torch.Tensor:
     roles = batch.roles[:, None]
     # A given token is certain, so its expected embedding is its own.
     signal = torch.where(roles == GIVEN_ROLE, hidden, 0)
-    signal = torch.where(roles == CONDITIONED_ROLE, batch.pool[-1][batch.slots], signal)
+    signal = torch.where(roles == CONDITIONED_ROLE, batch.signals(), signal)
     return hidden.where(roles == CAUSAL_ROLE, module.self_conditioning(hidden, signal))
 
 

@@ -1,6 +1,7 @@
 """The device's side of a step. It sees arrays, and never a request."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -28,13 +29,17 @@ class Executor:
         self.pool = model.new_pool(num_slots + 1)
         self.graphs: Graphs | None = None
         self._heads = heads_of(model, self.pool[-1] if model.signal_size else None)
+        # On the passes' own stream, a copy to the host would wait for a later pass as well.
+        is_cuda = model.device.type == "cuda"
+        self._fetches = torch.cuda.Stream(model.device, priority=-1) if is_cuda else None
 
     @torch.inference_mode()
     def launch(self, batch: ForwardBatch) -> Callable[[], Sampled]:
         """Start a pass, and return a function that waits for its result.
 
         A pass writes only `batch.slots`, and writes each before it reads it. So if either call
-        raises, the same positions can be fed again.
+        raises, the same positions can be fed again. Passes run in the order of their launches, and
+        may share memory on the device, but none that the host writes or that holds a result.
         """
         # The current GPU belongs to the thread, and compiled graphs and pinned memory use it.
         with torch.accelerator.device_index(self._model.device.index):
@@ -49,9 +54,16 @@ class Executor:
                 is_all = len(wanted) == len(hidden)
                 states = hidden if is_all else hidden[upload(wanted, hidden.device)]
                 waits.append(self._heads[name].launch(states, own))
-            return partial(self._wait, waits, batch)
+            end = torch.cuda.current_stream().record_event() if self._fetches else None
+            return partial(self._wait, waits, batch, end)
 
-    def _wait(self, waits: list[Callable[[], Sampled]], batch: ForwardBatch) -> Sampled:
-        sampled = Sampled.merge([wait() for wait in waits], [each.rows for each in batch.heads])
+    def _wait(
+        self, waits: list[Callable[[], Sampled]], batch: ForwardBatch, end: torch.cuda.Event | None
+    ) -> Sampled:
+        if end:
+            end.synchronize()
+        with torch.cuda.stream(self._fetches) if end else nullcontext():
+            parts = [wait() for wait in waits]
+        sampled = Sampled.merge(parts, [each.rows for each in batch.heads])
         self._model.check_ranks()  # a GPU that was waiting for a lost rank returns garbage
         return sampled

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dfastllm.engine.kernels.attention import PackedBatch
-from dfastllm.engine.kernels.metadata import AttentionMetadata
+from dfastllm.engine.kernels.metadata import AttentionMetadata, Windowed
 from dfastllm.engine.kv.pool import KVPool
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.transfer import upload
@@ -48,7 +48,7 @@ class CudaRecorder:
 class Graphs:
     """A graph for each size, and the buffers that they all read and write.
 
-    The tokens that pad a pass write to the pool's last slot, which no sequence may own, and no
+    The tokens that pad a pass write to each layer's last slot, which no sequence may own, and no
     token attends to them.
     """
 
@@ -56,11 +56,15 @@ class Graphs:
         from dfastllm.engine.kernels.triton_attention import StaticAttention
 
         self.sizes = sizes
-        self._model, self._pool, self._spare_slot = model, pool, len(pool[0]) - 1
+        self._model, self._pool = model, pool
         most, device = sizes[-1], model.device
-        self._most_keys = _KEYS_FOR_EACH_SLOT * len(pool[0])
+        num_slots, num_window_slots = max(map(len, pool)), min(map(len, pool))
+        # Token id, position, role, slot and window slot.
+        self._pad = np.array([[0], [0], [0], [num_slots - 1], [num_window_slots - 1]], np.int64)
+        self._most_keys = _KEYS_FOR_EACH_SLOT * num_slots
         self._attention = StaticAttention(most, self._most_keys, device)
-        self._inputs = upload(self._padding(most), device)  # token ids, positions, slots, roles
+        self._windowed = model.window and StaticAttention(most, self._most_keys, device)
+        self._inputs = upload(self._pad.repeat(most, axis=1), device)
         self._all_rows = torch.arange(most, device=device)
         self._output = pool[0].new_zeros(most, model.module.config.hidden_size)
         self._replays: dict[int, Replay] = {}
@@ -83,23 +87,27 @@ class Graphs:
     ) -> torch.Tensor:
         """See `Model.hidden_states`."""
         size = self.sizes[bisect_left(self.sizes, len(token_ids))]
-        inputs, device = self._padding(size), self._model.device
+        inputs, device = self._pad.repeat(size, axis=1), self._model.device
+        windowed = metadata.windowed or Windowed(slots, metadata)
         inputs[:, : len(token_ids)] = (
             token_ids,
             self._model.position_ids(metadata),
-            slots,
             metadata.own_roles,
+            slots,
+            windowed.slots,
         )
         self._inputs[:, :size] = upload(inputs, device)
         self._attention.load(metadata)
+        if self._windowed:
+            self._windowed.load(windowed.metadata)
         self._replays[size]()
         return self._output[upload(read_rows, device)]  # a copy, which the next replay spares
 
-    def _padding(self, size: int) -> np.ndarray:
-        return np.array([[0], [0], [self._spare_slot], [0]], np.int64).repeat(size, axis=1)
-
     def _run(self, size: int) -> None:
-        token_ids, positions, slots, roles = self._inputs[:, :size]
+        token_ids, positions, roles, slots, window_slots = self._inputs[:, :size]
         batch = PackedBatch(self._pool, slots, self._attention, roles)
+        if self._windowed:
+            windowed = batch._replace(slots=window_slots, backend=self._windowed)
+            batch = batch._replace(windowed=windowed)
         inputs = token_ids, positions, self._all_rows[:size]
         self._output[:size] = self._model.run_body(*inputs, batch=batch)

@@ -1,6 +1,7 @@
 """From the sequence table to a `ForwardBatch`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ from dfastllm.engine.decoding.canvas import OPEN
 from dfastllm.engine.decoding.denoiser import Reads
 from dfastllm.engine.decoding.endings import is_stop
 from dfastllm.engine.decoding.table import Positions, SequenceTable
-from dfastllm.engine.kernels.metadata import AttentionMetadata
+from dfastllm.engine.kernels.metadata import AttentionMetadata, Windowed
 from dfastllm.engine.kv.policy import CACHE_POLICIES
+from dfastllm.engine.kv.window import WindowSlots
 from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.model import Model
+from dfastllm.engine.ragged import ranges
 from dfastllm.engine.runner.forward_batch import (
     Candidates,
     FeatureBatch,
@@ -76,6 +79,21 @@ def build_batch(model: Model, table: SequenceTable, plan: PassPlan, reads: Reads
         read_rows=np.searchsorted((owner << 32) + fed.values, wanted),
         heads=heads,
     )
+
+
+def with_window_slots(batch: ForwardBatch, windows: WindowSlots) -> ForwardBatch:
+    """Add the pass as the windowed layers see it. Their slots also hold the signals."""
+    whole = batch.attention
+    starts = np.maximum(0, whole.positions[whole.queries.starts] - windows.size + 1)
+    shifts, lengths = starts[whole.queries.owner], whole.key_lengths - starts
+    slots = windows.of(whole.key_slots[ranges(whole.key_starts + starts, lengths)])
+    own = AttentionMetadata(
+        whole.queries, whole.positions - shifts, whole.key_ends - shifts, lengths, slots
+    )
+    for head in batch.heads:
+        if isinstance(head.batch, SamplingBatch) and (renoising := head.batch.renoising):
+            renoising.slots[:] = windows.of(renoising.slots)
+    return replace(batch, attention=replace(whole, windowed=Windowed(windows.of(batch.slots), own)))
 
 
 def _head_batches(

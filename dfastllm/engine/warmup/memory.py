@@ -1,8 +1,11 @@
 """Run the largest possible pass at the start, so that a lack of memory shows before traffic."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from dfastllm.api.params import SamplingParams
+from dfastllm.engine.kernels.metadata import AttentionMetadata, Windowed
 from dfastllm.engine.limits import Limits
 from dfastllm.engine.models.hardware import is_out_of_memory
 from dfastllm.engine.models.model import Model
@@ -39,10 +42,11 @@ def meet_peak_memory(model: Model, executor: Executor, limits: Limits) -> None:
 
 
 def _largest_batch(model: Model, limits: Limits) -> ForwardBatch:
-    count = min(limits.batch_size, limits.cache_tokens, limits.pass_tokens)
-    length = min(limits.cache_tokens // count, model.context_length)
-    fed = range(max(0, length - limits.pass_tokens // count), length)
-    attention = sample_metadata([(fed, length, None)] * count, np.arange(limits.cache_tokens))
+    slots, attention = _largest_attention(model, limits, 1)
+    if model.window:
+        windowed = Windowed(slots, attention)
+        slots, attention = _largest_attention(model, limits, model.window.ratio)
+        attention = replace(attention, windowed=windowed)
     num_tokens = len(attention.positions)
     rows = np.arange(min(num_tokens, _MOST_READ_ROWS))
     params = SamplingParams(mode="standard", top_p=0.9, logprobs=20)
@@ -55,6 +59,17 @@ def _largest_batch(model: Model, limits: Limits) -> ForwardBatch:
         allowed=np.zeros((0, model.vocab_size), bool),
         penalties=None,
     )
-    slots = attention.key_slots.reshape(count, length)[:, fed.start :].ravel()
     heads = [HeadBatch(HeadName.VOCABULARY, rows, sampling)]
     return ForwardBatch(np.arange(num_tokens) % model.vocab_size, slots, attention, rows, heads)
+
+
+def _largest_attention(
+    model: Model, limits: Limits, ratio: int
+) -> tuple[np.ndarray, AttentionMetadata]:
+    """Return the slots that are fed, in layers with `ratio` slots for each token of the budget."""
+    count = min(limits.batch_size, limits.cache_tokens, limits.pass_tokens)
+    room, context = limits.cache_tokens // count, model.context_length
+    length = min(room * ratio, context)
+    fed = range(length - min(room, context, limits.pass_tokens // count), length)
+    attention = sample_metadata([(fed, length, None)] * count, np.arange(count * length))
+    return attention.key_slots.reshape(count, length)[:, fed.start :].ravel(), attention
