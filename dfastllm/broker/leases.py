@@ -150,6 +150,8 @@ class Synced(NamedTuple):
         renewals: For each of the heartbeat's claims.
         writes: For each write.
         claims: Its new requests.
+        draining_for_priority: After a claim: a last attempt of this priority waits until the worker
+            is idle, so it must hand back what is less urgent.
     """
 
     status: str
@@ -159,6 +161,7 @@ class Synced(NamedTuple):
     renewals: list[Receipt]
     writes: list[Receipt]
     claims: list[Claim]
+    draining_for_priority: int | None = None
 
 
 @dataclass(kw_only=True)
@@ -210,7 +213,9 @@ class Leases:
         reply = await self.connection.run("sync", [packed, *bulk])
         if heartbeat and reply[0] == b"taken":
             raise self._wrong_model(heartbeat.info, WorkerInfo.decode(reply[1]))
-        status, live_workers, is_info_hidden, empty_below, load, renewed, written, claims = reply
+        status, live_workers, is_info_hidden, empty_below, load, renewed, written, claims = reply[
+            :8
+        ]
         if heartbeat:
             self._was_registered, self._signature = True, heartbeat.info.signature
         self._is_info_hidden |= bool(is_info_hidden)
@@ -225,6 +230,7 @@ class Leases:
                 _claim(token, await self._shared_by(*fields[1:3]), self._signature, fields)
                 for fields in claims
             ],
+            reply[8],
         )
 
     async def deregister(self) -> None:

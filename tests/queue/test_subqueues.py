@@ -147,6 +147,70 @@ async def test_one_worker_drains_for_a_last_attempt_and_the_others_go_on(bench, 
     assert (await first.claim(2), first.claims["last"].alone) == (["last"], True)
 
 
+async def test_a_starved_last_attempt_stops_only_its_own_priority_and_below(bench, queue):
+    dead, busy = await bench.worker("dead"), await bench.worker("busy")
+    await bench.submit("last")
+    for _ in range(2):
+        assert await dead.claim(1) == ["last"]
+        lapse(queue, "last")
+    queue.redis.hset(f"{queue.prefix}queue", "served:5", 0)
+    await bench.submit("urgent", priority=0)
+    await bench.submit("same")
+    await bench.submit("below", priority=6)
+    busy.leases.starvation_seconds = 0
+    queue.redis.hset(f"{queue.prefix}queue", "served:6", 2**50)
+    assert (await busy.claim(4, num_held=1))[-1:] == ["urgent"]
+    queue.redis.hset(f"{queue.prefix}queue", "served:5", 2**50)
+    await bench.submit("later")
+    assert await busy.claim(4, num_held=1) == []
+    assert (await busy.leases.sync(room=Room(4, 1))).draining_for_priority == 5
+
+
+async def test_a_last_attempt_that_gives_way_is_not_blamed_for_a_crash(bench, queue):
+    worker = await bench.worker("a")
+    await bench.submit("last")
+    for _ in range(2):
+        assert await worker.claim(1) == ["last"]
+        lapse(queue, "last")
+    assert (await worker.claim(1), worker.claims["last"].alone) == (["last"], True)
+    await bench.submit("urgent", priority=0)
+    assert len((await worker.leases.sync(room=Room(1, 1, displacing=5))).claims) == 1
+    lapse(queue, "last")
+    assert (await worker.claim(1), worker.claims["last"].alone) == (["last"], True)
+    lapse(queue, "last")
+    assert (await worker.claim(1), queue.events("last")[0][b"type"]) == ([], b"failed")
+
+
+@pytest.mark.parametrize("is_starved", [False, True])
+@pytest.mark.parametrize("num_ended", [100, 450])
+async def test_a_job_behind_many_that_have_ended_gets_the_next_turn(bench, num_ended, is_starved):
+    worker = await bench.worker("a", starvation_seconds=0)
+    for number in range(num_ended + 1):
+        await bench.job(f"job-{number}", 1)
+    await worker.claim(0)
+    for number in reversed(range(num_ended)):
+        await jobs.sweep(bench.connection, f"job-{number}", "abort")
+    if is_starved:
+        await bench.submit("urgent", priority=0)
+    while (synced := await worker.leases.sync(room=Room(1))).status == "more":
+        assert not synced.claims
+    assert [(each.job_id, each.starved) for each in synced.claims] == [
+        (f"job-{num_ended}", is_starved)
+    ]
+
+
+async def test_a_request_whose_entry_was_deleted_by_hand_fails_once_its_lease_ends(bench, queue):
+    worker = await bench.worker("a")
+    await bench.submit("deleted", "other")
+    await worker.claim(2)
+    queue.redis.xdel(f"{queue.prefix}requests:5", worker.claims["deleted"].entry_id)
+    await worker.finish("other")
+    assert await worker.claim(1) == []
+    lapse(queue, "deleted")
+    assert await worker.claim(1) == []
+    assert (queue.events("deleted")[0][b"error"], queue.leaks()) == (b"BrokerError", set())
+
+
 @pytest.mark.parametrize("has_begun", [False, True])
 async def test_what_is_too_large_waits_for_a_larger_worker_as_long_as_one_lives(
     bench, queue, has_begun
@@ -236,10 +300,37 @@ async def test_a_workers_calls_cost_the_same_in_a_fleet_of_any_size(own):
 
     async with bench_on(own) as bench:
         worker = await bench.worker("a")
-        calls, is_small = await cost("first")
-        for number in range(200):
-            await (await bench.worker(f"other-{number}")).claim(1)
-        assert (is_small, await cost("second")) == (True, (calls, True))
+        costs = []
+        for size in (40, 200):
+            for number in range(size):
+                await (await bench.worker(f"other-{number}")).claim(1)
+            costs.append(await cost(f"job-{size}"))
+        assert costs == [(costs[0][0], True)] * 2
+
+
+async def test_a_chunk_costs_redis_five_commands_and_only_its_own_abort_stops_it(own):
+    async def cost(seq, ids):
+        own.redis.config_resetstat()
+        receipts = await worker.write(*(Write(worker.claims[i], seq, b"log", [b"c"]) for i in ids))
+        assert receipts == [Receipt.TAKEN] * len(ids)
+        return sum(each["calls"] for each in own.redis.info("commandstats").values())
+
+    ids = [f"r{number}" for number in range(22)]
+    async with bench_on(own) as bench:
+        worker = await bench.worker("a")
+        await bench.submit(*ids)
+        await worker.claim(len(ids))
+        with own.redis.pubsub() as listener:
+            listener.subscribe(*(f"{own.prefix}reply:{each}" for each in ids[:-1]))
+            listener.ssubscribe(f"{own.prefix}reply:{ids[-1]}")
+            for _ in ids:
+                listener.parse_response()
+            await cost(1, ids)
+            assert len({listener.parse_response()[1] for _ in ids}) == len(ids)
+            assert await cost(2, ids[:18]) - await cost(2, ids[18:20]) == 5 * 16
+        own.redis.set(f"{own.prefix}abort:r1", 1)
+        receipts = await worker.write(*(Write(worker.claims[i], 3, b"log") for i in ids[:3]))
+        assert receipts == [Receipt.TAKEN, Receipt.ABORTED, Receipt.TAKEN]
 
 
 async def test_a_job_that_is_made_again_under_its_id_is_not_run_with_the_old_template(bench, queue):

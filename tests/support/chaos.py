@@ -54,9 +54,10 @@ WORKERS = (
     (("--max-batch-size", 2, "--max-tokens-per-batch", SMALL_BUDGET), "kill"),
 )
 _TOKEN_CHECKS = {
-    "if state.token ~= token then return LOST end": "",
+    "holder ~= token or seq > saved + 1": "false",
+    "holder ~= token or seq > tonumber(saved or 0) + 1": "not priority",
+    "if seq <= saved then return WRITTEN end": "",
     "holder == token and 1 or 0": "1",
-    "if seq ~= saved + 1 then return seq <= saved end": "",
 }
 
 

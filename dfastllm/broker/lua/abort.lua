@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Abort requests; one that no worker holds ends at once. Returns 0 for each unknown id, else 1.
-local endings, keys, requests = require('endings'), require('keys'), require('requests')
+local failures, keys, requests = require('failures'), require('keys'), require('requests')
 
 local known = {}
 while has_more() do
@@ -8,7 +8,7 @@ while has_more() do
   known[#known + 1] = state and 1 or 0
   if state and not state.terminal then
     call('SET', keys.abort(state.id), 1)
-    if not endings.settle_unheld(state) then endings.notify_holder(state) end
+    if not failures.settle_unheld(state) then failures.notify_holder(state) end
   end
 end
 return known

@@ -2,9 +2,9 @@
 -- Abort, retry or delete a job's rows, or only row `only`, a few at a time, so that no call
 -- blocks Redis. Returns {cursor, rows changed}; the cursor is empty at the start and at the end.
 -- Returns nothing if there is no such job.
-local channels, endings, fleet = require('channels'), require('endings'), require('fleet')
-local keys, requests, rows = require('keys'), require('requests'), require('rows')
-local runs, subqueues = require('runs'), require('subqueues')
+local channels, endings, failures = require('channels'), require('endings'), require('failures')
+local fleet, keys, requests = require('fleet'), require('keys'), require('requests')
+local rows, runs, subqueues = require('rows'), require('runs'), require('subqueues')
 
 local action, job, cursor, only = take(), take(), take(), take_number()
 -- Counted, not timed: newer servers stop the clock during a script.
@@ -41,14 +41,14 @@ local actions = {}
 function actions.abort(row, status, _, priority, entry)
   if status ~= 'pending' then return false end
   local state = pending_state(row, priority, entry)
-  endings.notify_holder(state)
-  return endings.settle_unheld(state) and (state.fields or {})
+  failures.notify_holder(state)
+  return failures.settle_unheld(state) and (state.fields or {})
 end
 
 function actions.delete(row, status, _, priority, entry)
   if status ~= 'pending' then return false end
   local state = pending_state(row, priority, entry)
-  endings.notify_holder(state)
+  failures.notify_holder(state)
   endings.finish(state, 'aborted', {})  -- even if it is running: its worker finds the token gone
   return state.fields or {}
 end

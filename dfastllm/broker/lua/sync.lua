@@ -3,8 +3,9 @@
 -- In this order, it renews leases, announces the worker, writes, claims, and reads the queue's load.
 -- Its first argument is msgpack, in which `false` stands for a part that is left out.
 -- Returns {'taken', description} if the queue serves another model, and otherwise {status, live
--- workers, whether INFO is hidden, empty_below_priority, load, renewals, writes, requests}. The
--- status is 'ok', 'more' (claim again at once) or 'unregistered' (nothing was claimed).
+-- workers, whether INFO is hidden, empty_below_priority, load, renewals, writes, requests,
+-- draining_for_priority}. The status is 'ok', 'more' (claim again at once) or 'unregistered'
+-- (nothing was claimed).
 local keys = require('keys')
 
 local settings, announcement, renewals, writes, room, wants_load, is_redis_full = unpack((cmsgpack.unpack(take())))
@@ -18,11 +19,12 @@ if rival then return {'taken', rival} end
 local written = #writes > 0 and require('writes').apply_all(worker, headroom, writes) or {}
 
 -- After a long silence, a worker must renew all its leases first, or it would claim its own.
-local status, claimed, has_more_work, empty_below_priority = 'ok', {}, false, -1
+local status, claimed, has_more_work, empty_below_priority, draining_for_priority = 'ok', {}, false, -1, false
 if may_have_lapsed or not worker.fingerprint then
   status = 'unregistered'
 elseif room then
-  claimed, has_more_work, empty_below_priority = require('claims').claim(worker, headroom, unpack(room))
+  claimed, has_more_work, empty_below_priority, draining_for_priority =
+    require('claims').claim(worker, headroom, unpack(room))
   status = has_more_work and 'more' or 'ok'
 end
 
@@ -32,4 +34,5 @@ if wants_load and not load then
   call('SET', keys.load, load, 'PX', '500')
 end
 local is_hidden = headroom:is_info_hidden() and 1 or 0
-return {status, call('ZCARD', keys.workers), is_hidden, empty_below_priority, load, renewed, written, claimed}
+return {status, call('ZCARD', keys.workers), is_hidden, empty_below_priority, load, renewed, written, claimed,
+  draining_for_priority}

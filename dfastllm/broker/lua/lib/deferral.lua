@@ -44,7 +44,7 @@ local function defer_or_fail(worker, headroom, state)
     return true
   end
   local others = #fleet.live_kinds() > 1 and ' (no other live worker can take it either)' or ''
-  require('endings').fail(state, 'ValidationError', state.refusal .. others, state.details)
+  require('failures').fail(state, 'ValidationError', state.refusal .. others, state.details)
   return false
 end
 

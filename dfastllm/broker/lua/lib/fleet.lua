@@ -40,13 +40,12 @@ local function idlest_worker(priority, tokens, unread_by)
   return best, best_kind
 end
 
--- Returns whether one was woken.
 local function wake_worker(priority, tokens, unread_by)
   for _ = 1, 8 do  -- past some that have died
     local id, kind = idlest_worker(tonumber(priority), tokens or 0, unread_by or '')
-    if not id then return false end
+    if not id then return end
     call('ZREM', keys.ready(kind.name), id)
-    if require('channels').notify(keys.worker(id) .. ':work') then return true end
+    if require('channels').notify(keys.worker(id) .. ':work') then return end
   end
 end
 
@@ -59,5 +58,5 @@ local function announce_work(priority, tokens, unread_by)
   was_announced[needs] = true
 end
 
-return {parse_kind = parse_kind, live_kinds = live_kinds, can_take = can_take, wake_worker = wake_worker,
-  announce_work = announce_work}
+return {parse_kind = parse_kind, live_kinds = live_kinds, can_take = can_take, idlest_worker = idlest_worker,
+  wake_worker = wake_worker, announce_work = announce_work}

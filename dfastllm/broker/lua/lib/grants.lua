@@ -1,6 +1,5 @@
 -- Leasing one request to the calling worker, or finding why not. claims.lua describes `claim`.
-local aborts, endings, fleet = require('aborts'), require('endings'), require('fleet')
-local keys, requests = require('keys'), require('requests')
+local aborts, keys, requests = require('aborts'), require('keys'), require('requests')
 
 local function job_metadata(claim, job)
   if not claim.jobs[job] then
@@ -26,22 +25,23 @@ local function hand_over(claim, state)
 end
 
 local function grant(claim, state, starved)
-  local worker = claim.worker
-  endings.stop_waiting(state)
-  if state.lane or state.unlogged then call('HDEL', keys.state(state.id), 'lane', 'unlogged') end
+  local worker, key = claim.worker, keys.state(state.id)
+  if state.waiting then claim.started[state.priority] = (claim.started[state.priority] or 0) + 1 end
+  if state.waiting or state.lane or state.unlogged then call('HDEL', key, 'waiting', 'lane', 'unlogged') end
   state.attempts, state.started = state.attempts or '1', state.started or now_text
-  state.starved = starved and '1' or state.starved and '0'
-  state.alone = requests.is_last_attempt(state, worker) and '1' or state.alone and '0'
-  local optional = state.job and {'job', state.job, 'row', state.row} or {}
+  claim.has_last_attempt = requests.is_last_attempt(state, worker)
+  state.alone = claim.has_last_attempt and '1' or state.alone and '0'
+  -- A last attempt gets a time slice too, since it may be long before a worker is idle again.
+  state.starved = (starved or claim.has_last_attempt) and '1' or state.starved and '0'
+  local optional = state.job and {'job', state.job, 'row', state.row, 'priority', state.priority, 'entry', state.entry}
+    or {}
   put(optional, 'starved', state.starved)
   put(optional, 'alone', state.alone)
   -- All that a completed row needs of its entry, which then need not be read again.
   put(optional, 'size', state.job and not state.fields.meta and string.format('%d', #state.fields.payload))
-  call('HSET', keys.state(state.id), 'token', claim.token, 'worker', worker.id, 'fingerprint', worker.fingerprint,
-    'priority', state.priority, 'entry', state.entry, 'attempts', state.attempts, 'started', state.started,
-    unpack(optional))
+  call('HSET', key, 'token', claim.token, 'worker', worker.id, 'fingerprint', worker.fingerprint,
+    'attempts', state.attempts, 'started', state.started, unpack(optional))
   claim.leases:add('ZADD', keys.leases(state.priority), worker.lease_end, state.id)
-  claim.has_last_attempt = state.alone == '1'
   hand_over(claim, state)
 end
 
@@ -50,8 +50,9 @@ local function can_run_alone(claim) return claim.is_idle and #claim.ids == 0 end
 -- For a request that nobody holds.
 local function consider(claim, state, starved)
   local worker = claim.worker
-  if (aborts.is_set(state.job, state.id) or state.deadline) and endings.settle_unheld(state) then return end
-  if state.refusal and not fleet.can_take(claim.kind, require('deferral').needs_of(state)) then
+  local must_end = aborts.is_set(state.job, state.id) or requests.has_expired(state)
+  if must_end and require('failures').settle_unheld(state) then return end
+  if state.refusal and not require('fleet').can_take(claim.kind, require('deferral').needs_of(state)) then
     return require('deferral').defer_or_fail(worker, claim.headroom, state)
   end
   if requests.is_last_attempt(state, worker) and not can_run_alone(claim) then
@@ -59,7 +60,7 @@ local function consider(claim, state, starved)
   end
   if state.seq and state.fingerprint ~= worker.fingerprint then
     if state.first_chunk then
-      return endings.fail(state, 'GenerationError', 'the queue changed its model in mid-stream')
+      return require('failures').fail(state, 'GenerationError', 'the queue changed its model in mid-stream')
     end
     call('DEL', keys.progress(state.id))  -- nobody has seen these tokens, so it can start again
   end
@@ -114,40 +115,17 @@ local function first_states(priority, own_job, entries, most_bytes)
 end
 
 -- Returns all that is known of an entry's request, or nil if the entry must be dropped.
-local function adopt(worker, state)
-  local priority, entry, fields = state.priority, state.entry, state.fields
+local function known_state(worker, state)
   if state.job then
     local status, _, _, pending_entry = require('rows').parse(state.listed)
-    if status == 'pending' and pending_entry == entry then
+    if status == 'pending' and pending_entry == state.entry then
       return not state.is_new and requests.load(state.id) or state
     end
-    return endings.dead_letter(state, fields, 'its job does not list it', worker.dead_retention)
+    return require('failures').dead_letter(state, state.fields, 'its job does not list it', worker.dead_retention)
   end
-  state.id = fields.id or priority .. '-' .. entry
-  if not requests.is_name(state.id) then
-    state.id = priority .. '-' .. entry
-    local reason = 'its id is not 1 to 128 letters, digits, "_", "." or "-"'
-    return endings.dead_letter(state, fields, reason, worker.dead_retention)
-  end
-  local known = requests.load(state.id)
-  if known and known.entry == entry and known.priority == priority then return known end
-  local digest = redis.sha1hex(priority .. (fields.payload or ''))
-  if known then
-    if known.digest == digest then return nil end
-    return endings.dead_letter(state, fields, 'its id belongs to another request', worker.dead_retention)
-  end
-  -- Added by a bare XADD.
-  if call('EXISTS', keys.job(state.id)) == 1 then
-    return endings.dead_letter(state, fields, 'its id belongs to a job', worker.dead_retention)
-  end
-  local stored = {'digest', digest, 'priority', priority, 'entry', entry, 'retention', worker.retention}
-  put(stored, 'deadline', tonumber(fields.deadline or '') and fields.deadline)
-  local own_replies = keys.reply('')
-  if fields.reply and string.sub(fields.reply, 1, #own_replies) == own_replies then
-    put(stored, 'reply', fields.reply)
-  end
-  call('HSET', keys.state(state.id), unpack(stored))
-  return requests.load(state.id)
+  local known = state.fields.id and requests.load(state.fields.id)
+  if known and known.entry == state.entry and known.priority == state.priority then return known end
+  return require('adoption').adopt(worker, state)
 end
 
 local function find_fault(worker, state, fields)
@@ -158,33 +136,34 @@ local function find_fault(worker, state, fields)
   if state.job then return nil end
   if fields.deadline and not state.deadline then return 'deadline is not a time in milliseconds' end
   if fields.reply and not state.reply then return 'reply must start with ' .. keys.reply('') end
-  local kind = call('TYPE', state.reply or keys.reply(state.id)).ok
+  local kind = state.announces and 'none' or call('TYPE', state.reply or keys.reply(state.id)).ok
   if kind ~= 'none' and kind ~= 'stream' then return 'its reply key is not a stream' end
 end
 
 local function take_waiting(claim, first_state, starved)
-  local priority, fields, state = first_state.priority, first_state.fields, adopt(claim.worker, first_state)
+  local priority, fields, state = first_state.priority, first_state.fields, known_state(claim.worker, first_state)
   if not state then return call('XDEL', keys.requests(priority), first_state.entry) end
   state.fields = fields
   -- A sub-queue may list a request that was claimed already. That one comes back by way of its lease.
   if state.token then return call('HDEL', keys.state(state.id), 'lane') end
   if state.started and not state.lane and call('ZSCORE', keys.leases(priority), state.id) then return end
   local fault = find_fault(claim.worker, state, fields)
-  if fault then endings.fail(state, 'ValidationError', fault) else consider(claim, state, starved) end
+  if fault then return require('failures').fail(state, 'ValidationError', fault) end
+  consider(claim, state, starved)
 end
 
 local function take_lapsed(claim, priority, id, starved)
-  local worker, state = claim.worker, requests.load(id)
+  local failures, worker, state = require('failures'), claim.worker, requests.load(id)
   if not state then return call('ZREM', keys.leases(priority), id) end
   if not requests.fields(state) then
-    return endings.fail(state, 'BrokerError', 'its entry was deleted from the queue')
+    return failures.fail(state, 'BrokerError', 'its entry was deleted from the queue')
   end
-  if endings.settle_unheld(state) then return end
+  if failures.settle_unheld(state) then return end
   if state.token then  -- not handed back: its worker died or froze
     if state.alone == '1' then
-      return endings.give_up(state, 'its worker died or hung while running it alone', worker.dead_retention)
+      return failures.give_up(state, 'its worker died or hung while running it alone', worker.dead_retention)
     elseif worker.max_attempts == 1 then  -- which leaves no attempt in which to tell whose fault it was
-      return endings.give_up(state, 'its worker died or hung', worker.dead_retention)
+      return failures.give_up(state, 'its worker died or hung', worker.dead_retention)
     end
     state.attempts, state.token = call('HINCRBY', keys.state(id), 'attempts', '1'), nil
   end

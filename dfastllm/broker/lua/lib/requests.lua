@@ -33,7 +33,6 @@ local function has_expired(state)
   return state.deadline and tonumber(state.deadline) <= now and not state.seq
 end
 
--- Its last attempt runs alone, so that a crash cannot be a batch mate's fault.
 local function is_last_attempt(state, worker)
   return tonumber(state.attempts or 1) >= math.max(2, worker.max_attempts)
 end

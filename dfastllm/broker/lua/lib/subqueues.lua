@@ -51,9 +51,11 @@ local function drop_for_job(job)
   call('UNLINK', unpack(lists))
 end
 
--- For a priority that has no entry left. Its stream is sorted from the start next time.
+-- For a priority that has no entry left. Its stream is sorted from the start next time. A lease
+-- outlives an entry that was deleted by hand, and then the priority must still be looked at.
 local function clear(priority)
   for _, name in ipairs(call('ZRANGE', keys.round_robin(priority), '0', '-1')) do drop(priority, name) end
+  if call('EXISTS', keys.leases(priority)) == 1 then return call('HSET', keys.queue, 'indexed:' .. priority, '0-0') end
   call('HDEL', keys.queue, 'indexed:' .. priority)
 end
 
@@ -63,32 +65,52 @@ local function is_indexed(priority)
   return last and #call('XRANGE', keys.requests(priority), '(' .. last, '+', 'COUNT', '1') == 0
 end
 
--- Sort new entries into sub-queues. Returns whether some are left for another call.
-local function index_entries(priority)
+-- Sort new entries into sub-queues, from a page that has been read on. Returns whether some are left.
+local function index_entries(priority, found, page)
   local MAX_ENTRIES, MAX_BYTES = 1000, 2 * 1024 * 1024
-  local field, entries, names = 'indexed:' .. priority, {}, {}
-  local last, page, count, bytes = call('HGET', keys.queue, field), 4, 0, 0
-  local is_behind = true
-  while is_behind and count < MAX_ENTRIES and bytes < MAX_BYTES do
-    local found = call('XRANGE', keys.requests(priority), last and '(' .. last or '-', '+', 'COUNT', page)
+  local entries, names, last, count, bytes, is_behind = {}, {}, nil, 0, 0, nil
+  repeat
     for _, entry in ipairs(found) do
       local fields, name = entry[2], ''
       for i = 2, #fields, 2 do
         bytes = bytes + #fields[i]
         if fields[i - 1] == 'job' then name = fields[i] end
       end
-      if not entries[name] and not require('requests').is_name(name) then name = '' end
+      if name ~= '' and not entries[name] and not require('requests').is_name(name) then name = '' end
       if not entries[name] then entries[name], names[#names + 1] = {}, name end
       entries[name][#entries[name] + 1], last = entry[1], entry[1]
     end
     count, is_behind = count + #found, #found == page
     page = bytes < 4096 * count and 64 or 4
-  end
+    found = is_behind and count < MAX_ENTRIES and bytes < MAX_BYTES
+      and call('XRANGE', keys.requests(priority), '(' .. last, '+', 'COUNT', page)
+  until not found
   for _, name in ipairs(names) do join(priority, name, entries[name]) end
-  if count > 0 then call('HSET', keys.queue, field, last) end
+  call('HSET', keys.queue, 'indexed:' .. priority, last)
   return is_behind
+end
+
+-- Returns the priorities in a range that have entries or leases, and whether some of their entries
+-- are left for another call to sort into sub-queues. Two commands look at all of them.
+local function index_all(first, last)
+  local fields = {'indexed:0', 'indexed:1', 'indexed:2', 'indexed:3', 'indexed:4',
+    'indexed:5', 'indexed:6', 'indexed:7', 'indexed:8', 'indexed:9'}
+  local indexed, count = call('HMGET', keys.queue, unpack(fields, first + 1, last + 1)), last - first + 1
+  local streams, unsorted = {}, {}
+  for i = 1, count do streams[i] = keys.requests(string.char(47 + first + i)) end
+  for i = 1, count do streams[count + i] = indexed[i] or '0-0' end
+  for _, found in ipairs(call('XREAD', 'COUNT', '4', 'STREAMS', unpack(streams)) or {}) do
+    unsorted[found[1]] = found[2]
+  end
+  local busy, is_behind = {}, false
+  for i = 1, count do
+    local found = unsorted[streams[i]]
+    if found or indexed[i] then busy[#busy + 1] = string.char(47 + first + i) end
+    if found then is_behind = index_entries(busy[#busy], found, 4) or is_behind end
+  end
+  return busy, is_behind
 end
 
 return {PAGE = PAGE, first_page = first_page, parse = parse, name_for = name_for, send_to_back = send_to_back,
   join = join, drop = drop, drop_for_job = drop_for_job, clear = clear, is_indexed = is_indexed,
-  index_entries = index_entries}
+  index_all = index_all}
