@@ -12,10 +12,10 @@ from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.tasks import cancel_all
 
 _CONNECT_SECONDS, _REPLY_SECONDS = 5.0, 3.0
-# A call costs Redis more than a request does, so a process with many waiters keeps its calls apart.
-# Its own work for each request is some twenty times this, so their waits grow by little.
-_SPACING_SECONDS_A_WAITER, _MOST_SPACING_SECONDS = 25e-6, 0.02
-_SHORTEST_SLEEP_SECONDS = 0.001  # an event loop rounds up to it
+# Waiters that wake together share their next call to Redis. A process spends some twenty times this
+# on each request anyway, so their waits grow by little.
+_GATHER_SECONDS_A_WAITER = 25e-6
+_SHORTEST_GATHER_SECONDS, _LONGEST_GATHER_SECONDS = 0.001, 0.02
 _NOTIFYING = (b"message", b"smessage", b"subscribe", b"ssubscribe")
 
 
@@ -45,11 +45,8 @@ class Notifier:
         self._subscribed: set[bytes] = set()
         self._new: set[bytes] = set()
         self._has_new = asyncio.Event()
+        self._gathered: set[bytes] | None = None
         self._tasks: list[asyncio.Task[None]] = []
-
-    def spacing_seconds(self) -> float:
-        """Return how far apart the waiters' calls of one kind should be."""
-        return min(_SPACING_SECONDS_A_WAITER * len(self._listeners), _MOST_SPACING_SECONDS)
 
     @contextmanager
     def listen(self, channel: str) -> Iterator[asyncio.Event]:
@@ -83,6 +80,22 @@ class Notifier:
     def _notify(self, channel: bytes) -> None:
         for listener in self._listeners.get(channel, ()):
             listener()
+
+    def _notify_soon(self, channel: bytes) -> None:
+        """Notify at once after a quiet spell. With many waiters, what follows is gathered."""
+        if self._gathered is None:
+            self._notify_and_gather({channel})
+        else:
+            self._gathered.add(channel)
+
+    def _notify_and_gather(self, channels: set[bytes]) -> None:
+        for channel in channels:
+            self._notify(channel)
+        seconds = min(_GATHER_SECONDS_A_WAITER * len(self._listeners), _LONGEST_GATHER_SECONDS)
+        self._gathered = None
+        if channels and seconds >= _SHORTEST_GATHER_SECONDS:
+            self._gathered = set()
+            asyncio.get_running_loop().call_later(seconds, self._notify_and_gather, self._gathered)
 
     def _notify_all(self) -> None:
         for channel in self._listeners:
@@ -122,8 +135,6 @@ class Notifier:
                 self._subscribed -= unwanted
                 await self._ask(pubsub, "UNSUBSCRIBE", unwanted)
                 await pubsub.execute_command("PING")
-            if (spacing := self.spacing_seconds()) > _SHORTEST_SLEEP_SECONDS:
-                await asyncio.sleep(spacing)
             with suppress(TimeoutError):
                 async with asyncio.timeout(ping_at - time.monotonic()):
                     await self._has_new.wait()
@@ -148,4 +159,4 @@ class Notifier:
                 # A confirmation notifies too: something may have happened just before it.
                 if isinstance(message, list) and message[0] in _NOTIFYING:
                     self.is_subscribed = True
-                    self._notify(message[1])
+                    self._notify_soon(message[1])

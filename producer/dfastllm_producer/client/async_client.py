@@ -3,7 +3,7 @@
 import asyncio
 import os
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -14,12 +14,13 @@ from dfastllm.api.questions import DEFAULT_ACCURACY
 from dfastllm.api.scores import DEFAULT_SAMPLES, Continuation, Score, read_score, score_params
 from dfastllm.api.validation import DEFAULT_PRIORITY, check_name, check_priority, check_seconds
 from dfastllm.broker import requests
-from dfastllm.broker.wire import RequestMessage
+from dfastllm.broker.wire import Event, RequestMessage
 from dfastllm.errors import DFastLLMError, TimeoutError
 from dfastllm.settings import QueueSettings
 from dfastllm_producer.client.deadline import Deadline
 from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
 from dfastllm_producer.client.loop_thread import invoke_here
+from dfastllm_producer.client.replies import follow_reply
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.job import AsyncJob
 from dfastllm_producer.jobs.migrate import begun_upload
@@ -310,6 +311,11 @@ class InternalClient(AsyncClient):
         self.session = self._session = session or Session(settings)
 
     submit_message = AsyncClient._submit
+
+    def events(self, request_id: str, *, with_chunks: bool) -> AsyncGenerator[tuple[str, Event]]:
+        """Follow a reply with no time limit, and without decoding it."""
+        deadline = Deadline(self._session, None)
+        return follow_reply(self._session, request_id, deadline, with_chunks=with_chunks)
 
     async def abandon(self, request_ids: list[str]) -> None:
         """Abort requests that nobody will read."""

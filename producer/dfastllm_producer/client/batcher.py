@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -33,15 +32,10 @@ class Batcher(Generic[Item, Answer]):
 
     Args:
         send: Makes one call, and returns an answer for each item, or for the first few.
-        spacing: Returns the least time from the start of one call to the start of the next.
     """
 
-    def __init__(
-        self,
-        send: Callable[[list[Item]], Awaitable[Sequence[Answer]]],
-        spacing: Callable[[], float] = lambda: 0,
-    ) -> None:
-        self._send, self._spacing = send, spacing
+    def __init__(self, send: Callable[[list[Item]], Awaitable[Sequence[Answer]]]) -> None:
+        self._send = send
         self._waiting: deque[_Asked[Item, Answer]] = deque()
         self._calls: dict[asyncio.Task[None], list[_Asked[Item, Answer]]] = {}
         self._dispatcher: asyncio.Task[None] | None = None
@@ -78,15 +72,12 @@ class Batcher(Generic[Item, Answer]):
 
     async def _dispatch(self) -> None:
         while batch := self._take():
-            next_at = time.monotonic() + self._spacing()
             call = asyncio.create_task(self._call(batch))
             self._calls[call] = batch
             call.add_done_callback(self._calls.pop)
             for asked in batch:
                 asked.call = call
             await asyncio.wait([call], timeout=_PATIENCE_SECONDS)
-            if (seconds := next_at - time.monotonic()) > 0:
-                await asyncio.sleep(seconds)
 
     def _take(self) -> list[_Asked[Item, Answer]]:
         batch: list[_Asked[Item, Answer]] = []

@@ -73,13 +73,6 @@ class AsyncRequestHandle:
             _, terminal = await anext(events)
         return wire.decode_output(terminal, self.request_id)
 
-    async def _undecoded(self, *, with_chunks: bool) -> AsyncGenerator[wire.Event]:
-        deadline = Deadline(self._session, None)
-        events = follow_reply(self._session, self.request_id, deadline, with_chunks=with_chunks)
-        async with aclosing(events):
-            async for _, event in events:
-                yield event
-
 
 def _sort_key(chunk_id: str) -> tuple[int, ...]:
     if not isinstance(chunk_id, str) or not re.fullmatch(

@@ -38,12 +38,11 @@ class Session:
     def __init__(self, settings: QueueSettings) -> None:
         self._connection = Connection(settings)
         self._notifier = Notifier(self._connection, POLL_SECONDS)
-        connection, spacing = self._connection, self._notifier.spacing_seconds
-        self._submits = Batcher(partial(requests.submit_each, connection), spacing)
-        self._reads = Batcher(partial(requests.read, connection), spacing)
-        self._reads_on = Batcher(partial(requests.read_on, connection), spacing)
-        self._settles = Batcher(partial(requests.settle, connection))
-        self._aborts = Batcher(partial(requests.abort, connection), spacing)
+        self._submits = Batcher(partial(requests.submit_each, self._connection))
+        self._reads = Batcher(partial(requests.read, self._connection))
+        self._reads_on = Batcher(partial(requests.read_on, self._connection))
+        self._settles = Batcher(partial(requests.settle, self._connection))
+        self._aborts = Batcher(partial(requests.abort, self._connection))
         self._abandoning: set[asyncio.Task[None]] = set()
         self._unserved_since: float | None = None
         self._warn_at = 0.0

@@ -20,7 +20,6 @@ from dfastllm.broker.gateway.callers import (
 from dfastllm.broker.gateway.storage import RECORD_BYTES
 from dfastllm.broker.lazy_output import LazyOutput
 from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError, ValidationError
-from dfastllm_producer.client.handle import AsyncRequestHandle
 from dfastllm_producer.gateway.accounting import Use
 from dfastllm_producer.gateway.context import RequestContext
 from dfastllm_producer.gateway.errors import ApiError, retry_after
@@ -42,7 +41,7 @@ _ENTRY_BYTES = 48  # Redis's own, and the names of the fields, for each event of
 class _Tally:
     """What is known so far of one request's cost."""
 
-    handle: AsyncRequestHandle
+    request_id: str
     prompt_tokens: int = 0
     completion_tokens: int = 0
     queue_seconds: float | None = None
@@ -52,7 +51,7 @@ class _Tally:
     def end(self, event: wire.Event) -> None:
         self.has_ended = True
         if event[b"type"] != b"failed" and b"data" in event:
-            encoded = LazyOutput(self.handle.request_id, event)
+            encoded = LazyOutput(self.request_id, event)
             output, _ = encoded.split()
             self.prompt_tokens = len(output.prompt_token_ids)
             self.completion_tokens = encoded.count_tokens()
@@ -144,7 +143,7 @@ class RequestGroup:
             # They have been aborted, and only their worker knows how far they had got.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CLEANUP_SECONDS):
-                    await asyncio.gather(*map(_await_end, unended))
+                    await asyncio.gather(*map(self._await_end, unended))
         generated = tallies[: self._completion.num_generated]
         waits = (self._seconds if t.queue_seconds is None else t.queue_seconds for t in tallies)
         return Use(
@@ -203,29 +202,44 @@ class RequestGroup:
             raise ApiError(429, message, param="Idempotency-Key", headers=retry_after(1))
 
     async def _submit(self, priority: int, seconds: float) -> None:
-        for number, request in enumerate(self._completion.requests):
+        """All at once, so that they share calls to Redis."""
+        submits = [
             # It expires, in case this gateway dies and so cannot abort it.
-            handle = await self._client.submit_message(
-                replace(request, tenant=self._context.owner),
-                f"{self.id}.{number}",
-                priority,
-                seconds,
+            asyncio.create_task(
+                self._client.submit_message(
+                    replace(request, tenant=self._context.owner),
+                    f"{self.id}.{n}",
+                    priority,
+                    seconds,
+                )
             )
-            self._tallies.append(_Tally(handle))
-            self._followers.append(asyncio.create_task(self._follow(number, handle)))
-
-    async def _follow(self, number: int, handle: AsyncRequestHandle) -> None:
-        tally = self._tallies[number]
+            for n, request in enumerate(self._completion.requests)
+        ]
         try:
-            is_streamed = self._completion.requests[number].stream
-            async with aclosing(handle._undecoded(with_chunks=is_streamed)) as events:
-                async for event in events:
+            for number, submit in enumerate(submits):
+                self._tallies.append(_Tally((await submit).request_id))
+                self._followers.append(asyncio.create_task(self._follow(number)))
+        finally:
+            for submit in submits:
+                submit.cancel()  # which also keeps a second error out of the log
+
+    async def _await_end(self, tally: _Tally) -> None:
+        with suppress(DFastLLMError):
+            async with aclosing(self._client.events(tally.request_id, with_chunks=False)) as events:
+                tally.end((await anext(events))[1])
+
+    async def _follow(self, number: int) -> None:
+        tally, is_streamed = self._tallies[number], self._completion.requests[number].stream
+        try:
+            events = self._client.events(tally.request_id, with_chunks=is_streamed)
+            async with aclosing(events):
+                async for _, event in events:
                     tally.reply_bytes += sum(map(len, event.values())) + _ENTRY_BYTES
                     if event[b"type"] == b"chunk":
                         self._add_delta(number, wire.decode_delta(event[b"data"]))
                     else:
                         tally.end(event)
-                        self._add_output(number, LazyOutput(handle.request_id, event))
+                        self._add_output(number, LazyOutput(tally.request_id, event))
                     self._changed.set()
                     if event[b"type"] == b"chunk" and number in self._accepted:
                         await self._until_room()
@@ -289,9 +303,3 @@ class RequestGroup:
             cleaner.expire(request_ids, 0 if self.is_answered else _UNANSWERED_SECONDS)
             if not self.is_answered:
                 await self._client.abandon(request_ids)
-
-
-async def _await_end(tally: _Tally) -> None:
-    with suppress(DFastLLMError):
-        async with aclosing(tally.handle._undecoded(with_chunks=False)) as events:
-            tally.end(await anext(events))
