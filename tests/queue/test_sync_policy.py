@@ -6,7 +6,7 @@ from math import inf
 import pytest
 
 from dfastllm.broker.leases import Receipt, Room, Synced
-from dfastllm_worker.sync_policy import Answered, Event, RowEnded, SyncCall, SyncPolicy, WaitUntil
+from dfastllm_worker.sync_policy import Answered, Ended, Event, SyncCall, SyncPolicy, WaitUntil
 
 LEASE = 16  # so a heartbeat renews what was claimed 4 s before it
 FREE, PREEMPTING = Room(2, 6), Room(8, 8, displacing=5)
@@ -22,7 +22,7 @@ class Held:
     def __len__(self):
         return self.count
 
-    def room(self, gather_seconds, *, tops_up=False):
+    def room(self, *, tops_up=False):
         return (tops_up and self.spare) or self.needed
 
 
@@ -76,8 +76,8 @@ TABLE = {
     "progress waits": ({}, {0.1: PROGRESS, 0.5: PROGRESS}, BUSY, 0.5, WaitUntil(1.1)),
     "but not for ever": ({}, {0.1: PROGRESS}, BUSY, 1.1, SyncCall()),
     "nor does it hold up a chunk": ({}, {0.1: URGENT, 0.2: PROGRESS}, BUSY, 0.2, SyncCall()),
-    "rows gather in a backlog": (BACKLOG, {0.1: RowEnded(5)}, FULL, 0.1, WaitUntil(1.1)),
-    "a job's last rows do not": (BACKLOG, {0.1: RowEnded(4)}, FULL, 0.1, SyncCall()),
+    "results gather in a backlog": (BACKLOG, {0.1: Ended(5, 1)}, FULL, 0.1, WaitUntil(1.1)),
+    "but not without one": (BACKLOG, {0.1: Ended(4, 1)}, FULL, 0.1, SyncCall()),
     "an abort renews all": ({}, {1: Event.ABORT_ANNOUNCED}, FULL, 1, SyncCall(None, inf)),
     "unless nothing is held": ({}, {1: Event.ABORT_ANNOUNCED}, IDLE, 1, WaitUntil(2)),
     "so does news of a row": ({"renewals": [Receipt.ABORTED]}, {}, FULL, 0, SyncCall(None, inf)),
@@ -95,6 +95,22 @@ def test_the_next_call(answer, events, held, now, wanted):
     if isinstance(decision, SyncCall):  # and once it is answered, nothing calls for another
         policy.note(Answered(decision, synced()), now)
         assert isinstance(policy.next_call(held, now, is_subscribed=True), WaitUntil)
+
+
+@pytest.mark.parametrize(
+    ("workers", "queue_seconds", "is_row", "wanted"),
+    [
+        (1, 60, False, 0),
+        (21, 0, False, 0),
+        (21, 1, False, 0.1),
+        (21, 60, False, 0.2),
+        (1000, 60, False, 2),
+        (1, 0, True, 0.25),
+        (1000, 0, True, 2),
+    ],
+)
+def test_how_long_a_result_may_wait(workers, queue_seconds, is_row, wanted):
+    assert after_a_claim(workers=workers).result_seconds(queue_seconds, is_row=is_row) == wanted
 
 
 def test_a_claim_follows_a_lone_reply():

@@ -23,29 +23,25 @@ class Capacity:
         self._scheduler = scheduler
         self._most_urgent = most_urgent
         self._finish_times: deque[float] = deque(maxlen=scheduler.max_batch_size)
-        self._row_finish_times: deque[float] = deque(maxlen=scheduler.max_batch_size)
+        self._gather_ends: deque[float] = deque(maxlen=scheduler.max_batch_size)
         self.step_seconds = 0.0
 
-    def note_finished(self, *, is_row: bool) -> None:
-        """Count a request that has just ended."""
-        self._finish_times.append(time.monotonic())
-        if is_row:
-            self._row_finish_times.append(time.monotonic())
+    def note_finished(self, gather_seconds: float) -> None:
+        """Count a request that has just ended, and whose result may wait so long for others."""
+        self._finish_times.append(now := time.monotonic())
+        self._gather_ends.append(now + gather_seconds)
 
-    def room(
-        self, held: Collection[Request | Claim], gather_seconds: float, *, tops_up: bool = False
-    ) -> Room | None:
+    def room(self, held: Collection[Request | Claim], *, tops_up: bool = False) -> Room | None:
         """Return what to ask for. A full worker takes what would displace its least urgent.
 
-        Whenever it must claim, it claims enough rows to last for `gather_seconds`. With `tops_up`
+        Whenever it must claim, it claims enough to last while it gathers results. With `tops_up`
         it does so even if it need not yet, as a call is being made anyway.
         """
-        scheduler = self._scheduler
-        reserve = _count_recent(self._finish_times, max(_SOON_SECONDS, self.step_seconds))
-        spare = min(
-            _count_recent(self._row_finish_times, gather_seconds),
-            scheduler.max_batch_size - reserve,
-        )
+        scheduler, now = self._scheduler, time.monotonic()
+        since = now - max(_SOON_SECONDS, self.step_seconds)
+        reserve = sum(finished_at >= since for finished_at in self._finish_times)
+        spare = sum(gather_end > now for gather_end in self._gather_ends)
+        spare = min(spare, scheduler.max_batch_size - reserve)
         blocked, fitting = scheduler.blocked_priority, 1
         if blocked is None:
             free = scheduler.max_tokens - scheduler.tokens_promised
@@ -63,10 +59,3 @@ class Capacity:
         if least_urgent > self._most_urgent and limit > 0:
             return Room(limit, len(held), displacing=least_urgent)
         return None
-
-
-def _count_recent(times: deque[float], seconds: float) -> int:
-    since = time.monotonic() - seconds
-    while times and times[0] < since:
-        times.popleft()
-    return len(times)

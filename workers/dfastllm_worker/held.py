@@ -9,7 +9,7 @@ from dfastllm.engine.loop import EngineLoop
 from dfastllm.engine.request import Request, Update
 from dfastllm_worker.attempt import Attempt
 from dfastllm_worker.capacity import Capacity
-from dfastllm_worker.sync_policy import Event, RowEnded
+from dfastllm_worker.sync_policy import Ended, Event, SyncPolicy
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class HeldRequests:
         self,
         engine: EngineLoop,
         capacity: Capacity,
-        on_write: Callable[[Event | RowEnded], object],
+        on_write: Callable[[Event | Ended], object],
         on_end: Callable[[Attempt, Receipt], object],
     ) -> None:
         self._engine, self._capacity = engine, capacity
@@ -50,13 +50,13 @@ class HeldRequests:
         """Whether an attempt is about to leave the worker."""
         return any(attempt.is_over for attempt in self._unwritten)
 
-    def room(self, gather_seconds: float, *, tops_up: bool = False) -> Room | None:
+    def room(self, *, tops_up: bool = False) -> Room | None:
         """Return what the worker could take. See `Capacity.room`."""
         held: list[Request | Claim] = [*self._in_engine, *(a.claim for a in self._preparing)]
         attempts = [*self._in_engine.values(), *self._preparing] if len(held) == 1 else []
         if self.is_draining or any(attempt.claim.alone for attempt in attempts):
             return None
-        return self._capacity.room(held, gather_seconds, tops_up=tops_up)
+        return self._capacity.room(held, tops_up=tops_up)
 
     def add(self, claims: Iterable[Claim], claimed_at: float) -> list[Attempt]:
         """Return attempts to prepare. They are held from now on, as that can outlast a lease."""
@@ -79,17 +79,22 @@ class HeldRequests:
             if attempt.is_over:
                 self._post(attempt, Event.URGENT_WRITE)
 
-    def absorb(self, updates: list[Update], save_seconds: float, row_save_seconds: float) -> None:
+    def absorb(self, updates: list[Update], policy: SyncPolicy) -> None:
         """Take in a step's updates."""
         for update in updates:
             attempt = self._in_engine[update.request]
-            is_row = bool(attempt.claim.job_id)
-            if attempt.absorb(update, row_save_seconds if is_row else save_seconds):
-                self._post(attempt, _kind_of_write(attempt, update))
+            claim, is_streamed = attempt.claim, update.request.stream
+            is_due = attempt.absorb(update, policy.save_seconds(is_row=bool(claim.job_id)))
+            if update.is_last and attempt.outcome is not None:
+                may_wait = policy.result_seconds(claim.queue_seconds, is_row=bool(claim.job_id))
+                is_urgent = is_streamed or not (claim.job_id or attempt.ending == "completed")
+                self._post(attempt, ended := Ended(claim.priority, 0 if is_urgent else may_wait))
+                self._capacity.note_finished(ended.seconds)
+            elif is_due:
+                is_urgent = is_streamed or attempt.is_over
+                self._post(attempt, Event.URGENT_WRITE if is_urgent else Event.PROGRESS)
             if update.is_last:
                 del self._in_engine[update.request]
-                if attempt.outcome is not None:
-                    self._capacity.note_finished(is_row=is_row)
             elif attempt.runs_out_of_time():
                 self._engine.abort(update.request)
         if not self._in_engine:  # nothing is left to gather with
@@ -152,7 +157,7 @@ class HeldRequests:
         for attempt in self._in_engine.values():
             self._hand_back(attempt)
 
-    def _post(self, attempt: Attempt, kind: Event | RowEnded) -> None:
+    def _post(self, attempt: Attempt, kind: Event | Ended) -> None:
         if attempt in self._leased:
             self._unwritten[attempt] = None
             self._on_write(kind)
@@ -172,11 +177,3 @@ class HeldRequests:
             self._hand_back(attempt)  # which writes nothing now, but spares it the compiler
         elif attempt.request in self._in_engine:
             self._engine.evict(attempt.request)
-
-
-def _kind_of_write(attempt: Attempt, update: Update) -> Event | RowEnded:
-    if not (attempt.is_over or update.request.stream):
-        return Event.PROGRESS
-    if attempt.claim.job_id and attempt.release_cause is None:
-        return RowEnded(attempt.claim.priority)
-    return Event.URGENT_WRITE

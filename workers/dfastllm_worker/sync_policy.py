@@ -14,26 +14,29 @@ _POLL_SECONDS = 0.1
 _MOST_POLLS_APART_UNSUBSCRIBED = 10
 _SHORTEST_BEAT_SECONDS, _LONGEST_BEAT_SECONDS = 1.0, 7.0
 _SHORTEST_GATHER_SECONDS, _LONGEST_GATHER_SECONDS = 0.25, 2.0
+# A single request's result may wait only in a fleet, and for a share of its time in the queue.
+_RESULT_SECONDS_A_WORKER, _RESULT_SHARE_OF_QUEUE_TIME = 0.01, 0.1
 _EARLY_BEAT_SHARE = 0.3
 _IDLE_WORKERS_HEAD_START_SECONDS = 0.025
 _AFTER_REPLY_SECONDS = 0.02
 
 
 class Event(Enum):
-    """What a worker tells its policy, besides `RowEnded` and `Answered`."""
+    """What a worker tells its policy, besides `Ended` and `Answered`."""
 
     WOKEN = auto()  # Redis has picked this worker for new work
     WORK_ANNOUNCED = auto()  # to every worker
     ABORT_ANNOUNCED = auto()
     DRAINING = auto()
-    URGENT_WRITE = auto()  # a chunk, a single request's result, or a request to hand back
+    URGENT_WRITE = auto()  # a chunk, or a request to hand back
     PROGRESS = auto()  # tokens to save, which nobody watches
 
 
-class RowEnded(NamedTuple):
-    """A row has a result to write."""
+class Ended(NamedTuple):
+    """A result is ready, which may wait for `seconds` if its priority has a backlog."""
 
     priority: int
+    seconds: float
 
 
 class SyncCall(NamedTuple):
@@ -70,12 +73,12 @@ class Held(Protocol):
 
     def __len__(self) -> int: ...
 
-    def room(self, gather_seconds: float, *, tops_up: bool = False) -> Room | None:
+    def room(self, *, tops_up: bool = False) -> Room | None:
         """Return what the worker could take."""
 
 
 class SyncPolicy:
-    """Makes as few calls as it can, and the fewer the larger the fleet, but delays no reader.
+    """Makes as few calls as it can, and the fewer the larger the fleet, but delays no lone request.
 
     Args:
         lease_seconds: How long a claim or a heartbeat lasts.
@@ -107,30 +110,36 @@ class SyncPolicy:
         return self._empty_below_priority < len(PRIORITIES) or not self._has_room
 
     @property
-    def gather_seconds(self) -> float:
-        """How long a write that nobody waits for may wait, and how far apart rows are claimed."""
+    def _gather_seconds(self) -> float:
         seconds = max(_SHORTEST_GATHER_SECONDS, _POLL_SECONDS / 2 * self._live_workers)
         return min(seconds, _LONGEST_GATHER_SECONDS)
 
     def save_seconds(self, *, is_row: bool) -> float:
         """Return the least time between saves of unseen tokens. A crash costs a lease anyway."""
-        return min((8 if is_row else 1) * self.gather_seconds, self._lease_seconds / 2)
+        return min((8 if is_row else 1) * self._gather_seconds, self._lease_seconds / 2)
+
+    def result_seconds(self, queue_seconds: float, *, is_row: bool) -> float:
+        """Return how long a result may wait for others, after so long in the queue."""
+        if is_row:
+            return self._gather_seconds
+        by_fleet = _RESULT_SECONDS_A_WORKER * (self._live_workers - 1)
+        return min(_RESULT_SHARE_OF_QUEUE_TIME * queue_seconds, by_fleet, self._gather_seconds)
 
     def heartbeat_seconds(self, *, is_idle: bool) -> float:
         """Return the longest time between two heartbeats. An idle worker has no lease to lose."""
         seconds = max(_SHORTEST_BEAT_SECONDS, _POLL_SECONDS * self._live_workers)
         return min(seconds, _LONGEST_BEAT_SECONDS, self._lease_seconds / (2 if is_idle else 4))
 
-    def note(self, event: Event | RowEnded | Answered, now: float) -> None:
+    def note(self, event: Event | Ended | Answered, now: float) -> None:
         """Take in what has happened."""
         match event:
             case Event.URGENT_WRITE:
                 self._write_at = now
             case Event.PROGRESS:
-                self._write_at = min(self._write_at, now + self.gather_seconds)
-            case RowEnded(priority):  # nobody waits for one result while other rows are queued
+                self._write_at = min(self._write_at, now + self._gather_seconds)
+            case Ended(priority, seconds):
                 has_backlog = self._empty_below_priority <= priority
-                self.note(Event.PROGRESS if has_backlog else Event.URGENT_WRITE, now)
+                self._write_at = min(self._write_at, now + seconds * has_backlog)
             case Event.WOKEN:
                 self._must_claim = True
             case Event.WORK_ANNOUNCED:
@@ -153,7 +162,7 @@ class SyncPolicy:
         self._has_heard_abort = False
         beat_seconds = self.heartbeat_seconds(is_idle=len(held) == 0)
         beat_at = now if self._renews_all else self._last_beat_at + self._jitter * beat_seconds
-        room = held.room(self.gather_seconds)
+        room = held.room()
         self._has_room = room is not None
         if now < (due_at := min(self._write_at, beat_at, self._claim_at(room))):
             return WaitUntil(due_at)
@@ -189,7 +198,7 @@ class SyncPolicy:
         return min(self._poll_at, self._announced_at + head_start)
 
     def _room_to_ask_for(self, held: Held, now: float, *, is_heartbeat: bool) -> Room | None:
-        room = held.room(self.gather_seconds, tops_up=True)
+        room = held.room(tops_up=True)
         if room is None:  # a worker that was woken in vain must say so, to have another woken
             return Room(0, len(held)) if self._must_claim else None
         if is_heartbeat or now >= self._claim_at(room):

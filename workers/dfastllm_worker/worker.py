@@ -20,7 +20,7 @@ from dfastllm_worker.capacity import Capacity
 from dfastllm_worker.held import HeldRequests
 from dfastllm_worker.metrics import Metrics
 from dfastllm_worker.preparer import Preparer
-from dfastllm_worker.sync_policy import Answered, Event, RowEnded, SyncCall, SyncPolicy, WaitUntil
+from dfastllm_worker.sync_policy import Answered, Ended, Event, SyncCall, SyncPolicy, WaitUntil
 
 logger = logging.getLogger(__name__)
 
@@ -148,7 +148,7 @@ class Worker:
         if synced.load:
             self._note_load(synced.load)
 
-    def _note(self, event: Event | RowEnded | Answered) -> None:
+    def _note(self, event: Event | Ended | Answered) -> None:
         self._policy.note(event, time.monotonic())
         self._may_call.set()
 
@@ -169,8 +169,7 @@ class Worker:
             self._may_poll_aborts.set()
         if self._policy.waits_for_room:
             self._may_call.set()
-        save_seconds = self._policy.save_seconds
-        self._held.absorb(updates, save_seconds(is_row=False), save_seconds(is_row=True))
+        self._held.absorb(updates, self._policy)
 
     async def _poll_aborts(self) -> None:
         """Watch the keys of the requests whose abort would not be announced, step by step."""
