@@ -1,6 +1,7 @@
 """Questions and teaching, from the client to a real model and back."""
 
 import random
+import signal
 
 import pytest
 
@@ -128,3 +129,25 @@ def test_an_encoder_refuses_an_untaught_predicate_once_for_a_job(encoder):
 def test_a_text_that_is_too_long_is_an_error(llada, taught):
     with pytest.raises(ValidationError, match="too long"):
         ask(llada, "1" * 100_000, taught)
+
+
+def test_a_question_that_is_too_long_for_one_worker_is_left_for_another(queue):
+    small = queue.worker("--max-tokens-per-batch", 40)
+    large = queue.worker("--lease-seconds", 999)
+    large.send(signal.SIGSTOP)
+    handle = queue.client.submit("copy 1", SamplingParams(questions=TOPIC))
+    until(lambda: "left for a worker with a larger token budget" in small.log)
+    large.send(signal.SIGCONT)
+    assert handle.result().outputs[0].answers["topic"].value in TOPIC["topic"]["choices"]
+
+
+def test_an_abort_between_two_workers_leaves_the_saved_readings_out(queue):
+    worker = queue.worker("--drain-seconds", 0, step_seconds=0.05)
+    params = SamplingParams(one_of=[f"{n:07b}" for n in range(128)], probabilities=True)
+    handle = queue.client.submit(chat("copy 1"), params)
+    until(lambda: queue.saved_steps(handle.request_id))
+    worker.send(signal.SIGTERM)
+    worker.process.join()
+    handle.abort()
+    assert (handle.result().aborted, handle.result().outputs[0].text) == (True, "")
+    assert queue.events(handle.request_id)[-1].keys() & {b"request", b"progress"} == {b"request"}

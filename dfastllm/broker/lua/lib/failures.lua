@@ -19,7 +19,9 @@ end
 -- The reader builds the partial answer from the request and its log.
 local function finish_aborted(state)
   local event = {'attempts', state.attempts or 1}
-  put(event, 'progress', call('GET', keys.progress(state.id)))
+  local progress = call('GET', keys.progress(state.id))
+  -- A log of version 3 has no text, and a client of 0.2 could not read it.
+  put(event, 'progress', progress and progress:byte(2) ~= 3 and progress)
   put(event, 'request', not state.job and (requests.fields(state) or {}).payload)
   endings.finish(state, 'aborted', event)
 end

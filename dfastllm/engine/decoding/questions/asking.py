@@ -258,7 +258,7 @@ class QuestionPlanner:
             if (same := label_of.setdefault(tokens, label)) != label:
                 both = map(reprlib.repr, (label, same))
                 raise ValueError("the model reads {} just as it reads {}".format(*both))
-        return WordScorer(spellings, [self._fitting(self.topic_spec(text)) for text in texts])
+        return WordScorer(spellings, list(map(self.topic_spec, texts)))
 
     def _lettered(self, name: str, question: Question, reader: AnswerReader) -> tuple[str, Asking]:
         labels, descriptions = question.labels, question.label_descriptions
@@ -271,7 +271,7 @@ class QuestionPlanner:
             more = f" - {descriptions[number]}" if descriptions[number] else ""
             lines.append(f"{letter}: {labels[number]}{more}")
         words = "\n".join([*lines, "Answer with the letter alone."])
-        self._fitting(self._spec(with_question("", words), self._framing(False, None)))
+        self._spec(with_question("", words), self._framing(False, None))  # it must fit the context
         return words, Asking([Asked(name, reader, list(order))], tuple(letters.values()))
 
     def _letters(self, count: int) -> dict[str, int]:
@@ -297,11 +297,3 @@ class QuestionPlanner:
                     name_of.setdefault(ids[0], name)
                     break
         return {name: token for token, name in name_of.items()}
-
-    def _fitting(self, spec: RequestSpec) -> RequestSpec:
-        if spec.most_tokens > self._budget:
-            raise ValueError(
-                f"it takes {spec.most_tokens} tokens without any text, and a batch holds "
-                f"{self._budget}: shorten it, or raise --max-tokens-per-batch"
-            )
-        return spec

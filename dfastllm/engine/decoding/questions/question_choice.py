@@ -1,6 +1,6 @@
 """Answering typed questions: one pass for each prompt, and one output for all of them."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, Self
@@ -133,11 +133,12 @@ class QuestionParts(Parts):
         self,
         questions: Mapping[str, Question],
         parts: Sequence[Part],
-        scorers: Iterable[WordScorer],
+        scorers: Sequence[WordScorer],
         budget: int,
         add_spans: Callable[[dict[str, Answer]], FinishReason] | None = None,
     ) -> None:
         super().__init__(parts, budget)
+        self._largest = max([self._largest, *(scorer.most_tokens for scorer in scorers)])
         self._questions, self._scorers, self._add_spans = questions, scorers, add_spans
         self._ended: list[Choice] = []
 

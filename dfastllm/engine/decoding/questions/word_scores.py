@@ -22,11 +22,13 @@ class WordScorer:
     Attributes:
         token_ids: The tokens of all the labels, which are to be read.
         probes: A prompt for each label.
+        most_tokens: The room that the largest of them takes.
     """
 
     def __init__(self, spellings: Sequence[Sequence[int]], probes: Sequence[RequestSpec]) -> None:
         self.token_ids = sorted({token for tokens in spellings for token in tokens})
         self.probes = probes
+        self.most_tokens = max(probe.most_tokens for probe in probes)
         self._spellings = spellings
         self._probed: dict[int, np.ndarray] = {}
         self._turns = count()
