@@ -21,13 +21,13 @@ from redis import RedisError
 from dfastllm.broker.redis import connection
 from dfastllm.engine.models.model import Model
 from dfastllm_producer import AsyncClient
-from tests.support import chaos_caller
-from tests.support.chaos_caller import PATIENCE_SECONDS, perform
+from tests.support.chaos_caller import PATIENCE_SECONDS, SETTINGS, perform, run_and_update
 from tests.support.chaos_work import (
     SMALL_BUDGET,
     audit_job,
     audit_poison,
     audit_request,
+    audit_update,
     hashed_states,
     workload,
 )
@@ -44,7 +44,6 @@ FAULTS = QUICK_FAULTS + SLOW_FAULTS
 CONCURRENCY = 40
 MAX_ATTEMPTS = 50  # so that no bystander is given up
 LEASE_SECONDS = 1
-CLIENT_SETTINGS = chaos_caller.SETTINGS | {"wait_for_replicas": 1}
 # The first is never killed and has a long lease: with no large worker live, large requests would
 # rightly fail. The last is small and old. A poisoned request breaks the first one's steps, and
 # kills the others.
@@ -53,6 +52,11 @@ WORKERS = (
     (("--max-batch-size", 16, "--max-tokens-per-batch", 8 * SMALL_BUDGET), "kill"),
     (("--max-batch-size", 2, "--max-tokens-per-batch", SMALL_BUDGET), "kill"),
 )
+_KINDS = {
+    "r": ("requests", audit_request),
+    "j": ("rows of jobs", audit_job),
+    "u": ("rows of updates", audit_update),
+}
 _TOKEN_CHECKS = {
     "holder ~= token or seq > saved + 1": "false",
     "holder ~= token or seq > tonumber(saved or 0) + 1": "not priority",
@@ -186,7 +190,11 @@ async def drive(queue, saboteur, tasks, faults):
             # Do not run ahead while a fault takes its time, or the last ones would meet no load.
             while number > (saboteur.injected.total() + 2) * tasks_per_fault + CONCURRENCY:
                 await asyncio.sleep(0.05)
-            saw = seen[task["name"]] = await perform(client, task)
+            if "first_rows" in task:
+                saw = await asyncio.to_thread(run_and_update, queue, task)
+            else:
+                saw = await perform(client, task)
+            seen[task["name"]] = saw
             if saw["losses"] or (saw["texts"] != task["expected"] and not task.get("abort")):
                 tell(f"noted for the audit: {saw}")
 
@@ -198,7 +206,7 @@ async def drive(queue, saboteur, tasks, faults):
             saboteur.inject(fault)
         saboteur.wait_for(lambda: len(seen) == len(tasks))
 
-    async with AsyncClient(queue.url, queue.name, **CLIENT_SETTINGS) as client:
+    async with AsyncClient(queue.url, queue.name, **SETTINGS) as client:
         callers = (call(client) for _ in range(CONCURRENCY))
         try:
             await asyncio.gather(asyncio.to_thread(sabotage), *callers)
@@ -212,9 +220,11 @@ def audit(queue, saboteur, tasks, seen):
     group.wait_until_whole()
     queue.server, has_failed_over = group.primary, group.num_failovers > 0
     for task in tasks:
-        name, check = task["name"], audit_job if "rows" in task else audit_request
+        name = task["name"]
+        kind, check = _KINDS[name[0]]
         found = list(check(queue, task, seen[name]["texts"], has_failed_over))
-        notes["rows" if "rows" in task else "requests"] += len(task.get("rows", [task]))
+        notes[kind] += len(task.get("rows", [task]))
+        notes["of the requests with questions"] += "questions" in task.get("params", ())
         for loss in seen[name]["losses"]:
             if has_failed_over and "lost part of the reply" in loss:
                 notes["read again"] += 1
@@ -223,7 +233,7 @@ def audit(queue, saboteur, tasks, seen):
         problems += [f"{name}: {problem}" for problem in found]
     for name in saboteur.poisoned:
         problems += [f"{name}: {problem}" for problem in audit_poison(queue, name)]
-    deadline = time.monotonic() + 10  # garbage may still be on its way out
+    deadline = time.monotonic() + 90  # garbage and killed commands' rows may be on their way out
     while (leaks := queue.leaks()) and time.monotonic() < deadline:
         time.sleep(0.1)
     return Report(problems + [f"leaked {key}" for key in leaks], saboteur.injected, notes)
@@ -235,13 +245,13 @@ def run_chaos(requests, faults, seed, patch=None):
     durable = "--appendonly", "yes", "--appendfsync", "always", "--save", ""
     quick_to_load = "--auto-aof-rewrite-min-size", "8mb", "--rdbcompression", "no"
     with ExitStack() as stack:
-        group = stack.enter_context(SentinelGroup(*durable, *quick_to_load))
+        group = stack.enter_context(SentinelGroup(*durable, *quick_to_load, replicas=2))
         # Only clients and workers go through the proxies.
         proxies = {port: stack.enter_context(Proxy(port)) for port in group.servers}
         [sentinel], ports = group.sentinels, {port: each.port for port, each in proxies.items()}
         front = stack.enter_context(Proxy(sentinel.port, ports))
         url = group.url.replace(str(sentinel.port), str(front.port))
-        queue = stack.enter_context(Queue(group, url, **CLIENT_SETTINGS))
+        queue = stack.enter_context(Queue(group, url, **SETTINGS))
         queue.client.submit("a").abort()  # only a first call gives up at once
         saboteur = Saboteur(queue, proxies, rng, patch)
         seen = asyncio.run(drive(queue, saboteur, tasks, rng.sample(faults, len(faults))))

@@ -13,6 +13,8 @@ from tests.support.tiny import LLADA, chat
 SMALL_BUDGET = 64
 ROWS_PER_JOB = 10
 _USUAL = {"mode": "standard", "max_tokens": 6, "block_length": 2, "temperature": 1.0}
+_QUESTIONS = {f"q{n}": {"type": "choice", "choices": [*"abcd", f"{n}"]} for n in range(3)}
+_LABELS = [f"{n:03b}" for n in range(8)]
 _RANDOM = np.random.default_rng(0)
 _WEIGHTS = _RANDOM.integers(1, 2**20, 4096)
 _STATES = torch.tensor(_RANDOM.normal(size=(4093, 128)), dtype=torch.float32)
@@ -29,15 +31,20 @@ def hashed_states(model, token_ids, slots, metadata, read_rows, pool):
 
 
 def workload(count, rng):
-    """Return `count` requests and a job for each hundred, with an undisturbed run's texts.
+    """Return `count` requests, some jobs and some updates, with an undisturbed run's texts.
 
     There are a few hundred distinct prompts, so that this run is quick. A tenth of them is too
-    large for the small worker, and another tenth has a field that it does not know.
+    large for the small worker, and another tenth has a field that it does not know. A tenth asks
+    questions, which take several rounds, or has labels, which take several passes.
     """
     unusual = {2: {"min_p": 0.05}, 3: {"n": 2}, 4: {"n": 2}}
     prompts = [chat(f"shuffle {rng.randrange(10**5, 10**6)}") for _ in range(min(count, 300))]
     prompts[1::10] = [chat(each[0]["content"].ljust(SMALL_BUDGET, "!")) for each in prompts[1::10]]
     fields = [_USUAL | {"seed": n} | unusual.get(n % 10, {}) for n in range(len(prompts))]
+    for n in range(5, len(fields), 20):
+        fields[n] = {"questions": _QUESTIONS}
+    for n in range(15, len(fields), 20):
+        fields[n] = {"one_of": _LABELS, "probabilities": True, "temperature": 0}
     with (
         mock.patch.object(Model, "hidden_states", hashed_states),
         DFastLLMEngine(DFastLLMConfig(model=LLADA, dtype="float32", threads=1)) as engine,
@@ -55,16 +62,27 @@ def workload(count, rng):
             pass
         return kind
 
+    def job(name, rows):
+        return {
+            "name": name,
+            "priority": rng.choice([5, 9]),
+            "rows": [{"messages": r["messages"], "sampling_params": r["params"]} for r in rows],
+            "expected": [row["expected"][0] for row in rows],
+        }
+
     tasks = []
     for number in range(count):
         options = {"stream": rng.random() < 0.7, "abort": rng.random() < 0.03}
         options |= {"name": f"r{number}", "priority": rng.choice([0, 5, 5, 9])}
         tasks.append(pick() | options)
         if number % 100 == 50:
-            rows = [pick("n") for _ in range(ROWS_PER_JOB)]
-            job = {"name": f"j{number}", "priority": rng.choice([5, 9])}
-            job["rows"] = [{"messages": row["messages"], **row["params"]} for row in rows]
-            tasks.append(job | {"expected": [row["expected"][0] for row in rows]})
+            tasks.append(job(f"j{number}", [pick("n") for _ in range(ROWS_PER_JOB)]))
+        if number % 500 in (100, 300):
+            rows = rng.sample([k for k in kinds if "n" not in k["params"]], 2 * ROWS_PER_JOB)
+            first, num_kept = rows[:ROWS_PER_JOB], ROWS_PER_JOB // 2
+            update = job(f"u{number}", rng.sample(rows[ROWS_PER_JOB - num_kept :], 3 * num_kept))
+            update |= {"first_rows": job("", first)["rows"], "num_kept": num_kept}
+            tasks.append(update | {"kill_after": (number % 500 == 300) * rng.uniform(0.1, 1.5)})
     return tasks
 
 
@@ -98,11 +116,19 @@ def audit_request(queue, task, seen, has_failed_over):
 def audit_job(queue, task, seen, _):
     """Yield what is wrong with a job's results."""
     results = queue.redis.xrange(f"{queue.prefix}job:{task['name']}:results")
-    ends = sorted((int(fields[b"row"]), fields[b"type"]) for _, fields in results)
-    if ends != [(number + 1, b"completed") for number in range(len(task["rows"]))]:
-        yield f"not exactly one completed result for each row: {ends}"
+    ends = sorted(
+        (int(e[b"row"]), e[b"type"] == b"completed" or b"original" in e) for _, e in results
+    )
+    if ends != [(number + 1, True) for number in range(len(task["rows"]))]:
+        yield f"not exactly one result for each row, completed or a duplicate: {ends}"
     if seen != task["expected"]:
         yield f"read as {seen}, and undisturbed {task['expected']}"
+
+
+def audit_update(queue, task, seen, _):
+    """Yield what is wrong with an updated output."""
+    if seen != task["expected"]:
+        yield f"written as {seen}, and undisturbed {task['expected']}"
 
 
 def audit_poison(queue, name):
