@@ -2,6 +2,7 @@
 
 import json
 import socket
+import threading
 import tracemalloc
 from contextlib import closing
 
@@ -9,9 +10,11 @@ import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from starlette.requests import Request
 
 from dfastllm import ValidationError
 from dfastllm.settings import GatewaySettings
+from dfastllm_producer.gateway.bodies import read_object
 from dfastllm_producer.gateway.encoding import encode, object_pieces
 from dfastllm_producer.openai.completion_request import CompletionRequest
 from tests.gateway.scripted_model import LONG
@@ -171,6 +174,16 @@ def test_the_reply_of_a_caller_who_left_is_kept_only_briefly(client, slow):
     assert ending_of(slow, request_id) == "aborted"
     names = [f"{slow.prefix}{kind}:{request_id}" for kind in ("request", "reply")]
     until(lambda: all(0 < slow.redis.ttl(name) <= 60 for name in names))
+
+
+@pytest.mark.parametrize(("size", "is_on_the_loop"), [(1000, True), (2**20, False)])
+async def test_a_large_body_is_parsed_off_the_event_loop(size, is_on_the_loop):
+    async def receive():
+        return {"type": "http.request", "body": json.dumps({"input": "a" * size}).encode()}
+
+    request = Request({"type": "http", "headers": []}, receive)
+    thread = await read_object(request, GatewaySettings(), lambda _: threading.current_thread())
+    assert (thread is threading.current_thread()) == is_on_the_loop
 
 
 def test_a_span_counts_as_the_text_that_it_could_quote():
