@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from dfastllm.engine.kernels.comparison import random_tensor
 from dfastllm.engine.kernels.layer_ops import ACTIVATIONS, FP8, LayerOps
+from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
 from tests.support.kernels import DEVICE, DTYPES, HAS_FP8, Guards, assert_near
 
@@ -37,7 +38,7 @@ def test_it_equals_a_product_for_each_pair_and_touches_nothing_else(
         tensors = (each if each is None else guards.writable(each) for each in (weights, scales))
         actual = grouped_product(
             guards.readable(inputs),
-            *tensors,
+            Packed(*tensors),
             Routing.of(chosen.to(DEVICE), 5),
             activation=activation,
             shares=guards.readable(shares) if has_shares else None,
@@ -54,4 +55,4 @@ def test_offsets_past_two_to_the_31_are_safe():
     weights[-1], inputs = 1, torch.full((1, 2**16), 2**-10, dtype=torch.float16, device=DEVICE)
     scales = torch.ones(len(weights), 16, 1, device=DEVICE)
     routing = Routing.of(torch.tensor([[len(weights) - 1]], device=DEVICE), len(weights))
-    assert grouped_product(inputs, weights, scales, routing).tolist() == [[64] * 16]
+    assert grouped_product(inputs, Packed(weights, scales), routing).tolist() == [[64] * 16]

@@ -17,6 +17,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from dfastllm.engine.kernels import cards, triton_layers
 from dfastllm.engine.kernels.layer_ops import Norm, Rotary
+from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kernels.triton_attention import TritonAttention
 from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
 from dfastllm.engine.kernels.triton_renoising import renoise
@@ -58,16 +59,25 @@ def launch_everything(card):
             *([query, key, key], [Norm(new(dim), 1e-6)] * 3, Rotary(*new(2, 9, 1, dim))),
             *(new(9, 2, kv_heads, dim), new(9, dtype=torch.long)),
         )
-    storages = [new(0).dtype, torch.int8] + [torch.float8_e4m3fn] * has_fp8
+    storages = [(new(0).dtype,), (torch.int8,), *[(torch.float8_e4m3fn,)] * has_fp8]
+    storages += [(torch.uint8, 16, torch.uint8), (torch.uint8, 32, torch.float16)]
+
+    def stack(width, depth, dtype, group_size=None, scale_dtype=None):
+        return Packed(
+            new(128, width, depth // 2 if group_size else depth, dtype=dtype),
+            new(128, width, 1, dtype=torch.float32) if dtype.itemsize == 1 else None,
+            new(128, width, depth // group_size, dtype=scale_dtype) if group_size else None,
+        )
+
     for tokens, storage in product((1, 1024, 8192), storages):  # DiffusionGemma's experts
         routing = Routing.of(new(tokens, 8, dtype=torch.long), 128)
         for rows, width, depth, finish in [
             (tokens, 1408, 2816, {"activation": "gelu_pytorch_tanh"}),
             (8 * tokens, 2816, 704, {"shares": new(tokens, 8, dtype=torch.float32)}),
         ]:
-            scales = new(128, width, 1, dtype=torch.float32) if storage.itemsize == 1 else None
-            weights = new(128, width, depth, dtype=storage)
-            grouped_product(new(rows, depth), weights, scales, routing, **finish)
+            grouped_product(new(rows, depth), stack(width, depth, *storage), routing, **finish)
+    for tokens, storage in product((1, 8192), [storages[-2], (torch.uint8, 128, torch.bfloat16)]):
+        grouped_product(new(tokens, 4096), stack(2816, 4096, *storage).at(0))
     logits, settings, noise = (new(9, n, dtype=torch.float32) for n in (262144, 3, 1024))
     for dtype in {new(0).dtype, torch.float16}:
         renoise(logits, 30.0, settings, new(262144, dtype=torch.int8), noise, dtype)

@@ -82,7 +82,7 @@ def _measure(settings: DFastLLMConfig, sizes: list[int], flags: dict[str, Any]) 
         "device_name": benchmark.device_name(model.device),
         "threads": torch.get_num_threads(),
         "dtype": model.dtype_name,
-        "quantization": settings.quantization,
+        "quantization": model.weight_format.name if model.weight_format else None,
         "tensor_parallel": settings.tensor_parallel,
         "versions": {name: version(name) for name in ("dfastllm", "torch", "transformers")},
         "workload": asdict(workload),

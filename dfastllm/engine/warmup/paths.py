@@ -1,10 +1,11 @@
 """Every fast path, with the check that it must pass against the plain path to be used."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting, kee
 from dfastllm.engine.models.model import Model, experts_per_token
 from dfastllm.engine.runner.executor import Executor
 from dfastllm.engine.runner.graphs import SIZES, Graphs
-from dfastllm.engine.warmup import triton_trials
+from dfastllm.engine.warmup import product_trials, triton_trials
 from dfastllm.engine.warmup.bodies import check_bodies, check_rows, first_layers
 from dfastllm.engine.warmup.checks import (
     EXPERT_KERNEL,
@@ -35,6 +36,7 @@ from dfastllm.engine.warmup.checks import (
 )
 from dfastllm.engine.warmup.child import Trial
 from dfastllm.engine.weights.formats import WeightFormat
+from dfastllm.engine.weights.four_bit import FourBit
 from dfastllm.engine.weights.registry import FORMATS
 
 logger = logging.getLogger(__name__)
@@ -73,7 +75,11 @@ def _need_kernel(name: str, model: Model, warm_up: WarmUp) -> None:
 
 
 def _products(weight_format: WeightFormat, model: Model, warm_up: WarmUp) -> Found:
-    _need(model.weight_format is weight_format, f"they need --quantization {weight_format.name}")
+    name, is_stored = weight_format.name, isinstance(weight_format, FourBit)
+    source = f"a checkpoint in {name}" if is_stored else f"--quantization {name}"
+    _need(model.weight_format is weight_format, f"they need {source}")
+    if is_stored:
+        _need_kernel(f"{name} products", model, warm_up)
     return weight_format.use_products(model, warm_up)
 
 
@@ -128,17 +134,17 @@ def _expert_kernel(model: Model, warm_up: WarmUp) -> Found:
 
 
 def _grouped_experts(model: Model, warm_up: WarmUp) -> Found:
-    has_stack = hasattr(triton_trials.experts_of(model), "num_experts")
-    _need(has_stack, "it is for stacks of experts")
+    _need(product_trials.kinds_of_experts(model), "it is for stacks of experts")
     _need(not warm_up.outcomes[EXPERT_KERNEL].is_on, "the expert kernel runs")
+    _need(not isinstance(model.weight_format, FourBit), "it would expand all experts at once")
     return _experts_by("grouped_mm", "torch's grouped product", model, warm_up)
 
 
 @torch.inference_mode()
 def _experts_by(implementation: str, what: str, model: Model, warm_up: WarmUp) -> Found:
-    experts, config, errors = triton_trials.experts_of(model), model.module.config, []
+    config, errors = model.module.config, []
 
-    def run(by: str, *inputs: torch.Tensor) -> torch.Tensor:
+    def run(experts: Any, by: str, *inputs: torch.Tensor) -> torch.Tensor:
         experts.config._experts_implementation = by
         try:
             with parametrize.cached():  # or 8-bit weights are expanded for each expert
@@ -147,11 +153,13 @@ def _experts_by(implementation: str, what: str, model: Model, warm_up: WarmUp) -
             model.module.set_experts_implementation("eager")
         return output
 
-    for count in (4, warm_up.few_tokens if model.device.type == "cpu" else warm_up.many_tokens):
+    counts = 4, warm_up.few_tokens if model.device.type == "cpu" else warm_up.many_tokens
+    for experts, count in itertools.product(product_trials.kinds_of_experts(model), counts):
         hidden = random_tensor(model.device, model.dtype, count, config.hidden_size)
         scores = random_tensor(model.device, model.dtype, count, experts.num_experts).softmax(dim=1)
         shares, chosen = scores.topk(experts_per_token(config))
-        fast, plain = (partial(run, by, hidden, chosen, shares) for by in (implementation, "eager"))
+        ways = (implementation, "eager")
+        fast, plain = (partial(run, experts, by, hidden, chosen, shares) for by in ways)
         errors.append(check_close(row_errors(fast(), plain()).max()))
     found = Found(model, what, max(errors), warm_up.gain(fast, plain))
     model.module.set_experts_implementation(implementation)
@@ -255,10 +263,18 @@ _EXPANDED = "weights are expanded for each product, which is slower"
 _TORCH = "torch's operations run"
 # In the order in which they are tried. Each starts from the model that the earlier ones left.
 FAST_PATHS = [
-    *(FastPath(f"{n} products", _EXPANDED, partial(_products, f)) for n, f in FORMATS.items()),
+    *(
+        FastPath(
+            f"{n} products",
+            _EXPANDED,
+            partial(_products, f),
+            partial(product_trials.dense_trial, n),
+        )
+        for n, f in FORMATS.items()
+    ),
     FastPath(TOP_TOKENS, "the vocabulary is sorted", _top_tokens, triton_trials.top_tokens_trial),
     FastPath("Head product", "the head is multiplied in float32", _head_product),
-    FastPath(EXPERT_KERNEL, _TORCH, _expert_kernel, triton_trials.experts_trial),
+    FastPath(EXPERT_KERNEL, _TORCH, _expert_kernel, product_trials.experts_trial),
     FastPath("Grouped experts", "experts run one at a time", _grouped_experts),
     FastPath("torch.compile", "the model runs uncompiled", _compiled),
     FastPath("Weight layout", "the stock layout stays", _weight_layout),

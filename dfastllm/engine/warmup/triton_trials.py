@@ -11,23 +11,19 @@ import torch
 
 from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_errors
 from dfastllm.engine.kernels.layer_ops import (
-    ACTIVATIONS,
     LayerOps,
     Norm,
     QuantizedRows,
     Rotary,
-    quantize_rows,
 )
-from dfastllm.engine.kernels.layer_parts import activation_of, body_parts
+from dfastllm.engine.kernels.layer_parts import body_parts
 from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting
 from dfastllm.engine.models.model import Model, mlp_width
 from dfastllm.engine.runner.draws import draw, gumbel_noise
 from dfastllm.engine.warmup.child import Trial
-from dfastllm.engine.weights.formats import stored_weight
 from dfastllm.engine.weights.fp8 import Fp8
 
-_TOKENS, _EXPERTS = 5, 4
-_EXPERT_TOKENS = (5, 70, 150)
+_TOKENS = 5
 _FP8_TOLERANCE = 0.07  # FP8 itself rounds a number by up to 6.25%
 
 
@@ -90,36 +86,6 @@ def _try_layer(device: str, dtype: str, shape: LayerShape) -> float:
     expected = run(LayerOps(), lambda *shape: random_tensor("cpu", numbers, *shape).float())
     errors = torch.cat([row_errors(*pair) for pair in zip(actual, expected, strict=True)])
     return check_close(errors.max(), _FP8_TOLERANCE) if to_fp8 else check_close(errors.max())
-
-
-def try_experts(
-    device: str, dtype: str, storage: str, shapes: list[list[int]], activation: str
-) -> float:
-    """Try both grouped products on weights of the type `storage`, with each size of tile."""
-    from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
-
-    errors, numbers = [], getattr(torch, dtype)
-    for (width, depth), is_gated in zip(shapes, (True, False), strict=True):
-        weights, scales = random_tensor("cpu", numbers, _EXPERTS, width, depth) / 16, None
-        if storage != dtype:
-            values, scales = quantize_rows(weights)
-            weights = values.float().div(4).to(getattr(torch, storage))
-        stored = weights.to(device), None if scales is None else scales.to(device)
-        exact = weights.float() * (1 if scales is None else scales)
-        for tokens in _EXPERT_TOKENS:
-            inputs = random_tensor("cpu", numbers, tokens, depth)
-            shares, chosen = random_tensor("cpu", numbers, tokens, _EXPERTS).topk(2)
-            expected = (inputs.float() @ exact.mT)[chosen, torch.arange(tokens)[:, None]]
-            finish: dict[str, Any]
-            if is_gated:
-                finish = {"activation": activation}
-                expected = _expanded(LayerOps().activate(activation, *expected.chunk(2, -1)))
-            else:
-                finish, expected = {"shares": shares.to(device)}, expected * shares[..., None]
-            routing = Routing.of(chosen.to(device), _EXPERTS)
-            actual = grouped_product(inputs.to(device), *stored, routing, **finish)
-            errors.append(row_errors(actual, expected.flatten(0, 1)))
-    return check_close(torch.cat(errors).max())
 
 
 def try_top_tokens(device: str, vocab: int) -> float:
@@ -195,16 +161,6 @@ def layer_trial(model: Model) -> Trial | None:
     return try_layer_ops, [str(model.device), model.dtype_name, *shapes]
 
 
-def experts_trial(model: Model) -> Trial | None:
-    """Return the trial of our grouped product, if a model has experts that need it."""
-    experts = experts_of(model)
-    if experts is None or (activation := activation_of(experts.config)) not in ACTIVATIONS:
-        return None
-    stacks = [stored_weight(experts, name)[0] for name in ("gate_up_proj", "down_proj")]
-    storage, shapes = str(stacks[0].dtype).removeprefix("torch."), [s.shape[1:] for s in stacks]
-    return try_experts, [str(model.device), model.dtype_name, storage, shapes, activation]
-
-
 def top_tokens_trial(model: Model) -> Trial:
     """Return the trial of the bisection."""
     return try_top_tokens, [str(model.device), model.vocab_size]
@@ -215,8 +171,3 @@ def renoising_trial(model: Model) -> Trial | None:
     if not (model.family.self_conditions and model.soft_cap):
         return None
     return try_renoising, [str(model.device), model.dtype_name, model.vocab_size, model.soft_cap]
-
-
-def experts_of(model: Model) -> Any:
-    """Return one layer's stack of experts, or None."""
-    return next((m for name, m in model.module.named_modules() if name.endswith(".experts")), None)

@@ -75,8 +75,13 @@ def schemes(config: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 class QuantizedLinear(nn.Module):
-    """A linear layer that expands its weight for each product."""
+    """A linear layer with a packed weight.
 
+    Attributes:
+        product: Multiplies [tokens, inputs] by that. While it is None, the weight is expanded.
+    """
+
+    product: Callable[[torch.Tensor, Packed], torch.Tensor] | None = None
     weight: torch.Tensor
     scales: torch.Tensor
     group_scales: torch.Tensor | None
@@ -94,7 +99,10 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         """Multiply."""
-        return nn.functional.linear(hidden, self.packed.expanded(hidden.dtype), self.bias)
+        if self.product is None:
+            return nn.functional.linear(hidden, self.packed.expanded(hidden.dtype), self.bias)
+        output = self.product(hidden.flatten(0, -2), self.packed).view(*hidden.shape[:-1], -1)
+        return output if self.bias is None else output.add_(self.bias)
 
 
 class _ExpandedExperts(nn.Module):
@@ -123,12 +131,12 @@ class _ByExpert:
         return self.stack.at(expert).expanded(self.dtype)
 
 
-def stored_weight(owner: Any, name: str) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Return a stack of experts as it lies in memory, and its scales if it is packed."""
+def stored_weight(owner: Any, name: str) -> Packed:
+    """Return a stack of experts as it lies in memory."""
     if not parametrize.is_parametrized(owner, name):
-        return getattr(owner, name), None
+        return Packed(getattr(owner, name))
     expansion = owner.parametrizations[name]
-    return expansion.original, expansion[0].scales
+    return Packed(expansion.original, *expansion[0].buffers())
 
 
 def hold(module: PreTrainedModel, name: str, weight_format: WeightFormat, packed: Packed) -> None:

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import translate
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +13,12 @@ from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedModel
 
+from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_errors
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.models.family import Family
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.warmup.checks import Found, NotApplicableError, WarmUp
-from dfastllm.engine.weights.formats import WeightFormat, quantizable, schemes
+from dfastllm.engine.warmup.checks import Found, WarmUp
+from dfastllm.engine.weights.formats import QuantizedLinear, WeightFormat, quantizable, schemes
 from dfastllm.engine.weights.reader import Part, Piece, Placement, StoredWeights
 from dfastllm.errors import ModelLoadError
 
@@ -45,9 +46,23 @@ _COMPRESSED_INT4 = _Layout("weight_packed", torch.int32)
 class FourBit(WeightFormat):
     """See `WeightFormat`."""
 
+    @torch.inference_mode()
     def use_products(self, model: Model, warm_up: WarmUp) -> Found:
         """See `WeightFormat`."""
-        raise NotApplicableError("they need a CUDA GPU")
+        from dfastllm.engine.kernels.triton_experts import grouped_product
+
+        linears = [each for each in model.module.modules() if isinstance(each, QuantizedLinear)]
+        errors, kinds = [], {each.packed.shape: each.packed for each in linears}
+        for packed in sorted(kinds.values(), key=lambda each: each.nbytes):
+            weight = packed.expanded(model.dtype)
+            for count in (4, warm_up.few_tokens, warm_up.many_tokens):
+                hidden = random_tensor(model.device, model.dtype, count, weight.shape[1])
+                fast = partial(grouped_product, hidden, packed)
+                errors.append(check_close(row_errors(fast(), hidden @ weight.T).max()))
+        gain = warm_up.gain(fast, lambda: hidden @ packed.expanded(model.dtype).T)
+        for linear in linears:
+            linear.product = grouped_product
+        return Found(model, "ours, in Triton, which unpacks as it reads", max(errors), gain)
 
 
 class Nvfp4(FourBit):
