@@ -14,6 +14,7 @@ from dfastllm.errors import BrokerError, NotFoundError, ValidationError
 
 # Of maxmemory. It is below the share for single requests, so that a job never locks them out.
 MEMORY_SHARE = 0.7
+_STATES = ("pending", "completed", "failed", "aborted")
 
 
 class JobHeader(NamedTuple):
@@ -31,6 +32,7 @@ class JobHeader(NamedTuple):
 class QueuedRow(NamedTuple):
     """A row as Redis takes it. `meta` returns with its result; a `rejection` fails it at once.
 
+    With an `original`, it is not queued, and shares the result of that earlier row.
     `own_id` is the id that the input gave it, and is not sent.
     """
 
@@ -39,6 +41,7 @@ class QueuedRow(NamedTuple):
     payload: bytes
     meta: bytes = b""
     rejection: str = ""
+    original: int = 0
     own_id: Any = None
 
 
@@ -61,6 +64,7 @@ class JobStatus:
         unsent: The rows that a windowed job had yet to send, when its producer last said.
         has_producer: That producer has been heard from in the last 30 seconds.
         is_held: Workers leave its rows alone, since more results would fill Redis's memory.
+        duplicates: Rows that share an earlier row's request. Each counts in that row's state too.
     """
 
     job_id: str
@@ -77,6 +81,7 @@ class JobStatus:
     unsent: int = 0
     has_producer: bool = False
     is_held: bool = False
+    duplicates: int = 0
 
     @property
     def submitted(self) -> int:
@@ -145,12 +150,28 @@ async def add_rows(
 
 
 async def read_rows(connection: Connection, job_id: str, first: int = 1, count: int = 0) -> JobPage:
-    """Return a job's status, and the events of up to `count` rows from row `first` on."""
+    """Return the events of up to `count` rows from row `first` on.
+
+    In the status, duplicates may still count as pending although their originals have ended.
+    """
     arguments: list[Argument] = [job_id, first, min(count, MAX_CALL_ITEMS), MAX_CALL_BYTES]
     flat, info, events = await connection.run("job_read", arguments)
     if not flat:
         raise _no_such_job(connection, job_id)
     return JobPage(_status(job_id, flat), info, [wire.as_event(event) for event in events])
+
+
+async def read_status(connection: Connection, job_id: str) -> JobStatus:
+    """Return a job's status."""
+    return await _counted(connection, (await read_rows(connection, job_id)).status)
+
+
+async def _counted(connection: Connection, status: JobStatus) -> JobStatus:
+    if not status.duplicates or status.completed == status.submitted:
+        return status
+    while await connection.run("job_count", [status.job_id, MAX_CALL_BYTES]):
+        pass
+    return (await read_rows(connection, status.job_id)).status
 
 
 async def read_shared(connection: Connection, job_id: str) -> bytes | None:
@@ -167,7 +188,9 @@ async def list_jobs(connection: Connection) -> list[JobStatus]:
     cursor = b"0"
     while True:
         cursor, page = await connection.run("job_list", [cursor])
-        found |= {job_id: _status(job_id.decode(), flat) for job_id, flat in page}
+        for job_id, flat in page:
+            with suppress(NotFoundError):
+                found[job_id] = await _counted(connection, _status(job_id.decode(), flat))
         if cursor == b"0":
             return sorted(found.values(), key=lambda job: (job.finished, -job.created_at))
 
@@ -224,13 +247,16 @@ def rows_lost(job_id: str, count: int) -> BrokerError:
 
 def _status(job_id: str, flat: list[bytes]) -> JobStatus:
     fields = {name.decode(): int(value) for name, value in wire.as_event(flat).items()}
+    duplicates = {state: fields.get(f"duplicates_{state}", 0) for state in _STATES}
+    counts = {state: fields.get(state, 0) + duplicates[state] for state in _STATES}
     return JobStatus(
         job_id=job_id,
         total=fields.get("total"),
-        pending=fields["pending"],
-        completed=fields.get("completed", 0),
-        failed=fields.get("failed", 0),
-        aborted=fields.get("aborted", 0),
+        pending=counts["pending"],
+        completed=counts["completed"],
+        failed=counts["failed"] - sum(duplicates.values()),  # they are stored as failures
+        aborted=counts["aborted"],
+        duplicates=sum(duplicates.values()),
         workers=fields["workers"],
         created_at=fields["created"] / 1000,
         expires_in=fields["ttl"] / 1000 if fields["ttl"] >= 0 else None,

@@ -1,11 +1,12 @@
 #!lua
 -- Create a job if need be, and add rows. A row that is already here is left as it is. A row with
--- a `rejection` fails at once. `total`, if given, ends the upload: all of that many must be here.
+-- a `rejection` fails at once, and one with an `original` shares that row's result. `total`, if
+-- given, ends the upload: all of that many must be here.
 -- Returns {'ok'}, {'conflict', row} with 0 for the job itself, {'taken'} if a request has its id,
 -- {'lost', missing rows} or {'memory', used, limit}.
 local channels, fleet, keys = require('channels'), require('fleet'), require('keys')
 local memory, rows, runs = require('memory'), require('rows'), require('runs')
-local subqueues = require('subqueues')
+local duplicates, subqueues = require('duplicates'), require('subqueues')
 
 local job, shared, info, unset, retention = take(), take(), take(), take(), take()
 local memory_share, total, unsent = take_number(), take_number(), take_number()
@@ -21,14 +22,15 @@ if total and old_total and total ~= old_total then return {'conflict', 0} end
 local fresh, numbers = {}, {}
 for i, fields in ipairs(given) do numbers[i] = string.format('%d', fields[1]) end
 for i, value in ipairs(rows.load(job, numbers)) do
-  local number, priority, payload, meta, rejection = unpack(given[i])
+  local number, priority, payload, meta, rejection, original = unpack(given[i])
   priority = string.char(48 + priority)
   local digest = string.sub(redis.sha1hex(priority .. payload .. meta), 1, 8)
   local status, old_digest = rows.parse(value)
   if (status and old_digest ~= digest) or (old_total and number > old_total) then
     return {'conflict', number}
   end
-  if not status then fresh[#fresh + 1] = {numbers[i], digest, priority, payload, meta, rejection} end
+  original = original and original > 0 and string.format('%d', original)
+  if not status then fresh[#fresh + 1] = {numbers[i], digest, priority, payload, meta, rejection, original} end
   if number > last then last = number end
 end
 if total then
@@ -50,9 +52,21 @@ if not old_shared then
 end
 if total then call('HSET', keys.job(job), 'total', total) end
 local batch, num_rejected, entries = require('batch').new(), 0, {}
+-- An original may have been lost in a failover, and then its duplicates run by themselves.
+local is_original, num_duplicates = {}, {}
 for _, row in ipairs(fresh) do
-  local number, digest, priority, payload, meta, rejection = unpack(row)
-  if rejection == '' then
+  local number, digest, priority, payload, meta, rejection, original = unpack(row)
+  if original and is_original[original] == nil then
+    local status = rows.parse(call('HGET', keys.rows(job), original))
+    is_original[original] = status ~= nil and status ~= 'duplicate'
+  end
+  if original and is_original[original] then
+    local result = call('XADD', keys.results(job), '*', 'type', 'failed', 'row', number, 'error', 'ValidationError',
+      'message', 'upgrade dfastllm to read a duplicate row', 'meta', meta, 'original', original)
+    rows.store(batch, job, number, 'duplicate', digest, priority, result)
+    num_rejected, num_duplicates[original] = num_rejected + 1, (num_duplicates[original] or 0) + 1
+  elseif rejection == '' then
+    is_original[number] = true
     if entries[priority] == nil then entries[priority] = subqueues.is_indexed(priority) and {} end
     local entry = rows.enqueue(batch, job, number, digest, priority, payload, meta)
     if entries[priority] then table.insert(entries[priority], entry) end
@@ -64,6 +78,7 @@ for _, row in ipairs(fresh) do
   end
 end
 batch:run()
+for original, count in pairs(num_duplicates) do duplicates.recount(job, original, count) end
 for priority, added in pairs(entries) do
   -- This spares a worker reading them all back, only to learn their job.
   if added then

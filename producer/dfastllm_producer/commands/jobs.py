@@ -129,8 +129,8 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
 
     async def fetch(client: InternalClient) -> Exit:
         job = await client.get_job(job_id)
-        status, info, *_ = await read_page(client.session.connection, job_id, count=0)
-        summary = Summary()
+        info = (await read_page(client.session.connection, job_id, count=0)).info
+        status, summary = await job.status(), Summary()
         format = output_format(output, is_openai=info.is_openai, num_rows=status.last_row)
         layout = options.read_layout(flags, format, info)
         if output != "-" and has_digest(Path(output), [info.input_digest, *info.file_digests]):
@@ -152,6 +152,7 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
                     writer.write([result.line() for result in page])
                     for result in page:
                         summary.add(*result.tally)
+                        summary.origins[result.origin] += 1
                     advance(len(page), 0)
         return report(summary, (await job.status()).total, output)
 

@@ -163,6 +163,7 @@ def _job_line(state: JobStatus) -> str:
         f"{state.completed:,} completed, {state.failed:,} failed, {state.aborted:,} aborted, "
         f"{state.pending:,} pending"
     )
+    counts += f" ({state.duplicates:,} share a duplicate's request)" * bool(state.duplicates)
     if state.finished:
         return f"{state.job_id}: finished, {counts}; kept for {duration(state.expires_in or 0)}"
     if state.is_windowed and state.has_producer:

@@ -89,6 +89,11 @@ class FileWriter:
         )
         self._num_chunks += 1
 
+    @property
+    def stored_bytes(self) -> int:
+        """What Redis holds of it so far."""
+        return self._stored_bytes
+
     async def _charge(self, size: int) -> None:
         try:
             await self._records.charge("file", self._id, size, self._quota)

@@ -22,7 +22,7 @@ class AsyncJob:
 
     async def status(self) -> JobStatus:
         """Count its rows by state."""
-        return (await jobs.read_rows(self._session.connection, self.job_id)).status
+        return await jobs.read_status(self._session.connection, self.job_id)
 
     async def results(
         self, *, partial: bool = False, timeout: float | None = None

@@ -30,13 +30,12 @@ class ResultPage(NamedTuple):
 
     def results(self) -> list[RowResult]:
         """Return their rows of the output."""
-        job_id, info = self.status.job_id, self.info
-        return [
-            build_result(
-                job_id, info, n, event[b"meta"], wire.decode_row_output(event, info.num_choices)
-            )
-            for n, event in self.ended()
-        ]
+        job_id, info, results = self.status.job_id, self.info, []
+        for number, event in self.ended():
+            outcome = wire.decode_row_output(event, info.num_choices)
+            result = build_result(job_id, info, number, event[b"meta"], outcome)
+            results.append(result._replace(origin="duplicate") if b"original" in event else result)
+        return results
 
 
 def warn_of_hold(job_id: str) -> None:

@@ -272,7 +272,7 @@ class RowRules:
             if record.problem:
                 raise ValidationError(record.problem)
             payload, priority = self._payload(fields)
-            return QueuedRow(number, priority, payload, _encode_meta(meta), "", row_id)
+            return QueuedRow(number, priority, payload, _encode_meta(meta), "", 0, row_id)
         except ValidationError as error:
             rejection = error.message.encode(errors="backslashreplace").decode()
             return QueuedRow(number, self.priority, b"", _salvage_meta(number, meta), rejection)

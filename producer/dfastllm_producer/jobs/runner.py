@@ -15,10 +15,8 @@ from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import JobInfo, Origin, RowResult, build_result
 from dfastllm_producer.jobs.stored_answers import StoredAnswer, pack_answer, reuse_answer
-from dfastllm_producer.jobs.stores import AnswerStore, Provenance
+from dfastllm_producer.jobs.stores import KEY_BYTES, AnswerStore, Provenance
 from dfastllm_producer.jobs.window import Window, discard_job
-
-_KEY_BYTES = 12  # among a billion requests, two share a key with a chance below 1e-11
 
 
 async def run_job(
@@ -53,7 +51,7 @@ class _Runner:
     def __init__(self, plan: JobPlan, store: AnswerStore | None, window: Window) -> None:
         self._job_id, self._info = plan.header.job_id, JobInfo.decode(plan.header.info)
         self._shared = SharedMessage.decode(plan.header.shared)
-        self._shared_hash = hashlib.blake2b(digest_size=_KEY_BYTES)
+        self._shared_hash = hashlib.blake2b(digest_size=KEY_BYTES)
         self._shared_hash.update(
             plan.header.shared + plan.header.unset + bytes([self._info.is_openai])
         )
@@ -130,7 +128,7 @@ class _Runner:
                 samples.append(index)
             keys.append(key.digest())
         for index, count in zip(samples, store.count([keys[i] for i in samples]), strict=True):
-            keys[index] = hashlib.blake2b(keys[index] + b"%d" % count).digest()[:_KEY_BYTES]
+            keys[index] = hashlib.blake2b(keys[index] + b"%d" % count).digest()[:KEY_BYTES]
         return keys
 
     def _place(self, rows: list[tuple[bytes, QueuedRow]], store: AnswerStore) -> list[RowResult]:

@@ -15,6 +15,7 @@ from dfastllm_producer.jobs.results import Origin
 from dfastllm_producer.jobs.stored_answers import StoredAnswer
 from dfastllm_producer.on_disk import disk_full
 
+KEY_BYTES = 12  # among a billion requests, two share a key with a chance below 1e-11
 _PAGE_BYTES = 16 * 2**20
 _ANSWER = ", ".join(StoredAnswer._fields)
 # Answers are only appended. Their index is made anew for each run and never synced, because random
@@ -88,7 +89,7 @@ class AnswerStore:
     def reuse(self, signatures: Collection[str]) -> None:
         """Let `get` find the earlier answers that have one of these signatures."""
         signed = [signature for signature in signatures if signature]
-        rows = f"FROM answers WHERE signature IN ({_marks(signed)})"
+        rows = f"FROM answers WHERE signature IN ({marks(signed)})"
         self._database.execute(f"REPLACE INTO usable SELECT key, id {rows}", signed)
         query = f"SELECT max(length(CAST(content AS BLOB))) {rows}"
         self._largest = self._database.execute(query, signed).fetchone()[0] or 1
@@ -97,7 +98,7 @@ class AnswerStore:
         """Return the answers that are known for some keys."""
         query = (
             f"SELECT usable.key, id, {_ANSWER} FROM usable JOIN answers ON id = answer "
-            f"WHERE usable.key IN ({_marks(keys)})"
+            f"WHERE usable.key IN ({marks(keys)})"
         )
         return {
             key: (StoredAnswer(*answer), "stored" if number <= self._num_earlier else "duplicate")
@@ -119,7 +120,7 @@ class AnswerStore:
 
     def count(self, keys: Sequence[bytes]) -> list[int]:
         """Return how often each key has been given in this run, up to and with that time."""
-        query = f"SELECT key, count FROM counts WHERE key IN ({_marks(keys)})"
+        query = f"SELECT key, count FROM counts WHERE key IN ({marks(keys)})"
         totals, counts = dict(self._database.execute(query, keys)), []
         for key in keys:
             totals[key] = totals.get(key, 0) + 1
@@ -167,7 +168,7 @@ def connect(path: Path | None) -> sqlite3.Connection:
 @contextmanager
 def explaining_errors(path: Path | None, cure: str) -> Iterator[None]:
     """Raise SQLite's errors as ours. `cure` is for a file that is damaged, or of another kind."""
-    name = path or "the temporary file of the answers"
+    name = path or "the job's temporary file"
     try:
         yield
     except sqlite3.Error as error:
@@ -181,5 +182,6 @@ def explaining_errors(path: Path | None, cure: str) -> Iterator[None]:
         raise DFastLLMError(f"cannot use {name}: {error}{advice}") from None
 
 
-def _marks(values: Collection[object]) -> str:
+def marks(values: Collection[object]) -> str:
+    """Return a query's placeholders for some values."""
     return ",".join("?" * len(values))

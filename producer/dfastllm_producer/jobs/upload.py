@@ -1,16 +1,20 @@
 """Sending a job's rows to Redis, in calls of bounded size."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+import hashlib
+import sqlite3
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, closing, contextmanager, suppress
 
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import MAX_CALL_ITEMS, in_calls
+from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.errors import DFastLLMError, QueueFullError, ValidationError
 from dfastllm_producer.client.loop_thread import Invoke, invoke_here
 from dfastllm_producer.jobs.plan import JobPlan
+from dfastllm_producer.jobs.stores import KEY_BYTES, explaining_errors, marks
 
 
 class RowSender:
@@ -44,37 +48,92 @@ class RowSender:
             del self.unsent[: len(call)]
             self._call_rows = min(MAX_CALL_ITEMS, self._call_rows + 1 + self._call_rows // 4)
 
-    async def end(self, total: int) -> None:
-        """Say that the job has this many rows, and no more will come."""
-        await jobs.add_rows(self._connection, self._header, [], total)
+    async def send(self, rows: list[QueuedRow]) -> None:
+        """Send some rows, in ever smaller calls until Redis has no room even for one."""
+        self.unsent = rows
+        for _ in range(MAX_CALL_ITEMS.bit_length()):
+            with suppress(QueueFullError):
+                await self.flush()
+        await self.flush()
 
 
-async def upload(
-    connection: Connection, plan: JobPlan, invoke: Invoke = invoke_here, num_skipped: int = 0
+class _Originals:
+    """The first row that made each request, in a temporary file."""
+
+    def __init__(self, header: JobHeader) -> None:
+        self._shared = SharedMessage.decode(header.shared)
+        self._database = sqlite3.connect("")
+        self._database.executescript(
+            "PRAGMA cache_size = -20000;"
+            "CREATE TABLE originals (key BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID"
+        )
+        self.close = self._database.close
+
+    def marked(self, rows: list[QueuedRow]) -> list[QueuedRow]:
+        """Give each duplicate its original. That has its priority too, so it waits no longer."""
+        keys = {
+            row.number: hashlib.blake2b(b"%d" % row.priority + row.payload).digest()[:KEY_BYTES]
+            for row in rows
+            if not row.rejection and self._shared.draws(row.payload) == "none"
+        }
+        with explaining_errors(None, "submit it again"):
+            query = "INSERT OR IGNORE INTO originals (number, key) VALUES (?, ?)"
+            if self._database.executemany(query, keys.items()).rowcount == len(keys):
+                return rows
+            query = f"SELECT key, number FROM originals WHERE key IN ({marks(keys)})"
+            firsts = dict(self._database.execute(query, [*keys.values()]))
+        originals = {number: firsts[key] for number, key in keys.items() if firsts[key] != number}
+        return [row._replace(original=originals.get(row.number, 0)) for row in rows]
+
+
+async def upload_pages(
+    connection: Connection,
+    header: JobHeader,
+    pages: AsyncGenerator[list[QueuedRow]],
+    num_sent: int = 0,
 ) -> None:
-    """Send a whole job. Sending it again adds only the rows that are missing.
+    """Send a whole job, and each request in it once. To send it again adds only what is missing.
 
     Args:
         connection: The queue.
-        plan: The job.
-        invoke: Reads each call's rows, while the call before is in flight.
-        num_skipped: The rows before the plan's, which are known to be there.
+        header: The job.
+        pages: Its rows, in order. Each page is read while the one before is in flight.
+        num_sent: Its first rows, which are known to be there. `pages` may leave them out.
+
+    Raises:
+        QueueFullError: If Redis has no room. The rows that it took stay.
     """
-    sender, calls, total = RowSender(connection, plan.header), in_calls(plan.rows), num_skipped
-    rows = await invoke(lambda: next(calls, None))
-    while rows:
-        total, sender.unsent = total + len(rows), rows
-        sending = asyncio.ensure_future(sender.flush())
-        try:
-            try:
-                rows = await invoke(lambda: next(calls, None))
-            except Exception:
-                await sending  # so that all the rows before a fault are in Redis
-                raise
-            await sending
-        finally:
-            sending.cancel()
-    await sender.end(total)
+    sender, total = RowSender(connection, header), num_sent
+    with closing(_Originals(header)) as originals:
+        async with aclosing(pages):
+            rows = await anext(pages, None)
+            while rows is not None:
+                rows = [row for row in originals.marked(rows) if row.number > num_sent]
+                total += len(rows)
+                sending = asyncio.ensure_future(sender.send(rows))
+                try:
+                    try:
+                        rows = await anext(pages, None)
+                    except Exception:
+                        await sending  # so that all the rows before a fault are in Redis
+                        raise
+                    await sending
+                finally:
+                    sending.cancel()
+    await jobs.add_rows(connection, header, [], total)
+
+
+async def upload(
+    connection: Connection, plan: JobPlan, invoke: Invoke = invoke_here, num_sent: int = 0
+) -> None:
+    """Send a plan, whose rows `invoke` reads. See `upload_pages`."""
+    calls = in_calls(plan.rows)
+
+    async def pages() -> AsyncGenerator[list[QueuedRow]]:
+        while rows := await invoke(lambda: next(calls, None)):
+            yield rows
+
+    await upload_pages(connection, plan.header, pages(), num_sent)
 
 
 @contextmanager

@@ -53,6 +53,7 @@ class BatchObject:
     total: int = 0
     completed: int = 0
     failed: int = 0
+    duplicates: int = 0
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
@@ -85,11 +86,12 @@ class BatchObject:
             "total_tokens": self.input_tokens + self.output_tokens,
         }
         endings = get_args(BatchEnding)
+        counts = ["total", "completed", "failed", *["duplicates"] * bool(self.duplicates)]
         return {
             "object": "batch",
             **{name: getattr(self, name) for name in names},
             **{f"{each}_at": self.ended_at if each == self.ending else None for each in endings},
-            "request_counts": {n: getattr(self, n) for n in ("total", "completed", "failed")},
+            "request_counts": {n: getattr(self, n) for n in counts},
             "errors": {"object": "list", "data": self.faults} if self.faults else None,
             "usage": usage if self.ending and self.finalizing_at else None,
         }

@@ -2,7 +2,8 @@
 local keys, roster = require('keys'), require('roster')
 
 local function read(job)
-  local names, flat = {'created', 'total', 'pending', 'completed', 'failed', 'aborted', 'last', 'unsent', 'held'}, {}
+  local names, flat = {'created', 'total', 'pending', 'completed', 'failed', 'aborted', 'last', 'unsent', 'held',
+    'duplicates_pending', 'duplicates_completed', 'duplicates_failed', 'duplicates_aborted'}, {}
   local values = call('HMGET', keys.job(job), unpack(names))
   if not values[1] then return false end
   for i, name in ipairs(names) do put(flat, name, values[i]) end

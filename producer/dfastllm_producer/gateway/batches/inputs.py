@@ -6,7 +6,7 @@ import io
 import json
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import IO, Any, NamedTuple
@@ -14,9 +14,8 @@ from typing import IO, Any, NamedTuple
 from dfastllm.api.questions import read_questions
 from dfastllm.api.validation import check_text, invalid
 from dfastllm.broker.gateway.records import RecordStore
-from dfastllm.broker.jobs import JobStatus, QueuedRow
+from dfastllm.broker.jobs import JobHeader, JobStatus, QueuedRow, add_rows
 from dfastllm.broker.redis.connection import Connection
-from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.broker.wire import Event, Unset
 from dfastllm.errors import QueueFullError, ValidationError
 from dfastllm_producer.gateway.access import KeyLimits
@@ -30,7 +29,7 @@ from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.reader import ResultPage
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
-from dfastllm_producer.jobs.upload import RowSender
+from dfastllm_producer.jobs.upload import upload_pages
 from dfastllm_producer.openai.answer_size import line_answer_size
 from dfastllm_producer.openai.errors import batch_fault
 
@@ -40,7 +39,6 @@ _MOST_REQUESTS = 50_000
 _MOST_FAULTS = 20
 _RESULT_BYTES = 300  # of a result with no text
 _BLOCK_CHARACTERS = 2**14
-_MOST_HALVINGS = MAX_CALL_ITEMS.bit_length()
 
 
 class InputSummary(NamedTuple):
@@ -98,18 +96,19 @@ class BatchInput:
         Raises:
             QueueFullError: If Redis or the quota has no room. The rows that were sent stay.
         """
-        sender = _sender(connection, self.batch)
-        async with aclosing(self._rows(num_queued)) as pages:
-            async for page in pages:
-                fitting = list(takewhile(lambda each: reserve(each.result_bytes), page))
-                sender.unsent = [each.row for each in fitting]
-                for _ in range(_MOST_HALVINGS):  # a smaller call may still fit
-                    with suppress(QueueFullError):
-                        await sender.flush()
-                await sender.flush()
-                if len(fitting) < len(page):
-                    raise QueueFullError("the batch waits for room in its key's quota")
-        await sender.end(self.batch.total)
+
+        def fits(each: SizedRow) -> bool:
+            return each.row.number <= num_queued or reserve(each.result_bytes)
+
+        async def pages() -> AsyncGenerator[list[QueuedRow]]:
+            async with aclosing(self._rows(0)) as sized:  # a queued row may have duplicates to come
+                async for page in sized:
+                    fitting = [each.row for each in takewhile(fits, page)]
+                    yield fitting
+                    if len(fitting) < len(page):
+                        raise QueueFullError("the batch waits for room in its key's quota")
+
+        await upload_pages(connection, _header(self.batch), pages(), num_queued)
 
     async def as_aborted(self, job: JobStatus) -> AsyncGenerator[ResultPage]:
         """Yield results for the requests that never reached the batch's job."""
@@ -162,7 +161,7 @@ async def open_input(records: RecordStore, batch: Batch, turns: Turns) -> AsyncI
 
 async def end_upload(connection: Connection, batch: Batch, num_queued: int) -> None:
     """Let the batch's job finish with the rows that it has."""
-    await _sender(connection, batch).end(num_queued)
+    await add_rows(connection, _header(batch), [], num_queued)
 
 
 def _rules(batch: Batch) -> RowRules:
@@ -173,10 +172,8 @@ def _rules(batch: Batch) -> RowRules:
     return RowRules(params=params, unset=unset, priority=priority, is_openai=True, taught=taught)
 
 
-def _sender(connection: Connection, batch: Batch) -> RowSender:
-    return RowSender(
-        connection, JobPlan.of(_rules(batch), (), info=JOB_INFO, job_id=batch.id).header
-    )
+def _header(batch: Batch) -> JobHeader:
+    return JobPlan.of(_rules(batch), (), info=JOB_INFO, job_id=batch.id).header
 
 
 def _row_within_limits(batch: Batch, rules: RowRules, number: int, line: InputRecord) -> SizedRow:

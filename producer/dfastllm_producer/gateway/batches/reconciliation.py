@@ -5,6 +5,7 @@ gateway, goes on from the last step.
 """
 
 import logging
+import math
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -186,13 +187,18 @@ class Reconciliation:
         failed = status.failed + status.aborted + num_unqueued
         first = self.batch.first_answer_at or (_now() if status.completed else None)
         batch = replace(
-            self.batch, completed=status.completed, failed=failed, first_answer_at=first
+            self.batch,
+            completed=status.completed,
+            failed=failed,
+            first_answer_at=first,
+            duplicates=status.duplicates,
         )
         if batch != self._saved:
             self.batch = batch
             await self._save()
 
     async def _finish(self, status: JobStatus) -> None:
+        room = await self._room_for_files(status) if status.duplicates else math.inf
         if not self.batch.finalizing_at:
             file_ids = [new_id("file-"), new_id("file-")]
             await self._save(finalizing_at=_now(), result_file_ids=file_ids)
@@ -209,10 +215,19 @@ class Reconciliation:
             ending = "expired" if batch.finalizing_at >= batch.expires_at else "cancelled"
         async with aclosing(self._unqueued(status)) as unqueued:
             self.batch = await write_results(
-                self._records, self._connection, batch, ending, unqueued
+                self._records, self._connection, batch, ending, unqueued, room
             )
-        faults = batch.faults if ending == "failed" else None
+        if ending == "completed" and self.batch.completed < status.completed:
+            ending = "failed"
+        faults = [batch_fault(**BATCH_OVER_QUOTA)] if ending == "failed" else None
         await self._save(ending=ending, ended_at=_now(), faults=faults)
+
+    async def _room_for_files(self, status: JobStatus) -> float:
+        """They take the place of the job, and may take half of what the key and Redis have left."""
+        await self._charge(status)
+        used, limit = await self._connection.memory()
+        spare = min(self._reservable_bytes, (limit - used) / 2 if limit else math.inf)
+        return self.batch.input_bytes + self.batch.result_bytes + max(0, spare)
 
     async def _unqueued(self, status: JobStatus) -> AsyncGenerator[ResultPage]:
         if status.submitted < self.batch.total:

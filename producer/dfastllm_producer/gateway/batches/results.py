@@ -23,10 +23,12 @@ async def write_results(
     batch: Batch,
     ending: BatchEnding,
     unqueued: AsyncIterable[ResultPage],
+    room: float,
 ) -> Batch:
     """Publish the files that are not empty, and return the batch with them and its usage.
 
-    `unqueued` has the rows behind the job's own, for which Redis never had room.
+    `unqueued` has the rows behind the job's own, for which Redis never had room. The job holds a
+    duplicate's answer only once, so duplicates fail once the files take more than `room` bytes.
     """
     assert batch.result_file_ids is not None
     # They need no room or quota of their own: compressed, they take the place of the job.
@@ -34,7 +36,8 @@ async def write_results(
     lines = _LineRenderer(batch, {"expired": BATCH_EXPIRED, "failed": BATCH_OVER_QUOTA}.get(ending))
     for pages in (_job_pages(connection, batch.id), unqueued):
         async for page in pages:
-            texts = await asyncio.to_thread(lines.render, page)
+            is_full = sum(writer.stored_bytes for writer in writers) > room
+            texts = await asyncio.to_thread(lines.render, page, is_full)
             for writer, text in zip(writers, texts, strict=True):
                 await writer.write(text)
     output_id, error_id = [
@@ -43,6 +46,8 @@ async def write_results(
     ]
     return replace(
         batch,
+        completed=lines.completed,
+        failed=batch.total - lines.completed,
         output_file_id=output_id,
         error_file_id=error_id,
         input_tokens=lines.input_tokens,
@@ -73,28 +78,37 @@ async def _publish(writer: FileWriter, filename: str, seconds: int) -> str | Non
 class _LineRenderer:
     batch: Batch
     cause: dict[str, str] | None  # why its unfinished rows were stopped, if not by a cancel
+    completed: int = 0
     input_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
 
-    def render(self, page: ResultPage) -> tuple[bytes, bytes]:
+    def render(self, page: ResultPage, is_full: bool) -> tuple[bytes, bytes]:
         """Return the lines for the output file, and those for the error file."""
         output, errors = [], []
         for number, event in page.ended():
+            cause, is_duplicate = self.cause, b"original" in event
+            if is_duplicate and is_full:
+                cause, event = BATCH_OVER_QUOTA, {b"type": b"aborted", b"meta": event[b"meta"]}
             outcome = self._public_outcome(event)
             result = build_result(self.batch.id, page.info, number, event[b"meta"], outcome)
             if isinstance(outcome, wire.RowOutput) and result.state is RequestState.COMPLETED:
-                self.input_tokens += outcome.prompt_tokens
-                self.cached_tokens += outcome.cached_tokens
-                self.output_tokens += result.tokens
-                self.reasoning_tokens += sum(c.num_reasoning_tokens or 0 for c in outcome.outputs)
+                self.completed += 1
+                if not is_duplicate:
+                    self._count_usage(outcome, result.tokens)
                 output.append(result.line() + "\n")
                 continue
-            if result.state is RequestState.ABORTED and self.cause:
-                result.row["error"] = self.cause
+            if result.state is RequestState.ABORTED and cause:
+                result.row["error"] = cause
             errors.append(result.line() + "\n")
         return "".join(output).encode(), "".join(errors).encode(errors="backslashreplace")
+
+    def _count_usage(self, outcome: wire.RowOutput, output_tokens: int) -> None:
+        self.input_tokens += outcome.prompt_tokens
+        self.cached_tokens += outcome.cached_tokens
+        self.output_tokens += output_tokens
+        self.reasoning_tokens += sum(each.num_reasoning_tokens or 0 for each in outcome.outputs)
 
     def _public_outcome(self, event: wire.Event) -> wire.RowOutput | DFastLLMError:
         outcome = wire.decode_row_output(event)
