@@ -207,7 +207,8 @@ async def _run_without_end(url: str, window: int) -> None:
 
 
 def _rows(params: Sequence[SamplingParams]) -> list[dict[str, Any]]:
-    return [{"prompt": PROMPT, "max_tokens": each.max_tokens} for each in params]
+    """They sample, or they would be duplicates and run once."""
+    return [{"prompt": PROMPT, "max_tokens": each.max_tokens, "temperature": 1} for each in params]
 
 
 @click.command()

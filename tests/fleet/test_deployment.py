@@ -410,7 +410,7 @@ def test_the_slurm_script_drains_and_requeues_at_its_time_limit_but_not_when_can
 
 @pytest.mark.usefixtures("unmeasured")
 def test_the_slurm_script_works_a_job_off_and_exits(queue):
-    job = queue.client.submit_job(["a"] * 3)
+    job = queue.client.submit_job(["a", "b", "c"])
     settings = {
         "DFASTLLM_MODEL": LLADA,
         "DFASTLLM_REDIS_URL": queue.url,

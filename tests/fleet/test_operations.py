@@ -148,7 +148,7 @@ def test_the_probes_follow_redis_and_the_steps():
 
 
 def test_status_shows_the_queue_and_why_it_is_stuck(queue):
-    job = queue.client.submit_job(["a"] * 3, slow(400))
+    job = queue.client.submit_job(["a", "b", "c"], slow(400))
     assert "Stuck: no worker serves" in queue.command("status").stdout
     queue.worker("--max-batch-size", 1, step_seconds=0.05)
     until(lambda: queue.saved_steps(f"{job.job_id}:1") > 20)

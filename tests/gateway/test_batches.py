@@ -184,6 +184,19 @@ def test_a_cancelled_batch_keeps_what_it_had_finished(fleet):
     assert errors == [(None, "batch_cancelled")] * 5
 
 
+def test_duplicates_run_once_and_each_has_a_line_of_its_own(client):
+    bodies = [question(), question("1" * 600), question(temperature=1)] * 3
+    batch = ended(client, start_batch(client, [line(str(n), b) for n, b in enumerate(bodies)]))
+    assert (batch.status, counts(batch)) == ("completed", (9, 6, 3))
+    assert batch.request_counts.duplicates == 4
+    answers = {
+        e["custom_id"]: e["response"]["body"] for e in lines_of(client, batch.output_file_id)
+    }
+    assert len({each["id"] for each in answers.values()}) == 6
+    assert answers["0"]["choices"] == answers["3"]["choices"] == answers["6"]["choices"]
+    assert batch.usage.total_tokens == sum(answers[n]["usage"]["total_tokens"] for n in "0258")
+
+
 def test_the_window_ends_a_batch_that_nobody_asks_about(client, quick, empty):
     batch = start_batch(client, [line("a", ASLEEP)], completion_window="1s")
     until(lambda: batch.id not in str(quick.redis.zrange(f"{quick.prefix}open-batches", 0, -1)))
@@ -262,7 +275,7 @@ def test_another_gateway_completes_a_batch_whose_own_died_in_mid_upload(queue):
 
     with GatewayProcess(*queue.flags) as heir:
         batch_when(heir.client, batch, lambda now: now.status == "in_progress")
-        assert queue.redis.xlen(f"{queue.prefix}requests:7") == total
+        assert queue.redis.xlen(f"{queue.prefix}requests:7") == 1  # they are all the same request
         heir.client.batches.cancel(batch.id)
         errors = lines_of(heir.client, ended(heir.client, batch).error_file_id)
         assert [each["custom_id"] for each in errors] == [str(n) for n in range(total)]

@@ -255,7 +255,7 @@ def test_a_batch_gets_no_more_urgent_a_priority_than_its_keys(limited, unserved)
     assert "at least 8" in refusals["0"]["body"]["error"]["message"]
 
     batch = in_progress(limited.client, start_batch(limited.client, lines))
-    assert lengths(unserved) == {0: 1, 7: 2, 9: 1}
+    assert lengths(unserved) == {0: 1, 7: 1, 9: 1}  # the default is 7, so one is a duplicate
     cancelled(limited.client, batch)
 
 

@@ -92,7 +92,10 @@ def test_one_keys_calls_share_across_routes_but_not_with_the_queues_clients(keye
 
 def test_a_batch_counts_the_tokens_of_its_thoughts(scripted):
     body = {"model": "scripted", "input": "hi", "temperature": 0, "reasoning": {"effort": "low"}}
-    client, lines = scripted.client, [line(name, body, url=RESPONSES) for name in "ab"]
+    client, lines = (
+        scripted.client,
+        [line(name, body | {"input": name}, url=RESPONSES) for name in "ab"],
+    )
     batch = ended(client, start_batch(client, lines, endpoint=RESPONSES))
     each = client.responses.create(**body).usage.output_tokens_details.reasoning_tokens
     assert batch.usage.output_tokens_details.reasoning_tokens == 2 * each > 0

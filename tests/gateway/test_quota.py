@@ -90,6 +90,18 @@ def test_kept_replies_and_a_batchs_results_fill_little_more_than_the_quota(small
     assert upload(next(clients), random.randbytes(QUOTA // 2)).id
 
 
+def test_duplicates_cannot_swell_a_batchs_file_past_the_quota(small, client):
+    before, body = held(small[0]), HEAVY | {"ignore_eos": True, "seed": 1, "n": 1}
+    lines = [line(str(n), body, url=TEXT) for n in range(300)]
+    batch = ended(client, start_batch(client, lines, endpoint=TEXT))
+    assert [fault.code for fault in batch.errors.data] == ["storage_quota_exceeded"]
+    done, undone = (lines_of(client, each) for each in (batch.output_file_id, batch.error_file_id))
+    assert [each["custom_id"] for each in done + undone] == list(map(str, range(300)))
+    assert (len(done), len(undone)) == (batch.request_counts.completed, batch.request_counts.failed)
+    assert {each["error"]["code"] for each in undone} == {"storage_quota_exceeded"}
+    until(lambda: held(small[0]) - before < QUOTA * 2)
+
+
 def test_calls_at_once_cannot_all_take_the_same_room(small, client):
     before = held(small[0])
     with ThreadPoolExecutor(20) as pool:

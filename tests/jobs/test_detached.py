@@ -12,7 +12,7 @@ from dfastllm.broker import jobs, wire
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm_producer import AsyncClient
 from tests.engine.test_references import params_of
-from tests.support.jobs import SHORT, add_rows, copies, read_rows, start, write_rows
+from tests.support.jobs import SHORT, add_rows, copies, distinct, read_rows, start, write_rows
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import FIXTURES, TRAINED, greedy, reference, slow
@@ -171,7 +171,7 @@ def test_what_rows_share_is_stored_once_and_their_source_stays_on_its_thread(que
 @pytest.mark.parametrize("how", ["client", "key", "delete"])
 def test_a_running_job_can_be_stopped(queue, how):
     worker = queue.worker("--max-batch-size", 2, step_seconds=0.02)
-    job = queue.client.submit_job(["a"] * 700, slow(400))
+    job = queue.client.submit_job(distinct(700), slow(400))
     until(lambda: queue.saved_steps(f"{job.job_id}:1"))
     if how == "delete":
         job.delete()
@@ -191,7 +191,7 @@ def test_a_running_job_can_be_stopped(queue, how):
 @pytest.mark.parametrize(("size", "count"), [(1, 3000), (100_000, 200)])
 def test_a_large_job_is_swept_in_many_calls(size, count):
     with Server("--save", "") as server, Queue(server) as queue:
-        job = queue.client.submit_job(["a" * size] * count)
+        job = queue.client.submit_job(distinct(count, "a" * size))
         for action in (job.abort, job.retry, job.delete):
             server.redis.config_resetstat()
             action()

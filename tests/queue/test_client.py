@@ -14,6 +14,7 @@ from dfastllm import BrokerError, NotFoundError, QueueFullError, SamplingParams,
 from dfastllm_producer import AsyncClient, Client
 from tests.engine.test_sampling import MIXED
 from tests.support.checkpoints import copy_checkpoint
+from tests.support.jobs import distinct
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import LLADA, chat, greedy, slow
@@ -182,7 +183,7 @@ def test_a_worker_does_not_start_an_expired_request_but_finishes_a_started_one(q
 
 def test_each_priority_has_its_own_capacity_and_job_rows_take_none(queue):
     client = queue.new_client(max_pending=3)
-    client.submit_job(["a"] * 10, priority=5)
+    client.submit_job(distinct(10), priority=5)
     handles = client.submit_batch(["a", "b"])
     with pytest.raises(QueueFullError) as caught:
         client.submit_batch(["c", "d"])

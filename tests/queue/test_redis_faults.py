@@ -15,6 +15,7 @@ from dfastllm.broker import wire
 from dfastllm.broker.redis import connection
 from dfastllm.broker.redis.connection import script_source
 from dfastllm_producer import Client
+from tests.support.jobs import distinct
 from tests.support.proxy import Proxy
 from tests.support.queues import Queue
 from tests.support.server import Server
@@ -164,7 +165,7 @@ def test_a_call_gives_up_on_a_server_that_stays_away():
 def test_at_maxmemory_submit_is_refused_but_work_finishes_and_abort_works():
     with Server("--maxmemory", "12mb") as server, Queue(server) as queue:
         with pytest.raises(QueueFullError, match="maxmemory"):
-            queue.client.submit_job(["x" * 400] * 100_000, job_id="big", priority=9)
+            queue.client.submit_job(distinct(100_000, "x" * 400), job_id="big", priority=9)
         running, doomed = queue.client.submit_batch(
             [PROMPT] * 2, slow(30), stream=True
         )  # not locked out

@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from dfastllm import ValidationError
+from tests.support.jobs import distinct
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import chat, greedy, slow
@@ -62,7 +63,7 @@ def test_neither_a_twice_failed_request_nor_a_long_job_stalls_the_rest(queue):
         worker.send(signal.SIGCONT)
     draining = until(lambda: queue.redis.get(f"{queue.prefix}isolating"))
 
-    long, short = (queue.client.submit_job(["a"] * n, slow(1), priority=5) for n in (999, 6))
+    long, short = (queue.client.submit_job(distinct(n), slow(1), priority=5) for n in (999, 6))
     assert (len(list(short.results())), long.status().pending > 0) == (6, True)
     assert not any(
         queue.redis.hexists(state + h.request_id, "terminal") for h in [*held, last_attempt]
@@ -128,7 +129,7 @@ def test_results_hold_their_job_back_before_they_lock_out_live_requests():
         params = greedy(max_tokens=128, steps=1, mode="standard", ignore_eos=True, logprobs=20)
         for worker in queue.workers:
             worker.send(signal.SIGSTOP)
-        job = queue.client.submit_job(["a"] * 60, params)  # 45 kB each
+        job = queue.client.submit_job(distinct(60), params)  # 45 kB each
         server.redis.config_set("maxmemory", limit)
         for worker in queue.workers:
             worker.send(signal.SIGCONT)

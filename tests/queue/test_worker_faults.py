@@ -11,6 +11,7 @@ from dfastllm import GenerationError
 from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.broker import wire
 from tests.support.checkpoints import copy_checkpoint
+from tests.support.jobs import distinct
 from tests.support.scraping import scrape
 from tests.support.tiny import FIXTURES, chat, greedy, slow
 from tests.support.waiting import free_port, until
@@ -146,7 +147,7 @@ def test_a_hung_step_ends_its_process_and_another_takes_over(queue):
 
 
 def test_rows_that_outlast_many_leases_keep_them_and_all_hear_of_a_bare_abort(queue):
-    job = queue.client.submit_job(["a"] * 6, slow(400, block_length=400))
+    job = queue.client.submit_job(distinct(6), slow(400, block_length=400))
     queue.worker("--lease-seconds", 2, step_seconds=0.05)
     leases = f"{queue.prefix}leases:7"
     until(lambda: queue.redis.zcard(leases) == 6)
@@ -222,7 +223,7 @@ def test_an_urgent_request_takes_the_place_of_a_less_urgent_one_at_no_cost(queue
     queue.worker("--max-batch-size", 1, step_seconds=0.03)
     params = slow(80, temperature=1.0, seed=1)
     low = queue.client.submit(PROMPT, params, priority=8)
-    backlog = queue.client.submit_job(["a"] * 50, slow(400), priority=9)
+    backlog = queue.client.submit_job(distinct(50), slow(400), priority=9)
     next(low.stream())
     assert queue.client.generate(chat("copy 123"), greedy(), priority=0).outputs[0].text == "123"
     assert not terminal_events(queue, low)

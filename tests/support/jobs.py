@@ -24,6 +24,11 @@ def copies(numbers, **fields):
     return [{"messages": chat(f"copy {n}"), **fields} for n in numbers]
 
 
+def distinct(count, prompt="a"):
+    """Rows that are alike, but each a request of its own."""
+    return [{"prompt": prompt, "seed": n} for n in range(count)]
+
+
 def read_rows(path):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 

@@ -57,7 +57,7 @@ class RowSender:
         await self.flush()
 
 
-class _Originals:
+class Originals:
     """The first row that made each request, in a temporary file."""
 
     def __init__(self, header: JobHeader) -> None:
@@ -67,7 +67,10 @@ class _Originals:
             "PRAGMA cache_size = -20000;"
             "CREATE TABLE originals (key BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID"
         )
-        self.close = self._database.close
+
+    def close(self) -> None:
+        """Free the file."""
+        self._database.close()
 
     def marked(self, rows: list[QueuedRow]) -> list[QueuedRow]:
         """Give each duplicate its original. That has its priority too, so it waits no longer."""
@@ -92,46 +95,45 @@ async def upload_pages(
     pages: AsyncGenerator[list[QueuedRow]],
     num_sent: int = 0,
 ) -> None:
-    """Send a whole job, and each request in it once. To send it again adds only what is missing.
+    """Send a whole job. To send it again adds only what is missing.
 
     Args:
         connection: The queue.
         header: The job.
-        pages: Its rows, in order. Each page is read while the one before is in flight.
-        num_sent: Its first rows, which are known to be there. `pages` may leave them out.
+        pages: The rest of its rows, in order. Each is read while the one before is in flight.
+        num_sent: Its first rows, which are known to be there.
 
     Raises:
         QueueFullError: If Redis has no room. The rows that it took stay.
     """
     sender, total = RowSender(connection, header), num_sent
-    with closing(_Originals(header)) as originals:
-        async with aclosing(pages):
-            rows = await anext(pages, None)
-            while rows is not None:
-                rows = [row for row in originals.marked(rows) if row.number > num_sent]
-                total += len(rows)
-                sending = asyncio.ensure_future(sender.send(rows))
+    async with aclosing(pages):
+        rows = await anext(pages, None)
+        while rows is not None:
+            total += len(rows)
+            sending = asyncio.ensure_future(sender.send(rows))
+            try:
                 try:
-                    try:
-                        rows = await anext(pages, None)
-                    except Exception:
-                        await sending  # so that all the rows before a fault are in Redis
-                        raise
-                    await sending
-                finally:
-                    sending.cancel()
+                    rows = await anext(pages, None)
+                except Exception:
+                    await sending  # so that all the rows before a fault are in Redis
+                    raise
+                await sending
+            finally:
+                sending.cancel()
     await jobs.add_rows(connection, header, [], total)
 
 
 async def upload(
     connection: Connection, plan: JobPlan, invoke: Invoke = invoke_here, num_sent: int = 0
 ) -> None:
-    """Send a plan, whose rows `invoke` reads. See `upload_pages`."""
+    """Send a plan, whose rows `invoke` reads, and queue each request once. See `upload_pages`."""
     calls = in_calls(plan.rows)
 
     async def pages() -> AsyncGenerator[list[QueuedRow]]:
-        while rows := await invoke(lambda: next(calls, None)):
-            yield rows
+        with closing(Originals(plan.header)) as originals:
+            while rows := await invoke(lambda: next(calls, None)):
+                yield originals.marked(rows)
 
     await upload_pages(connection, plan.header, pages(), num_sent)
 

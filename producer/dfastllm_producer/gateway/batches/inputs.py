@@ -6,7 +6,7 @@ import io
 import json
 import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import IO, Any, NamedTuple
@@ -29,7 +29,7 @@ from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.reader import ResultPage
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
-from dfastllm_producer.jobs.upload import upload_pages
+from dfastllm_producer.jobs.upload import Originals, upload_pages
 from dfastllm_producer.openai.answer_size import line_answer_size
 from dfastllm_producer.openai.errors import batch_fault
 
@@ -96,19 +96,23 @@ class BatchInput:
         Raises:
             QueueFullError: If Redis or the quota has no room. The rows that were sent stay.
         """
+        header = _header(self.batch)
 
-        def fits(each: SizedRow) -> bool:
-            return each.row.number <= num_queued or reserve(each.result_bytes)
-
-        async def pages() -> AsyncGenerator[list[QueuedRow]]:
-            async with aclosing(self._rows(0)) as sized:  # a queued row may have duplicates to come
+        async def pages(originals: Originals) -> AsyncGenerator[list[QueuedRow]]:
+            # A queued row may have duplicates to come, but an older release made other rows.
+            async with aclosing(self._rows(0 if self.batch.input_bytes else num_queued)) as sized:
                 async for page in sized:
-                    fitting = [each.row for each in takewhile(fits, page)]
-                    yield fitting
-                    if len(fitting) < len(page):
-                        raise QueueFullError("the batch waits for room in its key's quota")
+                    sizes = {row.number: size for row, size in page}
+                    rows = originals.marked([row for row, _ in page])
+                    rows = [row for row in rows if row.number > num_queued]
+                    for count, row in enumerate(rows):
+                        if not (row.original or reserve(sizes[row.number])):
+                            yield rows[:count]
+                            raise QueueFullError("the batch waits for room in its key's quota")
+                    yield rows
 
-        await upload_pages(connection, _header(self.batch), pages(), num_queued)
+        with closing(Originals(header)) as originals:
+            await upload_pages(connection, header, pages(originals), num_queued)
 
     async def as_aborted(self, job: JobStatus) -> AsyncGenerator[ResultPage]:
         """Yield results for the requests that never reached the batch's job."""
