@@ -241,7 +241,7 @@ def decode_progress(data: bytes) -> list[StepRecord]:
     return records
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RowOutput:
     """A row's result. Unlike a request's, it does not repeat the prompt."""
 

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import IO, Any, NamedTuple
 
 from dfastllm.api.questions import read_questions
