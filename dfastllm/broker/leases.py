@@ -13,6 +13,7 @@ from dfastllm.api.states import RequestState
 from dfastllm.api.validation import PRIORITIES
 from dfastllm.broker import wire
 from dfastllm.broker.redis.connection import Connection, milliseconds
+from dfastllm.broker.signature import Signature
 from dfastllm.broker.stats import QueueLoad, WorkerInfo
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError
 
@@ -292,6 +293,8 @@ def _fields(write: Write, bulk: list[bytes]) -> list[Any]:
 def _claim(token: str, shared: bytes, signature: str, fields: list[Any]) -> Claim:
     request_id, job_id, _, entry_id, payload, progress, priority, attempts, seq = fields[:9]
     starved, alone, announces_abort, age_ms, queue_ms, first_chunk_ms, unset = fields[9:]
+    if progress:  # a worker of another precision may have begun it, so it is never reused
+        signature = Signature.decode(signature)._replace(model="").encode()
     return Claim(
         request_id=request_id.decode(),
         token=token,

@@ -77,7 +77,8 @@ repeat
     local status, digest, priority, entry = rows.parse(call('HGET', keys.rows(job), row))
     local moved = status and actions[action](row, status, digest, priority, entry)
     if moved then
-      changed, bytes = changed + 1, bytes + #(moved.payload or moved.request or '') + #(moved.meta or '')
+      changed = changed + 1 + require('duplicates').recount(job, row, 0)
+      bytes = bytes + #(moved.payload or moved.request or '') + #(moved.meta or '')
     end
   end
 until cursor == '' or pages == MAX_PAGES or bytes >= MAX_BYTES

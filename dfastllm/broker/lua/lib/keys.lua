@@ -12,7 +12,7 @@
 --   reply:ID         stream  its chunks, then one terminal event
 --   abort:ID         string  aborts a request, or all the rows of job ID; so no id names both
 --   jobs             zset    job -> when it expires; +inf while it has pending rows
---   job:JOB          hash    what its rows share, and their counts by state
+--   job:JOB          hash    what its rows share, their counts by state, and each row's duplicates
 --   job:JOB:rows     hash    row -> "state digest priority entry"; the entry is its result, once final
 --   job:JOB:results  stream  its rows' terminal events
 --   runs             zset    a windowed job -> when its producer counts as gone
