@@ -133,7 +133,7 @@ async def test_a_drained_job_is_deleted_without_counting_up_to_its_row_numbers(q
             await asyncio.wait_for(jobs.sweep(client._session.connection, "j", "delete"), 20)
             == 2000
         )
-    assert (queue.keys(), queue.leaks()) == ({"requests:7"}, set())
+    assert (queue.keys(), queue.leaks()) == ({"queue", "requests:7"}, set())
 
 
 def test_a_job_and_a_request_never_share_an_abort_key(queue):
