@@ -90,7 +90,7 @@ class DFastLLMConfig(Settings):
     attention_backend: Literal["auto", "triton", "torch", "plain"] = "auto"
     """auto checks each against the plain one at the start, and takes the fastest."""
     triton_kernels: bool = True
-    """On CUDA, use our kernels for norms, RoPE, activations, experts and top-p."""
+    """On CUDA, use our kernels for norms, RoPE, activations, experts and sampling."""
     cuda_graphs: bool = True
     """On CUDA, replay a pass of up to 2,048 tokens from a recorded graph."""
     compile: bool = False
