@@ -14,6 +14,8 @@ from dfastllm.engine.models import hardware, loader
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.parallel.shard import Shard
+from dfastllm.engine.warmup.checks import WarmUp
+from dfastllm.engine.warmup.startup import start_model
 from dfastllm.engine.weights import reader
 from dfastllm.engine.weights.formats import QuantizedLinear
 from tests.engine.test_fine_tunes import lora_for, pair
@@ -141,6 +143,14 @@ def test_biases_and_a_packed_head_that_the_config_ties_are_kept(tmp_path):
     change(source, {n: torch.randn_like(t) for n, t in tensors.items() if n.endswith("bias")})
     decoded = four_bit_copy(source, tmp_path / "a", "int4", linear=r"(.+_proj|lm_head)\.weight")
     assert_same_logits(load(tmp_path / "a"), decoded)
+
+
+@pytest.mark.parametrize(("ignore", "is_grouped"), [([], False), (["*experts*"], True)])
+def test_a_cpu_warns_of_nothing_and_groups_only_plain_experts(tmp_path, caplog, ignore, is_grouped):
+    four_bit_copy("tiny-llada2-moe", tmp_path / "llada2", "int4", ignore)
+    start_model(warm_up := WarmUp(config_of(tmp_path / "llada2")))
+    assert warm_up.outcomes["Grouped experts"].is_on == is_grouped
+    assert warm_up.outcomes["Fused layers"].is_on and not caplog.text
 
 
 def test_each_precision_has_an_identity_of_its_own(tmp_path):

@@ -15,7 +15,7 @@ from dfastllm.engine.kernels import cards
 from dfastllm.engine.kernels.layer_parts import activation_of
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kernels.triton_layers import activated
-from dfastllm.engine.weights.formats import stored_weight
+from dfastllm.engine.weights.formats import STACKS, stored_weight
 
 IMPLEMENTATION = "dfastllm_triton"
 
@@ -101,7 +101,7 @@ def _run_experts(
 ) -> torch.Tensor:
     """[tokens, width], and two of [tokens, experts for each token] -> [tokens, width]."""
     routing, activation = Routing.of(chosen, experts.num_experts), activation_of(experts.config)
-    gate_up, down = (stored_weight(experts, name) for name in ("gate_up_proj", "down_proj"))
+    gate_up, down = (stored_weight(experts, name) for name in STACKS)
     neurons = grouped_product(hidden, gate_up, routing, activation=activation)
     outputs = grouped_product(neurons, down, routing, shares=shares)
     # Atomic adds in the kernel would save this pass, but their order changes from run to run.

@@ -35,7 +35,7 @@ from dfastllm.engine.warmup.checks import (
     WarmUp,
 )
 from dfastllm.engine.warmup.child import Trial
-from dfastllm.engine.weights.formats import WeightFormat
+from dfastllm.engine.weights.formats import STACKS, WeightFormat, stored_weight
 from dfastllm.engine.weights.four_bit import FourBit
 from dfastllm.engine.weights.registry import FORMATS
 
@@ -134,9 +134,10 @@ def _expert_kernel(model: Model, warm_up: WarmUp) -> Found:
 
 
 def _grouped_experts(model: Model, warm_up: WarmUp) -> Found:
-    _need(product_trials.kinds_of_experts(model), "it is for stacks of experts")
+    _need(kinds := product_trials.kinds_of_experts(model), "it is for stacks of experts")
     _need(not warm_up.outcomes[EXPERT_KERNEL].is_on, "the expert kernel runs")
-    _need(not isinstance(model.weight_format, FourBit), "it would expand all experts at once")
+    stacks = (stored_weight(each, name) for each in kinds for name in STACKS)
+    _need(all(each.group_scales is None for each in stacks), "experts in 4 bits run one at a time")
     return _experts_by("grouped_mm", "torch's grouped product", model, warm_up)
 
 

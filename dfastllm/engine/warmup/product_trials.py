@@ -10,10 +10,9 @@ from dfastllm.engine.kernels.layer_parts import activation_of
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.warmup.child import Trial
-from dfastllm.engine.weights.formats import QuantizedLinear, stored_weight
+from dfastllm.engine.weights.formats import STACKS, QuantizedLinear, stored_weight
 from dfastllm.engine.weights.reader import randomise_packed
 
-_STACKS = ("gate_up_proj", "down_proj")
 _EXPERTS, _WIDTH = 4, 288  # the kernel's code is the same for any width that 16 divides
 _TOKENS = (5, 60, 150)  # for each size of tile
 
@@ -25,7 +24,7 @@ _Form = tuple[int, str] | tuple[int, str, int, str]
 def try_products(
     device: str, dtype: str, forms: list[tuple[str, _Form]], activation: str | None
 ) -> float:
-    """Try each form with each size of tile, as one of `_STACKS` or else as a dense layer."""
+    """Try each form with each size of tile, as one of `STACKS` or else as a dense layer."""
     from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
 
     errors, numbers = [], getattr(torch, dtype)
@@ -39,7 +38,7 @@ def try_products(
             shares, chosen = random_tensor("cpu", numbers, tokens, _EXPERTS).topk(2)
             routing = Routing.of(chosen.to(device), _EXPERTS)
             expected: Any = every[chosen, torch.arange(tokens)[:, None]].flatten(0, 1)
-            if role not in _STACKS:
+            if role not in STACKS:
                 actual, expected = grouped_product(inputs, weights.at(0)), every[0]
             elif activation and role == "gate_up_proj":
                 actual = grouped_product(inputs, weights, routing, activation=activation)
@@ -81,7 +80,7 @@ def experts_trial(model: Model) -> Trial | None:
     kinds = kinds_of_experts(model)
     if not kinds or (activation := activation_of(kinds[0].config)) not in ACTIVATIONS:
         return None
-    forms = {(name, _form_of(stored_weight(each, name))) for each in kinds for name in _STACKS}
+    forms = {(name, _form_of(stored_weight(each, name))) for each in kinds for name in STACKS}
     return try_products, [str(model.device), model.dtype_name, sorted(forms), activation]
 
 
@@ -98,7 +97,7 @@ def kinds_of_experts(model: Model) -> list[Any]:
     """Return one layer's experts for each way in which the model holds stacks of them."""
     blocks = (each for path, each in model.module.named_modules() if path.endswith(".experts"))
     kinds = {
-        tuple(_form_of(stored_weight(each, name)) for name in _STACKS): each
+        tuple(_form_of(stored_weight(each, name)) for name in STACKS): each
         for each in blocks
         if hasattr(each, "num_experts")
     }

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from dfastllm.engine.models.model import Model
     from dfastllm.engine.warmup.checks import Found, WarmUp
 
+STACKS = ("gate_up_proj", "down_proj")  # the weights of a block of experts
+
 # Takes the path of a layer, its matrix's name, and that matrix: [outputs, inputs], or a stack.
 TakeMatrix = Callable[[str, str, torch.Tensor], None]
 
