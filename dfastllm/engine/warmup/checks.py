@@ -20,6 +20,7 @@ from dfastllm.settings import DFastLLMConfig
 logger = logging.getLogger(__name__)
 
 LAYER_KERNELS, EXPERT_KERNEL, TOP_TOKENS = "Layer kernels", "Expert kernel", "Top-p without a sort"
+SAMPLING_KERNEL = "Sampling kernel"
 _SEQUENCE_LENGTH = 16
 
 # The positions that are fed, how many keys there are, and None for full attention.

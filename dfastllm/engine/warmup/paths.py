@@ -28,6 +28,7 @@ from dfastllm.engine.warmup.bodies import check_bodies, check_rows, first_layers
 from dfastllm.engine.warmup.checks import (
     EXPERT_KERNEL,
     LAYER_KERNELS,
+    SAMPLING_KERNEL,
     TOP_TOKENS,
     Found,
     NotApplicableError,
@@ -102,6 +103,16 @@ def _top_tokens(model: Model, warm_up: WarmUp) -> Found:
 
     gain = warm_up.gain(partial(run, fast), partial(run, keep_top_by_sorting))
     return Found(replace(model, keep_top=fast), what, error, gain)
+
+
+@torch.inference_mode()
+def _sampling_kernel(model: Model, warm_up: WarmUp) -> Found:
+    _need_kernel(SAMPLING_KERNEL, model, warm_up)
+    assert model.soft_cap
+    sizes = model.dtype_name, model.vocab_size, model.soft_cap
+    error = triton_trials.try_renoising(str(model.device), *sizes)
+    what = "soft cap, softmax, entropy and draw, in Triton"
+    return Found(replace(model, fuses_renoising=True), what, error, None)
 
 
 @torch.inference_mode()
@@ -200,7 +211,7 @@ def _layer_kernels(model: Model, warm_up: WarmUp) -> Found:
 
 
 def _fused_layers(model: Model, warm_up: WarmUp) -> Found:
-    _need(body_parts(model.module), "they are written for layers like Llama's and BERT's")
+    _need(body_parts(model.module), "they are written for layers like Llama's, Gemma's and BERT's")
     _need(not isinstance(model.body, FusedBody), "they run with the layer kernels")
     return _fused_with(LayerOps(), "torch's operations, in place", model, warm_up)
 
@@ -274,6 +285,7 @@ FAST_PATHS = [
         for n, f in FORMATS.items()
     ),
     FastPath(TOP_TOKENS, "the vocabulary is sorted", _top_tokens, triton_trials.top_tokens_trial),
+    FastPath(SAMPLING_KERNEL, _TORCH, _sampling_kernel, triton_trials.renoising_trial),
     FastPath("Head product", "the head is multiplied in float32", _head_product),
     FastPath(EXPERT_KERNEL, _TORCH, _expert_kernel, product_trials.experts_trial),
     FastPath("Grouped experts", "experts run one at a time", _grouped_experts),
