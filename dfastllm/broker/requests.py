@@ -32,7 +32,7 @@ class QueuedRequest(NamedTuple):
     Attributes:
         request_id: Its id.
         payload: What it asks for.
-        unset: An encoded `wire.Unset`.
+        unset: An encoded `wire.Envelope`.
         unset_names: Its names. Like the payload, they must be the same if the id is used again.
         older_payload: What releases up to 0.2 stored for the same call, if that differs.
     """
@@ -46,10 +46,10 @@ class QueuedRequest(NamedTuple):
     @classmethod
     def of(cls, request_id: str, message: wire.RequestMessage) -> "QueuedRequest":
         """Encode a message."""
-        unset, older = message.unset, message.without_defaults()
-        names = " ".join([*unset.names, *["max_tokens"] * bool(unset.open_length)])
+        envelope, older = message.envelope, message.without_defaults()
+        names = " ".join([*envelope.names, *["max_tokens"] * bool(envelope.open_length)])
         older_payload = b"" if older == message else older.encode()
-        return cls(request_id, message.encode(), unset.encode(), f"[{names}]", older_payload)
+        return cls(request_id, message.encode(), envelope.encode(), f"[{names}]", older_payload)
 
 
 class Submission(NamedTuple):

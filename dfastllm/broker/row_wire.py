@@ -47,7 +47,7 @@ class SharedMessage:
         params: The defaults, which a row may override.
         template: Fixed text, with a row's values to go between the pieces.
         system: A system message for every row that has none.
-        open_length: For the chats that set no `max_tokens`. It is stored apart, in `wire.Unset`.
+        open_length: For the chats that set no `max_tokens`. It is stored apart, in `wire.Envelope`.
         taught: Questions that no row is asked unless it names them.
     """
 
@@ -74,7 +74,7 @@ class SharedMessage:
     def decode(cls, data: bytes, unset: bytes = b"") -> "SharedMessage":
         """Read it as it is stored."""
         fields = _unpack(data, ("params", "template", "system", "taught"))
-        left = wire.Unset.decode(unset)
+        left = wire.Envelope.decode(unset)
         params = left.read_params(fields["params"])
         taught = read_questions(fields["taught"]) if "taught" in fields else None
         return cls(params, fields["template"], fields["system"], left.open_length, taught)

@@ -31,9 +31,7 @@ from dfastllm.api.validation import invalid, unknown_field
 from dfastllm.errors import DFastLLMError, ValidationError, describe, error_details, rebuild_error
 
 VERSION = 1
-_LONG_LOG_VERSION = 2  # a reader that ignores `Unset` has no room for such tokens, and must refuse
-_READINGS_LOG_VERSION = 3  # release 0.2 would take a label's log for one of 0.1's
-_SHORTEST_KEPT_PREVIEW = 256
+_LONG_LOG_VERSION = 2  # a reader that ignores `unset` has no room for such tokens, and must refuse
 MAX_PAYLOAD_BYTES = 16 * 2**20
 _REQUEST_FIELDS = ("v", "prompt", "params", "score", "stream")
 
@@ -90,11 +88,11 @@ def params_fields(
     return fields
 
 
-class Unset(NamedTuple):
+class Envelope(NamedTuple):
     """What a request or a job leaves to its worker, and the tenant whose prefixes it may reuse.
 
-    It is stored beside the payload, which is whole without it. So what was stored with none keeps
-    its meaning, and a worker of release 0.2 still serves the rest, with its own defaults.
+    It is stored as `unset` beside the payload, which is whole without it. So what was stored with
+    none keeps its meaning, and a worker of 0.2 still serves the rest, with its own defaults.
     """
 
     names: Sequence[str] = ()
@@ -102,7 +100,7 @@ class Unset(NamedTuple):
     tenant: str = ""
 
     @classmethod
-    def of(cls, params: SamplingParams, open_length: OpenLength | None = None) -> "Unset":
+    def of(cls, params: SamplingParams, open_length: OpenLength | None = None) -> "Envelope":
         """Return what some parameters leave to the model."""
         return cls([n for n in MODEL_FIELDS if n not in params.model_fields_set], open_length)
 
@@ -113,7 +111,7 @@ class Unset(NamedTuple):
         return pack({"names": self.names, **length, **tenant}) if any(self) else b""
 
     @classmethod
-    def decode(cls, data: bytes) -> "Unset":
+    def decode(cls, data: bytes) -> "Envelope":
         """Read it as it is stored."""
         fields = unpack(data) if data else {}
         if (length := fields.get("open_length")) is not None:
@@ -137,11 +135,11 @@ class RequestMessage:
     tenant: str = ""
 
     @property
-    def unset(self) -> Unset:
+    def envelope(self) -> Envelope:
         """What its payload cannot say."""
         if isinstance(self.params, ScoreParams):
-            return Unset(tenant=self.tenant)
-        return Unset.of(self.params, self.open_length)._replace(tenant=self.tenant)
+            return Envelope(tenant=self.tenant)
+        return Envelope.of(self.params, self.open_length)._replace(tenant=self.tenant)
 
     def without_defaults(self) -> "RequestMessage":
         """Return it as releases up to 0.2 stored it, whose digests a retry must match."""
@@ -168,7 +166,7 @@ class RequestMessage:
         if not isinstance(stream := fields.get("stream", False), bool):
             raise invalid("stream", stream, "must be true or false")
         prompt, score = clean_prompt(fields.get("prompt")), fields.get("score")
-        left = Unset.decode(unset)
+        left = Envelope.decode(unset)
         if score is None:
             params = left.read_params(fields.get("params"))
             return cls(prompt, params, stream, left.open_length, left.tenant)

@@ -113,7 +113,7 @@ def test_what_questions_would_ignore_is_refused(other):
 def test_a_request_and_its_answers_survive_the_wire():
     params = SamplingParams(questions=PLAIN | {"t": taught()})
     message = wire.RequestMessage("text", params)
-    read = wire.RequestMessage.decode(message.encode(), message.unset.encode()).params
+    read = wire.RequestMessage.decode(message.encode(), message.envelope.encode()).params
     assert read.replace(seed=1).model_dump()["questions"] == params.model_dump()["questions"]
     assert read.questions["t"].evaluation is None
     answers = {"stars": Answer(2, 0.5, {"1": 0.25, "2": 0.5, "3": 0.25}, False, 1.0)}

@@ -72,7 +72,7 @@ def test_a_checkpoints_sampling_applies_where_a_request_sets_none(
 ):
     core = core_on(load(tmp_path, generation))
     message = wire.RequestMessage("a", SamplingParams(**fields))
-    queued = attempt_at(core, message.encode(), message.unset.encode()).request
+    queued = attempt_at(core, message.encode(), message.envelope.encode()).request
     assert sampling_of(add(core, "a", message.params)) == sampling_of(queued) == expected
 
 
@@ -93,7 +93,7 @@ def test_what_an_earlier_release_stored_still_draws_at_temperature_one(tmp_path,
 def test_a_job_stays_greedy_and_a_batch_does_not(tmp_path):
     core = core_on(load(tmp_path, SDARS))
     job = RowRules.of_call(None, 7, None, None, False, False)
-    batch = RowRules(params=SamplingParams(), unset=wire.Unset(MODEL_FIELDS))
+    batch = RowRules(params=SamplingParams(), envelope=wire.Envelope(MODEL_FIELDS))
 
     def sampling(rules, **own):
         header = JobPlan.of(rules, ()).header
@@ -158,7 +158,7 @@ def test_only_a_prompt_that_leaves_no_room_is_refused(models):
 def test_a_long_chat_moves_only_to_a_worker_that_has_room_for_its_saved_tokens(models):
     model = models("causal")
     message = wire.RequestMessage([5] * 10, params_for("causal", max_tokens=16), False, NO_LIMIT)
-    stored, core = (message.encode(), message.unset.encode()), core_on(model)
+    stored, core = (message.encode(), message.envelope.encode()), core_on(model)
     first = attempt_at(core, *stored)
     core.add(first.request)
     pieces = []

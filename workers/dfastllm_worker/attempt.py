@@ -30,14 +30,14 @@ _MOST_UNSAVED_TOKENS = 32
 _UNSAVED_TOKENS_WITHOUT_BLOCKS = 16
 
 _decode_shared = lru_cache(maxsize=64)(SharedMessage.decode)
-_decode_unset = lru_cache(maxsize=64)(wire.Unset.decode)
+_decode_envelope = lru_cache(maxsize=64)(wire.Envelope.decode)
 
 
 @cache
 def own_release() -> str:
     """Name what this worker can read. The fields count too, as a checkout keeps its version."""
-    fields = sorted([*SamplingParams.model_fields, *ScoreParams.model_fields, *wire.Unset._fields])
-    return f"{version('dfastllm')}-{zlib.crc32(' '.join(fields).encode()):08x}"
+    fields = [*SamplingParams.model_fields, *ScoreParams.model_fields, *wire.Envelope._fields]
+    return f"{version('dfastllm')}-{zlib.crc32(' '.join(sorted(fields)).encode()):08x}"
 
 
 @dataclass(eq=False, slots=True)
@@ -258,7 +258,7 @@ def _build_request(
     )
     request.spec = migrate.resumed_spec(request.spec, log)
     request.starved = claim.starved
-    if tenant := _decode_unset(claim.unset).tenant:
+    if tenant := _decode_envelope(claim.unset).tenant:
         request.spec = replace(request.spec, tenant=tenant)
     if claim.seq > 0 or claim.attempts > 1:  # what it finds in the cache may be its own work
         request.cached_tokens = 0

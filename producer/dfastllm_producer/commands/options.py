@@ -16,7 +16,7 @@ import click
 from dfastllm.api.defaults import JOB_DEFAULTS, OpenLength
 from dfastllm.api.params import JSON_FIELDS, SamplingParams, refuse_joined_labels
 from dfastllm.api.validation import check_seconds
-from dfastllm.broker.wire import Unset
+from dfastllm.broker.wire import Envelope
 from dfastllm.cli.flags import F, config_flag, flags_from, given
 from dfastllm.errors import ValidationError
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
@@ -270,7 +270,7 @@ def read_job_file(flags: Flags, stored: ColumnRules | None = None) -> Iterator[J
     )
     with open_job_file(flags, rules) as file:
         if file.rules.is_openai and flags["max_tokens"] is None:
-            file.rules = replace(file.rules, unset=Unset(open_length=OpenLength()))
+            file.rules = replace(file.rules, envelope=Envelope(open_length=OpenLength()))
         yield file
 
 

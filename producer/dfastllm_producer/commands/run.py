@@ -13,7 +13,7 @@ import click
 
 from dfastllm.api.states import RequestState
 from dfastllm.broker.stats import serving_workers
-from dfastllm.broker.wire import Event, Unset
+from dfastllm.broker.wire import Envelope, Event
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError
 from dfastllm_producer.client.session import Session
@@ -85,7 +85,7 @@ def run(
             ) as file:
                 format = output_format(output, is_openai=file.info.is_openai, num_rows=file.total)
                 if goes_on and resume_file.max_tokens == file.rules.params.max_tokens:
-                    file.rules = replace(file.rules, unset=Unset())  # it was begun with a limit
+                    file.rules = replace(file.rules, envelope=Envelope())  # begun with a limit
                 settings = _settings(file, deployment)
                 keeps_rows = resume_file.keeps_rows(mode, settings, format, file)
                 layout = options.read_layout(flags, format, file.info)
@@ -117,7 +117,7 @@ def _settings(file: JobFile, deployment: Deployment) -> dict[str, Any]:
         **rules.params.model_dump(exclude_defaults=True, exclude={"questions"}),
         "questions": rules.params.questions
         and {n: q.key for n, q in rules.params.questions.items()},
-        **({"max_tokens": "unlimited"} if rules.unset.open_length else {}),
+        **({"max_tokens": "unlimited"} if rules.envelope.open_length else {}),
         **model,
     }
 

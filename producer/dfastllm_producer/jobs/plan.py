@@ -45,7 +45,7 @@ class JobPlan(NamedTuple):
         info = replace(
             info, num_choices=rules.params.n, expand=rules.expand, cells=rules.span_cells
         )
-        header = JobHeader(job_id, rules.shared.encode(), info.encode(), rules.unset.encode())
+        header = JobHeader(job_id, rules.shared.encode(), info.encode(), rules.envelope.encode())
         return cls(header, rows, total)
 
     @classmethod

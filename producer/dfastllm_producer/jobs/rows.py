@@ -14,7 +14,7 @@ from dfastllm.api.questions import Question, read_questions
 from dfastllm.api.validation import check_priority, check_text
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.row_wire import SharedMessage
-from dfastllm.broker.wire import Unset
+from dfastllm.broker.wire import Envelope
 from dfastllm.errors import ValidationError
 from dfastllm_producer.inputs.records import (
     MAX_ROW_CHARACTERS,
@@ -71,7 +71,7 @@ class RowRules:
 
     Attributes:
         params: For whatever a row does not set.
-        unset: What is left to the worker. A job leaves nothing, unless it is of OpenAI's lines.
+        envelope: A job leaves nothing to the worker, unless it is of OpenAI's lines.
         priority: For rows that have none.
         template: With one, a row is only data.
         system: A system message for every row that has none.
@@ -89,7 +89,7 @@ class RowRules:
     """
 
     params: SamplingParams
-    unset: Unset = Unset()  # noqa: RUF009
+    envelope: Envelope = Envelope()  # noqa: RUF009
     priority: int = JOB_PRIORITY
     template: Template | None = None
     system: str | None = None

@@ -24,7 +24,7 @@ class Batch(BatchObject, Stored):
         owner: Whose files it reads and writes.
         input_chunks: Kept here, since the input may be deleted before it is read.
         default_fields: Fixed at creation, so that every gateway makes the same rows.
-        unset: What its lines leave to the worker, as an encoded `Unset`; fixed likewise.
+        unset: What its lines leave to the worker, as an encoded `Envelope`; fixed likewise.
         most_urgent_priority: That of its key, fixed for the same reason.
         max_answer_bytes: For each line, and fixed likewise. Release 0.1's batches have none.
         taught: The gateway's taught questions as JSON, fixed likewise. They are dropped once the

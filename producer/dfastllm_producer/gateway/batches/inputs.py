@@ -15,7 +15,7 @@ from dfastllm.api.validation import check_text, invalid
 from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.broker.jobs import JobHeader, JobStatus, QueuedRow, add_rows
 from dfastllm.broker.redis.connection import Connection
-from dfastllm.broker.wire import Event, Unset
+from dfastllm.broker.wire import Envelope, Event
 from dfastllm.errors import QueueFullError, ValidationError
 from dfastllm_producer.gateway.access import KeyLimits
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
@@ -169,10 +169,12 @@ async def end_upload(connection: Connection, batch: Batch, num_queued: int) -> N
 
 def _rules(batch: Batch) -> RowRules:
     priority = KeyLimits(batch.most_urgent_priority).priority(None, JOB_PRIORITY)
-    unset = Unset.decode(batch.unset)._replace(tenant=batch.owner)
-    params = unset.read_params(batch.default_fields)
+    envelope = Envelope.decode(batch.unset)._replace(tenant=batch.owner)
+    params = envelope.read_params(batch.default_fields)
     taught = read_questions(batch.taught) if batch.taught else None
-    return RowRules(params=params, unset=unset, priority=priority, is_openai=True, taught=taught)
+    return RowRules(
+        params=params, envelope=envelope, priority=priority, is_openai=True, taught=taught
+    )
 
 
 def _header(batch: Batch) -> JobHeader:
@@ -190,7 +192,7 @@ def _row_within_limits(batch: Batch, rules: RowRules, number: int, line: InputRe
                 rules.params,
                 batch.max_answer_bytes,
                 rules.shared.heads,
-                is_open=bool(rules.unset.open_length),
+                is_open=bool(rules.envelope.open_length),
             )
     except ValidationError as error:
         row = row._replace(payload=b"", rejection=error.message)

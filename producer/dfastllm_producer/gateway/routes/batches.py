@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Response
 from dfastllm.api.defaults import MODEL_FIELDS
 from dfastllm.broker.gateway.records import StoredRecord
 from dfastllm.broker.row_wire import encode_questions
-from dfastllm.broker.wire import Unset
+from dfastllm.broker.wire import Envelope
 from dfastllm.errors import ValidationError
 from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.bodies import Json, page, read_object
@@ -45,7 +45,7 @@ async def create_batch(context: Authorized) -> Response:
         completion_window=wanted.completion_window,
         metadata=wanted.metadata,
         default_fields=default_fields(wanted.endpoint, settings),
-        unset=Unset(MODEL_FIELDS, open_length(wanted.endpoint, settings)).encode(),
+        unset=Envelope(MODEL_FIELDS, open_length(wanted.endpoint, settings)).encode(),
         most_urgent_priority=context.limits.most_urgent_priority,
         max_answer_bytes=settings.max_answer_bytes,
         taught=encode_questions(context.gateway.taught) if context.gateway.taught else "",
