@@ -32,6 +32,8 @@ from dfastllm.errors import DFastLLMError, ValidationError, describe, error_deta
 
 VERSION = 1
 _LONG_LOG_VERSION = 2  # a reader that ignores `unset` has no room for such tokens, and must refuse
+_READINGS_LOG_VERSION = 3  # release 0.2 would take a label's log for one of 0.1's
+_SHORTEST_KEPT_PREVIEW = 256
 MAX_PAYLOAD_BYTES = 16 * 2**20
 _REQUEST_FIELDS = ("v", "prompt", "params", "score", "stream")
 
