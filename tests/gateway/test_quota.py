@@ -18,6 +18,7 @@ from tests.gateway.support import (
     question,
     refused,
     request_ids,
+    slowly,
     start_batch,
     upload,
 )
@@ -120,6 +121,23 @@ def test_a_batch_whose_results_could_pass_the_quota_but_do_not_is_completed(clie
     lines = [each | {"body": each["body"] | {"stop": "3"}} for each in lines]
     batch = ended(client, start_batch(client, lines))
     assert (batch.status, batch.request_counts.completed, batch.errors) == ("completed", 6, None)
+
+
+def test_a_running_batch_stops_when_the_quota_fills_and_keeps_its_results(slow):
+    lines = [line(str(n), question(f"copy {n}") | slowly()) for n in range(100)]
+    flags = [*slow.flags, "--api-key", "sk-running"]
+    with (
+        GatewayProcess(*flags, "--max-storage-bytes", QUOTA) as gateway,
+        GatewayProcess(*flags) as generous,
+    ):
+        client = gateway.client_with("sk-running")
+        batch = start_batch(client, lines)
+        batch_when(client, batch, lambda now: now.in_progress_at and now.request_counts.completed)
+        upload(generous.client_with("sk-running"), random.randbytes(QUOTA))
+        batch = ended(client, batch)
+        assert (batch.status, batch.errors.data[0].code) == ("failed", "storage_quota_exceeded")
+        done, undone = (lines_of(client, f) for f in (batch.output_file_id, batch.error_file_id))
+        assert len(done) == batch.request_counts.completed == 100 - len(undone)
 
 
 def test_ended_batches_and_the_idempotency_keys_of_deleted_files_count(client):
