@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ModelLoadError
 from dfastllm.engine.kernels.triton_attention import cut_into_tiles, tile_shapes
@@ -21,6 +23,7 @@ from tests.support.tools import ROOT
 if sys.platform != "linux":
     pytest.skip("Triton is built only for Linux", allow_module_level=True)
 
+from dfastllm.engine.kernels import cards
 from dfastllm.engine.kernels.triton_attention import TritonAttention
 
 
@@ -55,6 +58,14 @@ def test_asked_for_where_it_cannot_run_it_is_an_error(monkeypatch, dtype, interp
         DFastLLMEngine(DFastLLMConfig(model=LLADA, dtype=dtype, attention_backend="triton"))
 
 
+def test_a_t4_runs_the_kernels_that_multiply_no_matrices(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    numbers = SimpleNamespace(device=torch.device("cuda"))
+    assert cards.capability(numbers.device) == (7, 5)
+    with pytest.raises(ValueError, match=r"compute capability 8\.0"):
+        cards.capability_for_products(numbers, numbers)
+
+
 def useful_share(batch, group, dim):
     metadata = sample_metadata(batch, np.arange(sum(length for _, length, _ in batch)))
     done = sum(
@@ -62,7 +73,7 @@ def useful_share(batch, group, dim):
         * shape.keys
         * shape.rows
         * shape.dim
-        for shape, tiles in cut_into_tiles(metadata, group, None, tile_shapes(dim, (9, 0)))
+        for shape, tiles in cut_into_tiles(metadata, group, None, tile_shapes(dim))
     )
     return int(metadata.key_ends.sum()) * group * dim / done
 

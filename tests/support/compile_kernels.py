@@ -34,10 +34,6 @@ def launch_everything(card):
     def new(*shape, dtype=torch.bfloat16 if card >= 80 else torch.float16):
         return torch.empty(shape, dtype=dtype, device=META)
 
-    metadata = sample_metadata([(range(1), 1, None), (range(99), 99, None)], np.arange(100))
-    # sm80 has the instructions and tiles of sm89, which has less shared memory and gets every size.
-    for dim in (128,) if card == 80 else (64, 128, 256, 512):
-        TritonAttention(metadata, META)(new(100, 32, dim), new(100, 2, 8, dim), None, None)
     for to_fp8 in {False, has_fp8}:
         for update in (None, new(9, 4096)):
             ops.add_norm(new(9, 4096), update, Norm(new(4096), 1e-6), to_fp8=to_fp8)
@@ -59,6 +55,17 @@ def launch_everything(card):
             *([query, key, key], [Norm(new(dim), 1e-6)] * 3, Rotary(*new(2, 9, 1, dim))),
             *(new(9, 2, kv_heads, dim), new(9, dtype=torch.long)),
         )
+    logits, settings, noise = (new(9, n, dtype=torch.float32) for n in (262144, 3, 1024))
+    for dtype in {new(0).dtype, torch.float16}:
+        renoise(logits, 30.0, settings, new(262144, dtype=torch.int8), noise, dtype)
+    for by_mass in (False, True):
+        keep_top_by_bisection(new(1, 151936, dtype=torch.float32), np.ones(1, np.float32), by_mass)
+    if card < 80:  # the rest are products
+        return
+    metadata = sample_metadata([(range(1), 1, None), (range(99), 99, None)], np.arange(100))
+    # sm80 has the instructions and tiles of sm89, which has less shared memory and gets every size.
+    for dim in (128,) if card == 80 else (64, 128, 256, 512):
+        TritonAttention(metadata, META)(new(100, 32, dim), new(100, 2, 8, dim), None, None)
     storages = [(new(0).dtype,), (torch.int8,), *[(torch.float8_e4m3fn,)] * has_fp8]
     storages += [(torch.uint8, 16, torch.uint8), (torch.uint8, 32, torch.float16)]
 
@@ -78,11 +85,6 @@ def launch_everything(card):
             grouped_product(new(rows, depth), stack(width, depth, *storage), routing, **finish)
     for tokens, storage in product((1, 8192), [storages[-2], (torch.uint8, 128, torch.bfloat16)]):
         grouped_product(new(tokens, 4096), stack(2816, 4096, *storage).at(0))
-    logits, settings, noise = (new(9, n, dtype=torch.float32) for n in (262144, 3, 1024))
-    for dtype in {new(0).dtype, torch.float16}:
-        renoise(logits, 30.0, settings, new(262144, dtype=torch.int8), noise, dtype)
-    for by_mass in (False, True):
-        keep_top_by_bisection(new(1, 151936, dtype=torch.float32), np.ones(1, np.float32), by_mass)
 
 
 def shared_bytes(card):

@@ -4,6 +4,7 @@ import torch
 import triton
 
 _OLDEST_CARD, _OLDEST_WITH_FP8, _INTERPRETED_CARD = (7, 5), (8, 9), (9, 0)
+_OLDEST_FOR_PRODUCTS = (8, 0)  # on older ones, Triton leaves the tensor cores unused
 
 
 def capability(device: torch.device) -> tuple[int, int]:
@@ -19,7 +20,8 @@ def capability(device: torch.device) -> tuple[int, int]:
 
 def capability_for_products(inputs: torch.Tensor, weights: torch.Tensor) -> tuple[int, int]:
     """Return the card's generation, or raise if a kernel cannot multiply such tensors there."""
-    card = capability(inputs.device)
+    if (card := capability(inputs.device)) < _OLDEST_FOR_PRODUCTS:
+        raise ValueError("it needs a GPU of compute capability 8.0 or later")
     if inputs.is_cpu and inputs.dtype == torch.bfloat16:
         raise ValueError("Triton's interpreter multiplies bfloat16 wrongly: use float32")
     if not inputs.is_cpu and inputs.itemsize != 2:

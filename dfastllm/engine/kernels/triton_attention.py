@@ -29,16 +29,14 @@ class TileShape(NamedTuple):
     num_stages: int
 
 
-def tile_shapes(head_dim: int, capability: tuple[int, int]) -> tuple[TileShape, TileShape]:
-    """Return a tile for short blocks and one for prompts, within the card's shared memory."""
+def tile_shapes(head_dim: int) -> tuple[TileShape, TileShape]:
+    """Return a tile for short blocks and one for prompts, within every card's shared memory."""
     if head_dim > MAX_HEAD_DIM:
         raise ValueError(f"it takes heads of up to {MAX_HEAD_DIM} numbers, not {head_dim}")
     dim = max(64, 1 << (head_dim - 1).bit_length())
-    # Before Ampere there are no asynchronous copies to overlap, and there is 64 KB.
-    stages, cells = (2, 2**13) if capability >= (8, 0) else (1, 2**12)
-    keys = max(16, min(64, cells // dim))
-    rows = max(_SMALL_ROWS, min(64, (2 * cells if stages > 1 else cells) // dim))
-    return TileShape(_SMALL_ROWS, keys, dim, 4, stages), TileShape(rows, keys, dim, 4, stages)
+    keys = max(16, min(64, 2**13 // dim))
+    rows = max(_SMALL_ROWS, min(64, 2**14 // dim))
+    return TileShape(_SMALL_ROWS, keys, dim, 4, 2), TileShape(rows, keys, dim, 4, 2)
 
 
 def cut_into_tiles(
@@ -91,7 +89,8 @@ class _Launcher:
     ) -> torch.Tensor:
         """See `AttentionBackend`."""
         kv_heads, dim = cache.shape[2:]
-        shapes = tile_shapes(dim, cards.capability_for_products(query, cache))
+        cards.capability_for_products(query, cache)
+        shapes = tile_shapes(dim)
         tiling = _Tiling(query.shape[1] // kv_heads, window, shapes)
         output = torch.empty_like(query := query.contiguous())
         scale_log2 = (dim**-0.5 if scale is None else scale) * math.log2(math.e)

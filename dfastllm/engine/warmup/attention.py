@@ -31,6 +31,7 @@ BATCHED = "dfastllm.engine.kernels.batched:BatchedAttention"
 PLAIN = "dfastllm.engine.kernels.plain:PlainAttention"
 _FALLBACK = "another backend runs"
 _CPU = torch.device("cpu")
+_MOST_FLASH_HEAD_DIM = 256
 
 # Each pattern that a backend lays out differently: sequences, and a window.
 _SAMPLE_PASSES: list[tuple[list[SampleSequence], int | None]] = [
@@ -57,6 +58,8 @@ def with_attention(model: Model, warm_up: WarmUp) -> Model:
     trial, flash = trial_of(model), [VARLEN] if has_kernels else []
     if has_kernels and not varlen.IS_AVAILABLE:
         warm_up.off(_label(flash.pop()), f"torch {torch.__version__} lacks options that it needs")
+    elif has_kernels and max(shape.head_dim for shape in model.kv_shapes) > _MOST_FLASH_HEAD_DIM:
+        warm_up.off(_label(flash.pop()), f"it takes heads of up to {_MOST_FLASH_HEAD_DIM} numbers")
     is_race = has_kernels and wanted == "auto"
     tried_first = fastest_first(trial, [*flash, TRITON], warm_up) if is_race else []
     *preferred, last = {
