@@ -7,7 +7,7 @@ import pytest
 
 from dfastllm import ValidationError
 from dfastllm.broker import wire
-from dfastllm.engine.decoding.text.tool_calls import fits
+from dfastllm.engine.decoding.text.strict_tools import fits
 from dfastllm.engine.migrate import log_header
 from tests.engine.test_thinking import ON
 from tests.support.checkpoints import copy_checkpoint
@@ -80,6 +80,7 @@ def test_an_xml_call_has_just_the_arguments_that_were_written(knowing, inside, a
         ("hermes", {}, "Just text. \n", "Just text. \n", []),
         ("hermes", {}, f"a {UNKNOWN} b", f"a {UNKNOWN} b", []),
         ("hermes", {"tools": STRICT}, f"{HERMES_ADD}{UNFIT}", UNFIT, [ADD]),
+        ("hermes", {}, UNFIT, "", [("add", {"a": 10, "note": "07"})]),
         ("xml", {}, UNCLOSED, UNCLOSED, []),
         ("gemma", {}, GEMMA_ADD[:22], GEMMA_ADD[:22], []),
         ("hermes", {}, HERMES_ADD.replace("07", END), "", [("add", {"a": 1, "note": END})]),
@@ -119,23 +120,20 @@ SLOW = {"$schema": "http://json-schema.org/draft-07/schema#", "pattern": "^(a+)+
 
 
 @pytest.mark.parametrize(
-    ("schema", "value", "fields", "expected"),
+    ("schema", "value", "expected"),
     [
-        (DIGIT, "1", {}, False),
-        (DIGIT, "1", {"strict": False}, True),
-        (DIGIT | {"nullable": True}, None, {}, True),
-        ({"minimum": -1, "exclusiveMinimum": False}, -1, {}, True),
-        ({"uniqueItems": True}, [1, 2], {}, True),
-        ({"uniqueItems": True}, [1, 1], {}, False),
-        (SLOW, "a" * 99, {}, True),
-        (SLOW, "a" * 99 + "b", {}, False),
-        ({"$ref": "#/$defs/0"}, 1, {}, False),
+        (DIGIT, "1", False),
+        (DIGIT | {"nullable": True}, None, True),
+        ({"minimum": -1, "exclusiveMinimum": False}, -1, True),
+        ({"uniqueItems": True}, [1, 2], True),
+        ({"uniqueItems": True}, [1, 1], False),
+        (SLOW, "a" * 99, True),
+        (SLOW, "a" * 99 + "b", False),
+        ({"$ref": "#/$defs/0"}, 1, False),
     ],
 )
-def test_a_strict_tools_free_arguments_are_checked_with_bounded_work(
-    schema, value, fields, expected
-):
-    tool = {"parameters": record(v=schema) | {"$defs": ENDLESS}, "strict": True, **fields}
+def test_a_strict_tools_free_arguments_are_checked_with_bounded_work(schema, value, expected):
+    tool = {"parameters": record(v=schema) | {"$defs": ENDLESS}}
     assert fits(tool, json.dumps({"v": value})) == expected
 
 

@@ -1,25 +1,14 @@
-"""Tool calls in an answer: finding them, checking them, and keeping them apart from its text."""
+"""Tool calls in an answer: finding them, and keeping them apart from its text."""
 
-import json
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import count
-from typing import Any, NamedTuple
-
-from jsonschema import Draft202012Validator, validators
-from jsonschema import ValidationError as SchemaViolation
-from pydantic_core import SchemaValidator, core_schema
-from referencing import Registry
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from dfastllm.api.outputs import ToolCall
 from dfastllm.api.params import SamplingParams
-from dfastllm.api.schemas import plain_schema
 from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.engine.models.tool_syntax import HERMES, Tools, ToolSyntax
 from dfastllm.engine.runner.draws import random_key
 from dfastllm.errors import ValidationError
-
-_MOST_REFERENCES = 10_000  # followed in one check: unions of references can multiply without end
 
 
 class CallFormat(NamedTuple):
@@ -158,42 +147,9 @@ class CallReader:
     def _fits(self, name: str, arguments: str) -> bool:
         functions = (tool["function"] for tool in self._format.tools)
         function = next(each for each in functions if each["name"] == name)
-        return not self._format.may_follow_text or fits(function, arguments)
+        # Otherwise a grammar has checked them; or as in OpenAI's API, an agent tells what is wrong.
+        if not (self._format.may_follow_text and function.get("strict")):
+            return True
+        from dfastllm.engine.decoding.text.strict_tools import fits  # few workers need jsonschema
 
-
-def fits(function: dict[str, Any], arguments: str) -> bool:
-    """Return whether arguments may go to a tool. It runs within a step, so its work is bounded."""
-    if not function.get("strict"):  # as in OpenAI's API: an agent tells the model what was wrong
-        return True
-    source, followed = json.dumps(function.get("parameters", {})), count()
-    schema = json.loads(source, object_hook=_without_draft)
-    with suppress(ValueError):  # what no grammar can enforce is checked by the letter
-        schema = plain_schema(schema)
-
-    def follow(*given: Any) -> Iterator[SchemaViolation]:
-        if next(followed) > _MOST_REFERENCES:
-            raise RecursionError
-        yield from Draft202012Validator.VALIDATORS["$ref"](*given)
-
-    keywords = {"$ref": follow, "$dynamicRef": follow, "pattern": _pattern}
-    if '"patternProperties"' in source:  # these would run Python's own `re`
-        unchecked = ("patternProperties", "additionalProperties", "unevaluatedProperties")
-        keywords |= dict.fromkeys(unchecked, lambda *_: iter(()))
-    # Its registry is empty, so no reference is ever fetched.
-    validator = validators.extend(Draft202012Validator, keywords)(schema, registry=Registry())
-    try:
-        return bool(validator.is_valid(json.loads(arguments)))
-    except Exception:  # a schema that cannot be read vouches for nothing
-        return False
-
-
-def _without_draft(part: dict[str, Any]) -> dict[str, Any]:
-    """A named draft would bring in its own validator, whose work is not bounded."""
-    return {key: each for key, each in part.items() if key != "$schema" or isinstance(each, dict)}
-
-
-def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[SchemaViolation]:
-    """Pydantic's patterns take linear time."""
-    matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
-    if isinstance(value, str) and not matcher.isinstance_python(value):
-        yield SchemaViolation(pattern)
+        return fits(function, arguments)
