@@ -1,7 +1,9 @@
 """Ranks that run out of memory, die or freeze."""
 
 import gc
+import os
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -64,6 +66,14 @@ def test_ranks_listen_on_loopback_ignore_ctrl_c_and_end_together_when_one_dies(m
         assert (health.state, health.error) == (EngineState.ERROR, "rank 2 died (status -9)")
         with pytest.raises(DFastLLMError, match="rank 2 died"):
             engine.generate(PROMPTS[1], greedy())
+
+
+def test_what_ranks_unpickle_comes_by_sockets_that_have_no_address():
+    with split_engine("tiny-llada") as engine:
+        [member] = engine._core.model.leader.group._members
+        with socket.socket(fileno=os.dup(member.calls.fileno())) as calls:
+            ends = calls.getsockname(), calls.getpeername()
+            assert (calls.family, ends) == (socket.AF_UNIX, ("", ""))
 
 
 def test_a_frozen_rank_ends_its_group_and_fails_the_requests(monkeypatch):
