@@ -56,5 +56,6 @@ bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(if $(MODEL),--model "$(MODEL)") --device $(or $(DEVICE),cpu) \
 		$(BENCH_ARGS)
 
-gpu-check: $(INSTALLED)
-	$(BIN)/python -m benchmarks.gpu_check
+# It installs nothing, since a machine with a GPU may have no network, and has its own torch.
+gpu-check:
+	$(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(STEPS)

@@ -19,6 +19,7 @@ from dfastllm.engine.kernels.fused_layers import FusedBody
 from dfastllm.engine.kernels.layer_parts import body_parts
 from dfastllm.engine.kernels.linear import LAYOUTS
 from dfastllm.engine.models.model import Model, build_module, experts_per_token, mlp_width
+from dfastllm.errors import ValidationError
 
 _CPU_PRODUCT_ROWS, _ACCELERATOR_PRODUCT_ROWS = 1024, 8192
 
@@ -32,11 +33,11 @@ class Workload:
 
     prompt_tokens: int
     max_tokens: int
-    tokens_per_step: int
+    tokens_per_step: float
 
     @classmethod
     def for_model(
-        cls, model: Model, prompt_tokens: int | None, max_tokens: int | None, per_step: int | None
+        cls, model: Model, prompt_tokens: int | None, max_tokens: int | None, per_step: float | None
     ) -> "Workload":
         """Fill in what was not given: shorter texts on a CPU, and within the model's context."""
         prompt, answer = (64, 32) if model.device.type == "cpu" else (128, 256)
@@ -52,6 +53,10 @@ class Workload:
         params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=self.max_tokens)
         if model.needs_block_length:  # only the speed counts here
             params = params.replace(block_length=32)
+        block = model.family.defaults.sub_block_length or params.block_length or model.block_length
+        if block and self.tokens_per_step > block and not model.family.geometry.sees_whole_canvas:
+            message = f"--tokens-per-step cannot exceed this model's block of {block} tokens"
+            raise ValidationError(message, field="tokens_per_step")
         return model.noise.at_fixed_pace(params, model, self.tokens_per_step)
 
 
@@ -85,6 +90,8 @@ def measure_batches(
     for size in sizes:
         prompts = random.choice(words, (size, workload.prompt_tokens)).tolist()
         requests = [core.input_processor.prepare("bench", prompt, params) for prompt in prompts]
+        for request in requests:
+            request.spec.canvas.spreads_steps = True
         before, read_before, started_at = core.stats(), core.tokens_read, time.perf_counter()
         for request in requests:
             core.add(request)

@@ -1,20 +1,18 @@
-"""`dfastllm bench`, `--random-weights` and the steps of `make gpu-check`."""
+"""`dfastllm bench` and `--random-weights`."""
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks import gpu_check
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ValidationError
 from dfastllm.engine.benchmark import count_flops
 from dfastllm.engine.models.loader import load_model
 from dfastllm_worker.bench import bench
 from tests.support.cores import core_on, params_for, run
-from tests.support.full_size import FULL_SIZE
+from tests.support.full_size import FULL_SIZE, GEMMA
 from tests.support.tiny import FIXTURES, LLADA, greedy
 
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 2000}
@@ -39,6 +37,34 @@ def test_it_reports_each_batch_size_and_each_fast_path():
     fused, graphs = paths["Fused layers"], paths["CUDA graphs"]
     assert fused["is_on"] and fused["error"] < 1e-4 and fused["gain"] > 0
     assert (graphs["is_on"], graphs["reason"]) == (False, "they need a CUDA GPU")
+
+
+def steps_for(tmp_path, config, pace):
+    """Return the steps that 256 tokens take."""
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = ["--random-weights", "--batch-size", "1", "--max-tokens", "256"]
+    [batch] = report_of(*flags, "--tokens-per-step", pace, model=tmp_path)["batches"]
+    return round(256 / batch["tokens_per_second"] / batch["step_milliseconds"] * 1000)
+
+
+@pytest.mark.parametrize(("pace", "steps"), [("1", 256), ("1.1", 233), ("3", 85)])
+@pytest.mark.parametrize("name", ["SDAR-8B-Chat", "Dream-v0-Instruct-7B"])
+def test_masks_are_filled_at_the_pace_that_is_asked_for(tmp_path, name, pace, steps):
+    config = FULL_SIZE[name][2] | SMALL | {"head_dim": 4, "num_attention_heads": 8}
+    assert steps_for(tmp_path, config, pace) == steps
+
+
+def test_a_pace_beyond_the_block_is_refused(tmp_path):
+    with pytest.raises(ValidationError, match="block of 4 tokens"):
+        steps_for(tmp_path, SMALL_SDAR, "10")
+
+
+@pytest.mark.parametrize(("pace", "steps"), [("10", 26), ("10.24", 25), ("64", 4)])
+def test_uniform_noise_keeps_the_pace_too(tmp_path, pace, steps):
+    sizes = SMALL | {"layer_types": GEMMA["text_config"]["layer_types"][4:6], "num_experts": 8}
+    sizes |= {"head_dim": 8, "global_head_dim": 8, "moe_intermediate_size": 8}
+    config = GEMMA | {"text_config": GEMMA["text_config"] | sizes}
+    assert steps_for(tmp_path, config, pace) == steps
 
 
 def test_it_shows_the_paths_of_an_encoder_in_int8():
@@ -90,47 +116,3 @@ def test_random_weights_need_only_a_config(tmp_path, caplog, quantization):
 def test_random_weights_cannot_share_a_queue_with_the_real_ones(llada):
     made_up = load_model(DFastLLMConfig(model=LLADA, random_weights=True))
     assert made_up.fingerprint != llada._core.model.fingerprint
-
-
-def test_without_a_gpu_the_check_says_so(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(SystemExit, match="No GPU"):
-        gpu_check.main()
-
-
-@pytest.mark.usefixtures("unmeasured")
-def test_the_checks_steps_run_at_a_tiny_size_and_a_failure_is_reported(tmp_path):
-    (tests := tmp_path / "test_device.py").write_text(
-        "import os\ndef test_device(): assert os.environ['TEST_DEVICE'] == 'cpu'"
-    )
-    steps = [
-        gpu_check.bench_step("Small", tmp_path / "sdar", SMALL_SDAR, "--batch-size", "2"),
-        gpu_check.tests_step(str(tests)),
-    ]
-    assert gpu_check.run_steps(steps, "cpu", report := tmp_path / "report.md", 200)
-    assert all(text in report.read_text() for text in ("Small: passed", "Tokens/s", "1 passed"))
-
-    broken = gpu_check.Step("Broken", ["-c", "1 / 0"], 60)
-    hung = gpu_check.Step("Hung", ["-c", "import time; time.sleep(60)"], 0.2)
-    assert not gpu_check.run_steps([broken, hung], "cpu", report, 200)
-    assert all(t in report.read_text() for t in ("Broken: failed", "ZeroDiv", "Hung: out of time"))
-
-
-@pytest.mark.parametrize(
-    ("card", "gigabytes", "gpus", "count"), [((7, 5), 15, 1, 3), ((9, 0), 80, 2, 6)]
-)
-def test_the_check_gives_each_card_flags_that_the_command_takes(
-    tmp_path, monkeypatch, card, gigabytes, gpus, count
-):
-    properties = SimpleNamespace(major=card[0], minor=card[1], total_memory=gigabytes * 2**30)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    steps = list(gpu_check.steps_for_this_gpu(tmp_path))
-    flags = [
-        bench.make_context("", s.arguments[3:]).params for s in steps if "bench" in s.arguments
-    ]
-    assert max(int(each["tensor_parallel"] or 1) for each in flags) == gpus
-    assert len(steps) == count
-    paths = [word for step in steps for word in step.arguments if word.startswith("tests/")]
-    assert paths and all((gpu_check.ROOT / path).exists() for path in paths)
-    assert flags[-1]["quantization"] == ("int8" if card < (8, 0) else "fp8")

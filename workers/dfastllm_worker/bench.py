@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib.metadata import distributions
 from typing import Any
 
 import click
@@ -30,8 +30,9 @@ _CPU_SIZES, _ACCELERATOR_SIZES = (1, 4, 16), (1, 16, 64, 256)
 @click.option("--max-tokens", type=_COUNT, help="By default 256, or 32 on a CPU.")
 @click.option(
     "--tokens-per-step",
-    type=_COUNT,
-    help="Tokens that a request commits in a pass. By default 2, or 1 if it is autoregressive.",
+    type=click.FloatRange(1, 2**20),
+    help="Tokens that a request commits in a step, on average, such as 1.1. By default 2, or 1 if "
+    "it is autoregressive.",
 )
 @click.option(
     "--seconds",
@@ -84,7 +85,7 @@ def _measure(settings: DFastLLMConfig, sizes: list[int], flags: dict[str, Any]) 
         "dtype": model.dtype_name,
         "quantization": model.weight_format.name if model.weight_format else None,
         "tensor_parallel": settings.tensor_parallel,
-        "versions": {name: version(name) for name in ("dfastllm", "torch", "transformers")},
+        "versions": {name: _version(name) for name in ("dfastllm", "torch", "transformers")},
         "workload": asdict(workload),
         "tokens_per_second": best.tokens_per_second,
         "matrix_rate_share": best.matrix_rate_share,
@@ -92,6 +93,11 @@ def _measure(settings: DFastLLMConfig, sizes: list[int], flags: dict[str, Any]) 
         "fast_paths": [asdict(path) for path in warm_up.outcomes.values()],
         "batches": [asdict(batch) for batch in batches],
     }
+
+
+def _version(package: str) -> str:
+    """`make gpu-check` may run from a clone that is not installed."""
+    return next((each.version for each in distributions(name=package)), "not installed")
 
 
 def as_markdown(report: dict[str, Any]) -> str:
@@ -125,7 +131,7 @@ def as_markdown(report: dict[str, Any]) -> str:
         f"Device: {report['device']} ({report['device_name']}), {report['threads']} CPU threads\n"
         f"Versions: {versions}",
         _table(["Fast path", "State", "Error", "Gain", "What, or why not"], paths),
-        "Prompts of {prompt_tokens} tokens, and answers of {max_tokens} at {tokens_per_step} a "
+        "Prompts of {prompt_tokens} tokens, and answers of {max_tokens} at {tokens_per_step:g} a "
         "step.".format_map(report["workload"])
         + f" The best matrix rate is {report['best_matrix_flops'] / 1e9:,.0f} GFLOP/s.",
         _table(["Batch", "Tokens/s", "Step, ms", "Fed per token", "Of the best rate"], batches),

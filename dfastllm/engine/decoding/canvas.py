@@ -30,7 +30,11 @@ class Canvas:
         max_tokens: The request's limit, lowered to what the context allows.
         length: Positions in the answer; above `max_tokens` where the family rounds up.
         total_length: Positions in the whole sequence.
+        spreads_steps: A fixed schedule takes just its steps, where the makers give every block the
+            same number. It is for `dfastllm bench`.
     """
+
+    spreads_steps = False
 
     def __init__(
         self,
@@ -97,6 +101,9 @@ class Canvas:
         size, steps, schedule = len(block), decoding.steps, decoding.defaults.schedule
         if steps is None or size == 1:
             return (1,)
+        if self.spreads_steps:
+            due = [round(steps * n / self._requested_tokens) for n in (block.start, block.stop)]
+            return rules.even(size, max(1, due[1] - due[0]))
         num_blocks = -(-self.length // decoding.block_length)
         if decoding.steps_per_block:
             size = self.sub_block_length if self._on_fixed_grid else size

@@ -160,7 +160,9 @@ class Noise(ABC):
         """Return how a request is decoded, and refuse the parameters that do not apply."""
 
     @abstractmethod
-    def at_fixed_pace(self, params: SamplingParams, model: Model, per_step: int) -> SamplingParams:
+    def at_fixed_pace(
+        self, params: SamplingParams, model: Model, per_step: float
+    ) -> SamplingParams:
         """Return parameters under which a step yields so many tokens, whatever the weights."""
 
     @abstractmethod

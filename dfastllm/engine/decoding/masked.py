@@ -55,11 +55,13 @@ class MaskNoise(Noise):
         """See `Noise`."""
         return resolve_decoding(params, model.family, model.block_length)
 
-    def at_fixed_pace(self, params: SamplingParams, model: Model, per_step: int) -> SamplingParams:
+    def at_fixed_pace(
+        self, params: SamplingParams, model: Model, per_step: float
+    ) -> SamplingParams:
         """See `Noise`."""
         if per_step == 1:
             return params.replace(max_parallel_tokens=1)
-        return params.replace(steps=-(-params.max_tokens // per_step))
+        return params.replace(steps=max(1, round(params.max_tokens / per_step)))
 
     def settings(self, spec: RequestSpec) -> dict[str, Any]:
         """See `Noise`."""

@@ -93,10 +93,12 @@ class UniformNoise(MaskNoise):
             length_step = min(length_step, _NARROWED_CANVAS_STEP)
         return replace(decoding, steps_per_block=steps, length_step=length_step, defer_stops=False)
 
-    def at_fixed_pace(self, params: SamplingParams, model: Model, per_step: int) -> SamplingParams:
+    def at_fixed_pace(
+        self, params: SamplingParams, model: Model, per_step: float
+    ) -> SamplingParams:
         """See `Noise`. Trained weights may settle sooner."""
         width = min(params.max_tokens, model.block_length or 1)
-        return params.replace(steps_per_block=-(-width // per_step))
+        return params.replace(steps_per_block=max(1, round(width / per_step)))
 
     def settings(self, spec: RequestSpec) -> dict[str, Any]:
         """See `Noise`."""
