@@ -1,4 +1,4 @@
-"""A look at a whole queue, and at its dead letters."""
+"""A look at a whole queue, at one request, and at the dead letters."""
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -103,6 +103,31 @@ class DeadLetter(NamedTuple):
     unset: bytes
 
 
+class RequestStatus(NamedTuple):
+    """Where a single request is.
+
+    Attributes:
+        request_id: Its id.
+        state: "waiting", "running", "completed", "aborted", "failed" or, for a dead letter, "dead".
+            Once the reply of a dead one has expired, only its priority and detail are known.
+        priority: Its class.
+        detail: Why it failed, or why a worker has left it for another.
+        attempt: The one that is next, that runs, or that was its last.
+        worker: The one that runs it, or that ran it last if it has ended.
+        age_seconds: Since its submit.
+        expires_in: How long its reply is kept, once it has ended.
+    """
+
+    request_id: str
+    state: str
+    priority: int
+    detail: str | None = None
+    attempt: int | None = None
+    worker: str | None = None
+    age_seconds: float | None = None
+    expires_in: float | None = None
+
+
 async def queue_load(connection: Connection) -> QueueLoad:
     """Measure the queue's load, which costs the same in a fleet of any size."""
     return QueueLoad.decode(await connection.run("load", []))
@@ -120,15 +145,41 @@ async def serving_workers(connection: Connection) -> tuple[list[WorkerInfo], Wor
     return [WorkerInfo.decode(info) for info in live], WorkerInfo.decode(last) if last else None
 
 
-async def dead_letters(connection: Connection) -> AsyncIterator[DeadLetter]:
+async def dead_letters(connection: Connection, since_ms: int = 0) -> AsyncIterator[DeadLetter]:
     """Yield the dead letters, oldest first."""
-    cursor = "0"
+    cursor = f"{since_ms - 1}-{2**64 - 1}" if since_ms else "0"
     while page := await connection.run("dead", [cursor, _DEAD_PAGE]):
         for entry_id, flat in page:
             cursor, fields = entry_id.decode(), wire.as_event(flat)
             request_id, reason = (fields[n].decode(errors="replace") for n in (b"id", b"reason"))
             request = fields.get(b"payload", b""), fields.get(b"unset", b"")
             yield DeadLetter(cursor, request_id, int(fields[b"priority"]), reason, *request)
+
+
+async def request_status(connection: Connection, request_id: str) -> RequestStatus | None:
+    """Describe a single request, if Redis knows of it."""
+    status, submitted_ms = None, 0
+    if flat := await connection.run("request_status", [request_id]):
+        values = [each.decode(errors="replace") if type(each) is bytes else each for each in flat]
+        fields: dict[str, Any] = dict(zip(values[::2], values[1::2], strict=True))
+        submitted_ms = int(fields["entry"].partition("-")[0])
+        status = RequestStatus(
+            request_id,
+            fields["state"],
+            int(fields["priority"]),
+            fields.get("detail"),
+            fields["attempt"],
+            fields.get("worker"),
+            max(0, fields["age"]) / 1000,
+            fields["ttl"] / 1000 if "ttl" in fields else None,
+        )
+        if status.state != "failed":
+            return status
+    async for letter in dead_letters(connection, since_ms=submitted_ms):  # an id may be used again
+        if letter.request_id == request_id:
+            status = status or RequestStatus(request_id, "dead", letter.priority)
+            return status._replace(state="dead", detail=letter.reason)
+    return status
 
 
 async def delete_dead_letter(connection: Connection, letter: DeadLetter) -> None:

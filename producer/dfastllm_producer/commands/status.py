@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import sys
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -12,9 +13,15 @@ import click
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobStatus
 from dfastllm.broker.queues import queue_names
-from dfastllm.broker.stats import QueueStats, queue_stats
+from dfastllm.broker.stats import (
+    QueueStats,
+    RequestStatus,
+    queue_stats,
+    request_status,
+    serving_workers,
+)
 from dfastllm.cli.terminal import printable
-from dfastllm.errors import BrokerError, ValidationError
+from dfastllm.errors import BrokerError, NotFoundError, ValidationError
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
@@ -28,28 +35,23 @@ _SLOW_STEP_SECONDS = 30
 
 
 @click.command()
-@click.argument("job_id", metavar="[JOB]", required=False)
+@click.argument("job_id", metavar="[ID]", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, one object a line.")
-@click.option("--watch", is_flag=True, help="Keep showing it; for a job, until it has finished.")
+@click.option("--watch", is_flag=True, help="Keep showing it; with an ID, until that has ended.")
 @click.option("--all", "of_all", is_flag=True, help="Show every queue on the server.")
 @options.queue_flags()
 def status(job_id: str | None, as_json: bool, watch: bool, of_all: bool, **flags: Any) -> None:
-    """Show the queue and, if it is stuck, why; or show one job."""
+    """Show the queue and, if it is stuck, why; or show one job or request."""
     if of_all and job_id:
-        raise ValidationError("give a job or --all, not both")
+        raise ValidationError("give an id or --all, not both")
     queue = options.read_queue(flags)
     if of_all and "+cluster://" in queue.redis_url:
         logger.warning("in a Cluster, --all sees only the queues on the primary of %s", queue.queue)
 
     async def show(client: InternalClient) -> None:
-        job = await client.get_job(job_id) if job_id else None
         while True:
-            if job:
-                state = await job.status()
-                facts, lines = _job_facts(state), [_job_line(state)]
-                if state.pending and not state.workers:
-                    lines.append(f"Stuck: {await client.session.explain_no_worker()}")
-                lines += [f"Stuck: {problem}" for problem in _held([state])]
+            if job_id:
+                facts, lines = await _describe_one(client, job_id)
             elif of_all:
                 facts, lines = await _describe_all(client.session)
             else:
@@ -62,6 +64,26 @@ def status(job_id: str | None, as_json: bool, watch: bool, of_all: bool, **flags
             await asyncio.sleep(_WATCH_SECONDS)
 
     Deployment(queue).run(show)
+
+
+async def _describe_one(client: InternalClient, name: str) -> tuple[dict[str, Any], list[str]]:
+    session = client.session
+    with suppress(NotFoundError):
+        state = await (await client.get_job(name)).status()
+        problems = (
+            [await session.explain_no_worker()] if state.pending and not state.workers else []
+        )
+        stuck = [f"Stuck: {problem}" for problem in problems + _held([state])]
+        return _job_facts(state), [_job_line(state), *stuck]
+    if not (request := await request_status(session.connection, name)):
+        raise NotFoundError(
+            f"there is no job or request {name} on queue {session.connection.settings.queue}: the "
+            "id is wrong, or it has expired or been deleted"
+        )
+    lines = [_request_line(request)]
+    if request.state == "waiting" and not (await serving_workers(session.connection))[0]:
+        lines.append(f"Stuck: {await session.explain_no_worker()}")
+    return request._asdict() | {"finished": request.state not in ("waiting", "running")}, lines
 
 
 async def _describe_all(session: Session) -> tuple[dict[str, Any], list[str]]:
@@ -152,6 +174,17 @@ def _held(states: list[JobStatus]) -> list[str]:
         for state in states
         if state.is_held
     ]
+
+
+def _request_line(request: RequestStatus) -> str:
+    parts = [request.state + (f" on {request.worker}" if request.worker else "")]
+    parts.append(f"priority {request.priority}")
+    if request.age_seconds is not None:
+        parts += [f"attempt {request.attempt}", f"submitted {duration(request.age_seconds)} ago"]
+    if request.expires_in is not None:
+        parts.append(f"kept for {duration(request.expires_in)}")
+    detail = f"; {request.detail}" if request.detail else ""
+    return f"{request.request_id}: {', '.join(parts)}{detail}"
 
 
 def _job_facts(state: JobStatus) -> dict[str, Any]:
