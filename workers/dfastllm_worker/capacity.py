@@ -52,10 +52,12 @@ class Capacity:
             scheduler.max_waiting = reserve + spare + 1
             return Room(lacking + spare, len(held))
 
-        least_urgent = max((r.priority for r in held if not r.starved), default=0)
+        # Only those that have a place or will soon get one: the others have none to give up.
+        in_order = sorted(held, key=lambda r: (not r.starved, r.priority))
+        placed = in_order[: scheduler.max_batch_size + reserve]
+        least_urgent = max((r.priority for r in placed if not r.starved), default=0)
         least_urgent = least_urgent if blocked is None else min(least_urgent, blocked)
-        staying = sum(r.priority < least_urgent or r.starved for r in held)
-        limit = min(scheduler.max_batch_size, len(held)) - staying
+        limit = sum(r.priority >= least_urgent and not r.starved for r in placed)
         if least_urgent > self._most_urgent and limit > 0:
             return Room(limit, len(held), displacing=least_urgent)
         return None

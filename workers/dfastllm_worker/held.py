@@ -52,15 +52,19 @@ class HeldRequests:
 
     def room(self, *, tops_up: bool = False) -> Room | None:
         """Return what the worker could take. See `Capacity.room`."""
-        held: list[Request | Claim] = [*self._in_engine, *(a.claim for a in self._preparing)]
-        attempts = [*self._in_engine.values(), *self._preparing] if len(held) == 1 else []
-        if self.is_draining or any(attempt.claim.alone for attempt in attempts):
+        if self.is_draining:
             return None
+        if last := self._last_attempt():  # it has no batch mates, but it does give way
+            is_in_slice = last.request is None or last.request.starved
+            return None if is_in_slice else Room(1, 1, displacing=last.claim.priority)
+        held: list[Request | Claim] = [*self._in_engine, *(a.claim for a in self._preparing)]
         return self._capacity.room(held, tops_up=tops_up)
 
     def add(self, claims: Iterable[Claim], claimed_at: float) -> list[Attempt]:
         """Return attempts to prepare. They are held from now on, as that can outlast a lease."""
         attempts = [Attempt(claim, claimed_at) for claim in claims]
+        if attempts and (last := self._last_attempt()) and last.request:
+            self._engine.evict(last.request)
         self._leased.update(attempts)
         self._preparing.update(attempts)
         for attempt in attempts if self.is_draining else ():
@@ -136,6 +140,10 @@ class HeldRequests:
                 self._forget(attempt, receipt)
             elif receipt is Receipt.ABORTED:
                 self.abort(attempt)
+        if (priority := synced.draining_for_priority) is not None:
+            for request in self._in_engine:
+                if request.priority > priority and not request.starved:
+                    self._engine.evict(request)
 
     def abort(self, attempt: Attempt) -> None:
         """Stop an attempt whose request has been aborted."""
@@ -156,6 +164,12 @@ class HeldRequests:
         """Give up the rest. The step in progress may be long, so it is redone elsewhere."""
         for attempt in self._in_engine.values():
             self._hand_back(attempt)
+
+    def _last_attempt(self) -> Attempt | None:
+        if len(self._in_engine) + len(self._preparing) != 1:
+            return None
+        [attempt] = *self._in_engine.values(), *self._preparing
+        return attempt if attempt.claim.alone else None
 
     def _post(self, attempt: Attempt, kind: Event | Ended) -> None:
         if attempt in self._leased:
