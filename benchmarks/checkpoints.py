@@ -80,6 +80,15 @@ def one_layer(name: str, folder: Path) -> str:
     return str(folder)
 
 
+def gemma_canvas(folder: Path) -> str:
+    """Write the tests' DiffusionGemma with the full model's canvas and window."""
+    shutil.copytree(FIXTURES / "tiny-diffusion-gemma", folder)
+    config = json.loads((folder / "config.json").read_text()) | {"canvas_length": 256}
+    config["text_config"] |= {"sliding_window": 1024, "max_position_embeddings": 8192}
+    (folder / "config.json").write_text(json.dumps(config))
+    return str(folder)
+
+
 def _write(
     folder: Path, source: Checkpoint, config: dict[str, Any], weights: dict[str, torch.Tensor]
 ) -> str:

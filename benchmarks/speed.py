@@ -203,6 +203,7 @@ CASES = {
         step.host_time,
         step.label_time,
         step.busy_device,
+        step.idle_device,
         step.shared_batch,
     )
 }

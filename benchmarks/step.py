@@ -1,5 +1,6 @@
 """What a step costs the host. `make bench` runs these."""
 
+import gc
 import logging
 import statistics
 import subprocess
@@ -11,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from benchmarks import checkpoints
-from benchmarks.stub_device import stub_body
+from benchmarks.stub_device import StandInDevice, share_busy, stub_body
 from benchmarks.support import Bench, Rows, greedy, random_ids
-from dfastllm import DFastLLMConfig, DFastLLMEngine
+from dfastllm import DFastLLMConfig, DFastLLMEngine, SamplingParams
+from dfastllm.engine.core import EngineCore
 from dfastllm_producer import Client
 from dfastllm_producer.local.processes import private_server
 
@@ -94,9 +96,61 @@ def _share_busy(model: str, max_tokens: list[int]) -> float:
             finally:
                 worker.kill()
                 reader.join()
-    starts, sizes = np.array([line.split() for line in lines], float).T
-    last = int(np.flatnonzero(sizes > BATCH_SIZE / 2)[-1])
-    return float(last * _PASS_SECONDS / (starts[last] - starts[0]))
+    return share_busy(np.array([line.split() for line in lines], float), BATCH_SIZE)
+
+
+def idle_device(bench: Bench) -> Rows:
+    """How long a device waits for the host, if it takes an H100's estimated time for a token."""
+    folder = bench.folder / "idle"
+    sdar, encoder = (checkpoints.one_layer(name, folder) for name in ("sdar", "modernbert-chat"))
+    gemma = checkpoints.gemma_canvas(folder / "gemma")
+    canvases = greedy(mode="standard", max_tokens=512, steps_per_block=12)
+    text, labels = greedy(mode="standard", max_tokens=64), greedy(one_of=list("abcd"))
+    # The model, its batch, its microseconds for a token, the rows, their prompts, their answers.
+    cases = {
+        "DiffusionGemma, batch 64": (gemma, 64, 23, 128, 128, canvases),
+        "DiffusionGemma, batch 32": (gemma, 32, 23, 64, 128, canvases),
+        "SDAR-8B, batch 256": (sdar, 256, 30, 512, 128, text),
+        "labels on SDAR-8B, 100 tokens": (sdar, 256, 30, 4096, 100, labels),
+        "labels on ModernBERT, 100 tokens": (encoder, 256, 2.5, 4096, 100, labels),
+        "labels on ModernBERT, 26 tokens": (encoder, 256, 2.5, 4096, 26, labels),
+        "the same at batch 512": (encoder, 512, 2.5, 4096, 26, labels),
+    }
+    for name, case in cases.items():
+        rounds = [[_share_idle(*case, ahead) for ahead in (0, 1)] for _ in range(bench.rounds)]
+        before, after = np.median(rounds, axis=0)
+        yield f"A device's idle time, {name}", f"{after:.1%}", f"{before:.1%} with no pass ahead"
+
+
+def _share_idle(
+    model: str,
+    batch_size: int,
+    microseconds: float,
+    num_rows: int,
+    prompt_tokens: int,
+    params: SamplingParams,
+    runs_ahead: int,
+) -> float:
+    """The clock is this thread's CPU time and its skipped waits, so other work cannot skew it."""
+    settings = _SETTINGS | {"max_batch_size": batch_size, "max_tokens_per_batch": 2**17}
+    core, waits = EngineCore.load(DFastLLMConfig(model=model, **settings)), [0.0]
+    device = StandInDevice(
+        core,
+        lambda num_tokens: num_tokens * microseconds / 1e6,
+        lambda: time.thread_time() + sum(waits),
+        waits.append,
+    )
+    if not runs_ahead:
+        vars(core._runner)["plan_ahead"] = lambda _: None
+    for row in range(num_rows):
+        core.add(core.input_processor.prepare(str(row), random_ids(prompt_tokens, 8, 90), params))
+    gc.collect()
+    gc.freeze()  # as a worker does
+    while core.has_work:
+        core.step()
+    gc.unfreeze()
+    assert core.stats().requests_completed == num_rows
+    return 1 - share_busy(np.array(device.passes), batch_size)
 
 
 def shared_batch(bench: Bench) -> Rows:
