@@ -118,6 +118,19 @@ def test_no_pass_is_launched_ahead_if(models, first, size, priority, prompts):
     assert events == ["launch", "wait"]
 
 
+@pytest.mark.parametrize("leave", ["abort", "evict"])
+def test_a_pass_gives_nothing_to_a_request_that_takes_the_place_of_one_in_it(models, leave):
+    core = overlapping(models("causal"), [], max_tokens_per_pass=16)
+    *_, last = (add(core, [row] * 8, greedy(ignore_eos=True)) for row in range(4))
+    core.step()
+    assert core._runner.table.is_in_flight[last.choices[0].row]
+    getattr(core, leave)([last])
+    late = add(core, [5] * 8, params := greedy(ignore_eos=True))
+    [outcome] = [each.outcome for each in finish(core) if each.request is late and each.outcome]
+    assert tokens_of([outcome]) == tokens_of(run(core_on(models("causal")), [[5] * 8], params))
+    check_nothing_is_held(core)
+
+
 ROWS = st.fixed_dictionaries(
     {
         "length": st.sampled_from([3, 12, 30, 80]),
@@ -141,11 +154,14 @@ def test_passes_launched_ahead_change_no_answer_whatever_leaves_or_fails(
     core = overlapping(models(name), [], **limits)
     launch, requests, aborted, outcomes = core._runner.executor.launch, [], set(), {}
 
-    def launch_or_fail(batch):
+    def plan_and_pick_a_fault(current, plan_ahead=core._runner.plan_ahead):
         """Only a pass that is launched ahead fails, so no request is ever to blame."""
-        fault = random.choice(["early", "late", *[None] * 6])
-        is_ahead = core._runner.table.is_in_flight.any() and not faults[-1]
-        faults.append(fault := fault if is_ahead else None)
+        if plan := plan_ahead(current):
+            faults.append(random.choice(["early", "late", *[None] * 6]))
+        return plan
+
+    def launch_or_fail(batch):
+        fault = faults.pop() if faults else None
         if fault == "early":
             raise torch.OutOfMemoryError
         # A pass that fails late has run, but here it must leave the signals as they were.
@@ -154,7 +170,8 @@ def test_passes_launched_ahead_change_no_answer_whatever_leaves_or_fails(
     def note(updates):
         outcomes.update({update.request: update.outcome for update in updates if update.outcome})
 
-    core._runner.executor.launch, faults = launch_or_fail, [None]
+    core._runner.executor.launch, faults = launch_or_fail, []
+    core._runner.plan_ahead = plan_and_pick_a_fault
     for number, row in enumerate(rows):
         pace = {"steps_per_block": 2, "block_length": 8} if "one_of" not in row["fields"] else {}
         params = SamplingParams(max_tokens=16, seed=number, mode="standard", **pace | row["fields"])

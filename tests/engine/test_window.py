@@ -158,6 +158,20 @@ def test_long_requests_take_a_quarter_of_the_room(models):
     assert (num_running(freeing_nothing(models(NAME))), num_running(models(NAME))) == (2, 8)
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_when_window_slots_run_out_a_request_gives_way_and_goes_on_later(models, is_async):
+    core = poisoned(core_on(models(NAME), max_tokens_per_batch=140, max_tokens_per_pass=32))
+    core._runner.executor.is_async, core._cache._expected_tokens = is_async, 1
+    prompts, each = [[row] * 3 for row in range(8, 12)], params(max_tokens=96)
+    requests = [add(core, prompt, each) for prompt in prompts]
+    updates = finish(core)
+    assert any(update.evicted for update in updates)
+    outcomes = {update.request: update.outcome for update in updates}
+    expected = run(core_on(freeing_nothing(models(NAME))), prompts, each)
+    assert_same(map(outcomes.get, requests), expected)
+    check_nothing_is_held(core)
+
+
 def test_a_prefix_is_reused_only_while_its_window_is_here(models):
     core, each = poisoned(core_on(models(NAME), max_tokens_per_batch=128)), params(max_tokens=4)
     prompts = [TEXT[:100], TEXT[:40] + TEXT[200:210], TEXT[300:], TEXT[:60] + TEXT[220:230]]
