@@ -383,7 +383,7 @@ def test_a_batch_waits_for_room_in_redis_within_its_window():
         GatewayProcess(*queue.flags) as gateway,
     ):
         client = gateway.client
-        file = upload(client, [line(name, question("a" * 20_000)) for name in names])
+        file = upload(client, [line(name, question(name + "a" * 20_000)) for name in names])
         server.redis.setrange("ballast", 100 * 2**20, "x")  # so that buffers are a small share
 
         def leave_for_jobs(size):
