@@ -90,7 +90,7 @@ class IdTypingWriter:
             self._lines.writelines(f"{line}\n".encode() for line in lines)
             self._lines.flush()
         except OSError as error:
-            self._lines.raw.close()  # type: ignore[attr-defined]
+            self._lines.raw.close()  # or closing would try the write again
             raise write_error("the output's temporary file", error) from None
 
     def close(self) -> None:
