@@ -70,6 +70,8 @@ TABLE = {
     "a more urgent backlog": ({"empty_below": 4}, {}, CROWDED, 0, SyncCall(PREEMPTING)),
     "spare room is worth no call": (BACKLOG, {}, Held(8, spare=FREE), 0, WaitUntil(2)),
     "but a call tops it up": (BACKLOG, {1: URGENT}, Held(8, spare=FREE), 1, SyncCall(FREE)),
+    "though not at every step": (BACKLOG, {0.1: URGENT}, Held(8, spare=FREE), 0.1, SyncCall()),
+    "nor for a result": (BACKLOG, {1: URGENT}, Held(8, PREEMPTING, None, True), 1, SyncCall()),
     "a chunk goes at once, alone": ({}, {1: URGENT}, BUSY, 1, SyncCall()),
     "a result tells the new load": ({}, {1: URGENT}, Held(7, FREE, None, True), 1, SyncCall(FREE)),
     "a lone result goes alone": ({}, {1: URGENT}, Held(1, Room(8, 0), None, True), 1, SyncCall()),

@@ -92,8 +92,8 @@ class HeldRequests:
             if update.is_last and attempt.outcome is not None:
                 may_wait = policy.result_seconds(claim.queue_seconds, is_row=bool(claim.job_id))
                 is_urgent = is_streamed or not (claim.job_id or attempt.ending == "completed")
-                self._post(attempt, ended := Ended(claim.priority, 0 if is_urgent else may_wait))
-                self._capacity.note_finished(ended.seconds)
+                self._post(attempt, Ended(claim.priority, 0 if is_urgent else may_wait))
+                self._capacity.note_finished(may_wait)
             elif is_due:
                 is_urgent = is_streamed or attempt.is_over
                 self._post(attempt, Event.URGENT_WRITE if is_urgent else Event.PROGRESS)

@@ -95,6 +95,7 @@ class SyncPolicy:
         self._empty_below_priority = 0
         self._must_claim = self._has_room = self._renews_all = self._has_heard_abort = False
         self._poll_at = self._last_beat_at = self._last_renewal_beside_at = -math.inf
+        self._last_claim_at = -math.inf
         self._write_at = self._announced_at = math.inf
         self._jitter = 1.0
         self._in_flight: tuple[SyncCall, float] | None = None
@@ -171,7 +172,7 @@ class SyncPolicy:
         if room := self._room_to_ask_for(held, now, is_heartbeat=is_heartbeat):
             most = math.inf if is_subscribed else _MOST_POLLS_APART_UNSUBSCRIBED
             self._poll_at = now + _POLL_SECONDS * min(self._live_workers, most)
-            self._announced_at, self._must_claim = math.inf, False
+            self._last_claim_at, self._announced_at, self._must_claim = now, math.inf, False
         call = SyncCall(room, self._take_heartbeat(now) if is_heartbeat else None)
         self._write_at, self._in_flight = math.inf, (call, now)
         return call
@@ -198,7 +199,8 @@ class SyncPolicy:
         return min(self._poll_at, self._announced_at + head_start)
 
     def _room_to_ask_for(self, held: Held, now: float, *, is_heartbeat: bool) -> Room | None:
-        room = held.room(tops_up=True)
+        # Streams make a call for each step, which need not all claim.
+        room = held.room(tops_up=now >= self._last_claim_at + _SHORTEST_GATHER_SECONDS)
         if room is None:  # a worker that was woken in vain must say so, to have another woken
             return Room(0, len(held)) if self._must_claim else None
         if is_heartbeat or now >= self._claim_at(room):
@@ -206,7 +208,9 @@ class SyncPolicy:
         if room.num_held == 0:  # a claim would delay a lone request's reply, so it follows that
             self._poll_at = min(self._poll_at, now + _AFTER_REPLY_SECONDS)
             return None
-        return room if held.has_last_write else None  # which changes the load that Redis knows
+        # Redis wakes workers by their load, which an ending changes. In a backlog all are full.
+        is_queue_empty = self._empty_below_priority == len(PRIORITIES)
+        return room if held.has_last_write and is_queue_empty else None
 
     def _take_heartbeat(self, now: float) -> float:
         """Most rows end long before their first lease does, so young ones are left out."""
