@@ -86,7 +86,7 @@ def engine_process(
 
 
 def _generate_batch(settings: str, prompts: Any, params: SamplingParams) -> list[RequestOutput]:
-    return _engine(settings).generate_batch(prompts, params)
+    return list(_engine(settings).generate_batch(prompts, params))
 
 
 @cache

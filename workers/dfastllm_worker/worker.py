@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -54,12 +55,13 @@ class Worker:
 
         event_loop = asyncio.get_running_loop()
         self._crash: asyncio.Future[BaseException] = event_loop.create_future()
-        on_crash = partial(event_loop.call_soon_threadsafe, self._note_crash)
-        on_updates = partial(event_loop.call_soon_threadsafe, self._absorb)
+        on_this_thread: Callable[..., object] = event_loop.call_soon_threadsafe
+        on_crash = partial(on_this_thread, self._note_crash)
+        on_updates = partial(on_this_thread, self._absorb)
         self._engine = EngineLoop(core, config.max_wait_time_ms / 1000, on_updates, on_crash)
         self._capacity = Capacity(core.scheduler, most_urgent=leases.priorities[0])
         self._held = HeldRequests(self._engine, self._capacity, self._note, self._note_end)
-        on_prepared = partial(event_loop.call_soon_threadsafe, self._held.start)
+        on_prepared = partial(on_this_thread, self._held.start)
         self._preparer = Preparer(core, on_prepared, on_crash)
 
     def stop(self) -> None:
