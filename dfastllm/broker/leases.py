@@ -43,7 +43,7 @@ class Claim:
         queue_seconds: From its submit to its first claim.
         first_chunk_seconds: From its submit to its first chunk, if an earlier attempt sent one.
         unset: What it, or its job, leaves to the worker.
-        signature: The worker's, for a row's result.
+        signature: The worker's, for a row's log and result.
     """
 
     request_id: str
@@ -286,14 +286,15 @@ def _fields(write: Write, bulk: list[bytes]) -> list[Any]:
     for part in (write.progress, write.result):
         if part:
             bulk.append(part)
-    parts = bool(write.progress), write.chunks, bool(write.result)
+    parts = bool(write.progress) and write.claim.signature, write.chunks, bool(write.result)
     return [write.claim.request_id, write.claim.token, write.seq, *parts, *write.action]
 
 
 def _claim(token: str, shared: bytes, signature: str, fields: list[Any]) -> Claim:
     request_id, job_id, _, entry_id, payload, progress, priority, attempts, seq = fields[:9]
-    starved, alone, announces_abort, age_ms, queue_ms, first_chunk_ms, unset = fields[9:]
-    if progress:  # a worker of another precision may have begun it, so it is never reused
+    starved, alone, announces_abort, age_ms, queue_ms, first_chunk_ms, unset, signed = fields[9:]
+    if progress and signed.decode() != f"{signature} {seq}":
+        # A worker of another precision may have written some of it, so it is never reused.
         signature = Signature.decode(signature)._replace(model="").encode()
     return Claim(
         request_id=request_id.decode(),

@@ -216,15 +216,18 @@ def test_an_update_does_not_trust_a_worker_that_was_just_killed(queue, run, tmp_
     assert "reused" not in said
 
 
-def test_an_answer_that_two_precisions_wrote_is_reused_by_neither(queue, run, tmp_path, out):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_answer_that_two_workers_wrote_is_reused_if_they_are_alike(
+    queue, run, tmp_path, out, dtype
+):
     rows = [{"prompt": "a", "mode": "standard", "block_length": 8, "ignore_eos": True}]
     first = queue.worker("--lease-seconds", 2, step_seconds=0.1)
     with start("run", write_rows(tmp_path / "in.jsonl", rows), "-o", out, *queue.flags) as command:
         until(lambda: any(key.startswith("progress:") for key in queue.keys()))
         first.kill()
-        queue.worker("--dtype", "bfloat16")
+        queue.worker("--dtype", dtype)
         command.communicate()
-    assert "reused" not in run(rows, "--update", queue=queue)
+    assert ("1 reused" in run(rows, "--update", queue=queue)) == (dtype == "float32")
     assert "1 reused" in run(rows, "--update", queue=queue)
 
 

@@ -18,7 +18,7 @@ local function hand_over(claim, state)
     tonumber(state.priority), tonumber(state.attempts), tonumber(state.seq or 0),
     tonumber(state.starved or 0), tonumber(state.alone or 0), (job or state.announces) and 1 or 0,
     now - submitted, started - submitted, state.first_chunk and state.first_chunk - submitted or -1,
-    (job or state.fields).unset or '',
+    (job or state.fields).unset or '', state.signed or '',
   }
   claim.ids[#claim.ids + 1] = state.id
   claim.bytes = claim.bytes + #payload + #progress

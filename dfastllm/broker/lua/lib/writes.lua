@@ -1,5 +1,6 @@
--- Writes by the worker that holds a request. Each is {id, token, seq, has progress, chunks, has
--- result, action, ...}, and its progress and result are the script's next arguments.
+-- Writes by the worker that holds a request. Each is {id, token, seq, signature, chunks, has
+-- result, action, ...}, and its progress and result are the script's next arguments. The signature
+-- is that of its log, or false if it adds nothing to that.
 --
 -- Writes are numbered, so a repeated one is skipped; after a gap, Redis has lost the one before.
 -- Repeated, a last write finds the token gone and does nothing.
@@ -37,7 +38,7 @@ local function save_request(pending, id, token, seq, progress, chunks)
 end
 
 -- Nobody has seen a row's tokens, so when memory is short its log may stop for this attempt.
-local function save_row(pending, id, token, seq, progress)
+local function save_row(pending, id, token, seq, progress, _, signature)
   local key = keys.state(id)
   local holder, saved, unlogged = unpack(call('HMGET', key, 'token', 'seq', 'unlogged'))
   saved = tonumber(saved or 0)
@@ -49,7 +50,8 @@ local function save_row(pending, id, token, seq, progress)
     call('APPEND', keys.progress(id), progress)
     pending.headroom:add(#progress)
   end
-  call('HSET', key, 'seq', string.format('%d', seq))
+  -- A worker of 0.2 signs nothing, so the signature names the last write that it covers.
+  call('HSET', key, 'seq', string.format('%d', seq), 'signed', string.format('%s %d', signature or '', seq))
   return WRITTEN
 end
 
@@ -78,19 +80,19 @@ local function finish(pending, state, chunks, data, status, class, message)
   return WRITTEN
 end
 
-local function apply(pending, number, id, token, seq, has_progress, chunks, has_result, action, ...)
-  local progress = has_progress and take() or ''
+local function apply(pending, number, id, token, seq, signature, chunks, has_result, action, ...)
+  local progress = signature and take() or ''
   local data = has_result and take()
   local colon = string.find(id, ':', 1, true)
   local job, save = colon and string.sub(id, 1, colon - 1), colon and save_row or save_request
   if action == 'save' then
-    local receipt = save(pending, id, token, seq, progress, chunks)
+    local receipt = save(pending, id, token, seq, progress, chunks, signature)
     if receipt == LOST then return LOST end
     if job then return require('aborts').is_set(job) and ABORTED or WRITTEN end
     pending.abort_keys[#pending.abort_keys + 1], pending.numbers[#pending.numbers + 1] = keys.abort(id), number
     return WRITTEN
   elseif action == 'release' or action == 'decline' then
-    if action == 'release' and progress ~= '' then save(pending, id, token, seq, progress, chunks) end
+    if action == 'release' and progress ~= '' then save(pending, id, token, seq, progress, chunks, signature) end
     local state = require('requests').load(id)
     if not state or state.token ~= token then return LOST end
     if action == 'decline' then
