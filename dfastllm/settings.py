@@ -31,7 +31,10 @@ class _Variables(EnvSettingsSource):
 
 
 class Settings(BaseSettings):
-    """A group of settings. The commands make a flag of each field."""
+    """A group of settings. The commands make a flag of each field.
+
+    A field's docstring is its help, and its row in docs/settings.md.
+    """
 
     model_config = SettingsConfigDict(
         env_prefix="DFASTLLM_",
@@ -66,7 +69,7 @@ class DFastLLMConfig(Settings):
     """The model to load, and the size of a batch."""
 
     model: str = Field(min_length=1)
-    """A hub id or a folder."""
+    """A Hugging Face id or a folder."""
     revision: str | None = None
     """The hub branch, tag or commit."""
     tokenizer: str | None = None
@@ -80,15 +83,15 @@ class DFastLLMConfig(Settings):
     max_model_len: int | None = Field(None, ge=2)
     """Most tokens in a prompt and its answer together; by default, the model's own context."""
     device: str = "auto"
-    """auto (CUDA, then MPS, then the CPU), cpu, mps, cuda or cuda:N; or one for each rank."""
+    """cpu, mps, cuda or cuda:N, or one for each rank. auto tries CUDA, then MPS, then the CPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """auto is bfloat16 only where the hardware has it."""
+    """auto is bfloat16 where the hardware has it, and otherwise float32."""
     quantization: Literal["int8", "fp8"] | None = None
-    """Store the layers' weights in 8 bits. fp8 is for recent GPUs; elsewhere both are slower."""
+    """Store the layers' weights in 8 bits: fp8 on recent GPUs, int8 on x86 CPUs."""
     random_weights: bool = False
     """Make up the weights, so that a config is enough to measure speed. Answers mean nothing."""
     attention_backend: Literal["auto", "triton", "torch", "plain"] = "auto"
-    """auto checks each against the plain one at the start, and takes the fastest."""
+    """auto takes the fastest attention kernel that passes its check."""
     triton_kernels: bool = True
     """On CUDA, use our kernels for norms, RoPE, activations, experts and sampling."""
     cuda_graphs: bool = True
@@ -104,7 +107,7 @@ class DFastLLMConfig(Settings):
     max_tokens_per_batch: int | None = Field(None, ge=1)
     """Most tokens that the KV cache holds, prompts and answers together; by default, what fits."""
     max_tokens_per_pass: int | None = Field(None, ge=1)
-    """Most tokens fed to one pass; by default 2048 on a CPU, and otherwise 8192."""
+    """Most tokens fed to one pass; by default 8,192 on a GPU, and 512 to 2,048 on a CPU."""
     prefix_reuse: bool = True
     """Compute and hold a start that prompts share once, on causal and block-causal models."""
     speculative_depth: int = Field(0, ge=0, le=64)
@@ -112,7 +115,7 @@ class DFastLLMConfig(Settings):
     max_wait_time_ms: float = Field(0, ge=0, le=60_000)
     """How long an idle engine waits for a batch to fill."""
     starvation_seconds: float = Field(30, gt=0, le=1e9)
-    """A priority that has waited this long gets the next place, for a fifteenth as long."""
+    """A priority that has had no turn for this long gets one, ahead of more urgent work."""
 
     @field_validator("model", "tokenizer", "adapter", mode="before")
     @classmethod
@@ -136,7 +139,7 @@ class QueueSettings(Settings):
     max_pending: int = Field(100_000, ge=1)
     """Most requests that may wait at each priority. Rows of jobs do not count."""
     retention_seconds: float = Field(3600, ge=1, le=1e9)
-    """How long a finished request's reply is kept."""
+    """How long a finished request's reply is kept. Whoever submits it decides."""
     job_retention_seconds: float = Field(7 * 86400, ge=1, le=1e9)
     """How long a finished job, or a dead letter, is kept."""
     allow_eviction: bool = False
@@ -144,7 +147,7 @@ class QueueSettings(Settings):
     wait_for_replicas: int | None = Field(None, ge=0, le=16)
     """A submit fails unless this many replicas hold it. Unset, it waits for one that answers."""
     reconnect_seconds: float = Field(30, ge=0)
-    """How long a call keeps trying after the connection to Redis is lost."""
+    """How long a call keeps trying once Redis is lost; 5 in a gateway. Workers never give up."""
 
     @field_validator("queue")
     @classmethod
@@ -215,7 +218,7 @@ class GatewaySettings(Settings):
     header_timeout: float = Field(30, gt=0, le=1e6)
     """Seconds in which a request's headers must arrive."""
     max_header_bytes: int = Field(32 * 2**10, ge=2**10)
-    """The most that a request's line and headers may take together."""
+    """The largest size of a request's first line and headers together."""
     max_body_bytes: int = Field(4 * 2**20, ge=1)
     """The largest JSON body."""
     max_answer_bytes: int = Field(32 * 2**20, ge=1)

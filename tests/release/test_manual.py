@@ -11,8 +11,9 @@ from xml.etree import ElementTree
 import pytest
 
 from dfastllm import SamplingParams
-from dfastllm.settings import DFastLLMConfig, GatewaySettings, QueueSettings, WorkerSettings
+from dfastllm.settings import DFastLLMConfig, Settings
 from tests.gateway.support import GatewayProcess, line, question
+from tests.release import settings_page
 from tests.release.test_surface import surface
 from tests.support.pages import LOCALHOST, blocks, run_examples
 from tests.support.queues import Queue
@@ -20,12 +21,6 @@ from tests.support.server import Server
 from tests.support.tools import ROOT
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
-GROUPS = {
-    "The engine": DFastLLMConfig,
-    "The queue": QueueSettings,
-    "The worker": WorkerSettings,
-    "The gateway": GatewaySettings,
-}
 
 
 @pytest.fixture(scope="module")
@@ -70,13 +65,11 @@ def test_the_drawing_example_ends_with_no_open_position(tmp_path, capsys, monkey
     assert "Wednesday" in "".join(ElementTree.parse(tmp_path / "a.svg").getroot().itertext())
 
 
-@pytest.mark.parametrize("title", GROUPS)
-def test_the_settings_page_has_every_setting_with_its_default(title):
-    section = (ROOT / "docs/settings.md").read_text().split(f"## {title}\n")[1].split("\n## ")[0]
-    listed = dict(re.findall(r"^\| `(\w+)` \| `?(.*?)`? ?\|", section, re.M))
-    fields = GROUPS[title].model_fields
-    defaults = {name: None if f.is_required() else f.default for name, f in fields.items()}
-    assert listed == {n: "" if d in (None, []) else str(d).lower() for n, d in defaults.items()}
+def test_the_settings_page_is_what_the_settings_generate():
+    assert set(settings_page.GROUPS.values()) == set(Settings.__subclasses__())
+    assert settings_page.PAGE.read_text() == settings_page.current_page(), (
+        "run: python -m tests.release.settings_page"
+    )
 
 
 def test_the_settings_pages_file_loads(tmp_path):
