@@ -97,7 +97,7 @@ class Counter(TorchDispatchMode):
     """Counts torch's operations and Triton's launches. What the host fetches is all ones."""
 
     def __init__(self, model: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.body, self.head = Counts(), Counts()
         self._part, self._vocab = self.head, model.vocab_size
         self._head_weight = model.module.get_output_embeddings().weight.untyped_storage()

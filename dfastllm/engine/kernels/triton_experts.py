@@ -103,7 +103,8 @@ def _run_experts(
     routing, activation = Routing.of(chosen, experts.num_experts), activation_of(experts.config)
     gate_up, down = (stored_weight(experts, name) for name in STACKS)
     neurons = grouped_product(hidden, gate_up, routing, activation=activation)
-    outputs = grouped_product(neurons, down, routing, shares=shares)
+    # Shares of one type, so that no second form of the kernel is compiled in mid-traffic.
+    outputs = grouped_product(neurons, down, routing, shares=shares.float())
     # Atomic adds in the kernel would save this pass, but their order changes from run to run.
     return outputs.view(*chosen.shape, -1).sum(1)
 
