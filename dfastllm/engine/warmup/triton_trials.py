@@ -117,8 +117,8 @@ def try_renoising(device: str, dtype: str, vocab: int, cap: float) -> float:
     logits[-1] -= 2 * cap
     settings = torch.tensor([[0.8, 1, 1], [0.6, 1.5, 0], [0.4, 0, 1], [0.4, 0.7, 1]])
     bans, keys = (torch.arange(vocab) % 3).to(torch.int8), torch.arange(4)
-    inputs = (each.to(device) for each in (settings, bans, gumbel_noise(keys, vocab)))
-    step = renoise(logits.to(device), cap, *inputs, getattr(torch, dtype))  # type: ignore[call-arg]
+    inputs = settings.to(device), bans.to(device), gumbel_noise(keys.to(device), vocab)
+    step = renoise(logits.to(device), cap, *inputs, getattr(torch, dtype))
 
     temperatures, draw_temperatures, highest_bans = settings.split(1, dim=1)
     logprobs = (cap * (logits / cap).tanh()).double().log_softmax(1)
