@@ -114,3 +114,14 @@ def test_help_lists_every_command_and_imports_none():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(f"\n  {name} " in done.stdout for name in listed)
     assert not any(heavy in done.stderr for heavy in ("pydantic", "redis", "torch"))
+
+
+def test_runs_help_starts_with_a_dozen_common_flags_and_lists_every_flag_once():
+    command = cli.get_command(click.Context(cli), "run")
+    text = command.get_help(click.Context(command))
+    common = text.split("\nCommon options:\n")[1].split("\n\n")[0]
+    first, listed = (re.findall(r"^  (?:-\w, )?(--[\w-]+)", part, re.M) for part in (common, text))
+    assert listed[:12] == first and len(first) == 12
+    assert {"--output", "--model", "--template", "--questions", "--redis-url"} <= set(first)
+    options = [each.opts[-1] for each in command.params if isinstance(each, click.Option)]
+    assert sorted(listed) == sorted([*options, "--help"])

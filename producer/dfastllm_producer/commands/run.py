@@ -20,6 +20,7 @@ from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import report, say
 from dfastllm_producer.commands.deployment import Deployment
+from dfastllm_producer.commands.help import SectionedCommand
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import Origin, warn_of_corrections
@@ -35,7 +36,7 @@ _RESUME_ADVICE = "run the same command again to go on"
 _OBJECTS_PER_COLLECTION = 50_000  # at Python's 700, every page of rows is searched for cycles
 
 
-@click.command()
+@click.command(cls=SectionedCommand)
 @click.option(
     "-o", "--output", required=True, metavar="OUT", help=".jsonl, .csv, .tsv, .xlsx or .parquet"
 )
