@@ -8,8 +8,18 @@ CHECKED = 2**30
 class Commit(NamedTuple):
     """A token written at `offset` in the answer. `top` holds (token id, logprob) pairs.
 
-    A form's log also has commits at negative offsets: `-1 - n` adds to the blank number n. One at
-    `CHECKED + n` is of the check whether that blank was cut. Release 0.2 skips it.
+    A form logs each decision about its blank number n at the offset `-1 - n`. There a negative
+    token id is a marker. -1 ends a label, and -3 records a pass where labels part. -2 has the label
+    mass as its logprob, and the labels' numbers and probabilities as `top`. `blanks.py` has two
+    more, for free text.
+
+    The check whether that blank was cut is at `CHECKED + n`, which release 0.2 skips. Its token id
+    is -1 if the blank is whole, -2 if it was cut, or else a token that was read past it, with the
+    probability of an ending as its logprob.
+
+    A score on a masked model logs one commit for each pass: the offset and token of the surest
+    prediction, and the sum of the masked tokens' logprobs. `top` holds that token if it is not the
+    text's own. Release 0.2 ignores such a log, and starts again.
     """
 
     offset: int
