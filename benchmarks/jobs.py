@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -58,9 +59,12 @@ async def _respond(url: str, tokens: int, num_seen: Any) -> None:
     token_ids = [round(_VOCABULARY ** ((i + 1) / tokens)) for i in range(tokens)]
     choice = CompletionOutput(0, "word" * tokens, token_ids, -1.5, None, "stop")
     output = RequestOutput("", MODEL.model, "", [0] * 25, [choice], RequestMetrics(tokens))
-    await leases.sync(heartbeat=Heartbeat(MODEL))
+    info = MODEL
     writes: list[Write] = []
     while True:
+        if time.time() - info.sent_at > 1:  # an update waits to hear from a worker
+            info = replace(info, sent_at=time.time())
+            await leases.sync(heartbeat=Heartbeat(info))
         synced = await leases.sync(writes=writes, room=Room(_CLAIM_ROWS))
         num_seen.value += len(synced.claims)
         writes = [Write(claim, 1).finishing(output) for claim in synced.claims]
