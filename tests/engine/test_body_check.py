@@ -120,3 +120,9 @@ def test_fused_layers_with_one_wrong_row_are_left_out(monkeypatch, caplog):
     config = DFastLLMConfig(model=str(FIXTURES / "recorded/sdar"), dtype="float32")
     assert not isinstance(with_fast_paths(load_model(config), WarmUp(config)).body, FusedBody)
     assert "Fused layers cannot be used" in caplog.text
+
+
+def test_a_deep_gemma_keeps_its_fused_layers_in_bfloat16(tmp_path, caplog):
+    config = DFastLLMConfig(model=narrow_gemma(tmp_path), random_weights=True, dtype="bfloat16")
+    assert isinstance(with_fast_paths(load_model(config), WarmUp(config)).body, FusedBody)
+    assert "cannot be used" not in caplog.text
