@@ -132,7 +132,8 @@ def _share_idle(
     runs_ahead: int,
 ) -> float:
     """The clock is this thread's CPU time and its skipped waits, so other work cannot skew it."""
-    settings = _SETTINGS | {"max_batch_size": batch_size, "max_tokens_per_batch": 2**17}
+    settings = _SETTINGS.copy()
+    settings.update(max_batch_size=batch_size, max_tokens_per_batch=2**17)
     core, waits = EngineCore.load(DFastLLMConfig(model=model, **settings)), [0.0]
     device = StandInDevice(
         core,

@@ -90,9 +90,9 @@ LABELS = ["".join(letters) for letters in product("abcdefghi", repeat=3)]
     [
         (chat("a"), {"steps_per_block": 257}, "steps_per_block cannot exceed 256"),
         (chat("a"), {"one_of": LABELS, "probabilities": True, "n": 128}, "lower n"),
-        ("a" * 600, {}, "prompt is too long: it has 600 tokens"),
+        ("a" * 600, {}, "prompt is too long: it has 601 tokens"),
         ("a" * 505, {"form": "[[a: 16]]"}, "prompt is too long: .* what follows"),
-        ("a" * 300, {}, "prompt is too long: .* a batch holds 256"),
+        ("a" * 300, {"cache": "none"}, "prompt is too long: .* a batch holds 256"),
         (chat("") * 513, {}, "prompt is too long: it has 513 messages"),
         (chat(MEGABYTE), {}, "prompt is too long: .* characters"),
         ([{**chat("a")[0], "name": MEGABYTE}], {}, "prompt is too long: .* characters"),

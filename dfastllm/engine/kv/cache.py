@@ -147,7 +147,7 @@ class KVCache:
         if not self.window_slots or self._promised()[0] <= self._budget:
             return ends
         limits = self.window_slots.starts(rows) + self._window_spans(rows)
-        share = max(0, self._budget - self._in_windows) // max(1, np.count_nonzero(ends > limits))
+        share = max(0, self._budget - self._in_windows) // max(1, int((ends > limits).sum()))
         fitting: np.ndarray = np.minimum(ends, limits + share)
         return fitting
 

@@ -74,7 +74,7 @@ class SlotAllocator:
 
     def is_free(self, slots: np.ndarray) -> np.ndarray:
         """Return which of some slots have no holder."""
-        return self._holders.take(slots) == 0
+        return self._holders.take(slots) < 1
 
     def is_shared(self, slots: np.ndarray) -> np.ndarray:
         """Return which of some slots have more than one holder."""
