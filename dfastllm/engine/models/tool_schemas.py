@@ -11,9 +11,14 @@ from urllib.parse import unquote
 from dfastllm.api.schemas import Schema
 
 ANY = "any"
-_TYPE_OF_VALUE = {
-    **{type(None): "null", bool: "boolean", int: "integer", float: "number"},
-    **{str: "string", list: "array", dict: "object"},
+_TYPE_OF_VALUE: dict[type, str] = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    str: "string",
+    list: "array",
+    dict: "object",
 }
 _TYPE_OF_KEYWORD = {
     **dict.fromkeys(("properties", "additionalProperties"), "object"),

@@ -56,16 +56,16 @@ class Parts(ABC):
 
     def choices(self) -> list[Choice]:
         """Make the choices of the round."""
-        self._log_keys = {
-            self._restored.pop(part.make, None) or part.make(part.spec, ()): self._log_key(part)
-            for part in self.round
-        }
+        self._log_keys = {}
+        for part in self.round:
+            choice = self._restored.pop(part.make, None)
+            self._log_keys[choice or part.make(part.spec, ())] = self._log_key(part)
         return list(self._log_keys)
 
     def restore(self, logs: Mapping[int, Sequence[StepRecord]]) -> None:
         """Replay the logs of all the rounds, before the first has begun."""
         for part in (*self.round, *self._waiting) if logs else ():
-            if (key := self._log_key(part)) in logs:
+            if (key := self._log_key(part)) and key in logs:
                 self._restored[part.make] = part.make(part.spec, logs[key])
 
     def records(self, choice: Choice, record: StepRecord) -> list[StepRecord]:
