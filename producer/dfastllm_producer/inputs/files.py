@@ -100,8 +100,11 @@ class Inputs:
         """Return the columns' types by `column_key`, as far as the files state them."""
         types: dict[str, InputType] = {}
         for source, file in zip(self.sources, self._files, strict=True):
-            given = [name for name in file.partition if name not in source.types]
-            for name, kind in [*source.types.items(), *((name, "text") for name in given)]:
+            texts = [
+                *file.partition,
+                *(source.header.columns if source.format == "csv" and source.header else ()),
+            ]
+            for name, kind in (dict.fromkeys(texts, "text") | source.types).items():
                 key = column_key(name)
                 types[key] = common_type(types.get(key, kind), kind)
         return types
