@@ -17,6 +17,7 @@ from dfastllm_producer.commands.options import read_layout
 from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.inputs.records import as_bytes, plain_value
 from dfastllm_producer.jobs.job_file import JobFile
+from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import JobInfo, build_result
 from dfastllm_producer.jobs.row_settings import ColumnRules
 from dfastllm_producer.jobs.rows import RowRules
@@ -60,10 +61,12 @@ def through(tmp_path, *names, format="parquet", **rules):
     """Return the Parquet output of a job whose rows all fail."""
     with Inputs([str(tmp_path / name) for name in names], ["prompt"]) as source:
         file = JobFile(source, RowRules(params=SamplingParams(), **rules), None)
-        info = JobInfo.decode(file.info.encode())
-        results = [
-            build_result("j", info, r.number, r.meta, ValidationError("no")) for r in file.rows()
-        ]
+        return written(tmp_path, file.info.encode(), file.rows(), format)
+
+
+def written(tmp_path, info, rows, format="parquet"):
+    info = JobInfo.decode(info)
+    results = [build_result("j", info, r.number, r.meta, ValidationError("no")) for r in rows]
     out = tmp_path / f"out.{format}"
     with open_writer(str(out), format, read_layout(KEEP, format, info)) as writer:
         writer.write([result.line() for result in results])
@@ -128,6 +131,56 @@ def test_the_ids_that_a_program_submitted_keep_their_type(served, tmp_path, ids)
     job = served.client.submit_job(rows, SamplingParams(max_tokens=1))
     served.command("results", job.job_id, "--wait", "-o", out := tmp_path / "a.parquet")
     assert pq.read_table(out)["id"].to_pylist() == [ids[0], "2" if "a" in ids else 2]
+
+
+KEY = uuid.UUID(int=2**127 + 1)
+ZONES = [datetime.timezone(datetime.timedelta(hours=hours)) for hours in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("ids", "other"),
+    [
+        ([NOON.date(), datetime.date(1, 1, 1)], None),
+        ([NOON, NOON.replace(microsecond=0)], None),
+        ([NOON.replace(tzinfo=zone) for zone in ZONES], None),
+        ([NOON.time()], None),
+        ([datetime.timedelta(-2, 3, 4)], None),
+        ([decimal.Decimal("1.25"), decimal.Decimal(10**25)], None),
+        ([b"\xff\\xff", b"a"], None),
+        ([KEY], [KEY.bytes]),
+        # Text, wherever the first one's type would lose or change another.
+        (["2026-01-02"], None),
+        ([KEY, KEY.hex], [str(KEY), KEY.hex]),
+        ([NOON.date(), None], ["2026-01-02", "2"]),
+        ([NOON.date(), NOON], ["2026-01-02", NOON.isoformat()]),
+        ([NOON, NOON.replace(tzinfo=ZONES[0])], [NOON.isoformat(), f"{NOON.isoformat()}+01:00"]),
+        ([decimal.Decimal("NaN")], ["NaN"]),
+    ],
+)
+def test_so_do_those_that_json_lacks(tmp_path, ids, other):
+    rows = ({"id": each, "prompt": "a"} for each in ids)
+    plan = JobPlan.of_stream(rows, RowRules(params=SamplingParams()), None)
+    assert written(tmp_path, plan.header.info, plan.rows)["id"].to_pylist() == (other or ids)
+
+
+def test_so_do_a_frames(tmp_path):
+    table = pa.table({"Day": [NOON.date()], "prompt": ["a"]})
+    plan = JobPlan.of_stream(table, RowRules(params=SamplingParams(), id_column="day"), None)
+    assert written(tmp_path, plan.header.info, plan.rows)["id"] == table["Day"]
+
+
+@pytest.mark.parametrize("format", ["parquet", "xlsx"])
+def test_a_column_that_a_workbook_shares_with_a_csv_is_text(tmp_path, format):
+    book = openpyxl.Workbook()
+    book.active.append(["prompt", "day", "count"])
+    book.active.append(["a", NOON.date(), 3])
+    book.save(tmp_path / "a.xlsx")
+    (tmp_path / "b.csv").write_text("prompt,day,count\nb,soon,007\n")
+    out = through(tmp_path, "a.xlsx", "b.csv", format=format)
+    if format == "parquet":
+        assert out["input"][1].as_py() == {"day": "soon", "count": "007"}
+    else:
+        assert [*out.values][2][-2:] == ("soon", "007")
 
 
 @pytest.mark.parametrize("name", ["huge", "code", "exact", "price"])

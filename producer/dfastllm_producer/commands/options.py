@@ -145,7 +145,8 @@ def read_layout(flags: Flags, format: OutputFormat, info: JobInfo) -> TableLayou
         raise ValidationError("--keep-types is for a .parquet output", field="output")
     if flags["keep_types"] is False or format not in ("parquet", "xlsx"):
         return layout
-    return layout._replace(id_type=info.id_type or UNKNOWN_TYPE, input_types=info.input_types)
+    id_type = info.id_type or UNKNOWN_TYPE + info.first_id_type
+    return layout._replace(id_type=id_type, input_types=info.input_types)
 
 
 def file_flag(value: Any) -> Any:

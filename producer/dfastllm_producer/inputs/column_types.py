@@ -8,12 +8,12 @@ import datetime
 import decimal
 import re
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple, TypeAlias
 
-from dfastllm_producer.inputs.records import as_bytes
+from dfastllm_producer.inputs.records import as_bytes, plain_value
 from dfastllm_producer.outputs.columns import LIST_TYPES, as_text
 
 # One of `ColumnType` or `TIMES`, or "arrow:" and the base64 of an Arrow schema that has one field.
@@ -34,6 +34,16 @@ TIMES: Mapping[str, Callable[[str], Any]] = {
     "timestamp": datetime.datetime.fromisoformat,
     "time": datetime.time.fromisoformat,
     "duration": lambda text: _elapsed(text, "us") * _MICROSECOND,
+}
+# The other types that a program's ids may have. A `datetime` is a `date` too, so it comes first.
+_PYTHON_TYPES: Mapping[str, tuple[type, Callable[[str], Any]]] = {
+    "timestamp": (datetime.datetime, TIMES["timestamp"]),
+    "date": (datetime.date, TIMES["date"]),
+    "time": (datetime.time, TIMES["time"]),
+    "duration": (datetime.timedelta, TIMES["duration"]),
+    "uuid": (uuid.UUID, uuid.UUID),
+    "decimal": (decimal.Decimal, decimal.Decimal),
+    "bytes": (bytes, as_bytes),
 }
 
 
@@ -61,6 +71,30 @@ def of_kinds(kinds: Collection[str]) -> InputType:
         "number": {"integer", "number"},
     }
     return next((name for name, holds in fitting.items() if found and found <= holds), "text")
+
+
+def python_type(value: Any) -> str:
+    """Name a value's type if it travels as text and can be restored; or else return ""."""
+    return next((name for name, (kind, _) in _PYTHON_TYPES.items() if isinstance(value, kind)), "")
+
+
+def of_values(values: Iterable[Any], first_type: str) -> InputType:
+    """Return the type that holds some values of JSON exactly, given the first's `python_type`."""
+    if not first_type:
+        return of_kinds({*map(kind_of, values)})
+    import pyarrow as pa
+
+    kinds = set()
+    try:
+        for text in values:
+            if plain_value(value := _PYTHON_TYPES[first_type][1](text)) != text:
+                return "text"
+            if getattr(value, "tzinfo", None):  # offsets differ between summer and winter
+                value = value.astimezone(datetime.UTC)
+            kinds.add(pa.uuid() if first_type == "uuid" else pa.scalar(value).type)
+        return reduce(common_type, sorted(map(of_arrow, kinds)))
+    except (ArithmeticError, AttributeError, TypeError, ValueError):
+        return "text"
 
 
 def of_arrow(kind: Any) -> InputType:

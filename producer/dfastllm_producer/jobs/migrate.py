@@ -116,4 +116,4 @@ def _column_rules(stored: Mapping[str, Any]) -> ColumnRules:
 def _essentials(info: bytes) -> JobInfo:
     """Leave out what only shapes an output, which each release records in its own way."""
     hints: dict[str, Any] = {"id_type": None, "input_types": None, "file_digests": ()}
-    return replace(JobInfo.decode(info), has_bom=False, answers=(), **hints)
+    return replace(JobInfo.decode(info), has_bom=False, answers=(), first_id_type="", **hints)

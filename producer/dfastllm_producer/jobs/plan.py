@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from dfastllm.api.validation import check_name
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.wire import Event
+from dfastllm_producer.inputs.column_types import python_type
 from dfastllm_producer.jobs.answer_columns import AnswerColumns
 from dfastllm_producer.jobs.column_checks import check_columns
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.jobs.tables import RowList, as_table, has_transform
+from dfastllm_producer.jobs.template import find_column
 
 
 class JobPlan(NamedTuple):
@@ -55,10 +57,19 @@ class JobPlan(NamedTuple):
             rules = rules.for_columns(table.columns, table.float32_columns)
             rows = table.rows(table.columns)
             check_columns(rules, table.columns, "the table", dashes="")
-        elif rules.system and "{" in rules.system:  # a stream's columns are those of its first row
-            seen = rows if isinstance(rows, Sequence) else [*islice(rows := iter(rows), 1)]
-            rules = rules.for_columns(RowList(seen).columns)
-            rows = rows if seen is rows else chain(seen, rows)
-        prepared = (rules.prepare(n, rules.as_record(n, row)) for n, row in enumerate(rows, 1))
+            first = [*islice(rows := iter(rows), 1)]
+        else:  # a stream's columns are those of its first row
+            listed = rows if isinstance(rows, Sequence) else None
+            first = [*islice(rows := iter(rows), 1)]
+            if rules.system and "{" in rules.system:
+                rules = rules.for_columns(RowList(listed or first).columns)
+        numbered = enumerate(chain(first, rows), start=1)
+        prepared = (rules.prepare(n, rules.as_record(n, row)) for n, row in numbered)
         answers = AnswerColumns(rules.params, expand=rules.expand, cells=rules.span_cells).columns
-        return cls.of(rules, prepared, info=JobInfo(answers=answers), job_id=job_id)
+        info = JobInfo(answers=answers, first_id_type=_id_type(rules, *first))
+        return cls.of(rules, prepared, info=info, job_id=job_id)
+
+
+def _id_type(rules: RowRules, row: Any = None) -> str:
+    fields = {str(name): value for name, value in row.items()} if isinstance(row, Mapping) else {}
+    return python_type(fields.get(find_column(fields, rules.id_column) or ""))

@@ -45,6 +45,7 @@ class JobInfo:
         expand: A JSON answer's top-level properties become the row's `fields`.
         has_bom: The input starts with a byte order mark.
         id_type: The `InputType` of the rows' ids, if it is known.
+        first_id_type: If it is not, the `python_type` of the first.
         input_types: Those of `columns`, where they are not text.
         file_digests: If the input is several files, the start of each one's digest.
         cells: The template's columns, if there are several and a span's offsets must name one.
@@ -64,6 +65,7 @@ class JobInfo:
     file_digests: Sequence[str] = ()
     version: int | None = 3
     cells: Sequence[str] = ()
+    first_id_type: str = ""
 
     @property
     def layout(self) -> TableLayout:
@@ -73,9 +75,8 @@ class JobInfo:
     def encode(self) -> bytes:
         """Return it as it is stored."""
         # Some are left out where they are unused: an upload goes on only with the same bytes.
-        added = ("answers", "expand", "has_bom", "id_type", "input_types", "file_digests")
-        unused = [name for name in (*added, "version", "cells") if not getattr(self, name)]
-        return wire.pack({name: value for name, value in vars(self).items() if name not in unused})
+        always = ("is_openai", "columns", "place", "input_digest", "num_choices")
+        return wire.pack({n: value for n, value in vars(self).items() if value or n in always})
 
     @classmethod
     def decode(cls, data: bytes) -> "JobInfo":

@@ -56,8 +56,9 @@ class TableLayout(NamedTuple):
         answers: The answers' columns.
         has_bom: A sheet starts with a byte order mark, without which Excel misreads UTF-8.
         guards_formulas: In a sheet, a cell that would open as a formula gets a leading `'`.
-        id_type: The `InputType` of the ids, if they keep it; or `UNKNOWN_TYPE`.
-        input_types: Likewise for the input's columns.
+        id_type: The `InputType` of the ids, if they keep it; or `UNKNOWN_TYPE`, followed by the
+            first one's `python_type`.
+        input_types: The `InputType`s of the input's columns.
     """
 
     inputs: Sequence[str] | None

@@ -5,9 +5,9 @@ import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
 
-from dfastllm_producer.inputs.column_types import KeptType, kept_type, kind_of, of_kinds
+from dfastllm_producer.inputs.column_types import KeptType, kept_type, of_values
 from dfastllm_producer.on_disk import write_error
-from dfastllm_producer.outputs.columns import USAGE, TableLayout, as_text, typed_cell
+from dfastllm_producer.outputs.columns import UNKNOWN_TYPE, USAGE, TableLayout, as_text, typed_cell
 
 _ROW_GROUP_BYTES = 4 * 2**20
 _PART_ROWS = 512
@@ -80,12 +80,11 @@ class IdTypingWriter:
     """A `ParquetWriter` for ids of unknown type. The rows wait on disk until all have been seen."""
 
     def __init__(self, file: IO[bytes], layout: TableLayout) -> None:
-        self._file, self._layout, self._kinds = file, layout, set[str]()
+        self._file, self._layout = file, layout
         self._lines = tempfile.TemporaryFile()  # noqa: SIM115
 
     def write(self, lines: Sequence[str]) -> None:
         """See `Writer`."""
-        self._kinds.update(kind_of(json.loads(line)["id"]) for line in lines)
         try:
             self._lines.writelines(f"{line}\n".encode() for line in lines)
             self._lines.flush()
@@ -95,13 +94,17 @@ class IdTypingWriter:
 
     def close(self) -> None:
         """See `Writer`."""
-        if not self._lines.closed:
-            writer = ParquetWriter(self._file, self._layout._replace(id_type=of_kinds(self._kinds)))
-            with self._lines:
-                self._lines.seek(0)
-                for line in self._lines:
-                    writer.write([line.decode()])
-            writer.close()
+        if self._lines.closed:
+            return
+        with self._lines:
+            self._lines.seek(0)
+            first_type = (self._layout.id_type or "").removeprefix(UNKNOWN_TYPE)
+            id_type = of_values((json.loads(line)["id"] for line in self._lines), first_type)
+            writer = ParquetWriter(self._file, self._layout._replace(id_type=id_type))
+            self._lines.seek(0)
+            for line in self._lines:
+                writer.write([line.decode()])
+        writer.close()
 
 
 def _restored_id(kept: KeptType, row_id: Any) -> Any:

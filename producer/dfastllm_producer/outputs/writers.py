@@ -116,7 +116,8 @@ def _writer(file: IO[bytes], format: OutputFormat, layout: TableLayout) -> Write
     if format == "jsonl":
         return _JsonLinesWriter(file)
     if format == "parquet":
-        return (IdTypingWriter if layout.id_type == UNKNOWN_TYPE else ParquetWriter)(file, layout)
+        is_unknown = (layout.id_type or "").startswith(UNKNOWN_TYPE)
+        return (IdTypingWriter if is_unknown else ParquetWriter)(file, layout)
     if format == "xlsx":
         return WorkbookWriter(file, layout)
     return CsvWriter(file, layout, "," if format == "csv" else "\t")
