@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 # Files start in the order that tests/conftest.py gives them.
 PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-oldest lock lint format bench gpu-check
+.PHONY: install demo test test-long test-oldest lock lint format bench gpu-check
 
 install: $(INSTALLED)
 
@@ -20,7 +20,12 @@ demo: $(INSTALLED)
 	$(BIN)/python examples/demo.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) -m "not long" $(PYTEST_ARGS)
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest $(PARALLEL) -m long $(PYTEST_ARGS)
+	$(BIN)/python -m tests.support.chaos --requests 10000 --faults 200
+	$(BIN)/python -m tests.support.simulation 0 299
 
 # Every `>=` of pyproject.toml becomes `==`, in an environment of its own.
 # The test tools must be older too, and uv is quick to find those that fit.
@@ -32,7 +37,7 @@ test-oldest:
 	build/oldest/bin/pip install --quiet uv
 	build/oldest/bin/uv pip install --quiet --compile-bytecode --python build/oldest \
 		--constraint build/oldest/constraints.txt --editable ".[test]"
-	build/oldest/bin/pytest $(PARALLEL) $(PYTEST_ARGS)
+	build/oldest/bin/pytest $(PARALLEL) -m "not long" $(PYTEST_ARGS)
 
 # Torch keeps its version, and picks its own CUDA packages.
 lock:
