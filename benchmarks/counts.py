@@ -65,6 +65,8 @@ def kernel_accesses(kernel: Any, arguments: Any, options: Any) -> list[Access]:
             times = dict.fromkeys(["query", "key", "cos", "sin"], 2)
             times |= dict.fromkeys(["query_norm", "key_norm"], 2 * tokens)
             times |= {"value_norm": tokens, "cache": tokens / len(given.cache)}
+        case "route_kernel":  # each expert's program reads all the choices, to count and to list
+            times = {"chosen": 2 * len(given.starts)}
         case "renoise_kernel":
             reads = 1 if given.has_range else 2
             times = {"logits": reads, "bans": reads * len(given.logits)}

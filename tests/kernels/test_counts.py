@@ -8,6 +8,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 from benchmarks.counts import TOKENS, count_pass, full_size_gemma, kernel_accesses
 from dfastllm.engine.kernels.comparison import random_tensor
 from dfastllm.engine.kernels.layer_ops import Norm, Rotary
+from dfastllm.engine.kernels.triton_experts import Routing
 from dfastllm.engine.kernels.triton_layers import TritonOps
 from dfastllm.engine.kernels.triton_renoising import renoise
 from tests.support.kernels import IS_GPU, intercepting_launches
@@ -38,6 +39,7 @@ LAUNCHES = {
         *(new(3, 8, 16).split([4, 2, 2], 1), [NORM] * 3, Rotary(*new(2, 3, 1, 16))),
         *(new(10, 2, 2, 16), torch.arange(3)),
     ),
+    "route": lambda: Routing.of(new(3, 5).topk(2).indices, 5),
     "renoise": lambda: step(torch.bfloat16),
     "renoise in float16": lambda: step(torch.float16),
 }
@@ -52,7 +54,9 @@ def test_a_kernel_moves_the_bytes_that_are_counted_for_it(monkeypatch, name):
         counted.extend(size * each.itemsize for each, size in kernel_accesses(kernel, *inputs))
 
     def watch(method, place_of_mask):
-        def watched(builder, *arguments, real=getattr(InterpreterBuilder, method), **options):
+        real = getattr(InterpreterBuilder, method)
+
+        def watched(builder, *arguments, **options):
             size = arguments[0].get_element_ty().primitive_bitwidth // 8
             moved.append(size * np.count_nonzero(arguments[place_of_mask].data))
             return real(builder, *arguments, **options)

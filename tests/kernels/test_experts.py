@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -50,9 +51,27 @@ def test_it_equals_a_product_for_each_pair_and_touches_nothing_else(
     assert_near(actual, expected * shares.view(-1, 1) if has_shares else expected, dtype)
 
 
+@pytest.mark.parametrize("tokens", [1, 1024, 2500])
+def test_routing_equals_a_stable_sort_and_touches_nothing_else(tokens):
+    scores = random_tensor("cpu", torch.float32, tokens, 7)
+    scores[:, [0, 3]] = -torch.inf
+    chosen, guards = scores.topk(3).indices[:, 1:], Guards()
+    with guards.checking():
+        pairs, starts = Routing.of(chosen.to(DEVICE), 7)
+    experts, expected = chosen.flatten().sort(stable=True)
+    assert pairs.tolist() == expected.tolist()
+    assert starts.tolist() == torch.searchsorted(experts, torch.arange(8)).tolist()
+
+
+def to_the_last_expert(count):
+    """Route one pair by hand, since the interpreter is slow for thousands of experts."""
+    numbers = torch.tensor([0] * count + [1], dtype=torch.int32, device=DEVICE)
+    return Routing(numbers[:1], numbers)
+
+
 def test_offsets_past_two_to_the_31_are_safe():
     weights = torch.empty(2**11 + 1, 16, 2**16, dtype=torch.int8, device=DEVICE)
     weights[-1], inputs = 1, torch.full((1, 2**16), 2**-10, dtype=torch.float16, device=DEVICE)
     scales = torch.ones(len(weights), 16, 1, device=DEVICE)
-    routing = Routing.of(torch.tensor([[len(weights) - 1]], device=DEVICE), len(weights))
+    routing = to_the_last_expert(len(weights))
     assert grouped_product(inputs, Packed(weights, scales), routing).tolist() == [[64] * 16]

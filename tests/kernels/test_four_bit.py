@@ -18,6 +18,7 @@ from dfastllm.engine.warmup import product_trials
 from dfastllm.engine.warmup.checks import SamplePass
 from dfastllm.engine.weights.reader import randomise_packed
 from tests.kernels.test_engine import load
+from tests.kernels.test_experts import to_the_last_expert
 from tests.support.four_bit import GEMMA, four_bit_copy
 from tests.support.gpu_stand_ins import stand_in_for_a_gpu, try_kernels_in_this_process
 from tests.support.kernels import DEVICE, DTYPES, IS_GPU, Guards, assert_near
@@ -88,7 +89,7 @@ def test_offsets_past_two_to_the_31_are_safe():
     values[-1], groups[-1] = 0x99, 0.5
     weights = Packed(values, torch.ones(len(values), 16, 1, device=DEVICE), groups)
     inputs = torch.full((1, 2**13), 2**-6, dtype=torch.float16, device=DEVICE)
-    routing = Routing.of(torch.tensor([[len(values) - 1]], device=DEVICE), len(values))
+    routing = to_the_last_expert(len(values))
     assert grouped_product(inputs, weights, routing).tolist() == [[64] * 16]
 
 

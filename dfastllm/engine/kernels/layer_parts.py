@@ -176,7 +176,7 @@ def _diffusion_gemma(module: Any) -> BodyParts:
 
 def _route_as_gemma(router: Any, normed: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The chosen experts' probabilities, scaled to add up to 1, are a softmax over them alone."""
-    scores, chosen = router.proj(normed).topk(router.config.top_k_experts)
+    scores, chosen = router.proj(normed).topk(router.config.top_k_experts, sorted=False)
     return chosen, scores.softmax(1, torch.float32).mul_(router.per_expert_scale[chosen])
 
 

@@ -18,6 +18,7 @@ from dfastllm.engine.kernels.triton_layers import activated
 from dfastllm.engine.weights.formats import STACKS, stored_weight
 
 IMPLEMENTATION = "dfastllm_triton"
+_ROUTING_BLOCK = 2048
 
 
 class _Tile(NamedTuple):
@@ -44,10 +45,14 @@ class Routing(NamedTuple):
 
     @classmethod
     def of(cls, chosen: torch.Tensor, num_experts: int) -> "Routing":
-        """Group [tokens, experts for each token]."""
-        experts, pairs = chosen.flatten().sort()
-        numbers = torch.arange(num_experts + 1, device=chosen.device)
-        return cls(pairs, torch.searchsorted(experts, numbers, out_int32=True))
+        """Group [tokens, experts for each token] in one launch, where a sort would take several."""
+        pairs, starts = (
+            chosen.new_empty(size, dtype=torch.int32) for size in (chosen.numel(), num_experts + 1)
+        )
+        route_kernel[(len(starts),)](
+            chosen.contiguous(), pairs, starts, len(pairs), block=_ROUTING_BLOCK, num_warps=8
+        )
+        return cls(pairs, starts)
 
 
 def grouped_product(
@@ -92,8 +97,7 @@ def grouped_product(
 def _tile_for(pairs_for_an_expert: float, card: tuple[int, int]) -> _Tile:
     if pairs_for_an_expert > _MEDIUM.tile_rows and card[0] in (9, 10):
         return _LARGE
-    tile = _MEDIUM if pairs_for_an_expert > _SMALL.tile_rows else _SMALL
-    return tile if card >= (8, 0) else tile._replace(num_stages=1)
+    return _MEDIUM if pairs_for_an_expert > _SMALL.tile_rows else _SMALL
 
 
 def _run_experts(
@@ -110,6 +114,25 @@ def _run_experts(
 
 
 ExpertsInterface.register(IMPLEMENTATION, _run_experts)
+
+
+@triton.jit(do_not_specialize=["num_pairs"])
+def route_kernel(
+    chosen: tl.tensor, pairs: tl.tensor, starts: tl.tensor, num_pairs: int, block: tl.constexpr
+) -> None:
+    """List one expert's pairs behind those of the lower experts. The last program has none."""
+    expert, nobody = tl.program_id(0), tl.num_programs(0)
+    lower = tl.zeros([block], tl.int32)
+    for first in range(0, num_pairs, block):
+        numbers = first + tl.arange(0, block)
+        lower += (tl.load(chosen + numbers, numbers < num_pairs, nobody) < expert).to(tl.int32)
+    end = tl.sum(lower, 0)
+    tl.store(starts + expert, end)
+    for first in range(0, num_pairs, block):
+        numbers = first + tl.arange(0, block)
+        is_own = tl.load(chosen + numbers, numbers < num_pairs, nobody) == expert
+        tl.store(pairs + (end - 1 + tl.cumsum(is_own.to(tl.int32), 0)), numbers, mask=is_own)
+        end += tl.sum(is_own.to(tl.int32), 0)
 
 
 @triton.jit(do_not_specialize=["num_pairs"])
