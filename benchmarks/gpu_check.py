@@ -131,7 +131,7 @@ def dropped_paths(output: str, expected: Sequence[str]) -> list[str]:
     is_on = set(re.findall(r"(?m)^\| (.+?) +\| on +\|", output))
     warned = re.findall(r"(?m)^(.+?) cannot be used \(", output)
     if re.search(r"(?m)^\| TritonAttention .*\| it took", output):  # it was right, but slower
-        is_on |= {"TritonAttention", "CUDA graphs"}
+        is_on.add("TritonAttention")
     return [*dict.fromkeys([*warned, *(path for path in expected if path not in is_on)])]
 
 

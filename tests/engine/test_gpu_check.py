@@ -72,7 +72,7 @@ def test_it_goes_on_after_each_kind_of_failure_and_ends_with_one_summary(tmp_pat
 
 def test_a_path_that_warned_is_dropped_and_one_that_lost_a_race_is_not():
     lost = "| TritonAttention | off | | | it took 1.20 times as long |\n"
-    assert dropped_paths(lost, ["TritonAttention", "CUDA graphs"]) == []
+    assert dropped_paths(lost, ["TritonAttention", "CUDA graphs"]) == ["CUDA graphs"]
     warning = "Rank 1: Layer kernels cannot be used (ValueError), so torch's operations run\n"
     assert dropped_paths(warning, []) == ["Rank 1: Layer kernels"]
 

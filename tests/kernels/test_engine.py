@@ -12,7 +12,7 @@ from dfastllm.engine.kernels.triton_attention import StaticAttention
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.runner.graphs import Graphs
-from dfastllm.engine.warmup import paths, triton_trials
+from dfastllm.engine.warmup import attention, paths, triton_trials
 from dfastllm.engine.warmup.checks import SamplePass, WarmUp
 from tests.support.checkpoints import random_checkpoint
 from tests.support.cores import core_on, run, tokens_of
@@ -126,6 +126,14 @@ def test_a_pass_that_no_graph_fits_is_launched_plainly(monkeypatch):
     metadata = SamplePass.of(core.model, 8).metadata
     assert recorded.fits(metadata)
     assert not recorded.fits(replace(metadata, key_slots=metadata.key_slots.repeat(5000)))
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_graphs_need_our_attention_to_be_right_and_not_to_win_the_race(monkeypatch, is_right):
+    results = {attention.BATCHED: 1.0, attention.TRITON: 1.2 if is_right else "it differs"}
+    monkeypatch.setattr(attention, "run_in_child", lambda *_: results)
+    _, on = load("recorded/sdar", triton_kernels=False, attention_backend="auto")
+    assert "BatchedAttention" in on and ("CUDA graphs" in on) == is_right
 
 
 def test_a_graph_that_gives_other_numbers_is_not_used(monkeypatch, caplog):

@@ -62,6 +62,7 @@ def with_attention(model: Model, warm_up: WarmUp) -> Model:
         warm_up.off(_label(flash.pop()), f"it takes heads of up to {_MOST_FLASH_HEAD_DIM} numbers")
     is_race = has_kernels and wanted == "auto"
     tried_first = fastest_first(trial, [*flash, TRITON], warm_up) if is_race else []
+    warm_up.kernels.update(tried_first)
     *preferred, last = {
         "auto": [*tried_first, BATCHED, PLAIN],
         "torch": [*flash, BATCHED],
@@ -73,6 +74,7 @@ def with_attention(model: Model, warm_up: WarmUp) -> Model:
             return _checked(model, name, warm_up)
         except Exception as error:  # a kernel or a compiler can raise anything
             warm_up.failed(_label(name), error, _FALLBACK)
+            warm_up.kernels.discard(name)
     try:
         return _checked(model, last, warm_up)
     except Exception as error:

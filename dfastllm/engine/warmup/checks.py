@@ -70,7 +70,7 @@ class WarmUp:
     Attributes:
         config: Its settings.
         is_timed: Whether gains are measured, which slows the start.
-        kernels: The paths whose Triton kernels have passed their trial in a child process.
+        kernels: The paths and attention backends that have passed their trial in a child process.
         outcomes: By the path's name.
     """
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -24,6 +25,7 @@ from dfastllm.engine.models.model import Model, experts_per_token
 from dfastllm.engine.runner.executor import Executor
 from dfastllm.engine.runner.graphs import SIZES, Graphs
 from dfastllm.engine.warmup import product_trials, triton_trials
+from dfastllm.engine.warmup.attention import TRITON
 from dfastllm.engine.warmup.bodies import check_bodies, check_rows, first_layers
 from dfastllm.engine.warmup.checks import (
     EXPERT_KERNEL,
@@ -248,7 +250,10 @@ def _graphs(executor: Executor, most_tokens: int, model: Model, warm_up: WarmUp)
     _need(warm_up.config.cuda_graphs, "--no-cuda-graphs was given")
     _need(model.num_ranks == 1, "they are not recorded under --tensor-parallel")
     _need(model.is_cuda, "they need a CUDA GPU")
-    _need(model.attention.__name__ == "TritonAttention", "they need the Triton attention backend")
+    # Losing the race must not cost the graphs: it counts launches, which they do away with.
+    is_right = TRITON in warm_up.kernels or model.attention.__name__ == "TritonAttention"
+    _need(is_right, "they need the Triton attention backend")
+    alike = replace(model, attention=pkgutil.resolve_name(TRITON))
     sizes = [size for size in SIZES if size < most_tokens]
     sizes += [most_tokens] * (most_tokens <= SIZES[-1])
     graphs, errors = Graphs(model, executor.pool, sizes), []
@@ -258,7 +263,7 @@ def _graphs(executor: Executor, most_tokens: int, model: Model, warm_up: WarmUp)
         padded = SamplePass.of(model, count, padding=size - count)
         padded.store_signals(model, executor.pool)
         fast = partial(graphs.hidden_states, *SamplePass.of(model, count))
-        plain = partial(model.hidden_states, *padded, executor.pool)
+        plain = partial(alike.hidden_states, *padded, executor.pool)
         errors.append(check_close(row_errors(fast(), plain()[:count]).max()))
     what, gain = f"{len(sizes)} sizes, up to {sizes[-1]} tokens", warm_up.gain(fast, plain)
     executor.graphs = graphs
