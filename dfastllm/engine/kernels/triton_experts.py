@@ -188,6 +188,8 @@ def grouped_product_kernel(
             right = _unpacked(
                 weights, group_scales, weight_rows, is_column, depth, start, tile_depth, group_size
             )
+        if right.dtype.is_fp8():  # for sm89, Triton 3.6 cannot compile the direct cast to bfloat16
+            right = right.to(tl.float32)
         total = tl.dot(left, tl.trans(right.to(left.dtype)), total)
     if scales is not None:
         total *= tl.load(scales + weight_rows, mask=is_column, other=0.0).to(tl.float32)[None, :]
