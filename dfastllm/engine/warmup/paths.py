@@ -167,7 +167,8 @@ def _experts_by(implementation: str, what: str, model: Model, warm_up: WarmUp) -
             model.module.set_experts_implementation("eager")
         return output
 
-    counts = 4, warm_up.few_tokens if model.device.type == "cpu" else warm_up.many_tokens
+    most = warm_up.few_tokens if model.device.type == "cpu" else warm_up.many_tokens
+    counts = 4, most // 4, most  # so that no size of tile is first compiled in mid-traffic
     for experts, count in itertools.product(product_trials.kinds_of_experts(model), counts):
         hidden = random_tensor(model.device, model.dtype, count, config.hidden_size)
         scores = random_tensor(model.device, model.dtype, count, experts.num_experts).softmax(dim=1)
