@@ -96,6 +96,7 @@ def test_every_form_compiles_within_each_cards_shared_memory():
     command = [sys.executable, "-m", "tests.support.compile_kernels", *kilobytes]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=variables)
     assert done.returncode == 0, done.stderr
+    assert "FP_FUSION" not in done.stderr  # Triton warns of a launch that leaves it unsaid
     forms = json.loads(done.stdout)
     for card, most in kilobytes.items():
         assert 0 < max(forms[card].values()) <= most * 1024, (card, forms[card])

@@ -104,6 +104,7 @@ class _Launcher:
                 tile_dim=shape.dim,
                 num_warps=shape.num_warps,
                 num_stages=shape.num_stages,
+                enable_fp_fusion=True,
             )
         return output
 

@@ -50,7 +50,10 @@ class Routing(NamedTuple):
             chosen.new_empty(size, dtype=torch.int32) for size in (chosen.numel(), num_experts + 1)
         )
         route_kernel[(len(starts),)](
-            chosen.contiguous(), pairs, starts, len(pairs), block=_ROUTING_BLOCK, num_warps=8
+            *(chosen.contiguous(), pairs, starts, len(pairs)),
+            block=_ROUTING_BLOCK,
+            num_warps=8,
+            enable_fp_fusion=True,
         )
         return cls(pairs, starts)
 
@@ -89,6 +92,7 @@ def grouped_product(
         depth=depth,
         group_size=None if groups is None else depth // groups.shape[-1],
         tile_depth=64,
+        enable_fp_fusion=True,
         **tile._asdict(),
     )
     return output

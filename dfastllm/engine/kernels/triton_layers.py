@@ -66,6 +66,7 @@ class TritonOps(LayerOps):
             dim=dim,
             width=rotary.cos.shape[-1] if rotary else 0,
             num_warps=8,
+            enable_fp_fusion=True,
         )
         return output
 
@@ -108,7 +109,8 @@ def _new_rows(like: torch.Tensor, to_fp8: bool) -> tuple[torch.Tensor, torch.Ten
 
 def _blocks(width: int, most: int | None = None) -> dict[str, int]:
     block = triton.next_power_of_2(min(width, most or width))
-    return {"width": width, "block": block, "num_warps": min(32, max(1, block // 512))}
+    num_warps = min(32, max(1, block // 512))
+    return {"width": width, "block": block, "num_warps": num_warps, "enable_fp_fusion": True}
 
 
 @triton.jit

@@ -72,6 +72,7 @@ def renoise(
         tile_groups=min(block, max(1, _BLOCK // block)),
         tile_members=block,
         num_warps=8,
+        enable_fp_fusion=True,
     )
     return Step(*lines.split(1, dim=1), weights)  # type: ignore[call-arg]
 

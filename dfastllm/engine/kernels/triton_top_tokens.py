@@ -20,6 +20,7 @@ def keep_top_by_bisection(logits: torch.Tensor, limits: np.ndarray, by_mass: boo
         vocab=vocab,
         block=min(_BLOCK, triton.next_power_of_2(vocab)),
         num_warps=16,
+        enable_fp_fusion=True,
     )
 
 

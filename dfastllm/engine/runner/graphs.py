@@ -1,5 +1,6 @@
 """CUDA graphs: a pass of up to 2,048 tokens replays the whole body with one launch."""
 
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -34,7 +35,8 @@ class CudaRecorder:
         if not self._has_recorded:
             # A wait for the device would break a capture halfway, so look for one beforehand.
             before = torch.cuda.get_sync_debug_mode()
-            torch.cuda.set_sync_debug_mode("error")
+            with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+                torch.cuda.set_sync_debug_mode("error")
             try:
                 work()
             finally:
