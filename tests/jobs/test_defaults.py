@@ -9,8 +9,8 @@ import pytest
 
 from dfastllm import SamplingParams, ValidationError
 from dfastllm.broker.jobs import JobHeader
-from dfastllm_producer.jobs.cells import read_cell
 from dfastllm_producer.jobs.results import JobInfo
+from dfastllm_producer.jobs.row_settings import read_cell
 from tests.support.jobs import add_rows, read_rows, write_rows
 from tests.support.queues import dfastllm
 from tests.support.tiny import chat

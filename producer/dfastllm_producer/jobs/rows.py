@@ -25,7 +25,6 @@ from dfastllm_producer.inputs.records import (
     python_value,
     short_float32,
 )
-from dfastllm_producer.jobs.cells import read_cell
 from dfastllm_producer.jobs.question_checks import Framing, check_framing, check_names
 from dfastllm_producer.jobs.row_settings import (
     FIELDS,
@@ -36,6 +35,7 @@ from dfastllm_producer.jobs.row_settings import (
     add_setting,
     check_system,
     nested_params,
+    read_cell,
     read_priority,
     take_prompt,
 )
