@@ -21,8 +21,13 @@ from dfastllm.errors import ValidationError
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import RowResult, Summary, is_outdated
 from dfastllm_producer.jobs.row_settings import ColumnRules
-from dfastllm_producer.jobs.stored_answers import StoredAnswer
-from dfastllm_producer.jobs.stores import AnswerStore, Provenance, connect, explaining_errors
+from dfastllm_producer.jobs.stores import (
+    AnswerStore,
+    Provenance,
+    StoredAnswer,
+    connect,
+    explaining_errors,
+)
 from dfastllm_producer.on_disk import OutputFile, StorageError
 from dfastllm_producer.outputs.columns import AnswerColumn, TableLayout
 from dfastllm_producer.outputs.writers import OutputFormat, is_start_of

@@ -14,8 +14,14 @@ from dfastllm.errors import INVALID_GRAMMAR, DFastLLMError, ValidationError
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import JobInfo, Origin, RowResult, build_result
-from dfastllm_producer.jobs.stored_answers import StoredAnswer, pack_answer, reuse_answer
-from dfastllm_producer.jobs.stores import KEY_BYTES, AnswerStore, Provenance
+from dfastllm_producer.jobs.stores import (
+    KEY_BYTES,
+    AnswerStore,
+    Provenance,
+    StoredAnswer,
+    pack_answer,
+    reuse_answer,
+)
 from dfastllm_producer.jobs.window import Window, discard_job
 
 
