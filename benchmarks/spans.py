@@ -17,8 +17,7 @@ import click
 from benchmarks.support import paired, print_machine, print_table
 from dfastllm import Answer, DFastLLMConfig, DFastLLMEngine, SamplingParams, ValidationError
 from dfastllm_producer import Client
-from dfastllm_producer.commands.accuracy import describe_spans, span_figures
-from dfastllm_producer.jobs.known_answers import as_set
+from dfastllm_producer.jobs.accuracy import as_set, describe_spans, span_figures
 
 Table = list[dict[str, Any]]
 Figures = Iterator[tuple[str, str]]

@@ -9,8 +9,8 @@ import pydantic
 import pytest
 
 from dfastllm import SamplingParams, ValidationError
-from dfastllm_producer.commands import accuracy
 from dfastllm_producer.commands.options import read_values
+from dfastllm_producer.jobs import accuracy
 from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.outputs.columns import TableLayout

@@ -10,7 +10,7 @@ import pytest
 
 from dfastllm import ModelNotFoundError, SamplingParams, ValidationError
 from dfastllm_producer import AsyncClient
-from dfastllm_producer.commands import accuracy
+from dfastllm_producer.jobs import accuracy
 from dfastllm_producer.jobs.results import RowResult
 from tests.support.jobs import read_rows, write_rows
 from tests.support.queues import Queue

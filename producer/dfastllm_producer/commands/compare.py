@@ -22,18 +22,19 @@ from dfastllm.cli.terminal import printable
 from dfastllm.errors import ValidationError
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session
-from dfastllm_producer.commands import accuracy, options
+from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.inputs.records import InputRecord
-from dfastllm_producer.jobs.job_file import JobFile
-from dfastllm_producer.jobs.known_answers import (
+from dfastllm_producer.jobs import accuracy
+from dfastllm_producer.jobs.accuracy import (
     LabelFinder,
     as_set,
     has_answers,
     known,
     span_values,
 )
+from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.rows import RowRules

@@ -16,9 +16,9 @@ from dfastllm.errors import GenerationError, ValidationError
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.loop_thread import invoke_here
 from dfastllm_producer.commands import options
-from dfastllm_producer.commands.accuracy import describe_spans
 from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.deployment import Deployment
+from dfastllm_producer.jobs.accuracy import describe_spans
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
 from dfastllm_producer.progress import progress_bar
 from dfastllm_producer.teaching.teacher import Teacher

@@ -9,7 +9,7 @@ import numpy as np
 
 from dfastllm.api.answers import Array, softmax
 from dfastllm.api.questions import Question
-from dfastllm_producer.commands.accuracy import interval, span_figures
+from dfastllm_producer.jobs.accuracy import interval, span_figures
 from dfastllm_producer.teaching import statistics
 
 _MOST_CONFUSIONS = 5

@@ -15,7 +15,7 @@ from dfastllm.broker import wire
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.errors import ValidationError
 from dfastllm_producer.inputs.records import InputRecord
-from dfastllm_producer.jobs.known_answers import LabelFinder, as_label, has_answers, known, spelling
+from dfastllm_producer.jobs.accuracy import LabelFinder, as_label, has_answers, known, spelling
 from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.teaching.fitting import Examples

@@ -12,7 +12,7 @@ from dfastllm.api.pieces import Pieces, Run
 from dfastllm.api.questions import bad_question
 from dfastllm.api.spans import calibrated, calibration_terms, decode
 from dfastllm.errors import ValidationError
-from dfastllm_producer.jobs.known_answers import as_set, span_values
+from dfastllm_producer.jobs.accuracy import as_set, span_values
 from dfastllm_producer.teaching.evaluation import evaluate_spans
 from dfastllm_producer.teaching.examples import FEWEST_EXAMPLES, ExampleSet, loosely
 from dfastllm_producer.teaching.fitting import calibrate
