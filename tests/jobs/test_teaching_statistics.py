@@ -6,9 +6,8 @@ import pytest
 from dfastllm import ChoiceQuestion, PredicateQuestion
 from dfastllm.api.answers import softmax
 from dfastllm_producer.teaching import fitting
-from dfastllm_producer.teaching.evaluation import evaluate
+from dfastllm_producer.teaching.evaluation import evaluate, find_cutoff, growth_needed
 from dfastllm_producer.teaching.fitting import Examples, Space, fit
-from dfastllm_producer.teaching.statistics import find_cutoff, growth_needed
 
 
 @pytest.fixture

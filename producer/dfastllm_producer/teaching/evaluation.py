@@ -1,4 +1,4 @@
-"""From held-out logits to a head's cut-offs, and to what `teach` reports."""
+"""From held-out logits to a head's cut-offs, what those can promise, and what `teach` reports."""
 
 import math
 from collections import Counter
@@ -10,9 +10,13 @@ import numpy as np
 from dfastllm.api.answers import Array, softmax
 from dfastllm.api.questions import Question
 from dfastllm_producer.jobs.accuracy import interval, span_figures
-from dfastllm_producer.teaching import statistics
 
 _MOST_CONFUSIONS = 5
+_RISK = 0.05
+# The error rates, as shares of the one allowed, against which the evidence is weighed.
+_ALTERNATIVES = np.array([0.01, 0.3, 0.6, 0.85])
+_MOST_GROWTH = 100
+_STRANGERS_SURE, _MOST_GIVEN_UP = 0.15, 1 / 3
 
 
 def evaluate(
@@ -33,7 +37,7 @@ def evaluate(
     # Apart, or easy negatives would hide wrong positives.
     groups = {"false": [0], "true": [1]} if question.type == "predicate" else {"all": every}
     has_strangers = question.type == "choice" and len(every) > 2
-    least = statistics.cutoff_for_strangers(logits, labels) if has_strangers else 0.0
+    least = cutoff_for_strangers(logits, labels) if has_strangers else 0.0
     members = {name: np.isin(given, group) for name, group in groups.items()}
     figures = _figures(confidence, is_right, members, accuracy, is_familiar, least)
     mistakes = Counter(zip(labels[~is_right].tolist(), given[~is_right].tolist(), strict=True))
@@ -77,19 +81,19 @@ def _figures(
     is_sure = np.zeros(count, bool)
     for name, is_given in members.items():
         own = is_given & is_familiar
-        cutoff = statistics.find_cutoff(confidence[own], is_right[own], accuracy)
+        cutoff = find_cutoff(confidence[own], is_right[own], accuracy)
         more = None
         if cutoff is not None:
             cutoff = max(cutoff, least_cutoff)
             is_sure |= own & (confidence >= cutoff)
-        elif growth := statistics.growth_needed(confidence[own], is_right[own], accuracy):
+        elif growth := growth_needed(confidence[own], is_right[own], accuracy):
             more = 10 * math.ceil(count * (growth - 1) / 10)
         share = _share(is_sure[is_given]) or 0.0
         promises[name] = {"cutoff": cutoff, "share": share, "more_examples": more}
     return {
         "accuracy": _share(is_right),
         "interval": list(interval(int(is_right.sum()), count)),
-        "calibration_error": statistics.calibration_error(confidence, is_right),
+        "calibration_error": calibration_error(confidence, is_right),
         "wanted_accuracy": accuracy,
         "sure_share": _share(is_sure),
         "sure_accuracy": _share(is_right[is_sure]),
@@ -99,3 +103,56 @@ def _figures(
 
 def _share(marks: Array) -> float | None:
     return float(marks.mean()) if len(marks) else None
+
+
+def find_cutoff(confidence: Array, is_right: Array, accuracy: float) -> float | None:
+    """Return the lowest confidence from which answers are right so often, at 95% confidence.
+
+    Every cut-off is tried, so a binomial test of each would pass by luck far more than once in
+    twenty. The evidence here is a likelihood ratio, which by Ville's inequality passes 20 anywhere
+    down the ranking only that rarely.
+    """
+    cutoffs, counts, errors = _ranked(confidence, is_right)
+    passing = cutoffs[_is_shown(counts, errors, accuracy)]
+    return float(passing[-1]) if len(passing) else None
+
+
+def growth_needed(confidence: Array, is_right: Array, accuracy: float) -> float | None:
+    """Return how many times the examples would give a cut-off, if the answers stayed as good."""
+    _, counts, errors = _ranked(confidence, is_right)
+    growth = 1.0
+    while (growth := growth * 1.1) < _MOST_GROWTH:
+        if _is_shown(counts * growth, errors * growth, accuracy).any():
+            return growth
+    return None
+
+
+def cutoff_for_strangers(logits: Array, labels: Array) -> float:
+    """Return a confidence that few texts reach if they fit none of three or more choices.
+
+    An example with its own label struck out stands in for such a text. Where labels are so alike
+    that few would be left above that, the cut-off stops at a third of the examples.
+    """
+    others = logits.copy()
+    others[np.arange(len(labels)), labels] = -np.inf
+    wanted = np.quantile(softmax(others).max(axis=1), 1 - _STRANGERS_SURE)
+    return float(min(wanted, np.quantile(softmax(logits).max(axis=1), _MOST_GIVEN_UP)))
+
+
+def calibration_error(confidence: Array, is_right: Array) -> float:
+    """Return the mean gap between confidence and accuracy, in groups of like confidence."""
+    num_groups = min(10, math.ceil(len(confidence) / 50))
+    groups = np.array_split((confidence - is_right)[np.argsort(confidence)], num_groups)
+    return float(sum(abs(group.sum()) for group in groups) / len(confidence))
+
+
+def _ranked(confidence: Array, is_right: Array) -> tuple[Array, Array, Array]:
+    """Return each confidence, from the top, with the answers and the errors at or above it."""
+    values, places, counts = np.unique(-confidence, return_inverse=True, return_counts=True)
+    return -values, counts.cumsum(), np.bincount(places, ~is_right, len(values)).cumsum()
+
+
+def _is_shown(counts: Array, errors: Array, accuracy: float) -> Array:
+    if_right = np.log((1 - (1 - accuracy) * _ALTERNATIVES) / accuracy)
+    ratios = np.outer(errors, np.log(_ALTERNATIVES)) + np.outer(counts - errors, if_right)
+    return np.asarray(np.logaddexp.reduce(ratios, axis=1) >= math.log(len(_ALTERNATIVES) / _RISK))
