@@ -34,6 +34,7 @@ from dfastllm_producer.jobs.accuracy import (
     known,
     span_values,
 )
+from dfastllm_producer.jobs.column_checks import require_column
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import RowResult
@@ -165,7 +166,7 @@ def _answer_columns(file: JobFile, answers: str | None) -> dict[str, str]:
     questions = file.rules.params.questions or {}
     if answers is None:
         return {name: name for name in questions if has_answers(file.columns, name)}
-    file.require_column(answers)
+    require_column(file.columns, answers, file.source.name)
     if len(questions) > 1:
         message = "several questions are scored by the columns with their names: drop --answers"
         raise ValidationError(message, field="answers")

@@ -140,7 +140,7 @@ def read_layout(flags: Flags, format: OutputFormat, info: JobInfo) -> TableLayou
     """Return the shape of a job's output."""
     if flags["no_formula_guard"] and format not in ("csv", "tsv"):
         raise ValidationError("--no-formula-guard is for a .csv or .tsv output", field="output")
-    layout = info.layout._replace(guards_formulas=not flags["no_formula_guard"])
+    layout = TableLayout(info.columns, info.answers, info.has_bom, not flags["no_formula_guard"])
     if flags["keep_types"] and format != "parquet":
         raise ValidationError("--keep-types is for a .parquet output", field="output")
     if flags["keep_types"] is False or format not in ("parquet", "xlsx"):

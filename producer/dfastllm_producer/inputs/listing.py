@@ -10,7 +10,7 @@ from fnmatch import fnmatch
 from functools import partial
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple, Protocol
+from typing import IO, NamedTuple
 from urllib.parse import unquote
 
 from dfastllm_producer.inputs.formats import named_format
@@ -52,19 +52,9 @@ class ListingRules(NamedTuple):
     has_whole_partitions: bool = False
 
 
-class _Store(Protocol):
-    def is_folder(self, path: str) -> bool: ...
-
-    def files_below(self, path: str) -> list[str]: ...
-
-    def matches(self, path: str) -> dict[str, bool] | None: ...
-
-    def has_match(self, folder: str, pattern: str) -> bool: ...
-
-    def read(self, path: str) -> bytes: ...
-
-
 class _Disk:
+    """The local counterpart of `RemoteStore`."""
+
     def is_folder(self, path: str) -> bool:
         return Path(path).is_dir()
 
@@ -165,7 +155,7 @@ class _Listing:
     def __init__(self, name: str, notes: str, any_extension: bool) -> None:
         self._shown, self._notes, self._any_extension = _shown(name), notes, any_extension
         self._remote = RemoteStore(name) if is_url(name) else None
-        self._store: _Store = self._remote or _Disk()
+        self._store = self._remote or _Disk()
         self._path = self._remote.path if self._remote else _with_slashes(name)
         parts = PurePosixPath(os.path.expanduser(self._path)).parts  # noqa: PTH111
         is_plain = not self._remote and os.path.lexists(self._path)

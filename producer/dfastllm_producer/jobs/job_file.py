@@ -17,7 +17,7 @@ from dfastllm_producer.inputs.column_types import is_float32, kind_of, of_kinds
 from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.inputs.records import InputRecord, column_key
 from dfastllm_producer.jobs.answer_columns import AnswerColumns
-from dfastllm_producer.jobs.column_checks import check_columns, require_column
+from dfastllm_producer.jobs.column_checks import check_columns
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS, ColumnRules
 from dfastllm_producer.jobs.rows import RowRules
@@ -121,10 +121,6 @@ class JobFile:
     def warn_of_plain_text(self, workers: Sequence[WorkerInfo]) -> None:
         """Warn, once, if a chat model is about to continue text that it was meant to answer."""
         self.may_warn = self.may_warn and not warn_of_plain_text(workers, "--chat")
-
-    def require_column(self, column: str) -> None:
-        """Raise unless some row has a column."""
-        require_column(self._columns, column, self.source.name)
 
     def _warn_of_stored_rules(self) -> None:
         old, new = self.rules, self._for_columns(replace(self.rules, column_rules=ColumnRules()))

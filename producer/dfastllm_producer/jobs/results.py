@@ -18,7 +18,7 @@ from dfastllm.errors import DFastLLMError
 from dfastllm_producer.openai.answers import response_body
 from dfastllm_producer.openai.batches import batch_line
 from dfastllm_producer.openai.usage import PromptTokens
-from dfastllm_producer.outputs.columns import AnswerColumn, TableLayout
+from dfastllm_producer.outputs.columns import AnswerColumn
 
 logger = logging.getLogger(__name__)
 
@@ -66,11 +66,6 @@ class JobInfo:
     version: int | None = 3
     cells: Sequence[str] = ()
     first_id_type: str = ""
-
-    @property
-    def layout(self) -> TableLayout:
-        """The columns of an output that is a table."""
-        return TableLayout(self.columns, self.answers, self.has_bom)
 
     def encode(self) -> bytes:
         """Return it as it is stored."""

@@ -51,9 +51,7 @@ class ResumeFile(AnswerStore):
     def __init__(self, database: sqlite3.Connection, output: Path) -> None:
         super().__init__(database)
         self._output = output
-        self._answer_ids: dict[
-            int, int
-        ] = {}  # of the rows whose lines were put, until they are stored
+        self._answer_ids: dict[int, int] = {}  # of the rows that were put, until they are stored
         self._facts = facts = {n: json.loads(v) for n, v in database.execute("SELECT * FROM facts")}
         self.provenance = Provenance(facts.get("fingerprint"), set(facts.get("signatures", ())))
 

@@ -16,7 +16,7 @@ from typing import IO, Any
 
 from dfastllm_producer.inputs.column_types import TIMES
 from dfastllm_producer.on_disk import write_error
-from dfastllm_producer.outputs.columns import Column, TableLayout, as_text
+from dfastllm_producer.outputs.columns import TableLayout, as_text
 
 MOST_WORKBOOK_ROWS = 2**20 - 1
 
@@ -44,7 +44,8 @@ class CsvWriter:
 
     def write(self, lines: Sequence[str]) -> None:
         """See `Writer`."""
-        self._write_cells([_cells(self._columns, json.loads(line)) for line in lines])
+        rows = map(json.loads, lines)
+        self._write_cells([[column.value(row) for column in self._columns] for row in rows])
 
     def close(self) -> None:
         """Every write is complete in itself."""
@@ -82,8 +83,8 @@ class WorkbookWriter:
 
     def write(self, lines: Sequence[str]) -> None:
         """See `Writer`."""
-        for line in lines:
-            cells = _cells(self._columns, json.loads(line))
+        for row in map(json.loads, lines):
+            cells = [column.value(row) for column in self._columns]
             for place, read in self._times:
                 cells[place] = read(cells[place]) if type(cells[place]) is str else cells[place]
             self._append(cells)
@@ -166,10 +167,6 @@ class _TimelessZip(zipfile.ZipFile):
 
 def _escaped(text: str) -> str:
     return _UNSAFE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
-
-
-def _cells(columns: Sequence[Column], row: dict[str, Any]) -> list[Any]:
-    return [column.value(row) for column in columns]
 
 
 def _inert(cell: str) -> str:
