@@ -244,15 +244,15 @@ class Simulation:
             self._watch_starvation(now, running, waiting)
 
     def _watch_holds(self, now, running, waiting, holders):
-        """How long has each request kept its place while more urgent work could have used it?"""
+        """How long has each request kept its place from each more urgent one that could use it?"""
         holds = {}
         for request, worker in running.items():
-            rivals = (p for name, p in waiting.items() if holders.get(name, worker) is worker)
-            if min(rivals, default=10) < request.priority:
-                holds[request] = self._holds.get(request, now)
-                kind = self._kinds.get(request.request_id, "row")
-                kind = "last attempt" if self._crashes[request.request_id] else kind
-                self._note("hold", now - holds[request], LONGEST_HOLD, f"{kind} kept its place")
+            kind = self._kinds.get(request.request_id, "row")
+            kind = "last attempt" if self._crashes[request.request_id] else kind
+            for rival, priority in waiting.items():
+                if priority < request.priority and holders.get(rival, worker) is worker:
+                    since = holds[request, rival] = self._holds.get((request, rival), now)
+                    self._note("hold", now - since, LONGEST_HOLD, f"{kind} kept its place")
         self._holds = holds
 
     def _watch_starvation(self, now, running, waiting):

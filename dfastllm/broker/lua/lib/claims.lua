@@ -66,6 +66,8 @@ local function claim_requests(worker, headroom, token, limit, num_held, displaci
     require('round_robin').serve(claim, priority, limit, false)
     if not wants(claim, limit) then empty_below_priority = tonumber(priority) end
   end
+  -- A worker with less urgent work in its line fills every place that frees up with such a claim.
+  if displacing and #claim.ids > 0 and #busy > 1 then require('starvation').serve(claim, busy, displacing) end
   for priority, count in pairs(claim.started) do
     call('HINCRBY', keys.queue, 'waiting:' .. priority, string.format('%d', -count))
   end
@@ -76,7 +78,8 @@ local function claim_requests(worker, headroom, token, limit, num_held, displaci
 
   local first_left = empty_below_priority
   if claim.has_last_attempt then empty_below_priority = 0 end
-  register_as_idle(claim, empty_below_priority, limit > 0 and (num_held + #claim.ids) / (num_held + limit) or 1)
+  local load = limit > #claim.ids and (num_held + #claim.ids) / (num_held + limit) or 1
+  register_as_idle(claim, empty_below_priority, load)
   for _, priority in ipairs(busy) do
     if tonumber(priority) >= first_left then wake_others(priority) end
   end

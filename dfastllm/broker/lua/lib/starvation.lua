@@ -12,14 +12,15 @@ local function unserved_since(claim, priority)
   return math.max(served, oldest)
 end
 
-local function serve(claim, busy)
-  local starved = {}
+-- Add one request to the claim, but none of `held_priority`, to which its worker gives turns itself.
+local function serve(claim, busy, held_priority)
+  local starved, up_to = {}, #claim.ids + 1
   for i = 2, #busy do
-    local since = unserved_since(claim, busy[i])
+    local since = tonumber(busy[i]) == held_priority and now or unserved_since(claim, busy[i])
     if since < now - claim.worker.starvation_ms then starved[#starved + 1] = {busy[i], since} end
   end
   table.sort(starved, function(a, b) return a[2] < b[2] end)
-  for _, each in ipairs(starved) do round_robin.serve(claim, each[1], 1, true) end
+  for _, each in ipairs(starved) do round_robin.serve(claim, each[1], up_to, true) end
 end
 
 return {serve = serve}
