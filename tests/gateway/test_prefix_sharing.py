@@ -15,10 +15,11 @@ from tests.gateway.support import (
 from tests.support.tiny import chat, greedy
 
 SECRET = "the start of a secret prompt " * 4
+MODEL = "scripted"  # the same in both of the queue's gateways, since either may take up a batch
 
 
 def post(client, path, body):
-    return client.post(path.removeprefix("/v1"), body={"model": "m", **body}, cast_to=object)
+    return client.post(path.removeprefix("/v1"), body={"model": MODEL, **body}, cast_to=object)
 
 
 def counts(usage):
@@ -31,7 +32,7 @@ def by_chat(client, **fields):
 
 def by_stream(client, **fields):
     options = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": fields}
-    *_, last = client.chat.completions.create(model="m", messages=chat(SECRET), n=2, **options)
+    *_, last = client.chat.completions.create(model=MODEL, messages=chat(SECRET), n=2, **options)
     return counts(last.usage.model_dump())
 
 
@@ -50,7 +51,7 @@ def by_score(client, **fields):
 
 
 def by_batch(client, **fields):
-    body = {"model": "m", "messages": chat(SECRET), **fields}
+    body = {"model": MODEL, "messages": chat(SECRET), **fields}
     batch = ended(client, start_batch(client, [line("a", body)]))
     [result] = lines_of(client, batch.output_file_id)
     total = batch.usage.input_tokens, batch.usage.input_tokens_details.cached_tokens
@@ -66,7 +67,7 @@ def keyed(scripted):
     """Each test has keys of its own, and so finds nothing of the others in the cache."""
     names = [call.__name__ for call in CALLS] + ["mixed"]
     keys = {"DFASTLLM_API_KEY": ",".join(f"{name}-{n}" for name in names for n in (1, 2))}
-    flags = "--redis-url", scripted.queue.url, "--queue", f"m={scripted.queue.name}"
+    flags = "--redis-url", scripted.queue.url, "--queue", f"{MODEL}={scripted.queue.name}"
     with GatewayProcess(*flags, environment=keys) as gateway:
         yield gateway
 
@@ -91,7 +92,7 @@ def test_one_keys_calls_share_across_routes_but_not_with_the_queues_clients(keye
 
 
 def test_a_batch_counts_the_tokens_of_its_thoughts(scripted):
-    body = {"model": "scripted", "input": "hi", "temperature": 0, "reasoning": {"effort": "low"}}
+    body = {"model": MODEL, "input": "hi", "temperature": 0, "reasoning": {"effort": "low"}}
     client, lines = (
         scripted.client,
         [line(name, body | {"input": name}, url=RESPONSES) for name in "ab"],
