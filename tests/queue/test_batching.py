@@ -7,9 +7,13 @@ import pytest
 from dfastllm import BrokerError, NotFoundError, QueueFullError, ValidationError
 from dfastllm.broker import requests
 from dfastllm.broker.leases import Write
+from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import MAX_CALL_BYTES
+from dfastllm.broker.tasks import cancel_all
 from dfastllm_producer import AsyncClient
 from dfastllm_producer.client import batcher as batcher_module
+from dfastllm_producer.client import replies
+from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.batcher import MOST_ITEMS, Batcher
 from tests.support.claimers import bench_on
 from tests.support.proxy import Proxy
@@ -191,3 +195,29 @@ async def test_a_stream_is_read_on_only_from_an_entry_of_its_own_that_is_still_t
         assert await read_on(*own, *others) == [[b"1", b"2"], [b"2"], [], None, None, None]
         queue.redis.set(f"{queue.prefix}reply:gone", "no stream")
         assert await read_on(own[0], ("gone", a[0])) == [None, None]  # so `read` will tell
+
+
+async def test_streams_with_large_chunks_are_not_read_on_all_in_one_call(queue, monkeypatch):
+    async def entries_after(connection, streams, *others):
+        calls.append(len(streams))
+        return await real(connection, streams, *others)
+
+    async def follow(name):
+        async for _ in client.events(name, with_chunks=True):
+            seen.append(name)
+
+    real, calls, seen, names = Connection.entries_after, [], [], list("abcdef")
+    monkeypatch.setattr(Connection, "entries_after", entries_after)
+    monkeypatch.setattr(replies, "POLL_SECONDS", 60)
+    chunk = b"x" * (MAX_CALL_BYTES // requests.READ_PAGE // 3)
+    async with bench_on(queue) as bench, InternalClient(bench.connection.settings) as client:
+        await bench.submit(*names)
+        worker = await bench.worker("w")
+        await worker.claim(len(names))
+        followers = [asyncio.create_task(follow(name)) for name in names]
+        for seq in (1, 2, 3):
+            await worker.write(*(Write(worker.claims[n], seq, b"", [chunk]) for n in names))
+            while len(seen) < seq * len(names):
+                await asyncio.sleep(0.01)
+        await cancel_all(followers)
+    assert max(calls) == 2

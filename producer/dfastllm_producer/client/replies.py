@@ -16,13 +16,17 @@ async def follow_reply(
     """Yield the events up to the terminal one, or only that, each with its entry's id."""
     cursor = requests.FROM_START if with_chunks else requests.TERMINAL_ONLY
     own_id, live_workers, caught_up_at = request_id.encode(), 0, -math.inf
+    largest = total = 0  # of the events so far, in bytes
     with session.watch(session.connection.keys.reply(request_id)) as notified:
         while True:
             notified.clear()
             entries = None
             # While chunks keep coming, the request is alive, and only they need be read.
             if time.monotonic() - caught_up_at < POLL_SECONDS:
-                entries = await deadline.bound(session.read_on(request_id, cursor))
+                # XREAD has no limit in bytes. It brings a page of chunks, or the end repeats them.
+                size = max(largest * requests.READ_PAGE, total)
+                if size <= requests.MAX_CALL_BYTES:
+                    entries = await deadline.bound(session.read_on(request_id, cursor, size))
             if entries is None:
                 reply = await deadline.bound(session.read(request_id, cursor))
                 if reply.status not in ("open", "due"):
@@ -32,6 +36,8 @@ async def follow_reply(
             if entries:
                 caught_up_at = time.monotonic() if is_caught_up else -math.inf
             for cursor, event in entries:
+                size = sum(map(len, event.values()))
+                largest, total = max(largest, size), total + size
                 if event.get(b"id") == own_id:  # a bare XADD may name a shared reply stream
                     yield cursor, event
                     if event[b"type"] != b"chunk":

@@ -109,9 +109,9 @@ class Session:
             reply = await self._reads.ask((request_id, cursor))
         return reply
 
-    async def read_on(self, request_id: str, cursor: str) -> requests.Entries | None:
-        """Return what follows an entry of a reply, or None if it takes `read` to tell."""
-        return await self._reads_on.ask((request_id, cursor))
+    async def read_on(self, request_id: str, cursor: str, size: int) -> requests.Entries | None:
+        """Return what follows an entry, in about `size` bytes, or None if only `read` can tell."""
+        return await self._reads_on.ask((request_id, cursor), size)
 
     async def abort(self, request_ids: Sequence[str]) -> list[bool]:
         """Abort requests, and return whether each id is known."""
