@@ -38,6 +38,10 @@ class Keys:
         """What an Idempotency-Key was first used for."""
         return f"{self.prefix}once:{owner}:{key_hash}"
 
+    def letter(self, queue: str, entry_id: str) -> str:
+        """What stands for a dead letter in its owner's ledger, which may be on another queue."""
+        return f"{self.prefix}letter:{queue}:{entry_id}"
+
     def rate(self, owner: str) -> str:
         """How much of its rate limit an owner has used."""
         return f"{self.prefix}rate:{owner}"

@@ -184,4 +184,5 @@ async def request_status(connection: Connection, request_id: str) -> RequestStat
 
 async def delete_dead_letter(connection: Connection, letter: DeadLetter) -> None:
     """Delete one dead letter."""
-    await connection.run("dead_delete", [letter.entry_id])
+    record = connection.keys.letter(connection.settings.queue, letter.entry_id)
+    await connection.run("dead_delete", [letter.entry_id, record])

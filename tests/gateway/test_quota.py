@@ -1,12 +1,15 @@
 """All that a key makes Redis keep counts toward its storage quota."""
 
+import asyncio
 import random
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import openai
 import pytest
 
+from dfastllm.broker import stats
+from dfastllm.broker.leases import Room, Write
 from tests.gateway.support import (
     CHAT,
     TEXT,
@@ -22,6 +25,7 @@ from tests.gateway.support import (
     start_batch,
     upload,
 )
+from tests.support.claimers import bench_on
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import LLADA
@@ -178,3 +182,41 @@ def test_calls_under_way_and_what_they_leave_behind_are_bounded_too(queue):
             assert (status, "calls under way" in message) == (429, True)
         until(lambda: gateway.count(f"POST {CHAT}", 499) == 2)
         assert gateway.refusal("POST", CHAT, large)[0] == 429
+
+
+@pytest.mark.parametrize("in_batch", [False, True])
+async def test_dead_letters_count_until_they_are_purged_and_must_fit(queue, in_batch):
+    async def die(body):
+        """The worker takes the request, and says that it broke a step."""
+        if in_batch:
+            batch = start_batch(client, [line("a", body)])
+        else:
+            call = threads.submit(gateway.refusal, "POST", CHAT, body)
+        while not (claims := (await worker.leases.sync(room=Room(1))).claims):
+            await asyncio.sleep(0.02)
+        await worker.write(Write(claims[0], 1).releasing("it broke"))
+        assert ended(client, batch).request_counts.failed if in_batch else call.result()[0] == 500
+        until(lambda: not queue.redis.zcard(f"{queue.prefix}open-batches"))
+
+    def fits():
+        with suppress(openai.BadRequestError):
+            return client.files.delete(upload(client, random.randbytes(QUOTA * 7 // 10)).id)
+
+    flags = ["--queue", f"{LLADA}={queue.name}", "--max-storage-bytes", QUOTA]
+    large = question("a" * (QUOTA * 6 // 10))
+    with (
+        GatewayProcess("--redis-url", queue.url, *flags) as gateway,
+        ThreadPoolExecutor(1) as threads,
+    ):
+        async with bench_on(queue) as bench:
+            client, worker = gateway.client, await bench.worker("w", max_attempts=1)
+            assert fits()
+            await die(large)
+            until(lambda: queue.redis.keys(f"{queue.prefix}letter:*"))
+            assert not fits()
+            if not in_batch:  # a batch would be refused
+                await die(large)
+                until(lambda: "has no dead letter" in gateway.log)
+            [letter] = [each async for each in stats.dead_letters(bench.connection)]
+            await stats.delete_dead_letter(bench.connection, letter)
+            assert fits()

@@ -1,12 +1,18 @@
 """What each API key makes Redis keep, counted against its storage quota."""
 
+import logging
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dfastllm.broker.redis.connection import Argument, Connection
+from dfastllm.broker.redis.connection import Argument, Connection, milliseconds
+from dfastllm.broker.stats import DeadLetter, dead_letters, delete_dead_letter
+from dfastllm.errors import QueueFullError
+
+logger = logging.getLogger(__name__)
 
 # Redis's own memory for a key and its indexes, roughly. Without it, tiny records would be free.
 RECORD_BYTES = 1024
+_CLOCK_SKEW_SECONDS = 600  # between a gateway and Redis
 
 
 class Charge(NamedTuple):
@@ -44,6 +50,29 @@ class Storage:
         while status == b"again":
             status, *details = await self.connection.run("gateway/storage_charge", arguments)
         return Charge(status == b"ok", *details)
+
+    async def charge_dead_letters(
+        self, queue: Connection, id_prefix: str, created_at: int, quota: int | None
+    ) -> None:
+        """Count the dead letters of a call or a batch, and delete those that do not fit."""
+        async for letter in dead_letters(queue, milliseconds(created_at - _CLOCK_SKEW_SECONDS)):
+            is_own = letter.request_id.startswith(id_prefix)
+            if is_own and not await self._charge_letter(queue, letter, quota):
+                await delete_dead_letter(queue, letter)
+                logger.warning("%s has no dead letter, for lack of storage", letter.request_id)
+
+    async def _charge_letter(
+        self, queue: Connection, letter: DeadLetter, quota: int | None
+    ) -> bool:
+        key = self.connection.keys.letter(queue.settings.queue, letter.entry_id)
+        written_at = int(letter.entry_id.partition("-")[0])
+        expires_at = written_at + milliseconds(queue.settings.job_retention_seconds)
+        try:
+            if is_made := (await self.charge(key, len(letter.payload), quota)).is_made:
+                await self.connection.run("gateway/letter_mark", [key, self.owner, expires_at])
+        except QueueFullError:
+            return False
+        return is_made
 
 
 async def measure_results(connection: Connection, job_id: str, after: str) -> tuple[str, int]:

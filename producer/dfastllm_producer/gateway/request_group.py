@@ -47,9 +47,11 @@ class _Tally:
     queue_seconds: float | None = None
     reply_bytes: int = 0
     has_ended: bool = False
+    may_be_dead: bool = False
 
     def end(self, event: wire.Event) -> None:
         self.has_ended = True
+        self.may_be_dead = event.get(b"error") == b"GenerationError"
         if event[b"type"] != b"failed" and b"data" in event:
             encoded = LazyOutput(self.request_id, event)
             output, _ = encoded.split()
@@ -135,7 +137,10 @@ class RequestGroup:
             await asyncio.shield(self._leaving)
 
     async def use(self) -> Use:
-        """Return what the call has taken, once it is over. Shared requests count only once."""
+        """Charge the call's dead letters once it is over, and return what it has taken.
+
+        Shared requests count only once.
+        """
         if self._leaving:
             await asyncio.wait([self._leaving])
         tallies = [] if self._standing == "shared" else self._tallies
@@ -144,6 +149,8 @@ class RequestGroup:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CLEANUP_SECONDS):
                     await asyncio.gather(*map(self._await_end, unended))
+        if any(tally.may_be_dead for tally in tallies):
+            await self._charge_dead_letters()
         generated = tallies[: self._completion.num_generated]
         waits = (self._seconds if t.queue_seconds is None else t.queue_seconds for t in tallies)
         return Use(
@@ -200,6 +207,14 @@ class RequestGroup:
                 "until earlier answers expire"
             )
             raise ApiError(429, message, param="Idempotency-Key", headers=retry_after(1))
+
+    async def _charge_dead_letters(self) -> None:
+        queue, quota = self._client.session.connection, self._context.limits.storage_bytes
+        storage = self._context.records.storage
+        try:
+            await storage.charge_dead_letters(queue, f"{self.id}.", self.created, quota)
+        except BrokerError as error:
+            logger.warning("The dead letters of %s are not counted: %s", self.id, error.message)
 
     async def _submit(self, priority: int, seconds: float) -> None:
         """All at once, so that they share calls to Redis."""

@@ -66,9 +66,12 @@ class Reconciliation:
         if not self.batch.ending:
             await self._lease.hold("release", self._pause_seconds(rest_seconds))
             return
-        if self.batch.queue:
+        if (batch := self.batch).queue:
             with suppress(NotFoundError):
                 await self._job.delete()
+            await self._records.storage.charge_dead_letters(
+                self._connection, f"{batch.id}:", batch.created_at, batch.quota
+            )
         await self._lease.hold("end")
 
     @property
