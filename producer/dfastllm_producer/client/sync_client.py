@@ -30,10 +30,9 @@ from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
 from dfastllm_producer.client.loop_thread import LoopThread
 from dfastllm_producer.client.pickling import portable, with_own_passwords
 from dfastllm_producer.client.session import Session
-from dfastllm_producer.jobs.job import AsyncJob
+from dfastllm_producer.jobs.job import AsyncJob, follow_results
 from dfastllm_producer.jobs.migrate import begun_upload
 from dfastllm_producer.jobs.plan import JobPlan
-from dfastllm_producer.jobs.reader import follow_results
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row, RowRules
 from dfastllm_producer.jobs.table_job import TableJob

@@ -22,10 +22,10 @@ from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import report, say
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.inputs.source import has_digest
+from dfastllm_producer.jobs.job import follow_results, read_page
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.migrate import BegunUpload, begun_upload
 from dfastllm_producer.jobs.plan import JobPlan
-from dfastllm_producer.jobs.reader import follow_results, read_page
 from dfastllm_producer.jobs.results import Summary
 from dfastllm_producer.jobs.resume_file import check_not_resumable
 from dfastllm_producer.jobs.upload import upload

@@ -12,7 +12,7 @@ from dfastllm.broker.requests import MAX_CALL_BYTES, MAX_CALL_ITEMS
 from dfastllm.broker.stats import WorkerInfo, serving_workers
 from dfastllm.errors import DFastLLMError, QueueFullError
 from dfastllm_producer.client.session import Session
-from dfastllm_producer.jobs.reader import warn_of_hold
+from dfastllm_producer.jobs.job import warn_of_hold
 from dfastllm_producer.jobs.upload import RowSender
 
 logger = logging.getLogger(__name__)

@@ -24,8 +24,8 @@ from dfastllm_producer.gateway.files import read_content
 from dfastllm_producer.inputs.json import read_json_lines
 from dfastllm_producer.inputs.records import MAX_ROW_CHARACTERS, InputRecord
 from dfastllm_producer.inputs.text import ERRORS
+from dfastllm_producer.jobs.job import ResultPage
 from dfastllm_producer.jobs.plan import JobPlan
-from dfastllm_producer.jobs.reader import ResultPage
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
 from dfastllm_producer.jobs.upload import Originals, upload_pages

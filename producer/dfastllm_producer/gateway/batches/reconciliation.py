@@ -24,8 +24,7 @@ from dfastllm_producer.gateway.batches.results import write_results
 from dfastllm_producer.gateway.batches.turns import Turns
 from dfastllm_producer.gateway.queues import Queues
 from dfastllm_producer.gateway.stored import new_id
-from dfastllm_producer.jobs.job import AsyncJob
-from dfastllm_producer.jobs.reader import ResultPage
+from dfastllm_producer.jobs.job import AsyncJob, ResultPage
 from dfastllm_producer.openai.batches import BatchEnding
 from dfastllm_producer.openai.errors import BATCH_OVER_QUOTA, batch_fault, fault_of
 

@@ -11,7 +11,7 @@ from dfastllm.broker.redis.connection import Connection
 from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, ValidationError
 from dfastllm_producer.gateway.batches.batch import Batch
 from dfastllm_producer.gateway.files import FileWriter
-from dfastllm_producer.jobs.reader import ResultPage, read_page
+from dfastllm_producer.jobs.job import ResultPage, read_page
 from dfastllm_producer.jobs.results import build_result
 from dfastllm_producer.openai.batches import BatchEnding
 from dfastllm_producer.openai.errors import BATCH_EXPIRED, BATCH_OVER_QUOTA, INTERNAL_MESSAGE
