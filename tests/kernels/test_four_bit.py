@@ -14,7 +14,7 @@ from dfastllm.engine.kernels.layer_ops import LayerOps
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
 from dfastllm.engine.models.loader import load_model
-from dfastllm.engine.warmup import product_trials
+from dfastllm.engine.warmup import triton_trials
 from dfastllm.engine.warmup.checks import SamplePass
 from dfastllm.engine.weights.reader import randomise_packed
 from tests.kernels.test_engine import load
@@ -98,8 +98,8 @@ def as_on_a_gpu(monkeypatch):
     stand_in_for_a_gpu(monkeypatch)
     try_kernels_in_this_process(monkeypatch)
     if not IS_GPU:  # the interpreter is slow
-        monkeypatch.setattr(product_trials, "_TOKENS", (5,))
-        monkeypatch.setattr(product_trials, "_WIDTH", 32)
+        monkeypatch.setattr(triton_trials, "_PRODUCT_TOKENS", (5,))
+        monkeypatch.setattr(triton_trials, "_WIDTH", 32)
 
 
 def error_from(decoded, model):

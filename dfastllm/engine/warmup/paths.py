@@ -24,7 +24,7 @@ from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting, kee
 from dfastllm.engine.models.model import Model, experts_per_token
 from dfastllm.engine.runner.executor import Executor
 from dfastllm.engine.runner.graphs import SIZES, Graphs
-from dfastllm.engine.warmup import product_trials, triton_trials
+from dfastllm.engine.warmup import triton_trials
 from dfastllm.engine.warmup.attention import TRITON
 from dfastllm.engine.warmup.bodies import check_bodies, check_rows, first_layers
 from dfastllm.engine.warmup.checks import (
@@ -147,7 +147,7 @@ def _expert_kernel(model: Model, warm_up: WarmUp) -> Found:
 
 
 def _grouped_experts(model: Model, warm_up: WarmUp) -> Found:
-    _need(kinds := product_trials.kinds_of_experts(model), "it is for stacks of experts")
+    _need(kinds := triton_trials.kinds_of_experts(model), "it is for stacks of experts")
     _need(not warm_up.outcomes[EXPERT_KERNEL].is_on, "the expert kernel runs")
     stacks = (stored_weight(each, name) for each in kinds for name in STACKS)
     _need(all(each.group_scales is None for each in stacks), "experts in 4 bits run one at a time")
@@ -169,7 +169,7 @@ def _experts_by(implementation: str, what: str, model: Model, warm_up: WarmUp) -
 
     most = warm_up.few_tokens if model.device.type == "cpu" else warm_up.many_tokens
     counts = 4, most // 4, most  # so that no size of tile is first compiled in mid-traffic
-    for experts, count in itertools.product(product_trials.kinds_of_experts(model), counts):
+    for experts, count in itertools.product(triton_trials.kinds_of_experts(model), counts):
         hidden = random_tensor(model.device, model.dtype, count, config.hidden_size)
         scores = random_tensor(model.device, model.dtype, count, experts.num_experts).softmax(dim=1)
         shares, chosen = scores.topk(experts_per_token(config))
@@ -286,14 +286,14 @@ FAST_PATHS = [
             f"{n} products",
             _EXPANDED,
             partial(_products, f),
-            partial(product_trials.dense_trial, n),
+            partial(triton_trials.dense_trial, n),
         )
         for n, f in FORMATS.items()
     ),
     FastPath(TOP_TOKENS, "the vocabulary is sorted", _top_tokens, triton_trials.top_tokens_trial),
     FastPath(SAMPLING_KERNEL, _TORCH, _sampling_kernel, triton_trials.renoising_trial),
     FastPath("Head product", "the head is multiplied in float32", _head_product),
-    FastPath(EXPERT_KERNEL, _TORCH, _expert_kernel, product_trials.experts_trial),
+    FastPath(EXPERT_KERNEL, _TORCH, _expert_kernel, triton_trials.experts_trial),
     FastPath("Grouped experts", "experts run one at a time", _grouped_experts),
     FastPath("torch.compile", "the model runs uncompiled", _compiled),
     FastPath("Weight layout", "the stock layout stays", _weight_layout),
