@@ -18,7 +18,7 @@ from dfastllm.engine.runner.graphs import CudaRecorder
 from dfastllm.engine.warmup import attention, child
 from dfastllm.engine.warmup.attention import BATCHED, trial_of, with_attention
 from dfastllm.engine.warmup.checks import SamplePass, WarmUp
-from dfastllm.engine.warmup.memory import meet_peak_memory
+from dfastllm.engine.warmup.startup import meet_peak_memory
 from tests.support.cores import core_on, params_for, run, tokens_of
 from tests.support.tiny import LLADA, chat, greedy
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dfastllm.engine.warmup.memory import meet_peak_memory
+from dfastllm.engine.warmup.startup import meet_peak_memory
 from tests.engine.test_window import NAME, TEXT, freeing_nothing, params, poisoned
 from tests.kernels.test_engine import as_on_a_gpu, in_this_process, load  # noqa: F401
 from tests.support.cores import core_on, run, tokens_of
