@@ -1,15 +1,28 @@
-"""How a chat template writes a tool's calls."""
+"""How a chat template writes tool calls, and how they are read. A parser raises `ValueError`."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from dfastllm.api.schemas import Schema
 from dfastllm.api.tools import NAME
-from dfastllm.engine.models.tool_arguments import GEMMA_QUOTE, gemma_arguments, xml_arguments
+from dfastllm.engine.models.tool_schemas import ANY, resolved, type_of
 
 Tools: TypeAlias = Sequence[dict[str, Any]]
+
+_GEMMA_QUOTE = '<|"|>'
+_XML_PARAMETER = re.compile(r"(?s)<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>")
+_FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as a template prints them
+
+_QUOTE = re.escape(_GEMMA_QUOTE)
+_STRING = re.compile(rf"(?s){_QUOTE}(.*?){_QUOTE}")
+_BEFORE_VALUE = rf'(?=\s*(?:{_QUOTE}|["{{\[]|(?:-?[0-9][0-9.eE+-]*|true|false|null)\s*[,}}]))'
+# No comma may follow a colon in it, or `{city:Paris,days:2}` would have one key.
+_BARE_KEY = re.compile(rf"([^:]*(?::[^:,]*)*?):{_BEFORE_VALUE}")
+_SPACE = re.compile(r"\s*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,13 +87,13 @@ def _parse_xml(body: str, tools: Tools) -> Any:
     if not (match := re.fullmatch(rf"(?s)\s*<function=({NAME})>(.*)</function>\s*", body)):
         raise ValueError(body)
     function = {tool["function"]["name"]: tool["function"] for tool in tools}[match[1]]
-    return {"name": match[1], "arguments": xml_arguments(match[2], function.get("parameters", {}))}
+    return {"name": match[1], "arguments": _xml_arguments(match[2], function.get("parameters", {}))}
 
 
 def _parse_gemma(body: str, _: Tools) -> Any:
     if not (match := re.fullmatch(rf"(?s)call:({NAME})(\{{.*)", body)):
         raise ValueError(body)
-    return {"name": match[1], "arguments": gemma_arguments(match[2])}
+    return {"name": match[1], "arguments": _gemma_arguments(match[2])}
 
 
 # Qwen's, and so that of SDAR, Dream and LLaDA2. Models that know no tools are asked for it too.
@@ -93,7 +106,7 @@ GEMMA = ToolSyntax(
     head="call:%s",
     tail="",
     parse=_parse_gemma,
-    other_tags=(GEMMA_QUOTE,),
+    other_tags=(_GEMMA_QUOTE,),
 )
 
 _PROBE_CALL = {"name": "probe", "arguments": {"city": "Oslo"}}
@@ -125,3 +138,99 @@ def syntax_in(rendered: str) -> ToolSyntax | None:
         if call and json.loads(call[1]) == _PROBE_CALL["arguments"]:
             return syntax
     return None
+
+
+def _xml_arguments(text: str, parameters: Schema) -> dict[str, Any]:
+    """Read `<parameter=key>value</parameter>`s. Only the schema tells a number from a text."""
+    written = dict(_XML_PARAMETER.findall(text))
+    if len(written) != text.count("<parameter=") or _XML_PARAMETER.sub("", text).strip():
+        raise ValueError(text)
+    objects = _options(resolved(parameters))
+
+    def options_of(key: str) -> list[Schema]:
+        declared = [own[key] for each in objects if key in (own := each.get("properties", {}))]
+        found = declared or [each.get("additionalProperties") for each in objects]
+        return [option for each in found if isinstance(each, dict) for option in _options(each)]
+
+    return {key: _with_type(value, options_of(key)) for key, value in written.items()}
+
+
+def _options(schema: Schema) -> list[Schema]:
+    """Return a part and its alternatives. Where it has those, its own type says nothing more."""
+    inner = [option for each in schema.get("anyOf", ()) for option in _options(each)]
+    own = [schema | {"type": None}] if inner else [schema]
+    return own + inner + [{"type": "null"}] * bool(schema.get("nullable"))
+
+
+def _with_type(text: str, options: list[Schema]) -> Any:
+    if any(text in each.get("enum", ()) for each in options):
+        return text
+    kinds, word = {each["type"] for each in options}, text.strip()
+    kinds |= {"integer"} if "number" in kinds else set()
+    with suppress(ValueError):
+        value = json.loads(_FROM_PYTHON.get(word, word), strict=False, parse_constant=int)
+        if not isinstance(value, str) and kinds & {type_of(value), ANY}:
+            return value
+    if "string" not in kinds:
+        if "boolean" in kinds and word.lower() in ("true", "false", "1", "0"):
+            return word.lower() in ("true", "1")
+        if "integer" in kinds and (whole := re.fullmatch(r"([+-]?[0-9]+)(\.0*)?", word)):
+            return int(whole[1])
+    return text
+
+
+def _gemma_arguments(text: str) -> Any:
+    """Read JSON whose keys need no quotes, and whose texts may stand between `_GEMMA_QUOTE`s."""
+    reader = _GemmaReader(text)
+    value = reader.value()
+    if text[reader.place :].strip():
+        raise ValueError(text)
+    return value
+
+
+class _GemmaReader:
+    def __init__(self, text: str) -> None:
+        self._text, self.place = text, 0
+
+    def value(self) -> Any:
+        if self._take("{"):
+            return {self._key(): self.value() for _ in self._items("}")}
+        if self._take("["):
+            return [self.value() for _ in self._items("]")]
+        if match := self._match(_STRING):
+            return match[1]
+        value, self.place = json.JSONDecoder(strict=False).raw_decode(self._text, self.place)
+        return value
+
+    def _items(self, end: str) -> Iterator[None]:
+        """Yield at the start of each item, until `end`."""
+        if self._take(end):
+            return
+        yield
+        while self._take(","):
+            yield
+        self._expect(end)
+
+    def _key(self) -> str:
+        self._match(_SPACE)
+        if self._text.startswith((_GEMMA_QUOTE, '"'), self.place):
+            key: str = self.value()
+            self._expect(":")
+            return key
+        if not (match := self._match(_BARE_KEY)) or _GEMMA_QUOTE in match[1]:
+            raise ValueError(self._text)
+        return match[1].rstrip()
+
+    def _expect(self, sign: str) -> None:
+        if not self._take(sign):
+            raise ValueError(self._text)
+
+    def _take(self, sign: str) -> bool:
+        self._match(_SPACE)
+        self.place += (is_next := self._text.startswith(sign, self.place))
+        return is_next
+
+    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if match := pattern.match(self._text, self.place):
+            self.place = match.end()
+        return match
