@@ -80,8 +80,6 @@ def _describe(fields: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _describe_scheme(scheme: Mapping[str, Any]) -> str:
-    fields = {
-        "format": scheme["format"],
-    } | scheme["weights"]
+    fields = {"format": scheme["format"]} | scheme["weights"]
     names = ("format", "type", "num_bits", "symmetric", "strategy", "group_size", "actorder")
     return f"({', '.join(f'{n}={fields[n]}' for n in names if fields.get(n) is not None)})"
