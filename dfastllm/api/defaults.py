@@ -1,5 +1,6 @@
 """What a caller may leave unset, for a job, the model or the worker to decide."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -57,3 +58,15 @@ def with_model_defaults(params: SamplingParams, defaults: Mapping[str, Any]) -> 
         return params
     greedy = {"temperature": 0, "top_k": 1} if params.n > 1 else {}  # every choice would be alike
     return with_defaults(params, {n: v for n, v in defaults.items() if greedy.get(n) != v})
+
+
+def labels_as_regex(params: SamplingParams) -> SamplingParams:
+    """Return parameters whose labels, if they have any, are a pattern of the same texts.
+
+    They draw as the labels did, and not with the checkpoint's own sampling.
+    """
+    if not params.one_of:
+        return params
+    escaped = (re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", label) for label in params.one_of)
+    sampling = {name: getattr(params, name) for name in MODEL_FIELDS}
+    return params.replace(one_of=None, regex="|".join(escaped), **sampling)

@@ -1,7 +1,6 @@
 """What a request asks of the model."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -338,14 +337,6 @@ def given_fields(params: SamplingParams) -> dict[str, Any]:
 def is_form(params: SamplingParams) -> bool:
     """Return whether the answer is a form. `one_of` is a form of one blank."""
     return params.form is not None or params.one_of is not None
-
-
-def labels_as_regex(params: SamplingParams) -> SamplingParams:
-    """Return parameters whose labels, if they have any, are a pattern of the same texts."""
-    if not params.one_of:
-        return params
-    escaped = (re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", label) for label in params.one_of)
-    return params.replace(one_of=None, regex="|".join(escaped))
 
 
 def refuse_joined_labels(params: SamplingParams) -> None:

@@ -6,7 +6,8 @@ Every release has written version 1 of the log, so its content has to tell which
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dfastllm.api.params import SamplingParams, labels_as_regex
+from dfastllm.api.defaults import labels_as_regex
+from dfastllm.api.params import SamplingParams
 from dfastllm.api.progress import StepRecord
 from dfastllm.api.prompts import CleanPrompt, Span
 from dfastllm.api.scores import ScoreParams

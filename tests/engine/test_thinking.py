@@ -1,11 +1,13 @@
 """Thoughts, on a model that is told what to write."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from dfastllm import ValidationError
+from dfastllm import SamplingParams, ValidationError
 from dfastllm.api.progress import Commit, StepRecord
+from dfastllm.engine.migrate import resumed_params
 from dfastllm_producer.openai.answers import response_body
 from dfastllm_producer.openai.schemas import CHAT_URL
 from dfastllm_producer.openai.usage import PromptTokens
@@ -111,3 +113,16 @@ def test_diffusion_gemmas_thought_loses_its_header(models):
 def test_a_variable_that_would_do_nothing_is_refused(thinker, prompt, options, cause):
     with pytest.raises(ValidationError, match=cause):
         add(core_on(thinker), prompt, greedy(chat_template_kwargs=options))
+
+
+@pytest.mark.parametrize("fields", [{}, {"temperature": 1.0}])
+def test_labels_behind_a_thought_resume_without_the_checkpoints_own_sampling(thinker, fields):
+    model = replace(thinker, sampling_defaults={"temperature": 0.6, "top_k": 2})
+    params = SamplingParams(one_of=["4", "5"], max_tokens=12, seed=1, **ON, **fields)
+    add(core := core_on(model), chat("2+2"), params)
+    *earlier, last = finish(core)
+    log = [record for update in earlier[:2] for record in update.records]
+    request = core.input_processor.prepare("test", chat("2+2"), resumed_params(params, log))
+    request.restore(log)
+    core.add(request)
+    assert finish(core)[-1].outcome.outputs[0].token_ids == last.outcome.outputs[0].token_ids

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dfastllm.api.params import SamplingParams, labels_as_regex
+from dfastllm.api.defaults import labels_as_regex
+from dfastllm.api.params import SamplingParams
 from dfastllm.engine.decoding.text.detokenizer import Detokenizer
 from dfastllm.engine.decoding.text.matchers import Matcher
 from dfastllm.engine.models.model import Model
