@@ -234,6 +234,7 @@ class EngineCore:
             if may_run_ahead and not self._ahead:
                 self._ahead = self._launch_ahead(plan)
         if isinstance(sampled := self._attempt(wait, plan), _Failure):
+            self.model.noise.forget_signals(runner.table, plan.targets.rows)
             return sampled
         self._outputs.add(runner.commit(plan, sampled), runner.table.choices, self._cache.requests)
         self._retire()

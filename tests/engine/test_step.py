@@ -76,17 +76,22 @@ def test_a_request_leaves_with_the_tokens_of_its_last_pass(models, leave):
     check_nothing_is_held(core)
 
 
-def test_an_error_that_shows_only_when_the_device_is_awaited_is_retried(models):
-    core, prompts = overlapping(models("causal"), []), [[1], [2]]
+@pytest.mark.parametrize("name", ["causal", "tiny-diffusion-gemma"])
+def test_an_error_that_shows_only_when_the_device_is_awaited_is_retried(models, name):
+    core, prompts = overlapping(models(name), []), [chat("sort 918273"), chat("hello")]
     launch, failures = core._runner.executor.launch, [lambda: 1 / 0]
 
     def launch_and_fail_once(batch):
         wait = launch(batch)
-        return failures.pop() if failures and core.stats().forward_passes == 3 else wait
+        return failures.pop() if failures and core.stats().forward_passes == 1 else wait
 
     core._runner.executor.launch = launch_and_fail_once
-    expected = run(core_on(models("causal")), prompts, greedy(ignore_eos=True))
-    assert tokens_of(run(core, prompts, greedy(ignore_eos=True))) == tokens_of(expected)
+    params = greedy(ignore_eos=True, **({} if name == "causal" else {"steps_per_block": 2}))
+    actual, expected = (run(each, prompts, params) for each in (core, core_on(models(name))))
+    assert tokens_of(actual) == tokens_of(expected)
+    assert [each.outputs[0].cumulative_logprob for each in actual] == pytest.approx(
+        [each.outputs[0].cumulative_logprob for each in expected], abs=1e-3
+    )
     assert not failures
 
 
@@ -164,8 +169,8 @@ def test_passes_launched_ahead_change_no_answer_whatever_leaves_or_fails(
         fault = faults.pop() if faults else None
         if fault == "early":
             raise torch.OutOfMemoryError
-        # A pass that fails late has run, but here it must leave the signals as they were.
-        return (lambda: 1 / 0) if fault else launch(batch)
+        wait = launch(batch)
+        return (lambda: 1 / 0) if fault else wait
 
     def note(updates):
         outcomes.update({update.request: update.outcome for update in updates if update.outcome})

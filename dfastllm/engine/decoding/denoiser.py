@@ -185,6 +185,10 @@ class Noise(ABC):
         """Return what the sampler must do besides choosing each target's token."""
         return None
 
+    def forget_signals(self, table: SequenceTable, rows: np.ndarray) -> None:
+        """Note that a pass which was given up may have replaced some rows' self-conditioning."""
+        return
+
 
 def without_failures(
     model: Model, table: SequenceTable, targets: Positions, sampled: Sampled

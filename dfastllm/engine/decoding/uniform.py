@@ -132,6 +132,10 @@ class UniformNoise(MaskNoise):
         temperatures = (self.t_min + (self.t_max - self.t_min) * left) * state["is_renoised"]
         return Renoising(temperatures[targets.lists.owner], table.slots[table.cells(targets)])
 
+    def forget_signals(self, table: SequenceTable, rows: np.ndarray) -> None:
+        """See `Noise`. Their blocks start again, with the same draws."""
+        table.state["block_step"][rows[table.state["is_renoised"][rows]]] = 0
+
 
 class UniformDenoiser(MaskedDenoiser):
     """See `Denoiser`. A row's `step` counts from its block's offset, so a block can be redone.

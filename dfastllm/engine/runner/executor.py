@@ -38,8 +38,9 @@ class Executor:
         """Start a pass, and return a function that waits for its result.
 
         A pass writes only `batch.slots`, and writes each before it reads it. So if either call
-        raises, the same positions can be fed again. Passes run in the order of their launches, and
-        may share memory on the device, but none that the host writes or that holds a result.
+        raises, the same positions can be fed again, though after the second any signals are lost.
+        Passes run in the order of their launches, and may share memory on the device, but none that
+        the host writes or that holds a result.
         """
         # The current GPU belongs to the thread, and compiled graphs and pinned memory use it.
         with torch.accelerator.device_index(self._model.device.index):
