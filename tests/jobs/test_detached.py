@@ -201,12 +201,14 @@ def test_a_large_job_is_swept_in_many_calls(size, count):
 
 def test_submit_checks_first_that_redis_has_room(tmp_path):
     with Server("--maxmemory", "5mb") as server, Queue(server) as queue:
-        rows = write_rows(tmp_path / "in.jsonl", ['"a"'] * 20_000)
+        rows = write_rows(tmp_path / "in.jsonl", [f'"{n}"' for n in range(4000)])
         for flags in ([], ["--limit", 200, "--logprobs", 20]):
             done = queue.command("submit", rows, *flags)
             assert (done.returncode, "MB of Redis's memory" in done.stderr) == (2, True)
         assert queue.keys() == set()
         assert queue.command("submit", rows, "--limit", 200).returncode == 0
+        write_rows(rows, ['"a"'] * 4000)
+        assert queue.command("submit", rows).returncode == 0  # duplicates take less
 
 
 @pytest.mark.parametrize("call", ["run", "results"])

@@ -5,7 +5,9 @@ import json
 import pytest
 
 from dfastllm import SamplingParams
-from tests.support.jobs import SHORT, copies, read_rows, write_rows
+from dfastllm_producer.jobs.plan import JobPlan
+from dfastllm_producer.jobs.rows import RowRules
+from tests.support.jobs import SHORT, add_rows, copies, read_rows, write_rows
 from tests.support.tiny import chat, greedy
 from tests.support.waiting import until
 from tests.support.workers import POISON
@@ -77,6 +79,15 @@ def test_a_broken_upload_goes_on_and_shares_what_has_been_answered_since(served)
         served.client.submit_job(rows(1100), greedy(), "broken")
         assert (counts(job), job.status().finished) == ((0, 1100, 0, 0, 1098), True)
     assert [row["text"] for row in job.results()] == ["123", "456"] * 550
+
+
+def test_duplicates_whose_original_a_failover_lost_run_by_themselves(served):
+    rows = copies([123] * 3)
+    plan = JobPlan.of_stream(rows, RowRules.of_call(greedy(), 7, None, None, False, False), "lost")
+    add_rows(served, plan.header, [row._replace(original=1) for row in plan.rows][1:])
+    job = served.client.submit_job(rows, greedy(), "lost")
+    assert [row["text"] for row in job.results(timeout=60)] == ["123"] * 3
+    assert counts(job) == (0, 3, 0, 0, 0)
 
 
 def test_duplicates_leave_one_dead_letter_and_are_retried_with_it(queue):

@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import click
 
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobHeader, QueuedRow
+from dfastllm.broker.requests import in_calls
 from dfastllm.broker.stats import serving_workers
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
@@ -28,7 +29,7 @@ from dfastllm_producer.jobs.migrate import BegunUpload, begun_upload
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import Summary
 from dfastllm_producer.jobs.resume_file import check_not_resumable
-from dfastllm_producer.jobs.upload import upload
+from dfastllm_producer.jobs.upload import Originals, upload
 from dfastllm_producer.on_disk import StorageError
 from dfastllm_producer.outputs.writers import open_writer, output_format
 from dfastllm_producer.progress import progress_bar
@@ -36,6 +37,7 @@ from dfastllm_producer.progress import progress_bar
 # For the estimate of a job's size in Redis, rounded up from what benchmarks/jobs.py measures.
 _BYTES_PER_ROW = 170
 _BYTES_PER_RESULT = 240
+_BYTES_PER_DUPLICATE = 40
 _BYTES_PER_TOKEN = 7.5
 _BYTES_PER_LOGPROB = 20
 _SIZE_SAMPLE_ROWS = 1000
@@ -89,17 +91,28 @@ async def _check_room(session: Session, header: JobHeader, file: JobFile) -> Non
     num_left = file.total
     with suppress(NotFoundError):
         num_left -= (await jobs.read_rows(session.connection, header.job_id)).status.submitted
-    if num_left <= 0:
+    if num_left <= 0 or not limit:
         return
     sample = list(islice(file.rows(), _SIZE_SAMPLE_ROWS))
     params = file.rules.params
     num_logprobs = 0 if params.logprobs is None else 1 + params.logprobs
     per_token = _BYTES_PER_TOKEN + _BYTES_PER_LOGPROB * num_logprobs
     result = _BYTES_PER_RESULT + per_token * params.max_tokens * params.n
-    # A row's result takes the place of its request.
-    sizes = [_BYTES_PER_ROW + len(row.meta) + max(len(row.payload), result) for row in sample]
-    needed, free = num_left * sum(sizes) / len(sizes), limit * jobs.MEMORY_SHARE - used
-    if limit and needed > free:
+
+    def size(row: QueuedRow) -> float:
+        """A row's result takes the place of its request."""
+        own = _BYTES_PER_DUPLICATE if row.original else max(len(row.payload), result)
+        return _BYTES_PER_ROW + len(row.meta) + own
+
+    free = limit * jobs.MEMORY_SHARE - used
+    if num_left * sum(map(size, sample)) / len(sample) <= free:
+        return
+    needed = 0.0
+    with closing(Originals(header)) as originals:  # no sample shows how many rows are duplicates
+        for rows in in_calls(file.rows()):
+            needed += sum(map(size, originals.marked(rows))) * num_left / file.total
+            await asyncio.sleep(0)  # for Ctrl-C
+    if needed > free:
         raise QueueFullError(
             f"the job may need {needed / 1e6:,.1f} MB of Redis's memory, and jobs have "
             f"{max(0, free) / 1e6:,.1f} MB left: raise maxmemory, split the file, or use "
