@@ -135,7 +135,8 @@ def test_other_models_go_on_until_the_context_or_the_budget_ends(models, name, b
     core = core_on(models(name), max_tokens_per_batch=budget)
     quick = {} if name in ("causal", "tiny-diffusion-gemma") else {"confidence_threshold": 0}
     add(core, [5] * 10, params_for(name, n=n, **quick), open_length=NO_LIMIT)
-    room = min(core.model.context_length - 10, (budget - 10) // n)
+    slots = budget * (core.model.window.ratio if core.model.window else 1)  # in the full layers
+    room = min(core.model.context_length - 10, (slots - 10) // n)
     for choice in finish(core)[-1].outcome.outputs:
         assert choice.finish_reason == "length" and room - 16 < len(choice.token_ids) <= room
 
