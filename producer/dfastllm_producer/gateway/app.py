@@ -10,15 +10,7 @@ from starlette.exceptions import HTTPException
 from dfastllm_producer.gateway.context import Gateway
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.gateway.middleware import RequestMiddleware
-from dfastllm_producer.gateway.routes import (
-    batches,
-    completions,
-    decisions,
-    files,
-    models,
-    probes,
-    scores,
-)
+from dfastllm_producer.gateway.routes import batches, completions, files, models, probes
 from dfastllm_producer.openai.schemas import fault_at
 
 # Also keeps FastAPI from documenting a 422, which is never sent.
@@ -40,7 +32,7 @@ def create_app(gateway: Gateway) -> FastAPI:
     )
     app.state.gateway = gateway
     app.add_middleware(RequestMiddleware, gateway=gateway)
-    for resource in (completions, decisions, scores, models, files, batches, probes):
+    for resource in (completions, models, files, batches, probes):
         app.include_router(resource.router)
     return app
 
