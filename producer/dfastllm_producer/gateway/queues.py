@@ -1,20 +1,25 @@
 """The queues behind the gateway, and which model each one serves."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from dfastllm.api.validation import check_name, invalid
+from dfastllm.broker.gateway.callers import expire_replies
 from dfastllm.broker.redis.connection import Connection
+from dfastllm.broker.requests import in_calls
 from dfastllm.broker.stats import serving_workers
-from dfastllm.errors import BrokerError, ModelNotFoundError
+from dfastllm.errors import BrokerError, DFastLLMError, ModelNotFoundError
 from dfastllm.settings import QueueSettings
 from dfastllm_producer.client.async_client import InternalClient
-from dfastllm_producer.gateway.reply_cleaner import ReplyCleaner
+
+logger = logging.getLogger(__name__)
 
 _FRESH_SECONDS = 1.0
+_GATHER_SECONDS, _LAST_CALL_SECONDS = 0.1, 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,40 @@ class ModelRoute:
     def shown_name(self, requested: str) -> str:
         """Return the model's name for an answer."""
         return requested if requested in self.models or not self.models else self.models[0]
+
+
+class ReplyCleaner:
+    """Frees the replies that no caller can ask for again, many in one call to Redis.
+
+    What it misses expires with its queue's retention.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._due: list[tuple[str, float]] = []
+        self._task: asyncio.Task[None] | None = None
+
+    def expire(self, request_ids: Iterable[str], seconds: float) -> None:
+        """Have replies deleted so many seconds after their requests end."""
+        self._due += [(request_id, seconds) for request_id in request_ids]
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
+
+    async def close(self) -> None:
+        """Finish, unless Redis is away."""
+        if self._task:
+            await asyncio.wait([self._task], timeout=_LAST_CALL_SECONDS)
+            self._task.cancel()
+
+    async def _run(self) -> None:
+        while self._due:
+            await asyncio.sleep(_GATHER_SECONDS)
+            due, self._due = self._due, []
+            try:
+                for call in in_calls(due):
+                    await expire_replies(self._connection, call)
+            except DFastLLMError as error:
+                logger.warning("%d replies are left to expire: %s", len(due), error.message)
 
 
 class Queues:
