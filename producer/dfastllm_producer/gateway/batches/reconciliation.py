@@ -2,6 +2,9 @@
 
 Each step is saved, and safe to repeat. So a gateway may die anywhere, and the next pass, by any
 gateway, goes on from the last step.
+
+Results can be thousands of times larger than their rows, and workers know of no quota. So a row is
+queued only with room reserved for its result, and results are measured as they come.
 """
 
 import logging
@@ -13,11 +16,11 @@ from dataclasses import replace
 from typing import Any
 
 from dfastllm.broker.gateway.records import BatchLease, RecordStore
+from dfastllm.broker.gateway.storage import RECORD_BYTES, measure_results
 from dfastllm.broker.jobs import MEMORY_SHARE, JobStatus
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import memory_full
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError
-from dfastllm_producer.gateway.batches import budget
 from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
 from dfastllm_producer.gateway.batches.inputs import end_upload, open_input
 from dfastllm_producer.gateway.batches.results import write_results
@@ -164,14 +167,32 @@ class Reconciliation:
 
     async def _charge(self, status: JobStatus | None) -> None:
         """Bring the key's storage up to date. If that is used up, the batch must stop."""
-        if status:
-            self.batch = await budget.measured(self._connection, self.batch, status.pending)
+        batch = self.batch
+        if status:  # new results count in place of what was reserved for them
+            last, size = await measure_results(self._connection, batch.id, batch.measured_to)
+            batch = self.batch = replace(
+                batch,
+                measured_to=last,
+                result_bytes=batch.result_bytes + size,
+                reserved_bytes=min(batch.reserved_bytes, status.pending * batch.largest_result),
+            )
+        size = len(batch.encode()) + batch.input_bytes + batch.result_bytes
         self._reservable_bytes = 0
         with suppress(QueueFullError):  # Redis is full, and the batch must still be able to end
-            is_used_up, reservable_bytes = await budget.charge(self._records, self.batch)
-            if is_used_up and not self._must_stop:
+            made = await self._records.storage.charge(
+                self._lease.key.decode(),
+                size,
+                batch.quota,
+                reserved=batch.reserved_bytes,
+                may_refuse=False,
+            )
+            quota = math.inf if batch.quota is None else batch.quota
+            free = quota - made.others_bytes - size - RECORD_BYTES
+            if free <= 0 and not self._must_stop:
                 await self._save(faults=[batch_fault(**BATCH_OVER_QUOTA)])
-            self._reservable_bytes = 0 if self.batch.faults else reservable_bytes
+            if not self.batch.faults:
+                # Half, which leaves room for the key's calls and its other batches.
+                self._reservable_bytes = (free - made.others_reserved) / 2 - batch.reserved_bytes
 
     async def _wait_or_end_upload(self) -> None:
         num_queued = 0
