@@ -13,7 +13,7 @@ from dfastllm.errors import INVALID_GRAMMAR, ValidationError
 from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.openai.answers import AnswerHead
 from dfastllm_producer.openai.chat_schemas import RequestBody
-from dfastllm_producer.openai.decision_schemas import MOST_LEVELS, as_text, described
+from dfastllm_producer.openai.decisions import MOST_LEVELS, as_text, described
 from dfastllm_producer.openai.schemas import Body, Only, fault_at
 from dfastllm_producer.openai.usage import PromptTokens
 

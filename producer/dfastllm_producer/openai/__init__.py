@@ -3,7 +3,7 @@
 In: `schemas` and the `*_schemas` are the bodies, as pydantic models. `requests` picks one by its
 URL, `taught` gives its questions their heads, and `completion_request` turns a call into requests
 for the queue.
-Out: `answers`, `responses`, `decisions`, `streams`, `batches` and `errors`.
+Out: `answers`, `responses`, `streams`, `batches` and `errors`. `decisions` has both directions.
 
 An answer is what an HTTP caller gets, and a reply is what a worker writes to Redis. A response is
 an answer of /v1/responses.

@@ -8,7 +8,7 @@ from dfastllm.api.params import SamplingParams
 from dfastllm.api.validation import invalid
 from dfastllm.errors import ValidationError
 from dfastllm_producer.openai.chat_schemas import ChatBody, RequestBody, TextBody, read_format
-from dfastllm_producer.openai.decision_schemas import DecisionBody
+from dfastllm_producer.openai.decisions import DecisionBody
 from dfastllm_producer.openai.echo import adds_space
 from dfastllm_producer.openai.responses_schemas import ResponsesBody
 from dfastllm_producer.openai.schemas import (
