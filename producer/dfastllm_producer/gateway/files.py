@@ -35,6 +35,7 @@ class FileWriter:
 
     Attributes:
         size: Bytes so far.
+        stored_bytes: What Redis holds of them.
     """
 
     def __init__(
@@ -43,7 +44,7 @@ class FileWriter:
         self._quota = quota
         self._records, self._id, self._needs_room = records, file_id, needs_room
         self._buffer = bytearray()
-        self._num_chunks = self._stored_bytes = 0
+        self._num_chunks = self.stored_bytes = 0
         self.size = 0
 
     async def write(self, data: bytes) -> None:
@@ -73,7 +74,7 @@ class FileWriter:
             created_at=now,
             expires_at=now + seconds,
         )
-        await self._charge(self._stored_bytes + len(file.encode()))
+        await self._charge(self.stored_bytes + len(file.encode()))
         record = await self._records.add_file(
             self._id, file.encode(), seconds, self._num_chunks, idempotency_key
         )
@@ -82,17 +83,12 @@ class FileWriter:
     async def _store_chunk(self) -> None:
         data = await asyncio.to_thread(zlib.compress, self._buffer[:_CHUNK_BYTES], 1)
         del self._buffer[:_CHUNK_BYTES]
-        self._stored_bytes += len(data)
-        await self._charge(self._stored_bytes)
+        self.stored_bytes += len(data)
+        await self._charge(self.stored_bytes)
         await self._records.write_chunk(
             self._id, self._num_chunks, data, _DRAFT_SECONDS, needs_room=self._needs_room
         )
         self._num_chunks += 1
-
-    @property
-    def stored_bytes(self) -> int:
-        """What Redis holds of it so far."""
-        return self._stored_bytes
 
     async def _charge(self, size: int) -> None:
         try:

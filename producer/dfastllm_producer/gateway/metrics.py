@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -10,6 +11,7 @@ from dfastllm.broker.stats import QueueStats, queue_stats
 from dfastllm.errors import BrokerError
 from dfastllm_producer.gateway.queues import Queues
 
+_NAMESPACE = "dfastllm_gateway"
 _SECONDS = (0.002, 0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 # /metrics needs no key, so its callers must not decide how much Redis works.
 _FRESH_SECONDS = 1.0
@@ -22,44 +24,27 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        space = "dfastllm_gateway"
-        self.requests = Counter(
-            "requests", "Calls that ended.", ["route", "status"], space, registry=registry
-        )
-        self.open_requests = Gauge(
-            "open_requests", "Calls under way.", [], space, registry=registry
-        )
+        counter = partial(Counter, namespace=_NAMESPACE, registry=registry)
+        gauge = partial(Gauge, namespace=_NAMESPACE, registry=registry)
+        self.requests = counter("requests", "Calls that ended.", ["route", "status"])
+        self.open_requests = gauge("open_requests", "Calls under way.")
         self.duration = Histogram(
             "request_duration_seconds",
             "From a call's headers to the end of its answer.",
             ["route"],
-            space,
+            _NAMESPACE,
             registry=registry,
             buckets=_SECONDS,
         )
-        self.batches = Counter(
-            "batches", "Batches that ended here.", ["status"], space, registry=registry
-        )
-        self.tokens = Counter(
-            "tokens",
-            "Of the calls and batches that ended here.",
-            ["key", "queue", "kind"],
-            space,
-            registry=registry,
+        self.batches = counter("batches", "Batches that ended here.", ["status"])
+        self.tokens = counter(
+            "tokens", "Of the calls and batches that ended here.", ["key", "queue", "kind"]
         )
         labels = ["queue", "priority"]
-        self._backlog = Gauge(
-            "backlog_requests", "Waiting, or yet to be sent.", labels, space, registry=registry
-        )
-        self._ready_workers = Gauge(
-            "ready_workers", "Workers that take requests.", labels, space, registry=registry
-        )
-        self._unreplicated = Gauge(
-            "unreplicated_submits",
-            "Lately taken with no replica.",
-            ["queue"],
-            space,
-            registry=registry,
+        self._backlog = gauge("backlog_requests", "Waiting, or yet to be sent.", labels)
+        self._ready_workers = gauge("ready_workers", "Workers that take requests.", labels)
+        self._unreplicated = gauge(
+            "unreplicated_submits", "Lately taken with no replica.", ["queue"]
         )
         self._stale_at = 0.0
 
