@@ -258,7 +258,7 @@ def _graphs(executor: Executor, most_tokens: int, model: Model, warm_up: WarmUp)
     sizes = [size for size in SIZES if size < most_tokens]
     sizes += [most_tokens] * (most_tokens <= SIZES[-1])
     graphs, errors = Graphs(model, executor.pool, sizes), []
-    for size in (sizes[-1], sizes[len(sizes) // 2], sizes[0]):
+    for size in sorted({sizes[-1], sizes[len(sizes) // 2], sizes[0]}, reverse=True):
         # Both passes have one size, so they launch the same kernels, and round alike.
         count = max(1, size - 1)
         padded = SamplePass.of(model, count, padding=size - count)
