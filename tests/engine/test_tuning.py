@@ -1,5 +1,7 @@
 """Weight layouts, the fused layers and `--compile`."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -73,7 +75,13 @@ def test_fused_layers_are_compared_over_the_first_few_only(tmp_path, monkeypatch
 
 
 @pytest.mark.timeout(600)
-def test_a_compiled_model_gives_the_reference_tokens_and_never_compiles_again(llada):
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_a_compiled_model_gives_the_reference_tokens_and_never_compiles_again(
+    llada, monkeypatch, backend
+):
+    """Both backends get the same graph and guards, and only Inductor takes a minute over them."""
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     with DFastLLMEngine(config(compile=True)) as engine:
         body = engine._core.model.body
         assert isinstance(body, CompiledBody)

@@ -2,6 +2,8 @@
 
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from unittest.mock import patch
 
 import pytest
@@ -22,6 +24,7 @@ TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 HAS_FP8 = CARD >= (8, 9)
 needs_fp8 = pytest.mark.skipif(not HAS_FP8, reason="this GPU has no FP8")
 _MARGIN, _GUARD = 256, 0x5A
+_look_up_type = cache(interpreter._get_np_dtype)
 
 
 def _convert_float(values, source, target, rounding, real=interpreter._convert_float):
@@ -29,6 +32,11 @@ def _convert_float(values, source, target, rounding, real=interpreter._convert_f
     if target != tl.float8e4nv:
         return real(values, source, target, rounding)
     return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+
+def _numpy_type(dtype):
+    """The interpreter builds its table of types anew for each operation."""
+    return _look_up_type(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
 
 
 def _launch_quickly(executor, *arguments, real=interpreter.GridExecutor.__call__, **options):
@@ -55,6 +63,10 @@ def _launch_quickly(executor, *arguments, real=interpreter.GridExecutor.__call__
 
 interpreter._convert_float = _convert_float
 interpreter.GridExecutor.__call__ = _launch_quickly
+interpreter._get_np_dtype = _numpy_type
+# It would test each sum for overflow, and then ignore the result, as it is not debugging.
+_builder = interpreter.interpreter_builder
+_builder.options = replace(_builder.options, sanitize_overflow=_builder.options.debug)
 
 
 class Guards:
