@@ -8,8 +8,7 @@ from dfastllm.api.chunks import OPEN_MARK, Delta
 from dfastllm.api.outputs import CompletionOutput
 from dfastllm.api.progress import CHECKED, Commit, StepRecord
 from dfastllm.engine.decoding.choice import given_commit
-from dfastllm.engine.decoding.questions.blank_ends import CutCheck
-from dfastllm.engine.decoding.questions.blanks import BlankFiller, TextFiller
+from dfastllm.engine.decoding.questions.blanks import BlankFiller, CutCheck, TextFiller
 from dfastllm.engine.decoding.questions.form_tokens import CHECK_ROOM
 from dfastllm.engine.decoding.questions.labels import LabelFiller
 from dfastllm.engine.decoding.questions.queries import MASKED, Query, QueryChoice, Reading
