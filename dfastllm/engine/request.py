@@ -60,7 +60,7 @@ class Request:
         return [choice for choice in self.choices if choice.finish_reason is None]
 
     def restore(self, records: Iterable[StepRecord]) -> None:
-        """Go to the state that a log describes. A shorter log rolls the request back."""
+        """Go to the state that a log describes, before the request has started."""
         logs: dict[int, list[StepRecord]] = {}
         for record in records:
             logs.setdefault(record.choice, []).append(record)

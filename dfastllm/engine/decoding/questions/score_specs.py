@@ -105,12 +105,8 @@ def _window(
     assert asked.window is not None
     room = model.context_length - len(tail_ids)
     if model.family.geometry.has_fixed_grid:
-        room -= (
-            room
-            % _common_spec(
-                model, prompt_ids, tail_ids, 1, 0, asked.block_length
-            ).decoding.block_length
-        )
+        spec = _common_spec(model, prompt_ids, tail_ids, 1, 0, asked.block_length)
+        room -= room % spec.decoding.block_length
     opening = prompt_ids[:1] if tail_ids else []  # an encoder's text is always between two tokens
     size = max(1, room - len(opening) - len(prompt_ids))
     start = len(prompt_ids) + asked.window * size
