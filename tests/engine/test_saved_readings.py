@@ -7,11 +7,12 @@ from unittest.mock import ANY
 import pytest
 
 from dfastllm import SamplingParams
+from dfastllm.api.scores import ScoreParams
 from dfastllm.broker.wire import decode_progress, encode_progress
 from dfastllm.engine.decoding.questions import span_asking
 from tests.engine.test_questions import FEATURES, choices
 from tests.engine.test_spans import QUOTED, taught
-from tests.support.cores import add, check_nothing_is_held, core_on, finish, step
+from tests.support.cores import add, check_nothing_is_held, core_on, finish, run, step
 from tests.support.tiny import chat, greedy
 
 LABELS = ["1123", "1124", "1133", "12", "121", "2234", "2235", "23"]
@@ -94,3 +95,40 @@ def test_a_starved_request_hands_its_place_back_after_its_slice(models, kind):
     assert core.stats().forward_passes == 3  # its slice of a second, and the urgent one's first
     assert [update.evicted for update in updates if update.request is large][-1]
     assert logged(update for update in updates if update.request is large)
+
+
+@pytest.mark.parametrize(("name", "budget"), [("tiny-diffusion-gemma", 200), ("bd3lm", 600)])
+def test_rounds_and_logs_change_no_answer_while_passes_overlap_and_give_way(models, name, budget):
+    model, chance = models(name), random.Random(0)
+    work = {
+        "labels": SamplingParams(one_of=LABELS, probabilities=True, n=3, seed=1, temperature=1),
+        "questions": SamplingParams(questions=choices(5) | FEATURES),
+        "form": SamplingParams(form="[[a: 3]] and [[b: x|y]]", n=2, seed=1),
+    } | ({"score": ScoreParams(continuation="12 9", samples=4)} if model.noise.has_mask else {})
+    limits = {"max_batch_size": 2, "max_tokens_per_batch": budget, "max_tokens_per_pass": 32}
+    core = core_on(model, starvation_seconds=15, **limits)
+    core._runner.executor.is_async = True
+    core.scheduler._clock = lambda: core.stats().forward_passes / 2
+    prompt, history, outputs = "copy 12 sort 9 " * 3, {key: [] for key in work}, {}
+
+    def submit(key):
+        request = core.input_processor.prepare(key, prompt, work[key], priority=len(key))
+        request.restore(logged(history[key]))
+        core.add(request)
+
+    for key in work:
+        submit(key)
+    while core.has_work:
+        updates = core.step()
+        updates += core.evict([r for r in core.scheduler.running if chance.random() < 0.4])
+        for update in updates:
+            history[key := update.request.request_id].append(update)
+            if update.evicted:
+                submit(key)
+            elif update.outcome:
+                outputs[key] = update.outcome.outputs
+    assert sum(update.evicted for each in history.values() for update in each) > 3
+    expected = run(core_on(model), [prompt] * len(work), list(work.values()))
+    for key, output in zip(work, expected, strict=True):
+        assert list(map(asdict, outputs[key])) == rounded(list(map(asdict, output.outputs)))
+    check_nothing_is_held(core)
