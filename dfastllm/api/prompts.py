@@ -50,6 +50,30 @@ def clean_prompt(prompt: Any) -> CleanPrompt:
     raise invalid("prompt", prompt, "must be text, a list of chat messages or a list of token ids")
 
 
+def with_question(prompt: CleanPrompt, words: str) -> list[Message]:
+    """Return a chat whose last turn is the user's, and ends with some words."""
+    *earlier, last = as_messages(prompt)
+    if last["role"] != "user":
+        return [*earlier, last, {"role": "user", "content": words}]
+    return [*earlier, last | {"content": f"{last['content']}\n\n{words}"}]
+
+
+def with_text(prompt: CleanPrompt, text: str) -> list[Message]:
+    """Return a chat whose last turn has another text."""
+    *earlier, last = as_messages(prompt)
+    return [*earlier, last | {"content": text}]
+
+
+def as_messages(prompt: CleanPrompt) -> list[Message]:
+    """Return a chat as it is, and a text as the user's message."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not is_chat(prompt):
+        message = "questions are about text or chat messages, and this prompt is token ids"
+        raise ValidationError(message, field="prompt")
+    return [each for each in prompt if isinstance(each, dict)]
+
+
 def _clean_message(message: Mapping[str, Any], *, is_last: bool) -> Message:
     if "role" not in message:
         message = {_SHAREGPT_KEYS.get(key, key): value for key, value in message.items()}

@@ -14,7 +14,7 @@ from dfastllm.api.scores import ScoreParams
 from dfastllm.api.validation import DEFAULT_PRIORITY, check_priority, prompt_too_long
 from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
-from dfastllm.engine.decoding.questions.asking import QuestionPlanner
+from dfastllm.engine.decoding.questions.asking import Keyed, QuestionPlanner
 from dfastllm.engine.decoding.questions.form_tokens import FormTokenizer, TokenizedForm, room_for
 from dfastllm.engine.decoding.questions.score_specs import score_spec
 from dfastllm.engine.decoding.questions.span_asking import SpanPlanner
@@ -36,19 +36,6 @@ _ONLY_FOR_CHATS = ("chat_template_kwargs", "continue_final_message", "add_genera
 _REMEMBERED_PARAMS = 32
 
 
-class _Same:
-    """Parameters as the key of a cache, by identity: a job's rows all have the one object."""
-
-    def __init__(self, params: SamplingParams) -> None:
-        self.params = params
-
-    def __hash__(self) -> int:
-        return id(self.params)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other.params is self.params
-
-
 class _Shared(NamedTuple):
     """What requests with the same parameters have in common. `room` is the least and the most."""
 
@@ -65,7 +52,7 @@ class InputProcessor:
     """Prepares requests. It may be slow, so it runs on the caller's thread.
 
     What follows from a request's parameters is worked out once for each object, which therefore
-    must not change.
+    must not change. A job's rows all have the one object.
     """
 
     def __init__(self, model: Model, max_tokens_per_batch: int) -> None:
@@ -114,7 +101,7 @@ class InputProcessor:
                 spec = score_spec(self._model, self._encoder, cleaned, params)
             else:
                 seed = default_seed if params.seed is None else params.seed
-                params = self._with_defaults(_Same(params))
+                params = self._with_defaults(Keyed(id(params), params))
                 build = partial(self._generation_spec, cleaned, seed=seed, row=row, cells=cells)
                 if params.questions:
                     parts = self._questions.parts(cleaned, params, slots)
@@ -191,7 +178,7 @@ class InputProcessor:
                 prompt_ids = self._speller.without_last_space(prompt_ids)
             wants_space = self._speller.wants_space(prompt_ids + empty_thought)
         prompt_ids = prompt_ids + empty_thought
-        shared = self._shared(_Same(params), thought, wants_space, *closing_ids)
+        shared = self._shared(Keyed(id(params), params), thought, wants_space, *closing_ids)
         decoding, tail_ids, (least, most), form, grammar, stop_ids, stops = shared
         is_in_canvas = model.family.thought.is_in_canvas and not params.one_of
         canvas = Canvas(
@@ -231,13 +218,17 @@ class InputProcessor:
         seed = secrets.randbits(63) if seed is None else seed
         return seed if row is None else random_key(seed, row)
 
-    def _add_defaults(self, same: _Same) -> SamplingParams:
-        return with_model_defaults(same.params, self._model.sampling_defaults)
+    def _add_defaults(self, keyed: Keyed[SamplingParams]) -> SamplingParams:
+        return with_model_defaults(keyed.value, self._model.sampling_defaults)
 
     def _resolve(
-        self, same: _Same, thought: Thought | None, wants_space: bool, *closing_ids: int
+        self,
+        keyed: Keyed[SamplingParams],
+        thought: Thought | None,
+        wants_space: bool,
+        *closing_ids: int,
     ) -> _Shared:
-        model, encoder, params = self._model, self._encoder, same.params
+        model, encoder, params = self._model, self._encoder, keyed.value
         decoding = model.noise.resolve(params, model)
         model.check_block_length(params.block_length)
         self._hint_at_steps_per_block(params, decoding)

@@ -17,12 +17,11 @@ import numpy as np
 from dfastllm.api.answers import AnswerReader, ModelIdentity
 from dfastllm.api.heads import digest
 from dfastllm.api.params import SamplingParams
-from dfastllm.api.prompts import CleanPrompt, Message, Span
+from dfastllm.api.prompts import CleanPrompt, Message, Span, as_messages, with_question
 from dfastllm.api.questions import Question, SpanQuestion, bad_question, label_words
 from dfastllm.api.spans import SpanReader
 from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
-from dfastllm.engine.decoding.questions.chats import as_messages, with_question
 from dfastllm.engine.decoding.questions.form_tokens import room_for
 from dfastllm.engine.decoding.questions.parts import Part
 from dfastllm.engine.decoding.questions.question_choice import (
@@ -52,7 +51,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Keyed(Generic[T]):
+class Keyed(Generic[T]):
     """A value for a cache, which knows it by its key alone."""
 
     key: object
@@ -119,7 +118,7 @@ class QuestionPlanner:
     ) -> QuestionParts:
         """Return what must run to answer a request's questions. Spans come from its `slots`."""
         questions = params.questions or {}
-        plan = self._plan(_Keyed(tuple((n, each.key) for n, each in questions.items()), questions))
+        plan = self._plan(Keyed(tuple((n, each.key) for n, each in questions.items()), questions))
         search = self._spans.search(plan.spans, prompt, slots) if plan.spans else None
         topic_spec = partial(self.topic_spec, allows_special=params.allow_special_tokens)
         parts: list[Part] = []
@@ -196,21 +195,21 @@ class QuestionPlanner:
         )
         return _Framing(params, self._model.noise.resolve(params, self._model))
 
-    def _new_plan(self, questions: _Keyed[Mapping[str, Question]]) -> _Plan:
+    def _new_plan(self, questions: Keyed[Mapping[str, Question]]) -> _Plan:
         asked, lettered, columns = [], [], dict[int, int]()
         spans: dict[str, SpanReader] = {}
         for name, question in questions.value.items():
             if question.type == "span":
                 spans[name] = self._span_reader(name, question)
                 continue
-            reader = self._reader(name, _Keyed(question.key, question))
+            reader = self._reader(name, Keyed(question.key, question))
             with self._naming(name):
                 if reader.reads_features:
                     asked.append(Asked(name, reader))
                 elif self._can_chat:
                     lettered.append(self._lettered(name, question, reader))
                 else:
-                    scorer = self._scorer(_Keyed(question.wording, question))
+                    scorer = self._scorer(Keyed(question.wording, question))
                     own = [columns.setdefault(token, len(columns)) for token in scorer.token_ids]
                     asked.append(Asked(name, reader, own, scorer))
         scorers = dict.fromkeys(each.scorer for each in asked if each.scorer)
@@ -244,10 +243,10 @@ class QuestionPlanner:
             kind = "an encoder" if self._model.family.encoder else "a model with no chat template"
             raise ValueError(f"{kind} follows no instructions: teach it, or use a chat model")
 
-    def _new_reader(self, name: str, question: _Keyed[Question]) -> AnswerReader:
+    def _new_reader(self, name: str, question: Keyed[Question]) -> AnswerReader:
         return AnswerReader(name, question.value, self._identity, num_features(self._model))
 
-    def _new_scorer(self, keyed: _Keyed[Question]) -> WordScorer:
+    def _new_scorer(self, keyed: Keyed[Question]) -> WordScorer:
         if (question := keyed.value).type != "choice":
             self._require_chat()
         pairs = zip(question.labels, question.label_descriptions, strict=True)

@@ -8,10 +8,9 @@ import numpy as np
 
 from dfastllm.api.params import SamplingParams
 from dfastllm.api.pieces import Pieces
-from dfastllm.api.prompts import CleanPrompt, Span
+from dfastllm.api.prompts import CleanPrompt, Span, with_question, with_text
 from dfastllm.api.questions import SpanQuestion
 from dfastllm.api.validation import is_too_long, prompt_too_long
-from dfastllm.engine.decoding.questions.chats import with_question, with_text
 from dfastllm.engine.decoding.questions.parts import Part
 from dfastllm.engine.decoding.questions.question_choice import Asking
 from dfastllm.engine.decoding.questions.quotes import Quotable, request_to_quote
