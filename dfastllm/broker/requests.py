@@ -117,7 +117,7 @@ async def submit_each(
         expiry = "" if expires_in is None else milliseconds(expires_in)
         arguments += [priority, room_needed, expiry, len(requests)]
         arguments += [value for request in requests for value in request]
-    _, outcomes = await connection.run("submit", arguments)
+    _, outcomes = await connection.run("submit", arguments, lambda reply: reply[1].count([b"ok"]))
     return [_refusal(each, *outcome) for each, outcome in zip(submissions, outcomes, strict=True)]
 
 

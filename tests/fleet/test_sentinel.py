@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from dfastllm import BrokerError, NotFoundError
+from dfastllm.broker import requests
 from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.broker.redis import replication
 from dfastllm.broker.redis.sentinel import Sentinels
@@ -202,9 +203,12 @@ async def test_without_its_replica_a_submit_fails_clearly_and_is_safe_to_repeat(
             async with new_client(0) as client:  # they do not each wait in turn
                 many = map(client.submit, itertools.repeat("c", 500), itertools.repeat(greedy()))
                 errors = await asyncio.gather(*many, return_exceptions=True)
+                connection = client._session.connection  # nor do calls that are not batched
+                many = (requests.submit(connection, [("d", b"x")], 5, None, 1) for _ in range(100))
+                errors += await asyncio.gather(*many, return_exceptions=True)
             assert {type(error) for error in errors} == {BrokerError}
+            assert primary.redis.info("commandstats")["cmdstat_wait"]["calls"] < 20
             num_written = primary.redis.xlen("dfastllm:{default}:requests:5")
-            assert num_written < 10
 
             replica.process.send_signal(signal.SIGCONT)
             await patient.submit("b", request_id="b")

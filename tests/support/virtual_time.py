@@ -76,7 +76,7 @@ class ClockedConnection:
             source = source.replace(old, new)
         return self._redis.script_load(source)
 
-    async def run(self, script, arguments):
+    async def run(self, script, arguments, count_accepted=None):
         await asyncio.sleep(0.001)
         ms = int(1000 * (_EPOCH_SECONDS + time.monotonic()))
         reply = self._redis.evalsha(self._sha(script), 2, self.keys.prefix, ms, *arguments)

@@ -77,8 +77,16 @@ class Connection:
         """Whether the URL names a Cluster."""
         return self._endpoint.kind == "cluster"
 
-    async def run(self, script: str, arguments: Sequence[Argument]) -> Any:
-        """Run one of `lua/`. One that accepts work also waits for the replicas."""
+    async def run(
+        self,
+        script: str,
+        arguments: Sequence[Argument],
+        count_accepted: Callable[[Any], int] = lambda reply: int(reply[0] == b"ok"),
+    ) -> Any:
+        """Run one of `lua/`. One that accepts work also waits for the replicas.
+
+        If none confirms it, `count_accepted` tells from the reply how many submits that concerns.
+        """
         if script not in self._hashes:
             source = script_source(script).encode()
             self._hashes[script] = hashlib.sha1(source, usedforsecurity=False).hexdigest()
@@ -105,9 +113,9 @@ class Connection:
 
         size = sum(len(value) for value in arguments if not isinstance(value, int))
         reply = await (self._call if replicas == 0 else self._call_and_wait)(command, size)
-        if is_unconfirmed and reply[0] == b"ok":
+        if is_unconfirmed and (count := count_accepted(reply)):
             self._replication.warn()
-            await self.run("unreplicated", [])
+            await self.run("unreplicated", [count])
         return reply
 
     async def exist(self, keys: Sequence[str]) -> list[bool]:
