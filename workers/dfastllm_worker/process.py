@@ -36,6 +36,7 @@ def run_worker(
     """
     for number in _STOP_SIGNALS:  # nothing is held yet
         signal.signal(number, lambda *_: _exit(Exit.OK))
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # already now, for a quicker import of torch
     try:
         asyncio.run(_serve(config, queue, settings, metrics))
     except GenerationError as error:
@@ -83,7 +84,6 @@ def _tune_interpreter() -> None:
     # A full collection would walk torch's and transformers' million objects between two passes.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # When a pass ends, the engine's thread waits this long for the one that talks to Redis.
     sys.setswitchinterval(_SWITCH_SECONDS)
 
