@@ -18,7 +18,6 @@ from dfastllm.engine.weights import reader
 from tests.engine.test_references import params_of
 from tests.support.checkpoints import EXPERTS, copy_checkpoint, random_checkpoint
 from tests.support.cores import add, core_on, run, tokens_of
-from tests.support.queues import dfastllm
 from tests.support.tiny import FIXTURES, LLADA, greedy, reference
 
 
@@ -213,12 +212,6 @@ def test_a_trainers_folder_takes_the_name_above_and_a_guess_is_a_warning(
 ):
     assert load(copy_checkpoint(f"recorded/{source}", tmp_path / path)).family.name == family
     assert ("--family says which" in caplog.text) == is_guess
-
-
-def test_a_command_shows_the_guess(tmp_path):
-    folder = copy_checkpoint("recorded/llada2.1", tmp_path / "my-llada2.1/checkpoint-9")
-    done = dfastllm("generate", "a", "--model", folder, "--max-tokens", 1, "--threads", 1)
-    assert "by the name 'my-llada2.1' it is taken for llada2.1" in done.stderr
 
 
 def test_dllms_name_for_llada_moe_is_read(tmp_path):

@@ -1,6 +1,7 @@
 """Questions at the gateway, answered by real models for the real clients."""
 
 import json
+import shutil
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import typesafe_sdk
 
 from dfastllm import SamplingParams
+from dfastllm.engine.models.checkpoint import Checkpoint
 from tests.gateway.support import (
     CHAT,
     DECISIONS,
@@ -22,6 +24,7 @@ from tests.gateway.support import (
     text_of,
     typesafe,
 )
+from tests.support.checkpoints import random_checkpoint
 from tests.support.jobs import read_rows, write_rows
 from tests.support.queues import Queue
 from tests.support.tiny import LLADA, chat
@@ -199,10 +202,18 @@ def test_a_taught_question_gets_its_head_on_every_route_and_in_batches(quick, tm
     assert (answer["probabilities"], answer["x_sure"]) == (close(wanted.probabilities), True)
 
 
-@pytest.fixture(scope="module")
-def smol(server):
+@pytest.fixture(scope="module", params=["small", pytest.param(SMOL, marks=pytest.mark.long)])
+def smol(request, server, tmp_path_factory):
+    """SmolLM2, or a small random model with its tokenizer: no check needs a wise answer."""
+    if (model := request.param) != SMOL:
+        model, source = tmp_path_factory.mktemp("smol") / "model", Checkpoint(SMOL).folder
+        fields = {"vocab_size": 49152, "max_position_embeddings": 8192, "eos_token_id": 2}
+        stored = {"model_type": "llama", "architectures": ["LlamaForCausalLM"]}
+        random_checkpoint(model, "llama", fields, stored)
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copyfile(source / name, model / name)
     with Queue(server) as queue, GatewayProcess(*queue.flags, "--api-key", KEY) as gateway:
-        queue.worker("--model", SMOL)
+        queue.worker("--model", model)
         yield gateway
 
 
@@ -219,6 +230,8 @@ def test_jevcompat_passes_every_check_on_a_chat_model(smol, tmp_path):
 
 
 def test_a_conversation_with_tool_calls_reaches_a_model_that_knows_no_tools(smol):
+    [model, *_] = smol.client.models.list()
+
     def probability(found):
         items = [
             {"role": "user", "content": "Where is my parcel?"},
@@ -226,7 +239,7 @@ def test_a_conversation_with_tool_calls_reaches_a_model_that_knows_no_tools(smol
             {"type": "custom_tool_call_output", "call_id": "a", "output": found},
         ]
         asked = [{"type": "predicate", "instructions": "Was it delivered?"}]
-        decision = smol.client.decisions.create(model=SMOL, input=items, questions=asked)
+        decision = smol.client.decisions.create(model=model.id, input=items, questions=asked)
         return decision.answers[0].probability
 
     assert probability("It was delivered.") != close(probability("It is lost."))

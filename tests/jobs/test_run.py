@@ -22,6 +22,7 @@ from dfastllm.settings import QueueSettings
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.jobs.job_file import warn_of_plain_text
 from dfastllm_producer.local.processes import find_server, private_server
+from tests.support.checkpoints import copy_checkpoint
 from tests.support.grammars import record
 from tests.support.jobs import SHORT, copies, count_lines, read_rows, start, write_rows
 from tests.support.queues import COMMAND, dfastllm
@@ -268,11 +269,13 @@ def test_a_run_goes_on_although_its_last_job_was_left_aborted(queue, tmp_path, o
 
 def test_a_command_waits_for_its_own_worker_which_takes_the_configured_settings(served, tmp_path):
     (tmp_path / "a.toml").write_text('log-format = "json"\nexit-when-idle = 0')
-    flags = ["--model", FIXTURES / "tiny-dream", "--config", tmp_path / "a.toml"]
+    folder = copy_checkpoint("recorded/llada2.1", tmp_path / "my-llada2.1/checkpoint-9")
+    flags = ["--model", folder, "--config", tmp_path / "a.toml"]
     done = served.command("generate", "copy 123", *flags)
     warning, *_, error = done.stderr.splitlines()
     assert (done.returncode, done.stdout, "exit_when_idle" in warning) == (2, "", True)
     assert f"is served by {LLADA}" in json.loads(error)["message"]
+    assert "by the name 'my-llada2.1' it is taken for llada2.1" in done.stderr  # its warnings show
 
 
 @pytest.mark.parametrize(
