@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 from functools import cache
 
 import pytest
@@ -24,19 +25,35 @@ gc.set_threshold(100_000)  # a full collection walks the million objects of torc
 # These start first, so that none of them runs alone at the end.
 SLOWEST_FILES = [
     "kernels/test_engine.py",
-    "engine/test_triton.py",
-    "engine/test_tuning.py",
     "jobs/test_run.py",
+    "engine/test_triton.py",
     "engine/test_real_weights.py",
-    "jobs/test_lm_eval.py",
+    "kernels/test_diffusion_gemma.py",
+    "kernels/test_four_bit.py",
     "release/test_guides.py",
-    "fleet/test_supervisor.py",
-    "queue/test_chaos.py",
     "queue/test_worker_faults.py",
+    "queue/test_chaos.py",
+    "queue/test_fairness.py",
+    "jobs/test_lm_eval.py",
+    "release/test_install.py",
+    "engine/test_encoders.py",
+    "engine/test_int8.py",
+    "engine/test_warm_up.py",
+    "engine/test_less_work.py",
     "fleet/test_deployment.py",
     "fleet/test_rank_groups.py",
-    "release/test_install.py",
+    "fleet/test_supervisor.py",
 ]
+# Their time goes to other people's Python, which coverage slows. No floor needs their lines.
+UNTRACED = (
+    "tests/kernels/",
+    "tests/engine/test_triton.py",
+    "tests/engine/test_tuning.py",
+    "tests/engine/test_real_weights.py",
+    "tests/engine/test_encoders.py",
+    "tests/jobs/test_lm_eval.py",
+    "tests/queue/test_fairness.py",
+)
 
 
 @pytest.hookimpl(trylast=True)
@@ -44,6 +61,18 @@ def pytest_collection_modifyitems(items):
     places = {f"tests/{name}": place for place, name in enumerate(SLOWEST_FILES)}
     items.sort(key=lambda item: places.get(item.nodeid.partition("::")[0], len(places)))
     gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    tracer = sys.gettrace()
+    if "COVERAGE_FILE" not in os.environ or not item.nodeid.startswith(UNTRACED):
+        return (yield)
+    sys.settrace(None)
+    try:
+        return (yield)
+    finally:
+        sys.settrace(tracer)
 
 
 def pytest_unconfigure():

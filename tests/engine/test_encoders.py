@@ -24,7 +24,10 @@ with (Path(__file__).parents[2] / "examples/reviews.csv").open() as file:
     REVIEWS = [f"Review: {row['review']}\nSentiment:" for row in csv.DictReader(file)]
 
 
-@pytest.mark.parametrize("name", [MODERNBERT, BERT, ROBERTA, DISTILBERT, XLM_R])
+@pytest.mark.parametrize(
+    "name",  # XLM-R has RoBERTa's layers, and five times its vocabulary
+    [MODERNBERT, BERT, ROBERTA, DISTILBERT, pytest.param(XLM_R, marks=pytest.mark.long)],
+)
 def test_a_packed_encoder_equals_the_stock_model(engines, name):
     model, stock = engines(name)._core.model, AutoModelForMaskedLM.from_pretrained(name)
     assert isinstance(model.body, FusedBody) and model.skips_cache

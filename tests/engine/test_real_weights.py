@@ -36,21 +36,25 @@ def test_modernbert_continues_a_list_and_fills_a_gap(engines):
         engines(MODERNBERT).generate(chat("hello"))
 
 
+PROMPTS = {
+    SMOL: [chat("What is the capital of France?"), chat("Write hello in Korean, with an emoji.")],
+    GPT2: ["The quick brown fox", "In 1969, after a long journey, two astronauts"],
+}
+
+
 @pytest.mark.parametrize(
-    ("name", "prompts"),
+    ("name", "penalty"),
     [
-        (
-            SMOL,
-            [chat("What is the capital of France?"), chat("Write hello in Korean, with an emoji.")],
-        ),
-        (GPT2, ["The quick brown fox", "In 1969, after a long journey, two astronauts"]),
+        (SMOL, 1.0),
+        (GPT2, 1.3),
+        pytest.param(SMOL, 1.3, marks=pytest.mark.long),
+        pytest.param(GPT2, 1.0, marks=pytest.mark.long),
     ],
 )
-@pytest.mark.parametrize("penalty", [1.0, 1.3])
-def test_greedy_autoregression_equals_generate(engines, name, prompts, penalty):
+def test_greedy_autoregression_equals_generate(engines, name, penalty):
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(name)
-    for output in engines(name).generate_batch(prompts, greedy(repetition_penalty=penalty)):
+    for output in engines(name).generate_batch(PROMPTS[name], greedy(repetition_penalty=penalty)):
         prompt = output.prompt
         if not isinstance(prompt, str):
             prompt = tokenizer.apply_chat_template(

@@ -87,13 +87,19 @@ def test_most_of_its_arithmetic_is_useful_on_sdar():
     assert useful_share([(range(4096), 4096, blocks)], group=4, dim=128) > 0.98
 
 
-@pytest.mark.timeout(600)
-def test_every_form_compiles_within_each_cards_shared_memory():
-    kilobytes = {"75": 64, "80": 163, "89": 99, "90": 227}
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("flags", "kilobytes"),
+    [
+        pytest.param(["--short"], {"89": 99, "90": 227}, id="short"),
+        pytest.param([], {"75": 64, "80": 163, "89": 99, "90": 227}, marks=pytest.mark.long),
+    ],
+)
+def test_every_form_compiles_within_each_cards_shared_memory(flags, kilobytes):
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     variables["TRITON_CACHE_DIR"] = str(ROOT / "build/triton")  # keyed by source and compiler
     variables.pop("COVERAGE_PROCESS_START", None)  # tracing slows the compiler
-    command = [sys.executable, "-m", "tests.support.compile_kernels", *kilobytes]
+    command = [sys.executable, "-m", "tests.support.compile_kernels", *flags, *kilobytes]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT, env=variables)
     assert done.returncode == 0, done.stderr
     assert "FP_FUSION" not in done.stderr  # Triton warns of a launch that leaves it unsaid

@@ -44,6 +44,13 @@ def test_the_logits_of_a_first_and_a_self_conditioned_pass_are_the_makers(monkey
         torch.testing.assert_close(actual, expected, atol=1 if IS_GPU else 2e-4, rtol=0)
 
 
+@needs_fp8
+def test_every_path_passes_its_comparison_in_fp8(caplog):
+    _, on = load(NAME, quantization="fp8")
+    assert on >= KERNELS | {"fp8 products"} and not caplog.text
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("quantization", [None] * IS_GPU + [pytest.param("fp8", marks=needs_fp8)])
 def test_every_path_is_on_and_the_answer_is_right(caplog, quantization):
     core, on = load(NAME, quantization=quantization)

@@ -69,6 +69,7 @@ def test_every_path_is_on_and_the_answers_are_right(caplog):
     assert len(replays) == core.stats().forward_passes
 
 
+@pytest.mark.long  # test_parallel.py checks these answers too, and the next two tests these paths
 @needs_fp8
 def test_fp8_products_keep_the_answers_right(in_this_process, caplog):
     core, on = load("tiny-bd3lm", quantization="fp8")
@@ -89,8 +90,15 @@ def test_experts_run_inside_a_graph(in_this_process, name, settings):
     assert core.model.module.config._experts_implementation == "dfastllm_triton"
 
 
-@pytest.mark.parametrize("quantization", [None, pytest.param("fp8", marks=needs_fp8)])
-@pytest.mark.parametrize("base", ["modernbert", "bert"])
+@pytest.mark.parametrize(
+    ("base", "quantization"),
+    [
+        ("modernbert", None),
+        pytest.param("bert", "fp8", marks=needs_fp8),
+        pytest.param("bert", None, marks=pytest.mark.long),
+        pytest.param("modernbert", "fp8", marks=[needs_fp8, pytest.mark.long]),
+    ],
+)
 def test_an_encoder_takes_every_path(in_this_process, tmp_path, caplog, base, quantization):
     fields = {"initializer_range": 0.1}
     random_checkpoint(tmp_path / base, base, fields, {"model_type": base, "mask_token_id": 100})

@@ -14,7 +14,6 @@ from dfastllm.engine.kernels.layer_ops import LayerOps
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
 from dfastllm.engine.models.loader import load_model
-from dfastllm.engine.warmup import triton_trials
 from dfastllm.engine.warmup.checks import SamplePass
 from dfastllm.engine.weights.reader import randomise_packed
 from tests.kernels.test_engine import load
@@ -97,9 +96,6 @@ def test_offsets_past_two_to_the_31_are_safe():
 def as_on_a_gpu(monkeypatch):
     stand_in_for_a_gpu(monkeypatch)
     try_kernels_in_this_process(monkeypatch)
-    if not IS_GPU:  # the interpreter is slow
-        monkeypatch.setattr(triton_trials, "_PRODUCT_TOKENS", (5,))
-        monkeypatch.setattr(triton_trials, "_WIDTH", 32)
 
 
 def error_from(decoded, model):
@@ -137,7 +133,7 @@ def test_a_kernel_that_swaps_the_nibbles_is_dropped(tmp_path, as_on_a_gpu, monke
     monkeypatch.setattr(triton_experts, "grouped_product", swapped)
     # Only its later layers show that the experts are packed.
     decoded = four_bit_copy(GEMMA, tmp_path / "model", "int4", ["*vision*", "*layers.0.*"])
-    core, on = load(tmp_path / "model")
+    core, on = load(tmp_path / "model", cuda_graphs=IS_GPU)
     assert not on & {"int4 products", "Expert kernel", "Grouped experts"}
     assert caplog.text.count("differs from the plain path's") == 2
     assert error_from(decoded, core.model) < (0.05 if IS_GPU else 1e-4)

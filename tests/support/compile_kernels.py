@@ -1,6 +1,7 @@
 """Compile for some cards what the engine launches at full size, and print their shared memory.
 
 The launches are the real code's, on the meta device, and Triton's own binder specialises them.
+With `--short`, a launch is compiled only if it has a type or an option that no earlier one had.
 """
 
 import json
@@ -29,6 +30,7 @@ META = torch.device("meta")
 
 
 def launch_everything(card):
+    """The products' largest forms come first, so that `--short` compiles those."""
     has_fp8, ops = card >= 89, triton_layers.TritonOps()
 
     def new(*shape, dtype=torch.bfloat16 if card >= 80 else torch.float16):
@@ -64,7 +66,7 @@ def launch_everything(card):
         return
     metadata = sample_metadata([(range(1), 1, None), (range(99), 99, None)], np.arange(100))
     # sm80 has the instructions and tiles of sm89, which has less shared memory and gets every size.
-    for dim in (128,) if card == 80 else (64, 128, 256, 512):
+    for dim in (128,) if card == 80 else (512, 256, 128, 64):
         TritonAttention(metadata, META)(new(100, 32, dim), new(100, 2, 8, dim), None, None)
     storages = [(new(0).dtype,), (torch.int8,), *[(torch.float8_e4m3fn,)] * has_fp8]
     storages += [(torch.uint8, 16, torch.uint8), (torch.uint8, 32, torch.float16)]
@@ -76,22 +78,35 @@ def launch_everything(card):
             new(128, width, depth // group_size, dtype=scale_dtype) if group_size else None,
         )
 
-    for tokens, storage in product((1, 1024, 8192), storages):  # DiffusionGemma's experts
+    for tokens, storage in product((8192, 1024, 1), storages):  # DiffusionGemma's experts
         routing = Routing.of(new(tokens, 8, dtype=torch.long), 128)
         for rows, width, depth, finish in [
             (tokens, 1408, 2816, {"activation": "gelu_pytorch_tanh"}),
             (8 * tokens, 2816, 704, {"shares": new(tokens, 8, dtype=torch.float32)}),
         ]:
             grouped_product(new(rows, depth), stack(width, depth, *storage), routing, **finish)
-    for tokens, storage in product((1, 8192), [storages[-2], (torch.uint8, 128, torch.bfloat16)]):
+    for tokens, storage in product((8192, 1), [storages[-2], (torch.uint8, 128, torch.bfloat16)]):
         grouped_product(new(tokens, 4096), stack(2816, 4096, *storage).at(0))
 
 
-def shared_bytes(card):
+def features(kernel, arguments, keywords):
+    """What selects a kernel's code, other than sizes."""
+    for name, value in (dict(enumerate(arguments)) | keywords).items():
+        if name in ("num_stages", "tile_rows") or isinstance(value, bool | str | None):
+            yield kernel.__name__, name, value
+        else:
+            yield kernel.__name__, name, getattr(value, "dtype", type(value))
+
+
+def shared_bytes(card, seen):
     target, sizes = GPUTarget("cuda", card, 32), {}
     backend = make_backend(target)
 
     def compile_launch(kernel, _, arguments, keywords):
+        if seen is not None:
+            if (own := set(features(kernel, arguments, keywords))) <= seen:
+                return
+            seen.update(own)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         options, *source = kernel._pack_args(backend, keywords, *bind(*arguments, **keywords))
         compiled = triton.compile(ASTSource(kernel, *source), target, options.__dict__)
@@ -107,4 +122,5 @@ def shared_bytes(card):
 
 
 if __name__ == "__main__":
-    print(json.dumps({card: shared_bytes(int(card)) for card in sys.argv[1:]}))
+    seen = set() if "--short" in sys.argv else None
+    print(json.dumps({n: shared_bytes(int(n), seen) for n in filter(str.isdigit, sys.argv)}))
