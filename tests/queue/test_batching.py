@@ -153,6 +153,7 @@ async def test_a_batch_that_is_sent_again_doubles_nothing_and_leaves_no_orphan(s
 
 
 async def test_when_redis_is_away_each_error_names_its_own_request(queue):
+    pytest.importorskip("tblib.pickling_support").install(BrokerError)  # as Dask does
     async with AsyncClient("unix:///no/such/socket", queue.name) as client:
         submits = (client.submit("a", request_id=name) for name in "xy")
         errors = await asyncio.gather(*submits, return_exceptions=True)

@@ -108,5 +108,6 @@ def _fail(batch: Iterable[_Asked[Any, Any]], error: Exception) -> None:
     for asked in batch:
         if not asked.answer.done():
             own = copy.copy(error) if isinstance(error, DFastLLMError) else error
-            own.__cause__ = error.__cause__
+            # Once Dask has installed tblib, a copy shares its attributes with the original.
+            own.__dict__, own.__cause__ = vars(error).copy(), error.__cause__
             asked.answer.set_exception(own)
