@@ -5,6 +5,7 @@ Each stand-in here replaces a thread or a socket, so that a run is quick and can
 
 import asyncio
 import selectors
+import threading
 import time
 from contextlib import contextmanager
 from functools import cache
@@ -43,9 +44,14 @@ class _Selector(selectors.DefaultSelector):
 
 
 def run_in_virtual_time(coroutine):
-    selector = _Selector()
+    selector, own_thread, real = _Selector(), threading.get_ident(), time.monotonic
+
+    def monotonic():
+        """Other tests' clients keep the real clock, or their timers would be set days ahead."""
+        return selector.now if threading.get_ident() == own_thread else real()
+
     with (
-        mock.patch.object(time, "monotonic", lambda: selector.now),
+        mock.patch.object(time, "monotonic", monotonic),
         asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner,
     ):
         return runner.run(coroutine)
