@@ -233,7 +233,8 @@ def audit(queue, saboteur, tasks, seen):
         problems += [f"{name}: {problem}" for problem in found]
     for name in saboteur.poisoned:
         problems += [f"{name}: {problem}" for problem in audit_poison(queue, name)]
-    deadline = time.monotonic() + 90  # garbage and killed commands' rows may be on their way out
+    # Garbage and killed commands' rows may still be on their way out.
+    deadline = time.monotonic() + (0 if problems else 90)
     while (leaks := queue.leaks()) and time.monotonic() < deadline:
         time.sleep(0.1)
     return Report(problems + [f"leaked {key}" for key in leaks], saboteur.injected, notes)
