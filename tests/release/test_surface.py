@@ -21,11 +21,9 @@ from dfastllm_producer.gateway.metrics import Metrics as GatewayMetrics
 from dfastllm_producer.gateway.routes import (
     batches,
     completions,
-    decisions,
     files,
     models,
     probes,
-    scores,
 )
 from dfastllm_worker.metrics import Metrics as WorkerMetrics
 
@@ -83,7 +81,7 @@ def surface():
     yield from flags("dfastllm", cli)
     for group in Settings.__subclasses__():
         yield from (f"DFASTLLM_{name.upper()}" for name in group.model_fields)
-    for resource in (completions, decisions, models, files, batches, probes, scores):
+    for resource in (completions, models, files, batches, probes):
         yield from (
             f"{' '.join(sorted(route.methods))} {route.path}" for route in resource.router.routes
         )
