@@ -162,6 +162,7 @@ class Scheduler(Generic[R]):
         self._slice_seconds = starvation_seconds * _SLICE_SHARE
         self._clock = clock
         self._slices: dict[R, _Slice] = {}
+        self._arrived_starved: list[R] = []
         self._preemptions: dict[str, int] = {}  # by id: from Redis it returns as another object
         self._saving_room_since: float | None = None
         self._handed_back_at = [-math.inf for _ in PRIORITIES]
@@ -192,6 +193,7 @@ class Scheduler(Generic[R]):
         line, now = self._lines[request.priority], self._clock()
         if request.starved and request not in self._slices:
             self._unserved_since[request.priority] = now - self._starvation_seconds
+            self._arrived_starved.append(request)
         elif not line and now - self._handed_back_at[request.priority] > self._starvation_seconds:
             self._unserved_since[request.priority] = now
         line[request] = 0
@@ -285,6 +287,15 @@ class Scheduler(Generic[R]):
         due = now - self._starvation_seconds
         for priority in +self._num_running:
             self._unserved_since[priority] = now
+        # Once another has had its priority's turn, its worker must not keep a place for it.
+        arrived = [
+            each
+            for each in self._arrived_starved
+            if each in self._lines[each.priority] and each not in self._slices
+        ]
+        for request in arrived:
+            request.starved = self._unserved_since[request.priority] <= due
+        self._arrived_starved = [each for each in arrived if each.starved]
         waiting = [priority for priority in PRIORITIES if self._lines[priority]]
         for priority in sorted(waiting, key=self._unserved_since.__getitem__):
             oldest = next(iter(self._lines[priority]))

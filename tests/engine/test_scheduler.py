@@ -185,6 +185,13 @@ def test_what_waits_for_tokens_beyond_the_limit_is_given_back_least_urgent_first
     assert (scheduler.take_evicted(), scheduler.num_waiting) == (excess, 1)
 
 
+def test_only_one_of_two_starved_requests_gets_their_prioritys_turn():
+    first, second = Item(1, 9, True), Item(1, 9, True)
+    scheduler = scheduler_with([first, second], places=1)
+    admit(scheduler)
+    assert (list(scheduler.running), first.starved, second.starved) == ([first], True, False)
+
+
 STEPS_PER_SECOND, SLICE_SECONDS = 10, 2
 
 

@@ -23,7 +23,7 @@ def finds(problem, simulate, first_seed=0, **options):
     return any(problem in simulate(seed, **options).problems for seed in seeds)
 
 
-@pytest.mark.parametrize("seed", [2, 8, 166, 225, 239])
+@pytest.mark.parametrize("seed", [2, 8, 166, 225, 239, 294])
 def test_urgent_work_waits_a_bounded_time_starved_work_runs_and_nothing_is_lost(simulate, seed):
     done = simulate(seed)
     assert done.problems == set()

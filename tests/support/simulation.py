@@ -241,7 +241,7 @@ class Simulation:
                 if name not in started and self._crashes[name] < MAX_ATTEMPTS - 1
             }
             self._watch_holds(now, running, waiting, holders)
-            self._watch_starvation(now, running, waiting)
+            self._watch_starvation(now, running, waiting, holders)
 
     def _watch_holds(self, now, running, waiting, holders):
         """How long has each request kept its place from each more urgent one that could use it?"""
@@ -255,7 +255,7 @@ class Simulation:
                     self._note("hold", now - since, LONGEST_HOLD, f"{kind} kept its place")
         self._holds = holds
 
-    def _watch_starvation(self, now, running, waiting):
+    def _watch_starvation(self, now, running, waiting, holders):
         """The time counts only while requests keep ending, since a turn needs a free place."""
         unserved = set(waiting.values()) - {request.priority for request in running}
         has_places = now - self._freed_at <= 4 * STEP_SECONDS
@@ -263,8 +263,11 @@ class Simulation:
             priority: self._unserved.get(priority, 0) + has_places * STEP_SECONDS / 2
             for priority in unserved
         }
-        for seconds in self._unserved.values():
-            self._note("starvation", seconds, LONGEST_STARVATION, "a priority got no turn")
+        claimed = {priority for name, priority in waiting.items() if name in holders}
+        for priority, seconds in self._unserved.items():
+            # A worker counts the time anew for a request that it has claimed but not started.
+            bound = LONGEST_STARVATION + STARVATION_SECONDS * (priority in claimed)
+            self._note("starvation", seconds, bound, "a priority got no turn")
 
     def _note(self, measure, seconds, bound, problem):
         self.longest[measure] = max(self.longest[measure], seconds)
