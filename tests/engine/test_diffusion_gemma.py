@@ -18,7 +18,15 @@ from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.runner.draws import draw, noise, random_key, seed_for_prompt
 from dfastllm.engine.runner.forward_batch import HeadName
 from tests.support.checkpoints import copy_checkpoint
-from tests.support.cores import add, check_nothing_is_held, core_on, finish, run, tokens_of
+from tests.support.cores import (
+    add,
+    check_nothing_is_held,
+    core_on,
+    finish,
+    run,
+    step_twice_on_the_recorded_canvas,
+    tokens_of,
+)
 from tests.support.grammars import GRAMMARS, is_valid, record
 from tests.support.tiny import FIXTURES, TASKS, chat, greedy, reference
 
@@ -54,16 +62,7 @@ def check_two_passes(core, monkeypatch, entry):
     monkeypatch.setattr(
         type(core.model), "logits", lambda *a: seen.append(real(*a)) or seen[-1].clone()
     )
-    executor = core._runner.executor
-    launch = executor.launch
-
-    def on_the_recorded_canvas(batch):
-        batch.token_ids[-16:] = entry["canvas_ids"]
-        return launch(batch)
-
-    executor.launch = on_the_recorded_canvas
-    add(core, entry["prompt_ids"], greedy(mode="standard"))
-    core.step(), core.step()
+    step_twice_on_the_recorded_canvas(core, entry)
     for logits, name in zip(seen, ("first", "second"), strict=True):
         expected = torch.tensor(entry["logits"][name])
         torch.testing.assert_close(logits[entry["positions"]], expected, atol=1e-4, rtol=0)

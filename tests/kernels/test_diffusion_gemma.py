@@ -10,9 +10,9 @@ from dfastllm.engine.kernels import triton_renoising
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.runner import sampler
 from tests.kernels.test_engine import ALWAYS, as_on_a_gpu, in_this_process, load  # noqa: F401
-from tests.support.cores import add, core_on, run
+from tests.support.cores import core_on, run, step_twice_on_the_recorded_canvas
 from tests.support.kernels import DEVICE, IS_GPU, needs_fp8
-from tests.support.tiny import FIXTURES, chat, greedy, reference
+from tests.support.tiny import FIXTURES, chat, reference
 
 pytestmark = [
     pytest.mark.usefixtures("in_this_process"),
@@ -29,15 +29,7 @@ def test_the_logits_of_a_first_and_a_self_conditioned_pass_are_the_makers(monkey
     assert on >= {"Layer kernels", "Expert kernel", "Sampling kernel"} and not caplog.text
     entry, seen, real = reference(NAME)["forward"][0], [], triton_renoising.renoise
     monkeypatch.setattr(triton_renoising, "renoise", lambda *a: seen.append(a[0]) or real(*a))
-    executor, launch = core._runner.executor, core._runner.executor.launch
-
-    def on_the_recorded_canvas(batch):
-        batch.token_ids[-16:] = entry["canvas_ids"]
-        return launch(batch)
-
-    executor.launch = on_the_recorded_canvas
-    add(core, entry["prompt_ids"], greedy(mode="standard"))
-    core.step(), core.step()
+    step_twice_on_the_recorded_canvas(core, entry)
     for logits, name in zip(seen, ("first", "second"), strict=True):
         actual = core.model.capped(logits.clone())[entry["positions"]].cpu()
         expected = torch.tensor(entry["logits"][name])

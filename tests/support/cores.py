@@ -59,6 +59,19 @@ def step(core):
     return updates
 
 
+def step_twice_on_the_recorded_canvas(core, entry):
+    """Feed DiffusionGemma the noise of a reference entry, in place of its own."""
+    executor, launch = core._runner.executor, core._runner.executor.launch
+
+    def on_the_recorded_canvas(batch):
+        batch.token_ids[-16:] = entry["canvas_ids"]
+        return launch(batch)
+
+    executor.launch = on_the_recorded_canvas
+    add(core, entry["prompt_ids"], greedy(mode="standard"))
+    core.step(), core.step()
+
+
 def check_nothing_is_held(core):
     cache, table = core._cache, core._runner.table
     assert (cache.tokens_promised, cache.allocator.num_in_use, table.choices) == (0, 0, {})
