@@ -11,12 +11,13 @@ from typing import Any
 
 import click
 
+from benchmarks.encoder_peer import by_regression, by_similarity
 from benchmarks.support import paired, print_machine, print_table
 from dfastllm import SamplingParams, ValidationError
 from dfastllm_producer import Client
 
 Table = list[dict[str, Any]]
-Figures = Iterator[tuple[str, str]]
+Figures = Iterator[tuple[str, ...]]
 
 _TRUTHS = {"true": True, "false": False}
 _PLAIN_LABEL = "Message: {text}\nThis message is about"
@@ -36,13 +37,18 @@ class Trial:
         """Untaught, with some examples of each label, and with labels that it never saw."""
         labels, question = sorted({row[name] for row in self._examples}), {"type": "choice"}
         untaught = self._answer({name: question | {"choices": labels}}, self._rows)
-        yield f"{name}, untaught", _right(name, untaught)
+        texts, known = _column(self._rows, "text"), _column(self._rows, name)
+        answers = _column(untaught, name), by_similarity(labels, texts)
+        yield f"{name}, untaught", *(_accuracy(each, known) for each in answers)
         for size in sizes:
-            self._taught |= self._teach({name: question}, _first(self._examples, name, size))
+            examples = _first(self._examples, name, size)
+            self._taught |= self._teach({name: question}, examples)
             answered = self._answer({name: self._taught[name]}, self._rows)
-            yield f"{name}, {size} examples of each", _right(name, answered)
+            answers = _column(answered, name), self._ask_peer(name, examples)
+            yield f"{name}, {size} examples of each", *(_accuracy(each, known) for each in answers)
             sure = [row for row in answered if row[f"{name}_sure"]]
-            right = f", and {_right(name, sure)} of them right" if sure else ""
+            pair = _column(sure, name), _column(sure, f"input_{name}")
+            right = f", and {_accuracy(*pair)} of them right" if sure else ""
             yield "Of those rows, sure at 0.95", f"{len(sure) / len(answered):.1%}{right}"
         if 0 < num_left_out <= len(labels) - 2:
             shares = []
@@ -59,16 +65,11 @@ class Trial:
         """Teach them together, and take the mean of their F1."""
         taught = self._teach({name: {"type": "predicate"} for name in self.tags}, self._examples)
         self._taught |= taught
-        answered, scores = self._answer(taught, self._rows), []
-        for name in self.tags:
-            pairs = Counter((row[name], _TRUTHS[row[f"input_{name}"]]) for row in answered)
-            hits, misses = pairs[True, True], pairs[True, False] + pairs[False, True]
-            scores.append(200 * hits / max(1, 2 * hits + misses))
-        each = ", ".join(f"{name} {f1:.0f}" for name, f1 in zip(self.tags, scores, strict=True))
-        yield (
-            f"{len(self.tags)} tags, {len(self._examples)} examples",
-            f"F1 {mean(scores):.1f} ({each})",
-        )
+        answered = self._answer(taught, self._rows)
+        ours = {name: _column(answered, name) for name in self.tags}
+        theirs = {n: [_TRUTHS[a] for a in self._ask_peer(n, self._examples)] for n in self.tags}
+        work = f"{len(self.tags)} tags, {len(self._examples)} examples"
+        yield work, self._mean_f1(ours), self._mean_f1(theirs)
 
     def speed(self, rounds: int) -> Figures:
         """All that was taught, against one label behind a prompt of the same length."""
@@ -85,6 +86,19 @@ class Trial:
         rates = f"{len(texts) / taught:.1f} against {len(texts) / plain:.1f}"
         work = f"Rows/s with {len(self._taught)} taught, against one plain label"
         yield work, f"{plain / taught:.2f}x ({rates})"
+
+    def _ask_peer(self, name: str, examples: Table) -> list[str]:
+        texts = _column(self._rows, "text")
+        return by_regression(_column(examples, "text"), _column(examples, name), texts)
+
+    def _mean_f1(self, answers: dict[str, list[bool]]) -> str:
+        scores = {}
+        for name, given in answers.items():
+            pairs = Counter(zip(given, map(_TRUTHS.get, _column(self._rows, name)), strict=True))
+            hits, misses = pairs[True, True], pairs[True, False] + pairs[False, True]
+            scores[name] = 200 * hits / max(1, 2 * hits + misses)
+        each = ", ".join(f"{name} {f1:.0f}" for name, f1 in scores.items())
+        return f"F1 {mean(scores.values()):.1f} ({each})"
 
     def _params(self) -> SamplingParams:
         return SamplingParams(questions=self._taught)
@@ -114,8 +128,12 @@ def _first(examples: Table, name: str, size: int) -> Table:
     return taken
 
 
-def _right(name: str, rows: Table) -> str:
-    return f"{mean(row[name] == row[f'input_{name}'] for row in rows):.1%}"
+def _column(rows: Table, name: str) -> list[Any]:
+    return [row[name] for row in rows]
+
+
+def _accuracy(given: Sequence[str], known: Sequence[str]) -> str:
+    return f"{mean(one == other for one, other in zip(given, known, strict=True)):.1%}"
 
 
 @click.command()
@@ -141,7 +159,9 @@ def main(
 
     print_machine()
     with Client.local(model) as client:
-        print_table(["Work", "Result"], figures(Trial(client, examples, rows)))
+        print_table(
+            ["Work", "Result", "A sentence encoder"], figures(Trial(client, examples, rows))
+        )
 
 
 if __name__ == "__main__":
