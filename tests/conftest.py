@@ -21,6 +21,8 @@ for name in set(os.environ) - {"DFASTLLM_TEST_SERVER"}:  # which xdist's workers
     if name.startswith("DFASTLLM_"):
         del os.environ[name]
 gc.set_threshold(100_000)  # a full collection walks the million objects of torch and transformers
+FORKS = []
+os.register_at_fork(before=lambda: FORKS.append(True))
 
 # These start first, so that none of them runs alone at the end.
 SLOWEST_FILES = [
@@ -77,6 +79,14 @@ def pytest_runtest_call(item):
 
 def pytest_unconfigure():
     gc.unfreeze()  # or Triton's bindings report pages of leaks at exit
+
+
+@pytest.fixture(autouse=True)
+def never_forked():
+    """Models make this process so large that a fork can fail. Fork in a child of `CONTEXT`."""
+    yield
+    forks, FORKS[:] = len(FORKS), []
+    assert not forks, "the test forked pytest's own process"
 
 
 @pytest.fixture(scope="session")

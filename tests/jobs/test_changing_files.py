@@ -3,8 +3,8 @@
 import gzip
 import io
 import os
-import resource
 import subprocess
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -105,13 +105,25 @@ def test_run_stops_for_a_changed_input_or_output_and_then_resumes(queue, tmp_pat
     assert [row["text"] for row in read_rows(out)] == [str(n) for n in numbers]
 
 
+def on_a_disk_with_room_for(size, *arguments, stdout=subprocess.DEVNULL):
+    program = (
+        f"import resource, runpy; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {size}));"
+        "runpy.run_module('dfastllm', run_name='__main__')"
+    )
+    command = [sys.executable, "-B", "-c", program, *map(str, arguments)]
+    done = subprocess.run(
+        command, stdout=stdout, stderr=subprocess.PIPE, text=True, timeout=200, check=False
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+@pytest.mark.usefixtures("unmeasured")
 def test_a_full_disk_leaves_a_run_unfinished_and_results_spares_its_output(served, tmp_path):
     source = write_rows(tmp_path / "in.jsonl", copies(range(100, 108), note="x" * 20_000))
     out = tmp_path / "out.jsonl"
     arguments = ["run", source, "-o", out, *SHORT]
-    full = served.command(
-        *arguments, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000,) * 2)
-    )
+    full = on_a_disk_with_room_for(100_000, *arguments, *served.flags)
     assert (full.returncode, "make room" in full.stderr, "to go on" in full.stderr) == (
         3,
         True,
@@ -124,12 +136,8 @@ def test_a_full_disk_leaves_a_run_unfinished_and_results_spares_its_output(serve
     assert (refused.returncode, "out.jsonl.resume" in refused.stderr) == (2, True)
     assert out.read_bytes() == before
     with (tmp_path / "piped").open("w") as piped:
-        full = served.command(
-            *("results", job.job_id, "--wait"),
-            preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10, 10)),
-            capture_output=False,
-            stdout=piped,
-            stderr=subprocess.PIPE,
+        full = on_a_disk_with_room_for(
+            10, "results", job.job_id, "--wait", *served.flags, stdout=piped
         )
     job.delete()
     assert (full.returncode, "make room" in full.stderr) == (3, True)

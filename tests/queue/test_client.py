@@ -1,6 +1,5 @@
 import asyncio
 import logging
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -225,7 +224,7 @@ def test_unknown_ids_and_unreachable_servers_have_typed_errors(queue):
             Client(url)
 
 
-def test_a_client_is_shared_by_threads_survives_a_fork_and_wakes_waiters_on_close(served, queue):
+def test_a_client_is_shared_by_threads_and_wakes_waiters_on_close(served, queue):
     def copy(number):
         return served.client.generate(chat(f"copy {number}"), greedy()).outputs[0].text
 
@@ -235,12 +234,6 @@ def test_a_client_is_shared_by_threads_survives_a_fork_and_wakes_waiters_on_clos
         until(lambda: queue.redis.pubsub_channels(f"{queue.prefix}*"))
         queue.client.close()
         assert isinstance(waiter.exception(30), BrokerError)
-    if (child := os.fork()) == 0:
-        try:
-            os._exit(copy(777) != "777")
-        finally:
-            os._exit(2)
-    assert (os.waitpid(child, 0)[1], copy(888)) == (0, "888")
 
 
 async def test_two_thousand_streams_use_a_handful_of_connections():

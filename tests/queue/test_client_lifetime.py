@@ -4,11 +4,13 @@ import gc
 import os
 import sqlite3
 import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 
 from dfastllm import ValidationError
 from dfastllm_producer import Client
+from tests.support.commands import CONTEXT
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import chat, greedy
@@ -35,29 +37,41 @@ def test_a_client_that_is_not_closed_leaves_no_thread_or_connection():
         until(lambda: len(server.redis.client_list()) <= connections)
 
 
-def test_a_stream_keeps_its_client_and_goes_on_in_a_forked_child(served):
+def calls(url, name):
+    client = Client(url, name)
+
+    def copies(number):
+        return client.generate(chat(f"copy {number}"), greedy()).outputs[0].text == str(number)
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(copies, range(100, 108)))
+    return lambda: copies(777)
+
+
+def a_stream_whose_client_is_forgotten(url, name):
     request = chat("copy 12345678"), greedy(mode="streaming", max_parallel_tokens=1)
-    stream = Client(served.url, served.name).submit(*request).stream()
+    stream = Client(url, name).submit(*request).stream()
     gc.collect()
     start = next(stream).new_text
-
-    def gives_the_rest():
-        return start + "".join(chunk.new_text for chunk in stream) == "12345678"
-
-    assert in_a_child(gives_the_rest)
-    assert gives_the_rest()
+    return lambda: start + "".join(chunk.new_text for chunk in stream) == "12345678"
 
 
-def test_a_jobs_results_go_on_in_a_forked_child(queue):
-    job = queue.client.submit_job([None] * 1200)
-    results = job.results()
+def a_jobs_results(url, name):
+    results = Client(url, f"{name}-job").submit_job([None] * 1200).results()
     assert next(results)["id"] == 1
+    return lambda: [row["id"] for row in results] == list(range(2, 1201))
 
-    def gives_the_rest():
-        return [row["id"] for row in results] == list(range(2, 1201))
 
-    assert in_a_child(gives_the_rest)
-    assert gives_the_rest()
+def in_a_child_and_its_parent(begin, *arguments):
+    goes_on = begin(*arguments)
+    return in_a_child(goes_on), goes_on()
+
+
+@pytest.mark.parametrize("begin", [calls, a_stream_whose_client_is_forgotten, a_jobs_results])
+def test_what_was_begun_goes_on_in_a_forked_child_and_in_its_parent(served, begin):
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        went_on = pool.submit(in_a_child_and_its_parent, begin, served.url, served.name)
+        assert went_on.result() == (True, True)
 
 
 def test_rows_are_read_on_the_callers_thread(queue):
