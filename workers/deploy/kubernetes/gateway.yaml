@@ -28,7 +28,7 @@ spec:
       securityContext: {runAsNonRoot: true}
       containers:
         - name: gateway
-          image: dfastllm-producer:0.2.0
+          image: dfastllm-producer:0.3.0
           args: [gateway, --host, 0.0.0.0, --port, "8000"]
           env:
             - {name: DFASTLLM_REDIS_URL, value: "redis://redis:6379"}

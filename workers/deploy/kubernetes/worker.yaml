@@ -15,7 +15,7 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: worker
-          image: dfastllm-worker:0.2.0
+          image: dfastllm-worker:0.3.0
           args: [worker, --metrics-port, "9400", --log-format, json]
           env:
             - {name: DFASTLLM_MODEL, value: GSAI-ML/LLaDA-8B-Instruct}
