@@ -176,10 +176,8 @@ async def _counted(connection: Connection, status: JobStatus) -> JobStatus:
 
 async def read_shared(connection: Connection, job_id: str) -> bytes | None:
     """Return what a job's rows share; None if there is no such job."""
-    with suppress(NotFoundError):
-        created = round((await read_rows(connection, job_id)).status.created_at * 1000)
-        return await connection.run("job_shared", [job_id, created]) or None
-    return None
+    [shared] = await connection.hmget(connection.keys.job(job_id), "shared")
+    return shared or None
 
 
 async def list_jobs(connection: Connection) -> list[JobStatus]:
@@ -211,8 +209,8 @@ async def drain(
     pending, workers, is_held = await connection.run("job_drain", arguments)
     # Outside the script, which would copy and hash every byte. And after it, so that a row which
     # is not counted as pending is among the results, unless Redis has lost it.
-    events = await connection.oldest_entries(connection.keys.results(job_id), count)
-    return Drained(pending, workers, bool(is_held), events)
+    entries = await connection.xrange(connection.keys.results(job_id), count)
+    return Drained(pending, workers, bool(is_held), [event for _, event in entries])
 
 
 async def is_abandoned(connection: Connection, job_id: str) -> bool:

@@ -8,6 +8,7 @@ class Keys:
         self.prefix = f"dfastllm:{{{queue}}}:"
         self.work_channel = f"{self.prefix}work"  # where other producers wake all workers
         self.abort_channel = f"{self.prefix}abort"  # where a large job's abort is announced
+        self.dead = f"{self.prefix}dead"
         self.open_batches = f"{self.prefix}open-batches"
 
     def abort(self, request_or_job_id: str) -> str:
@@ -17,6 +18,10 @@ class Keys:
     def reply(self, request_id: str) -> str:
         """A request's reply stream, and the channel that announces additions to it."""
         return f"{self.prefix}reply:{request_id}"
+
+    def job(self, job_id: str) -> str:
+        """A job's counts, and what its rows share."""
+        return f"{self.prefix}job:{job_id}"
 
     def results(self, job_id: str) -> str:
         """A job's result stream, and the channel that announces additions to it."""

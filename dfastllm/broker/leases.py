@@ -264,7 +264,9 @@ class Leases:
         if not job_id:
             return b""
         if (shared := self._shared.pop((job_id, created), None)) is None:
-            shared = await self.connection.run("job_shared", [job_id, created]) or b""
+            key = self.connection.keys.job(job_id.decode())
+            stored_created, stored = await self.connection.hmget(key, "created", "shared")
+            shared = stored if stored_created == created else b""
             room = _MOST_SHARED_BYTES - len(shared)
             while len(self._shared) >= _MOST_SHARED or sum(map(len, self._shared.values())) > room:
                 del self._shared[next(iter(self._shared))]

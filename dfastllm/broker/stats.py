@@ -130,27 +130,32 @@ class RequestStatus(NamedTuple):
 
 async def queue_load(connection: Connection) -> QueueLoad:
     """Measure the queue's load, which costs the same in a fleet of any size."""
-    return QueueLoad.decode(await connection.run("load", []))
+    load, _, _ = await _stats(connection, wants_load=True, wants_workers=False)
+    return QueueLoad.decode(load)
 
 
 async def queue_stats(connection: Connection) -> QueueStats:
     """Describe the queue."""
-    load, workers = await connection.run("stats", [])
+    load, workers, _ = await _stats(connection, wants_load=True, wants_workers=True)
     return QueueStats(*QueueLoad.decode(load), [WorkerInfo.decode(info) for info in workers])
 
 
 async def serving_workers(connection: Connection) -> tuple[list[WorkerInfo], WorkerInfo | None]:
     """Return the live workers, and the last one that was heard from, however long ago."""
-    live, last = await connection.run("serving", [])
+    _, live, last = await _stats(connection, wants_load=False, wants_workers=True)
     return [WorkerInfo.decode(info) for info in live], WorkerInfo.decode(last) if last else None
+
+
+async def _stats(connection: Connection, *, wants_load: bool, wants_workers: bool) -> Any:
+    return await connection.run("stats", [int(wants_load), int(wants_workers)])
 
 
 async def dead_letters(connection: Connection, since_ms: int = 0) -> AsyncIterator[DeadLetter]:
     """Yield the dead letters, oldest first."""
     cursor = f"{since_ms - 1}-{2**64 - 1}" if since_ms else "0"
-    while page := await connection.run("dead", [cursor, _DEAD_PAGE]):
-        for entry_id, flat in page:
-            cursor, fields = entry_id.decode(), wire.as_event(flat)
+    while page := await connection.xrange(connection.keys.dead, _DEAD_PAGE, after=cursor):
+        for entry_id, fields in page:
+            cursor = entry_id.decode()
             request_id, reason = (fields[n].decode(errors="replace") for n in (b"id", b"reason"))
             request = fields.get(b"payload", b""), fields.get(b"unset", b"")
             yield DeadLetter(cursor, request_id, int(fields[b"priority"]), reason, *request)

@@ -96,6 +96,10 @@ class ClockedConnection:
                 if message["type"] == "message":
                     self._listeners[message["channel"]]()
 
+    async def hmget(self, key, *fields):
+        await asyncio.sleep(0.001)
+        return self._redis.hmget(key, fields)
+
     async def exist(self, keys):
         return [value is not None for value in self._redis.mget(keys)]
 

@@ -91,11 +91,10 @@ class RecordStore:
 
     async def read_chunk(self, file_id: str, number: int) -> bytes:
         """Return a chunk of a file."""
-        key = self._key("file", file_id)
-        data: bytes | None = await self.connection.run("gateway/file_read", [key, number])
+        [data] = await self.connection.hmget(self._key("file", file_id), str(number))
         if data is None:
             raise NotFoundError(f"{file_id} is gone")
-        return data
+        return bytes(data)
 
     async def add_file(
         self,

@@ -5,8 +5,7 @@
 -- Returns {'ok'}, {'conflict', row} with 0 for the job itself, {'taken'} if a request has its id,
 -- {'lost', missing rows} or {'memory', used, limit}.
 local channels, fleet, keys = require('channels'), require('fleet'), require('keys')
-local memory, rows, runs = require('memory'), require('rows'), require('runs')
-local duplicates, subqueues = require('duplicates'), require('subqueues')
+local jobs, memory, rows, subqueues = require('jobs'), require('memory'), require('rows'), require('subqueues')
 
 local job, shared, info, unset, retention = take(), take(), take(), take(), take()
 local memory_share, total, unsent = take_number(), take_number(), take_number()
@@ -78,7 +77,7 @@ for _, row in ipairs(fresh) do
   end
 end
 batch:run()
-for original, count in pairs(num_duplicates) do duplicates.recount(job, original, count) end
+for original, count in pairs(num_duplicates) do rows.count_duplicates(job, original, count) end
 for priority, added in pairs(entries) do
   -- This spares a worker reading them all back, only to learn their job.
   if added then
@@ -91,8 +90,8 @@ call('HINCRBY', keys.job(job), 'pending', #fresh - num_rejected)
 call('HINCRBY', keys.job(job), 'failed', num_rejected)
 call('HSET', keys.job(job), 'last', last)
 if #given > 0 then call('HSET', keys.job(job), 'priority', given[#given][2]) end
-if unsent then runs.note_unsent(job, unsent) end
+if unsent then jobs.note_unsent(job, unsent) end
 -- With rows pending before and after, the job's keys have no expiry and need none.
-if tonumber(pending or 0) == 0 then rows.update_job_expiry(job) end
+if tonumber(pending or 0) == 0 then jobs.update_expiry(job) end
 channels.notify(keys.results(job))
 return {'ok'}

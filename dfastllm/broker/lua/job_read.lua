@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- Return a job's status and info, and the results of up to `count` rows from `first` on. An
 -- unfinished row stands as an empty list. A duplicate has its original's, with its own `meta`.
-local job_status, keys, rows = require('job_status'), require('keys'), require('rows')
+local jobs, keys, rows = require('jobs'), require('keys'), require('rows')
 
 local job, first, count, max_bytes = take(), take_number(), take_number(), take_number()
 
@@ -23,4 +23,4 @@ for _, value in ipairs(rows.load(job, numbers)) do
   for _, value in ipairs(results[#results]) do max_bytes = max_bytes - #value end
   if max_bytes < 0 then break end
 end
-return {job_status.read(job), call('HGET', keys.job(job), 'info'), results}
+return {jobs.status(job), call('HGET', keys.job(job), 'info'), results}

@@ -4,7 +4,7 @@
 -- Returns nothing if there is no such job.
 local channels, endings, failures = require('channels'), require('endings'), require('failures')
 local fleet, keys, requests = require('fleet'), require('keys'), require('requests')
-local rows, runs, subqueues = require('rows'), require('runs'), require('subqueues')
+local jobs, rows, subqueues = require('jobs'), require('rows'), require('subqueues')
 
 local action, job, cursor, only = take(), take(), take(), take_number()
 -- Counted, not timed: newer servers stop the clock during a script.
@@ -68,7 +68,7 @@ function actions.retry(row, status, digest, priority, entry)
 end
 
 if action == 'retry' then call('DEL', keys.abort(job)) else call('SET', keys.abort(job), 1) end
-if action ~= 'retry' then runs.note_unsent(job, nil) end
+if action ~= 'retry' then jobs.note_unsent(job, nil) end
 local changed, bytes, pages, numbers = 0, 0, 0, nil
 repeat
   pages = pages + 1
@@ -77,7 +77,7 @@ repeat
     local status, digest, priority, entry = rows.parse(call('HGET', keys.rows(job), row))
     local moved = status and actions[action](row, status, digest, priority, entry)
     if moved then
-      changed = changed + 1 + require('duplicates').recount(job, row, 0)
+      changed = changed + 1 + rows.count_duplicates(job, row, 0)
       bytes = bytes + #(moved.payload or moved.request or '') + #(moved.meta or '')
     end
   end
@@ -91,6 +91,6 @@ if action == 'delete' and cursor == '' then
   call('ZREM', keys.jobs, job)
   channels.notify(keys.results(job))
 else
-  rows.update_job_expiry(job)
+  jobs.update_expiry(job)
 end
 return {cursor, changed}

@@ -49,4 +49,4 @@ end
 
 local replies = {}
 while has_more() and max_bytes > 0 do replies[#replies + 1] = read(take(), take()) end
-return {require('roster').count(), replies}
+return {require('fleet').count(), replies}

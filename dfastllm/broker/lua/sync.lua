@@ -6,15 +6,15 @@
 -- workers, whether INFO is hidden, empty_below_priority, load, renewals, writes, requests,
 -- draining_for_priority}. The status is 'ok', 'more' (claim again at once) or 'unregistered'
 -- (nothing was claimed).
-local keys = require('keys')
+local caller, keys = require('caller'), require('keys')
 
 local settings, announcement, renewals, writes, room, wants_load, is_redis_full = unpack((cmsgpack.unpack(take())))
-local worker, headroom = require('caller').load(settings), require('headroom').new(is_redis_full)
+local worker, headroom = caller.load(settings), require('headroom').new(is_redis_full)
 
 -- A heartbeat leaves out young rows, whose leases may so end a little before the registration does.
 local may_have_lapsed = room and room[3] > 0 and call('PTTL', keys.worker(worker.id)) < worker.lease_ms / 4
-local renewed = #renewals > 0 and require('heartbeat').renew_leases(worker, renewals) or {}
-local rival = announcement and require('heartbeat').register(worker, announcement)
+local renewed = #renewals > 0 and caller.renew_leases(worker, renewals) or {}
+local rival = announcement and caller.register(worker, announcement)
 if rival then return {'taken', rival} end
 local written = #writes > 0 and require('writes').apply_all(worker, headroom, writes) or {}
 

@@ -127,10 +127,16 @@ class Connection:
         """Return a string key's value, or None."""
         return await self._call(lambda redis: redis.get(key))
 
-    async def oldest_entries(self, stream: str, count: int) -> list[Event]:
-        """Return the fields of a stream's first entries."""
-        entries: Any = await self._call(lambda redis: redis.xrange(stream, count=count))
-        return [fields for _, fields in entries]
+    async def hmget(self, key: str, *fields: str) -> Any:
+        """Return some values of a hash, with None for each that it lacks."""
+        return await self._call(lambda redis: redis.execute_command("HMGET", key, *fields))
+
+    async def xrange(self, stream: str, count: int, after: str = "0") -> list[tuple[bytes, Event]]:
+        """Return the ids and fields of a stream's first entries behind an id."""
+        entries: Any = await self._call(
+            lambda redis: redis.xrange(stream, f"({after}", count=count)
+        )
+        return list(entries)
 
     async def entries_after(
         self, streams: Sequence[str], ids: Sequence[str], count: int

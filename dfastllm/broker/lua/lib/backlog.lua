@@ -1,6 +1,5 @@
 -- The queue's load, at a cost that does not depend on the number of workers.
-local keys, requests, runs = require('keys'), require('requests'), require('runs')
-local subqueues = require('subqueues')
+local jobs, keys, requests, subqueues = require('jobs'), require('keys'), require('requests'), require('subqueues')
 
 local function first_after(priority, entry)
   return (call('XRANGE', keys.requests(priority), entry and '(' .. entry or '-', '+', 'COUNT', '1')[1] or {})[1]
@@ -31,7 +30,7 @@ end
 -- Returns {{waiting, running, oldest wait in ms, unsent} for each priority, dead letters, held jobs,
 -- unreplicated submits}.
 local function measure()
-  local backlogs, unsent, held_jobs, num_held = {}, runs.unsent_rows(), {}, 0
+  local backlogs, unsent, held_jobs, num_held = {}, jobs.unsent_rows(), {}, 0
   for priority = 0, 9 do
     local length = call('XLEN', keys.requests(priority))
     local running = length > 0 and call('ZCOUNT', keys.leases(priority), '(' .. now_text, '+inf') or 0

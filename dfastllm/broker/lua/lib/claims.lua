@@ -26,6 +26,37 @@ local function new_claim(worker, headroom, token, num_held)
   }
 end
 
+local function unserved_since(claim, priority)
+  local served = tonumber(call('HGET', keys.queue, 'served:' .. priority) or 0)
+  if served >= now - claim.worker.starvation_ms or require('requests').next_lapsed(priority) then return served end
+  local oldest = now
+  for _, queue in ipairs((require('round_robin').open_subqueues(claim, priority))) do
+    local head = call('LINDEX', queue.key, '0')
+    oldest = head and math.min(oldest, require('requests').entry_time(head)) or oldest
+  end
+  return math.max(served, oldest)
+end
+
+-- A priority that has had no turn for too long gets one place, ahead of the more urgent ones. That
+-- is never `held_priority`, to which its worker gives turns itself.
+local function serve_starved(claim, busy, held_priority)
+  local starved, up_to = {}, #claim.ids + 1
+  for i = 2, #busy do
+    local since = tonumber(busy[i]) == held_priority and now or unserved_since(claim, busy[i])
+    if since < now - claim.worker.starvation_ms then starved[#starved + 1] = {busy[i], since} end
+  end
+  table.sort(starved, function(a, b) return a[2] < b[2] end)
+  for _, each in ipairs(starved) do require('round_robin').serve(claim, each[1], up_to, true) end
+end
+
+-- For a worker that holds one request and has claimed more urgent ones. If that is a last attempt,
+-- the worker now hands it back, and a crash before it has done so is not that request's fault.
+local function end_isolation(worker)
+  local key = keys.state(worker.last_ids)
+  local token, alone = unpack(call('HMGET', key, 'token', 'alone'))
+  if token == worker.last_token and alone == '1' then call('HSET', key, 'alone', '0') end
+end
+
 local function register_as_idle(claim, empty_below_priority, load)
   local key = keys.ready(claim.kind.name)
   if empty_below_priority <= claim.kind.first then return call('ZREM', key, claim.worker.id) end
@@ -60,19 +91,19 @@ local function claim_requests(worker, headroom, token, limit, num_held, displaci
 
   local busy, is_behind = require('subqueues').index_all(claim.kind.first, claim.kind.last)
   local empty_below_priority = limit == 0 and 0 or displacing or 10
-  if empty_below_priority == 10 and #busy > 1 then require('starvation').serve(claim, busy) end
+  if empty_below_priority == 10 and #busy > 1 then serve_starved(claim, busy) end
   for _, priority in ipairs(busy) do
     if tonumber(priority) >= empty_below_priority then break end
     require('round_robin').serve(claim, priority, limit, false)
     if not wants(claim, limit) then empty_below_priority = tonumber(priority) end
   end
   -- A worker with less urgent work in its line fills every place that frees up with such a claim.
-  if displacing and #claim.ids > 0 and #busy > 1 then require('starvation').serve(claim, busy, displacing) end
+  if displacing and #claim.ids > 0 and #busy > 1 then serve_starved(claim, busy, displacing) end
   for priority, count in pairs(claim.started) do
     call('HINCRBY', keys.queue, 'waiting:' .. priority, string.format('%d', -count))
   end
   if #claim.ids > 0 then
-    if displacing and num_held == 1 and worker.last_ids then require('isolation').end_isolation(worker) end
+    if displacing and num_held == 1 and worker.last_ids then end_isolation(worker) end
     call('HSET', keys.worker(worker.id), 'token', token, 'ids', table.concat(claim.ids, ' '))
   end
 

@@ -32,7 +32,7 @@ local function settle_unheld(state)
   if requests.is_aborted(state) then
     finish_aborted(state)
   elseif requests.has_expired(state) then
-    local cause = require('roster').count() == 0 and ': no worker serves this queue' or ''
+    local cause = require('fleet').count() == 0 and ': no worker serves this queue' or ''
     fail(state, 'TimeoutError', 'the request expired before a worker started it' .. cause)
   else
     return false

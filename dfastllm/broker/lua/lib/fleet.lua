@@ -1,4 +1,4 @@
--- Which workers can take a request, and waking one of them.
+-- The live workers: which of them can take a request, and waking one.
 --
 -- Workers that can take the same requests are of one kind, "TOKENS RELEASE FIRST LAST": a token
 -- budget, a release and a range of priorities. A fleet of any size has only a few kinds.
@@ -7,6 +7,8 @@
 -- the score 10 - N plus its load, which is below 1. So the idlest is woken first, and one that would
 -- have to preempt is woken last. Waking strikes it off. If it leaves work behind, it wakes others.
 local keys = require('keys')
+
+local function count() return call('ZCOUNT', keys.workers, now_text, '+inf') end
 
 local function parse_kind(name)
   local tokens, release, first, last = string.match(name, '^(%d+) (%S+) (%d) (%d)$')
@@ -58,5 +60,5 @@ local function announce_work(priority, tokens, unread_by)
   was_announced[needs] = true
 end
 
-return {parse_kind = parse_kind, live_kinds = live_kinds, can_take = can_take, idlest_worker = idlest_worker,
-  wake_worker = wake_worker, announce_work = announce_work}
+return {count = count, parse_kind = parse_kind, live_kinds = live_kinds, can_take = can_take,
+  idlest_worker = idlest_worker, wake_worker = wake_worker, announce_work = announce_work}

@@ -1,5 +1,5 @@
 -- Leasing one request to the calling worker, or finding why not. claims.lua describes `claim`.
-local aborts, keys, requests = require('aborts'), require('keys'), require('requests')
+local caller, keys, requests = require('caller'), require('keys'), require('requests')
 
 local function job_metadata(claim, job)
   if not claim.jobs[job] then
@@ -50,7 +50,7 @@ local function can_run_alone(claim) return claim.is_idle and #claim.ids == 0 end
 -- For a request that nobody holds.
 local function consider(claim, state, starved)
   local worker = claim.worker
-  local must_end = aborts.is_set(state.job, state.id) or requests.has_expired(state)
+  local must_end = caller.is_aborted(state.job, state.id) or requests.has_expired(state)
   if must_end and require('failures').settle_unheld(state) then return end
   if state.refusal and not require('fleet').can_take(claim.kind, require('deferral').needs_of(state)) then
     return require('deferral').defer_or_fail(worker, claim.headroom, state)
@@ -114,6 +114,32 @@ local function first_states(priority, own_job, entries, most_bytes)
   return states
 end
 
+-- Give a state to a request that a bare XADD has added. Returns it, or nil if the entry must be dropped.
+local function adopt(worker, state)
+  local priority, entry, fields = state.priority, state.entry, state.fields
+  local function refuse(reason) require('failures').dead_letter(state, fields, reason, worker.dead_retention) end
+  state.id = fields.id or priority .. '-' .. entry
+  if not requests.is_name(state.id) then
+    state.id = priority .. '-' .. entry
+    return refuse('its id is not 1 to 128 letters, digits, "_", "." or "-"')
+  end
+  local known = requests.load(state.id)
+  if known and known.entry == entry and known.priority == priority then return known end
+  local digest = redis.sha1hex(priority .. (fields.payload or ''))
+  if known and known.digest == digest then return nil end
+  if known then return refuse('its id belongs to another request') end
+  if call('EXISTS', keys.job(state.id)) == 1 then return refuse('its id belongs to a job') end
+
+  local stored = {'digest', digest, 'priority', priority, 'entry', entry, 'retention', worker.retention}
+  put(stored, 'deadline', tonumber(fields.deadline or '') and fields.deadline)
+  local own_replies = keys.reply('')
+  if fields.reply and string.sub(fields.reply, 1, #own_replies) == own_replies then
+    put(stored, 'reply', fields.reply)
+  end
+  call('HSET', keys.state(state.id), unpack(stored))
+  return requests.load(state.id)
+end
+
 -- Returns all that is known of an entry's request, or nil if the entry must be dropped.
 local function known_state(worker, state)
   if state.job then
@@ -125,7 +151,7 @@ local function known_state(worker, state)
   end
   local known = state.fields.id and requests.load(state.fields.id)
   if known and known.entry == state.entry and known.priority == state.priority then return known end
-  return require('adoption').adopt(worker, state)
+  return adopt(worker, state)
 end
 
 local function find_fault(worker, state, fields)

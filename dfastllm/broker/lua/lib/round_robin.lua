@@ -9,7 +9,7 @@ local MAX_DEFERRED = 1000
 
 local function is_held_back(claim, job)
   local metadata = grants.job_metadata(claim, job)
-  local is_held = metadata.grows and not require('aborts').is_set(job) and claim.headroom:holds_back(job)
+  local is_held = metadata.grows and not require('caller').is_aborted(job) and claim.headroom:holds_back(job)
   if is_held and not metadata.held then call('HSET', keys.job(job), 'held', '1') end
   if metadata.held and not is_held then call('HDEL', keys.job(job), 'held') end
   metadata.held = is_held
@@ -53,10 +53,28 @@ local function open_subqueues(claim, priority)
   return open, #names
 end
 
+-- A request's last attempt runs alone, so that a crash cannot be a batch mate's fault. This is for
+-- a sub-queue of those, which this worker is too busy to take. If no worker is idle, just one
+-- drains: it takes nothing of that priority or below. A starved turn starts no drain, since it
+-- comes before the more urgent priorities, which would be stopped too.
+local function wait_until_idle(claim, priority, queue, starved)
+  if call('EXISTS', queue.key) == 0 then
+    subqueues.drop(priority, queue.name)
+  elseif not starved then
+    local worker, draining = claim.worker, call('GET', keys.isolating)
+    if draining and draining ~= worker.id then return false end
+    call('SET', keys.isolating, worker.id, 'PXAT', worker.lease_end)
+    claim.isolating = tonumber(priority)
+    -- Only from its second call on, since an idle worker may be about to take the request.
+    claim.must_preempt = draining ~= false
+  end
+  return false
+end
+
 -- Take up to `count` entries from a sub-queue. Returns whether it has more for this worker.
 local function take_turn(claim, priority, queue, count, up_to, starved)
   if queue.alone and queue.is_mine and not grants.can_run_alone(claim) then
-    return require('isolation').wait_until_idle(claim, priority, queue, starved)
+    return wait_until_idle(claim, priority, queue, starved)
   end
   count = math.min(count, MAX_TURN)
   local entries, at_start = call('LPOP', queue.key, string.format('%d', count)) or {}, #claim.ids

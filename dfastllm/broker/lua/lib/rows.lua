@@ -1,4 +1,4 @@
--- A job's rows, and how long it is kept.
+-- A job's rows.
 local keys = require('keys')
 
 -- Returns a value for `parse` for each of some rows, or false where the job has no such row.
@@ -27,26 +27,21 @@ local function enqueue(batch, job, row, digest, priority, payload, meta)
   return entry
 end
 
--- A job expires only while it has no pending row. Its abort lasts while more rows may come.
-local function update_job_expiry(job)
-  local pending, retention, total = unpack(call('HMGET', keys.job(job), 'pending', 'retention', 'total'))
-  local expiry = tonumber(pending) == 0 and now + retention
-  if expiry and total then call('DEL', keys.abort(job)) end
-  if expiry then
-    require('subqueues').drop_for_job(job)
-    call('HDEL', keys.job(job), 'grows', 'held')
-  end
-  for _, key in ipairs({keys.job(job), keys.rows(job), keys.results(job), keys.abort(job)}) do
-    if expiry then call('PEXPIREAT', key, expiry) else call('PERSIST', key) end
-  end
-  call('ZREMRANGEBYSCORE', keys.jobs, 0, now)
-  call('ZADD', keys.jobs, expiry or '+inf', job)
-  local latest = tonumber(call('ZRANGE', keys.jobs, -1, -1, 'WITHSCORES')[2])
-  if latest and latest < math.huge then
-    call('PEXPIREAT', keys.jobs, latest)
-  else
-    call('PERSIST', keys.jobs)
-  end
+-- A duplicate shares the result of an earlier row of its job, its original, and is never queued. Its
+-- own result is a failure that names the original, so a reader that knows of no duplicates says so.
+-- Workers know of none either, so their counts by state are brought up to date by job_count.lua.
+--
+-- Count a row's duplicates, and some new ones, under its state now. Returns how many it has.
+local function count_duplicates(job, row, num_added)
+  local field = 'duplicates_of:' .. row
+  local count, counted_as = string.match(call('HGET', keys.job(job), field) or '0 pending', '(%d+) (%a+)')
+  local total = count + num_added
+  if total == 0 then return 0 end
+  local status = parse(call('HGET', keys.rows(job), row))
+  call('HINCRBY', keys.job(job), 'duplicates_' .. counted_as, 0 - count)
+  call('HINCRBY', keys.job(job), 'duplicates_' .. status, total)
+  call('HSET', keys.job(job), field, total .. ' ' .. status)
+  return total
 end
 
-return {load = load, parse = parse, store = store, enqueue = enqueue, update_job_expiry = update_job_expiry}
+return {load = load, parse = parse, store = store, enqueue = enqueue, count_duplicates = count_duplicates}

@@ -88,7 +88,7 @@ local function apply(pending, number, id, token, seq, signature, chunks, has_res
   if action == 'save' then
     local receipt = save(pending, id, token, seq, progress, chunks, signature)
     if receipt == LOST then return LOST end
-    if job then return require('aborts').is_set(job) and ABORTED or WRITTEN end
+    if job then return require('caller').is_aborted(job) and ABORTED or WRITTEN end
     pending.abort_keys[#pending.abort_keys + 1], pending.numbers[#pending.numbers + 1] = keys.abort(id), number
     return WRITTEN
   elseif action == 'release' or action == 'decline' then
@@ -96,9 +96,9 @@ local function apply(pending, number, id, token, seq, signature, chunks, has_res
     local state = require('requests').load(id)
     if not state or state.token ~= token then return LOST end
     if action == 'decline' then
-      return require('releases').decline(pending.worker, pending.headroom, state, ...) and PUT_BACK or WRITTEN
+      return require('deferral').decline(pending.worker, pending.headroom, state, ...) and PUT_BACK or WRITTEN
     end
-    require('releases').release(pending.worker, state, ...)
+    require('deferral').release(pending.worker, state, ...)
     return WRITTEN
   end
   local state = load_for_ending(id, job, colon and string.sub(id, colon + 1), token, seq)
