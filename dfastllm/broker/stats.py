@@ -1,4 +1,4 @@
-"""A look at a whole queue, at one request, and at the dead letters."""
+"""A look at a server's queues, at a whole queue, at one request, and at the dead letters."""
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -126,6 +126,20 @@ class RequestStatus(NamedTuple):
     worker: str | None = None
     age_seconds: float | None = None
     expires_in: float | None = None
+
+
+async def queue_names(connection: Connection, *, with_workers: bool = False) -> list[str]:
+    """Return the queues that have any key, or those with a live worker. It scans every key.
+
+    In a Cluster, it sees only the primary of its own queue.
+    """
+    # The set of workers expires with the last of them.
+    pattern, cursor, names = "workers" if with_workers else "*", b"0", set()
+    while True:
+        cursor, found = await connection.run("queues", [cursor, pattern])
+        names |= {name.decode() for name in found}
+        if cursor == b"0":
+            return sorted(names)
 
 
 async def queue_load(connection: Connection) -> QueueLoad:

@@ -3,6 +3,7 @@
 import difflib
 import io
 import os
+import re
 import sys
 from copy import copy
 from enum import IntEnum
@@ -10,7 +11,6 @@ from importlib.metadata import entry_points
 
 import click
 
-from dfastllm.cli.terminal import printable
 from dfastllm.errors import DFastLLMError
 
 # Here, because importing every command to ask it would take `--help` most of a second.
@@ -37,6 +37,8 @@ SUMMARIES = {
     },
 }
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 
 class Exit(IntEnum):
     """Exit statuses."""
@@ -54,6 +56,11 @@ class CommandError(Exception):
     def __init__(self, message: str, status: Exit) -> None:
         super().__init__(message)
         self.status = status
+
+
+def printable(text: str) -> str:
+    """Keep users' and models' text from steering the terminal."""
+    return _CONTROL.sub("\ufffd", text)
 
 
 class _Commands(click.Group):

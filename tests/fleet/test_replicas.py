@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from dfastllm.broker.redis import replication
-from dfastllm.broker.redis.sentinel import Sentinels
+from dfastllm.broker.redis.discovery import Sentinels
 from dfastllm_producer import AsyncClient
 from tests.gateway.support import GatewayProcess, line, upload
 from tests.support.proxy import Proxy

@@ -14,7 +14,7 @@ from dfastllm import BrokerError, NotFoundError
 from dfastllm.broker import requests
 from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.broker.redis import replication
-from dfastllm.broker.redis.sentinel import Sentinels
+from dfastllm.broker.redis.discovery import Sentinels
 from dfastllm_producer import AsyncClient, Client
 from tests.support.jobs import SHORT, copies, count_lines, read_rows, write_rows
 from tests.support.queues import Queue

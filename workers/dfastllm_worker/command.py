@@ -24,10 +24,8 @@ def worker(config: str | None, **flags: Any) -> None:
     require_worker()
 
     # Imported here, so that `--help` stays quick.
-    from dfastllm_worker.logs import configure_logs
-    from dfastllm_worker.metrics import Metrics
-    from dfastllm_worker.monitor import serve_monitor
-    from dfastllm_worker.process import run_worker
+    from dfastllm_worker.metrics import Metrics, serve_monitor
+    from dfastllm_worker.process import configure_logs, run_worker
     from dfastllm_worker.supervisor import supervise
 
     configure_logs(settings)

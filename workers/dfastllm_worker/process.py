@@ -1,7 +1,8 @@
-"""A worker as a process: load, serve, and exit with a status."""
+"""A worker as a process: set up its logs, load, serve, and exit with a status."""
 
 import asyncio
 import gc
+import json
 import logging
 import os
 import secrets
@@ -9,14 +10,17 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
 from typing import NoReturn
 
 from dfastllm.broker.leases import Leases
 from dfastllm.broker.redis.connection import Connection
+from dfastllm.broker.stats import queue_load
 from dfastllm.cli.root import Exit
-from dfastllm.errors import GenerationError
+from dfastllm.errors import DFastLLMError, GenerationError
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
-from dfastllm_worker.backlog import reporting_backlog
 from dfastllm_worker.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -24,6 +28,8 @@ logger = logging.getLogger(__name__)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _SWITCH_SECONDS = 0.001
+
+_BACKLOG_SECONDS = 5.0
 
 
 def run_worker(
@@ -66,7 +72,7 @@ async def _serve(
             max_attempts=settings.max_attempts,
             priorities=settings.priority_range,
         )
-        with reporting_backlog(queue, metrics):
+        with _reporting_backlog(queue, metrics):
             core = EngineCore.load(config)
         core.model.on_rank_lost(_give_up)
         worker = Worker(core, leases, metrics, config, settings)
@@ -77,6 +83,28 @@ async def _serve(
     finally:
         gc.unfreeze()  # or an exit with an error makes Triton report its objects as leaked
         await connection.close()
+
+
+@contextmanager
+def _reporting_backlog(queue: QueueSettings, metrics: Metrics) -> Iterator[None]:
+    """Report the load from a thread, so an alert can tell that work waits and nobody is ready."""
+    is_over = threading.Event()
+
+    def report() -> None:
+        with asyncio.Runner() as runner:
+            connection = Connection(queue.model_copy(update={"reconnect_seconds": 0}))
+            while not is_over.is_set():
+                with suppress(DFastLLMError):
+                    metrics.note_queue(runner.run(queue_load(connection)))
+                is_over.wait(_BACKLOG_SECONDS)
+            runner.run(connection.close())
+
+    if metrics.is_served:
+        threading.Thread(target=report, name="dfastllm-backlog", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 def _tune_interpreter() -> None:
@@ -97,3 +125,34 @@ def _exit(status: Exit) -> NoReturn:
     # The engine's thread may be in a long or hung step, which a normal exit would wait for.
     sys.stderr.flush()
     os._exit(status)
+
+
+class _Formatter(logging.Formatter):
+    """Log lines, readable or JSON. They carry request ids, and never prompts or passwords."""
+
+    def __init__(self, *, as_json: bool, device: str | None) -> None:
+        super().__init__()
+        self._as_json = as_json
+        self._device = device
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        fields = {
+            "time": time.replace("+00:00", "Z"),
+            "level": record.levelname.lower(),
+            "device": self._device,
+            "request_id": getattr(record, "request_id", None),
+            "message": super().format(record),
+        }
+        present = {name: value for name, value in fields.items() if value}
+        return json.dumps(present) if self._as_json else " ".join(present.values())
+
+
+def configure_logs(settings: WorkerSettings, device: str | None = None) -> None:
+    """Log to standard error. `device` tells a supervisor's processes apart."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json=settings.log_format == "json", device=device))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    for name in ("dfastllm", "dfastllm_worker"):
+        logging.getLogger(name).setLevel(settings.log_level.upper())

@@ -19,10 +19,8 @@ from dfastllm.cli.root import Exit
 from dfastllm.errors import DFastLLMError, ValidationError
 from dfastllm.heartbeat import BEAT_SECONDS, HeartbeatWatcher
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
-from dfastllm_worker.logs import configure_logs
-from dfastllm_worker.metrics import Metrics
-from dfastllm_worker.monitor import Health, serve_monitor
-from dfastllm_worker.process import run_worker
+from dfastllm_worker.metrics import Health, Metrics, serve_monitor
+from dfastllm_worker.process import configure_logs, run_worker
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,7 @@ from dfastllm.engine.request import Update
 from dfastllm.errors import GenerationError, describe
 from dfastllm.settings import DFastLLMConfig, WorkerSettings
 from dfastllm_worker.attempt import Attempt, own_release
-from dfastllm_worker.capacity import Capacity
-from dfastllm_worker.held import HeldRequests
+from dfastllm_worker.held import Capacity, HeldRequests
 from dfastllm_worker.metrics import Metrics
 from dfastllm_worker.preparer import Preparer
 from dfastllm_worker.sync_policy import Answered, Ended, Event, SyncCall, SyncPolicy, WaitUntil

@@ -13,6 +13,7 @@ from redis.asyncio import Redis
 from redis.asyncio.client import PubSub
 
 from dfastllm.broker.keys import Keys
+from dfastllm.broker.redis.discovery import FailoverError
 from dfastllm.broker.redis.endpoint import MAX_CONNECTIONS, Endpoint
 from dfastllm.broker.redis.replication import (
     ACCEPTING_SCRIPTS,
@@ -20,9 +21,7 @@ from dfastllm.broker.redis.replication import (
     UnreplicatedError,
     run_replicated,
 )
-from dfastllm.broker.redis.sentinel import FailoverError
-from dfastllm.broker.redis.server_check import ADVICE, check_info, check_policy, missing_commands
-from dfastllm.broker.scripts import script_source
+from dfastllm.broker.scripts import missing_commands, script_source
 from dfastllm.broker.wire import Event
 from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError
 from dfastllm.settings import QueueSettings
@@ -33,6 +32,7 @@ Argument: TypeAlias = bytes | str | int
 T = TypeVar("T")
 Command: TypeAlias = Callable[[Redis], Awaitable[T]]
 
+_ADVICE = "use Redis 7.0 or later, or Valkey"
 _SILENCE_SECONDS = 5.0
 _SLOWEST_BYTES_PER_SECOND = 2**17
 _MOST_DOUBLINGS = 3
@@ -175,17 +175,19 @@ class Connection:
             if self._is_checked:
                 return
             info = await self._attempt(_info, size=0)
-            check_info(info, self.address)
+            _check_info(info, self.address)
             self._is_reached = True
             await self._attempt(self._probe, size=0)
             if not self.settings.allow_eviction:
                 policy = info.get("maxmemory_policy") or await self._attempt(_policy, size=0)
-                check_policy(policy, self.address)
+                _check_policy(policy, self.address)
             self._is_checked = True
 
     async def _probe(self, redis: Redis) -> None:
         try:
-            if not (missing := await missing_commands(redis, self.keys.prefix, self.settings)):
+            waits = bool(self.settings.wait_for_replicas)
+            missing = await missing_commands(redis, self.keys.prefix, waits_for_replicas=waits)
+            if not missing:
                 return
             cause = f"it lacks {', '.join(missing)}"
         except exceptions.ResponseError as error:
@@ -193,7 +195,7 @@ class Connection:
                 raise
             cause = _cause(error)
         raise BrokerError(
-            f"the server at {self.address} cannot run the queue's scripts ({cause}): {ADVICE}, "
+            f"the server at {self.address} cannot run the queue's scripts ({cause}): {_ADVICE}, "
             "with no command renamed or denied"
         )
 
@@ -276,6 +278,34 @@ class Connection:
             self._quiet_until = time.monotonic() + _SILENCE_SECONDS
             what = "Waiting for" if isinstance(error, UnreplicatedError) else "Lost"
             logger.warning("%s Redis at %s (%s); trying again", what, self.address, _cause(error))
+
+
+def _check_info(info: dict[str, Any], address: str) -> None:
+    """Judge a server by its `INFO`, which is empty if it is hidden."""
+    version = str(info.get("redis_version", "7"))
+    if "dragonfly_version" in info:
+        raise BrokerError(
+            f"{address} is Dragonfly, which cannot run the queue's scripts: {_ADVICE}"
+        )
+    if info.get("redis_mode", info.get("server_mode")) == "sentinel":
+        raise BrokerError(f"{address} is a sentinel: use redis+sentinel://HOSTS/SERVICE")
+    if int(version.partition(".")[0]) < 7:
+        raise BrokerError(f"Redis at {address} is {version}; 7.0 or later is needed")
+
+
+def _check_policy(policy: str | None, address: str) -> None:
+    """Refuse a server that may evict keys. Hosted ones that hide the policy often do by default."""
+    if policy is None:
+        raise BrokerError(
+            f"Redis at {address} hides its maxmemory-policy, so it may drop requests unseen: "
+            "allow INFO, or make sure that it is noeviction and pass --allow-eviction "
+            "(allow_eviction in Python)"
+        )
+    if policy != "noeviction":
+        raise BrokerError(
+            f"Redis at {address} has maxmemory-policy {policy}, which can drop "
+            "requests unseen: set it to noeviction, or pass --allow-eviction"
+        )
 
 
 async def _info(redis: Redis) -> dict[str, Any]:

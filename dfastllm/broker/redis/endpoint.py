@@ -15,8 +15,7 @@ from redis.asyncio.connection import Connection, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from dfastllm.broker.redis.lookup import LOOKUP_FAULTS, ClusterNodes, Lookup, Node
-from dfastllm.broker.redis.sentinel import Sentinels
+from dfastllm.broker.redis.discovery import LOOKUP_FAULTS, ClusterNodes, Lookup, Node, Sentinels
 from dfastllm.broker.redis.url import Address, bad_url, read_url, redact
 from dfastllm.broker.tasks import cancel_all
 from dfastllm.broker.wire import as_event

@@ -10,8 +10,8 @@ from functools import partial
 
 from dfastllm.broker import requests
 from dfastllm.broker.notifier import Notifier
-from dfastllm.broker.queues import queue_names
 from dfastllm.broker.redis.connection import Connection
+from dfastllm.broker.stats import queue_names
 from dfastllm.broker.tasks import cancel_all
 from dfastllm.errors import BrokerError, DFastLLMError
 from dfastllm.settings import QueueSettings

@@ -17,8 +17,7 @@ from dfastllm.api.params import Mode, SamplingParams
 from dfastllm.api.questions import SpanQuestion
 from dfastllm.api.states import RequestState
 from dfastllm.api.validation import invalid, unknown_field
-from dfastllm.cli.root import CommandError, Exit
-from dfastllm.cli.terminal import printable
+from dfastllm.cli.root import CommandError, Exit, printable
 from dfastllm.errors import ValidationError
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session

@@ -5,8 +5,7 @@ import sys
 
 import click
 
-from dfastllm.cli.root import Exit
-from dfastllm.cli.terminal import printable
+from dfastllm.cli.root import Exit, printable
 from dfastllm_producer.jobs.results import Summary, describe_reuse
 
 

@@ -8,8 +8,7 @@ import click
 from dfastllm.broker import jobs, requests
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.stats import DeadLetter, dead_letters, delete_dead_letter
-from dfastllm.cli.root import Exit
-from dfastllm.cli.terminal import printable
+from dfastllm.cli.root import Exit, printable
 from dfastllm.errors import NotFoundError, ValidationError
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.commands import options

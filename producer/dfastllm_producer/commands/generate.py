@@ -15,8 +15,7 @@ from dfastllm.api.outputs import RequestOutput
 from dfastllm.api.prompts import clean_prompt
 from dfastllm.api.validation import DEFAULT_PRIORITY
 from dfastllm.broker.row_wire import frame_prompt
-from dfastllm.cli.root import CommandError, Exit
-from dfastllm.cli.terminal import printable
+from dfastllm.cli.root import CommandError, Exit, printable
 from dfastllm.errors import GenerationError
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.commands import options

@@ -12,15 +12,15 @@ import click
 
 from dfastllm.broker import jobs
 from dfastllm.broker.jobs import JobStatus
-from dfastllm.broker.queues import queue_names
 from dfastllm.broker.stats import (
     QueueStats,
     RequestStatus,
+    queue_names,
     queue_stats,
     request_status,
     serving_workers,
 )
-from dfastllm.cli.terminal import printable
+from dfastllm.cli.root import printable
 from dfastllm.errors import BrokerError, NotFoundError, ValidationError
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session

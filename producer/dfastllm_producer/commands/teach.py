@@ -10,8 +10,7 @@ import click
 
 from dfastllm.api.params import SamplingParams
 from dfastllm.api.questions import DEFAULT_ACCURACY
-from dfastllm.cli.root import CommandError, Exit
-from dfastllm.cli.terminal import printable
+from dfastllm.cli.root import CommandError, Exit, printable
 from dfastllm.errors import GenerationError, ValidationError
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.loop_thread import invoke_here
