@@ -18,11 +18,12 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.support import FIXTURES, print_table, random_ids
 from dfastllm import DFastLLMConfig, SamplingParams
 from dfastllm.engine.core import EngineCore
-from dfastllm.engine.kernels import cards, triton_experts
+from dfastllm.engine.kernels import triton_experts
 from dfastllm.engine.kernels.fused_layers import FusedBody
-from dfastllm.engine.kernels.head import cuda_product
+from dfastllm.engine.kernels.linear import cuda_product
 from dfastllm.engine.kernels.triton_attention import TritonAttention
 from dfastllm.engine.kernels.triton_layers import TritonOps
+from dfastllm.engine.models import hardware
 from dfastllm.engine.models.detection import base_config
 from dfastllm.engine.models.diffusion_gemma import DiffusionGemmaBody
 from dfastllm.engine.models.loader import load_model
@@ -115,7 +116,7 @@ class Counter(TorchDispatchMode):
             self._count(kernel.fn.__name__, kernel_accesses(kernel, arguments, options))
 
         with (
-            patch.object(cards, "capability", lambda _: (9, 0)),
+            patch.object(hardware, "capability", lambda _: (9, 0)),
             patch.dict(vars(core.model), run_body=run_body),
             intercepting_launches(on_launch),
             self,

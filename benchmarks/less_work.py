@@ -20,7 +20,7 @@ from benchmarks.support import (
 )
 from dfastllm import DFastLLMConfig, DFastLLMEngine, SamplingParams
 from dfastllm.engine.core import EngineCore
-from dfastllm.engine.decoding.text.matchers import Matcher
+from dfastllm.engine.decoding.text.grammar import Matcher
 
 _TICKET = (
     "I ordered a blue kettle three weeks ago and paid for express delivery. It arrived yesterday "

@@ -72,8 +72,10 @@ _replace("decoding.spec", RequestSpec=None)
 _replace("decoding.text.text_choice", TextChoice=_Choice)
 _replace("decoding.questions.labels", LabelChoice=None)
 _replace("decoding.questions.form_choice", FormChoice=None)
-_replace("decoding.questions.score_choice", ScoreChoice=None)
-_replace("runner.draws", random_key=lambda *parts: zlib.crc32(repr(parts).encode()))
+_replace("decoding.questions.parts", Parts=object)
+_replace("decoding.questions.scores", ScoreChoice=None)
+_replace("decoding.text.detokenizer", Stops=None)
+_replace("kernels.sampling", random_key=lambda *parts: zlib.crc32(repr(parts).encode()))
 
 from dfastllm.engine.request import Request, Update  # noqa: E402
 from dfastllm_worker.worker import Worker  # noqa: E402

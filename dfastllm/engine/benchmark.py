@@ -15,8 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from dfastllm.api.params import SamplingParams
 from dfastllm.engine.core import EngineCore
 from dfastllm.engine.kernels.comparison import random_tensor, seconds
-from dfastllm.engine.kernels.fused_layers import FusedBody
-from dfastllm.engine.kernels.layer_parts import body_parts
+from dfastllm.engine.kernels.fused_layers import FusedBody, body_parts
 from dfastllm.engine.kernels.linear import LAYOUTS
 from dfastllm.engine.models.model import Model, build_module, experts_per_token, mlp_width
 from dfastllm.errors import ValidationError

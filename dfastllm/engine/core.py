@@ -1,6 +1,7 @@
-"""The step: admit, plan a pass, launch it, and commit its tokens."""
+"""The step: admit, plan a pass, launch it, commit its tokens, and turn those into updates."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
@@ -9,14 +10,16 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from dfastllm.api.chunks import Delta
 from dfastllm.api.params import SamplingParams
-from dfastllm.engine.decoding.state import FAILED, RUNNING
+from dfastllm.engine.decoding.choice import Choice, as_generation_error
+from dfastllm.engine.decoding.denoiser import Commits
+from dfastllm.engine.decoding.table import FAILED, RUNNING
 from dfastllm.engine.input_processor import InputProcessor
 from dfastllm.engine.limits import Limits, resolve_limits
 from dfastllm.engine.models.hardware import is_out_of_memory
 from dfastllm.engine.models.loader import load_failure
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.output_processor import OutputProcessor
 from dfastllm.engine.request import Request, Update
 from dfastllm.engine.runner.forward_batch import Sampled
 from dfastllm.engine.runner.inputs import PassPlan
@@ -327,3 +330,69 @@ class EngineCore:
         runner.cache.allocate([request])
         runner.cache.reserve((plan := runner.plan(runner.table.rows())).fed)
         runner.launch(plan)()
+
+
+class OutputProcessor:
+    """Turns commits into text, stop strings, chunks and logs. No pass waits for any of it.
+
+    Attributes:
+        tokens_generated: Tokens whose text has been released.
+    """
+
+    def __init__(self) -> None:
+        self.tokens_generated = 0
+        self._steps: list[tuple[Commits, dict[int, Choice], dict[int, Request], bool]] = []
+
+    def add(
+        self, steps: list[Commits], choices: dict[int, Choice], requests: dict[int, Request]
+    ) -> None:
+        """Queue a pass's steps, with the choice and the request that each row belongs to now."""
+        choices, requests = choices.copy(), requests.copy()
+        self._steps += [(step, choices, requests, step is steps[0]) for step in steps]
+
+    def process(self, updates: dict[Request, Update]) -> dict[Choice, Request]:
+        """Add to the update of each request that has advanced. Return the choices that ended."""
+        ended: dict[Choice, Request] = {}
+        steps, self._steps, now = self._steps, [], time.monotonic()
+        for step, choices, requests, is_new_pass in steps:
+            start = step.state["answer_start"]
+            columns = step.state["final_end"] - start, step.state["block_end"] - start
+            for row, commits, num_final, block_end, ending in zip(
+                step.rows.tolist(),
+                step.each,
+                *(column.tolist() for column in (*columns, step.state["ending"])),
+                strict=True,
+            ):
+                choice, request = choices[row], requests[row]
+                if choice.finish_reason or choice.error:  # it went on for a step past its end
+                    continue
+                update = updates.get(request) or _update_of(request, updates, now)
+                choice.passes += is_new_pass
+                try:
+                    record = choice.apply(commits, num_final, ending)
+                    self.tokens_generated += len(record.token_ids)
+                    request.progress += record.num_kept
+                    if request.parts:
+                        update.records += request.parts.records(choice, record)
+                    else:
+                        update.records.append(record)
+                        guesses = step.previews.get(row) if request.stream else None
+                        if request.stream and (delta := choice.delta(record, block_end, guesses)):
+                            update.deltas.append(_with_prompt_tokens(delta, request))
+                except Exception as error:
+                    choice.error = as_generation_error(error)
+                if choice.finish_reason or choice.error:
+                    ended[choice] = request
+        return ended
+
+
+def _with_prompt_tokens(delta: Delta, request: Request) -> Delta:
+    if not request.has_streamed:
+        canvas, request.has_streamed = request.spec.canvas, True
+        delta.prompt_tokens = len(canvas.prompt_ids) - canvas.thought_prefix_length
+    return delta
+
+
+def _update_of(request: Request, updates: dict[Request, Update], now: float) -> Update:
+    request.first_commit_at = request.first_commit_at or now
+    return updates.setdefault(request, Update(request, [], []))

@@ -16,20 +16,17 @@ from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.engine.decoding.questions.asking import Keyed, QuestionPlanner
 from dfastllm.engine.decoding.questions.form_tokens import FormTokenizer, TokenizedForm, room_for
-from dfastllm.engine.decoding.questions.score_specs import score_spec
-from dfastllm.engine.decoding.questions.span_asking import SpanPlanner
+from dfastllm.engine.decoding.questions.scores import score_spec
+from dfastllm.engine.decoding.questions.spans import SpanPlanner
 from dfastllm.engine.decoding.spec import RequestSpec
-from dfastllm.engine.decoding.spelling import Speller
-from dfastllm.engine.decoding.text.detokenizer import Stops
-from dfastllm.engine.decoding.text.grammar import GrammarCompiler
-from dfastllm.engine.decoding.text.matchers import Matcher
+from dfastllm.engine.decoding.text.detokenizer import Respacer, Stops
+from dfastllm.engine.decoding.text.grammar import GrammarCompiler, Matcher
 from dfastllm.engine.decoding.text.thought import ThinkingMatcher, Thought, plan_thought
 from dfastllm.engine.decoding.text.tool_calls import CallFormat
-from dfastllm.engine.decoding.text.wordpiece import Respacer
+from dfastllm.engine.kernels.sampling import random_key, seed_for_prompt
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.prompt_encoder import PromptEncoder
 from dfastllm.engine.request import Request
-from dfastllm.engine.runner.draws import random_key, seed_for_prompt
+from dfastllm.engine.tokenizing import PromptEncoder, Speller
 from dfastllm.errors import DFastLLMError, ValidationError
 
 _ONLY_FOR_CHATS = ("chat_template_kwargs", "continue_final_message", "add_generation_prompt")

@@ -12,7 +12,7 @@ from dfastllm.engine.decoding.choice import Choice
 from dfastllm.engine.decoding.questions.form_choice import FormChoice
 from dfastllm.engine.decoding.questions.labels import LabelChoice
 from dfastllm.engine.decoding.questions.parts import Parts
-from dfastllm.engine.decoding.questions.score_choice import ScoreChoice
+from dfastllm.engine.decoding.questions.scores import ScoreChoice
 from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.decoding.text.text_choice import TextChoice
 from dfastllm.errors import DFastLLMError

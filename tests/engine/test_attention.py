@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm.engine.kernels import batched, varlen
-from dfastllm.engine.kernels.plain import PlainAttention
+from dfastllm.engine.kernels.attention import PlainAttention
 from dfastllm.engine.models.geometry import BlockMask
 from tests.support.attention import CPU, NUM_SLOTS, metadata_of, random_tensors, sequences
 from tests.support.varlen import documented_varlen

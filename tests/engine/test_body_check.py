@@ -7,14 +7,12 @@ import pytest
 import torch
 
 from dfastllm import DFastLLMConfig
-from dfastllm.engine.kernels.attention import current_batch
+from dfastllm.engine.kernels.attention import CONDITIONED_ROLE, UNCONDITIONED_ROLE, current_batch
 from dfastllm.engine.kernels.comparison import row_errors
 from dfastllm.engine.kernels.fused_layers import FusedBody
-from dfastllm.engine.kernels.metadata import CONDITIONED_ROLE, UNCONDITIONED_ROLE
 from dfastllm.engine.models.loader import load_model
-from dfastllm.engine.warmup import bodies
-from dfastllm.engine.warmup.bodies import check_bodies
-from dfastllm.engine.warmup.checks import SamplePass, WarmUp
+from dfastllm.engine.warmup import checks
+from dfastllm.engine.warmup.checks import SamplePass, WarmUp, check_bodies
 from dfastllm.engine.warmup.startup import with_fast_paths
 from tests.support.full_size import narrow_gemma
 from tests.support.tiny import FIXTURES
@@ -82,7 +80,7 @@ def test_rounding_passes_on_a_deep_gemma_where_one_wrong_row_does_not(deep_gemma
     sound, sample = rounding_otherwise(deep_gemma), SamplePass.of(deep_gemma, 8)
     assert row_errors(sample.run(sound), sample.run(deep_gemma)).median() > 0.5
     assert check_bodies(sound, deep_gemma, 8) > 0
-    monkeypatch.setattr(bodies, "_TRIES_WITH_EXPERTS", 3)
+    monkeypatch.setattr(checks, "_TRIES_WITH_EXPERTS", 3)
     with pytest.raises(ValueError, match=DIFFERS):
         check_bodies(with_output(deep_gemma, FAULTS["a row of zeros"]), deep_gemma, 8)
 

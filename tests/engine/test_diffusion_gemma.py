@@ -11,11 +11,11 @@ from transformers.models.diffusion_gemma import generation_diffusion_gemma as ma
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ModelLoadError, SamplingParams, ValidationError
 from dfastllm.api.chunks import OPEN_MARK
+from dfastllm.engine.kernels.attention import CAUSAL_ROLE
 from dfastllm.engine.kernels.fused_layers import FusedBody
-from dfastllm.engine.kernels.metadata import CAUSAL_ROLE
+from dfastllm.engine.kernels.sampling import draw, noise, random_key, seed_for_prompt
 from dfastllm.engine.models.diffusion_gemma import DiffusionGemmaBody
 from dfastllm.engine.models.loader import load_model
-from dfastllm.engine.runner.draws import draw, noise, random_key, seed_for_prompt
 from dfastllm.engine.runner.forward_batch import HeadName
 from tests.support.checkpoints import copy_checkpoint
 from tests.support.cores import (

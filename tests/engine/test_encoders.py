@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine
+from dfastllm.engine.kernels.attention import UncachedAttention
 from dfastllm.engine.kernels.fused_layers import FusedBody
-from dfastllm.engine.kernels.plain import UncachedAttention
 from tests.engine.test_references import packed_logits
 from tests.support.cores import core_on, run, tokens_of
 from tests.support.tiny import LLADA, chat, greedy

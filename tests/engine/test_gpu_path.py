@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 from dfastllm import DFastLLMConfig
 from dfastllm.engine.kernels import varlen
+from dfastllm.engine.kernels.attention import PlainAttention
 from dfastllm.engine.kernels.batched import BatchedAttention
 from dfastllm.engine.kernels.fused_layers import FusedBody
-from dfastllm.engine.kernels.head import cuda_product
 from dfastllm.engine.kernels.layer_ops import LayerOps
-from dfastllm.engine.kernels.plain import PlainAttention
+from dfastllm.engine.kernels.linear import cuda_product
 from dfastllm.engine.kernels.varlen import VarlenAttention
 from dfastllm.engine.models.catalog import SDAR
 from dfastllm.engine.models.detection import base_config
@@ -105,8 +105,9 @@ def test_a_step_has_one_transfer_and_as_many_launches_whatever_the_batch(engines
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is built only for Linux")
 @pytest.mark.parametrize(("quantization", "expected"), [(None, 10), ("fp8", 11)])
 def test_a_layer_of_sdar_takes_at_most_12_launches(llada, monkeypatch, quantization, expected):
-    from dfastllm.engine.kernels import cards, triton_layers
+    from dfastllm.engine.kernels import triton_layers
     from dfastllm.engine.kernels.triton_attention import TritonAttention
+    from dfastllm.engine.models import hardware
     from tests.support.kernels import intercepting_launches
 
     def count(layers):
@@ -125,7 +126,7 @@ def test_a_layer_of_sdar_takes_at_most_12_launches(llada, monkeypatch, quantizat
             model.hidden_states(*sample, model.new_pool(20))
         return sum("empty" not in name for name in seen.names)
 
-    monkeypatch.setattr(cards, "capability", lambda _: (9, 0))
+    monkeypatch.setattr(hardware, "capability", lambda _: (9, 0))
     assert count(3) - count(2) == expected
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine
-from dfastllm.engine.kernels import head
+from dfastllm.engine.kernels import linear
 from dfastllm.engine.kernels.comparison import fastest, random_tensor, row_errors
 from tests.engine.test_encoders import MODERNBERT, REVIEWS, SENTIMENT
 from tests.support.cores import core_on, run
@@ -15,10 +15,10 @@ from tests.support.tiny import LLADA, chat, greedy
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("name", head.CPU_PRODUCTS)
+@pytest.mark.parametrize("name", linear.CPU_PRODUCTS)
 def test_no_product_rounds_the_logits(name, dtype):
     hidden, weight = random_tensor("cpu", dtype, 11, 64), random_tensor("cpu", dtype, 1300, 64)
-    logits = head.CPU_PRODUCTS[name](hidden, weight)
+    logits = linear.CPU_PRODUCTS[name](hidden, weight)
     assert logits.dtype == torch.float32 and logits.is_contiguous()
     assert row_errors(logits, hidden.double() @ weight.double().T).max() < 1e-5
 
@@ -26,7 +26,7 @@ def test_no_product_rounds_the_logits(name, dtype):
 def test_a_quick_product_that_rounds_cannot_win():
     hidden = random_tensor("cpu", torch.bfloat16, 200, 200)
     ready = (hidden @ hidden.T).float()
-    entrants = {"plain": lambda: lambda: head.plain_product(hidden, hidden)}
+    entrants = {"plain": lambda: lambda: linear.plain_product(hidden, hidden)}
     entrants["rounded"] = lambda: lambda: ready
     assert fastest(entrants, 2e-4) == "plain" and fastest(entrants, 0.05) == "rounded"
 
@@ -45,7 +45,7 @@ def watched(engines):
 
     def product(hidden, weight):
         shapes.append((len(hidden), len(weight)))
-        return head.plain_product(hidden, weight)
+        return linear.plain_product(hidden, weight)
 
     return core_on(replace(engines(MODERNBERT)._core.model, head_product=product)), shapes
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine
 from dfastllm.engine.core import EngineCore
-from dfastllm.engine.kernels import int8
 from dfastllm.engine.kernels.comparison import random_tensor, row_errors
-from dfastllm.engine.kernels.int8 import InputQuantizer, Int8Linear
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.warmup.checks import WarmUp
+from dfastllm.engine.weights import int8
 from dfastllm.engine.weights.formats import QuantizedLinear
+from dfastllm.engine.weights.int8 import InputQuantizer, Int8Linear
 from tests.engine.test_encoders import MODERNBERT, REVIEWS, SENTIMENT
 from tests.engine.test_references import packed_logits
 from tests.support.checkpoints import random_checkpoint

@@ -9,8 +9,7 @@ from dfastllm import SamplingParams, ValidationError
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.engine.models.catalog import FAMILIES
 from dfastllm.engine.models.checkpoint import Checkpoint
-from dfastllm.engine.models.special_tokens import SpecialTokens
-from dfastllm.engine.models.tokenizer import Tokenizer
+from dfastllm.engine.models.tokenizer import SpecialTokens, Tokenizer
 from tests.engine.test_real_weights import BERT, SMOL
 from tests.support.cores import add, core_on, streamed, tokens_of
 from tests.support.tiny import chat, greedy

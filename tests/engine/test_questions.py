@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 
 from dfastllm import ChoiceQuestion, SamplingParams, ValidationError
 from dfastllm.api.answers import decode_array
-from dfastllm.engine.weights.registry import FORMATS
+from dfastllm.engine.models.loader import FORMATS
 from tests.support.cores import PLAIN, add, check_nothing_is_held, core_on, finish, run, step
 from tests.support.tiny import RECORDED, chat, greedy
 

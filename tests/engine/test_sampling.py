@@ -17,7 +17,7 @@ from dfastllm.engine.core import EngineCore
 from dfastllm.engine.decoding import rules
 from dfastllm.engine.decoding.config import resolve_decoding
 from dfastllm.engine.decoding.masked import MaskNoise
-from dfastllm.engine.kernels.top_tokens import keep_top_by_sorting
+from dfastllm.engine.kernels.sampling import keep_top_by_sorting
 from dfastllm.engine.models.catalog import FAMILIES
 from dfastllm.engine.ragged import Ragged
 from dfastllm.engine.runner.forward_batch import (

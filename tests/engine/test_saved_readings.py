@@ -9,7 +9,7 @@ import pytest
 from dfastllm import SamplingParams
 from dfastllm.api.scores import ScoreParams
 from dfastllm.broker.wire import decode_progress, encode_progress
-from dfastllm.engine.decoding.questions import span_asking
+from dfastllm.engine.decoding.questions import spans
 from tests.engine.test_questions import FEATURES, choices
 from tests.engine.test_spans import QUOTED, taught
 from tests.support.cores import add, check_nothing_is_held, core_on, finish, run, step
@@ -70,7 +70,7 @@ def test_readings_of_other_windows_are_not_used(models, monkeypatch):
     prompt, params = work(model, "taught spans")
     add(core := core_on(model), prompt, params)
     log = logged(finish(core))
-    monkeypatch.setattr(span_asking, "_STATES_WINDOW_TOKENS", 40)
+    monkeypatch.setattr(spans, "_STATES_WINDOW_TOKENS", 40)
     add(core, prompt, params)
     expected = finish(core)
     request = core.input_processor.prepare("test", prompt, params)

@@ -12,10 +12,9 @@ from dfastllm.api.answers import decode_array, encode_array
 from dfastllm.api.heads import Head
 from dfastllm.api.pieces import Pieces
 from dfastllm.api.spans import NUM_READINGS
-from dfastllm.engine.decoding.questions import span_asking
+from dfastllm.engine.decoding.questions import spans
 from dfastllm.engine.decoding.questions.asking import identity_of
-from dfastllm.engine.decoding.questions.quotes import Quotable, Quoted, merged
-from dfastllm.engine.decoding.questions.windows import cut_windows
+from dfastllm.engine.decoding.questions.spans import Quotable, Quoted, cut_windows, merged
 from tests.support.cores import add, check_nothing_is_held, core_on, finish
 from tests.support.tiny import RECORDED, chat
 
@@ -155,7 +154,7 @@ def test_a_chat_model_quotes_the_text_and_a_reply_that_is_cut_says_so(engines, m
     answer = whole.answers["city"]
     assert (checked_values(answer, [text]), whole.finish_reason) == (["Fresno, CA"], "stop")
     assert answer.sure is None and answer.confidence > 0
-    monkeypatch.setattr(span_asking, "_REPLY_TOKENS", 1)
+    monkeypatch.setattr(spans, "_REPLY_TOKENS", 1)
     [cut] = engines(SMOL).generate(text, SamplingParams(questions=question, max_tokens=4)).outputs
     assert (cut.finish_reason, cut.answers["city"].confidence) == ("length", 0)
     assert checked_values(cut.answers["city"], [text]) == ["Fresno"]

@@ -9,9 +9,9 @@ import pydantic
 import pytest
 
 from dfastllm import GenerationError, ValidationError
-from dfastllm.engine.decoding.spelling import Speller
 from dfastllm.engine.decoding.text import grammar as grammars
-from dfastllm.engine.decoding.text.matchers import Matcher
+from dfastllm.engine.decoding.text.grammar import Matcher
+from dfastllm.engine.tokenizing import Speller
 from tests.support.cores import add, core_on, finish, params_for, run
 from tests.support.grammars import GRAMMARS, is_valid, record
 from tests.support.tiny import TASKS, TRAINED, chat, greedy

@@ -8,15 +8,14 @@ import pytest
 
 from dfastllm import SamplingParams
 from dfastllm.api.prompts import clean_prompt
-from dfastllm.engine.decoding.spelling import Speller
 from dfastllm.engine.decoding.text.grammar import GrammarCompiler
 from dfastllm.engine.decoding.text.tool_calls import CallFormat
 from dfastllm.engine.models.catalog import DIFFUSION_GEMMA
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.tokenizer import Tokenizer
-from dfastllm.engine.models.tool_chats import template_input
 from dfastllm.engine.models.tool_schemas import for_display
-from dfastllm.engine.models.tool_syntax import _XML, GEMMA, HERMES
+from dfastllm.engine.models.tool_templates import _XML, GEMMA, HERMES, template_input
+from dfastllm.engine.tokenizing import Speller
 from tests.engine.test_tools import calls_of
 from tests.support.checkpoints import copy_checkpoint
 from tests.support.cores import core_on, run

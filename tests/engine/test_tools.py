@@ -7,7 +7,7 @@ import pytest
 
 from dfastllm import ValidationError
 from dfastllm.broker import wire
-from dfastllm.engine.decoding.text.strict_tools import fits
+from dfastllm.engine.decoding.text.tool_calls import fits
 from dfastllm.engine.migrate import log_header
 from tests.engine.test_thinking import ON
 from tests.support.checkpoints import copy_checkpoint

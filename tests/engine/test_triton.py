@@ -23,8 +23,8 @@ from tests.support.tools import ROOT
 if sys.platform != "linux":
     pytest.skip("Triton is built only for Linux", allow_module_level=True)
 
-from dfastllm.engine.kernels import cards
 from dfastllm.engine.kernels.triton_attention import TritonAttention
+from dfastllm.engine.models import hardware
 
 
 @pytest.mark.parametrize(
@@ -61,9 +61,9 @@ def test_asked_for_where_it_cannot_run_it_is_an_error(monkeypatch, dtype, interp
 def test_a_t4_runs_the_kernels_that_multiply_no_matrices(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
     numbers = SimpleNamespace(device=torch.device("cuda"))
-    assert cards.capability(numbers.device) == (7, 5)
+    assert hardware.capability(numbers.device) == (7, 5)
     with pytest.raises(ValueError, match=r"compute capability 8\.0"):
-        cards.capability_for_products(numbers, numbers)
+        hardware.capability_for_products(numbers, numbers)
 
 
 def useful_share(batch, group, dim):

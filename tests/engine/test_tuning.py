@@ -9,8 +9,8 @@ from torch._dynamo.utils import counters
 from dfastllm import DFastLLMConfig, DFastLLMEngine
 from dfastllm.engine.kernels import fused_layers, layer_ops, linear
 from dfastllm.engine.kernels.attention import PackedBatch
-from dfastllm.engine.kernels.compiled import CompiledBody
 from dfastllm.engine.models.loader import load_model
+from dfastllm.engine.models.model import CompiledBody
 from dfastllm.engine.warmup.checks import WarmUp
 from dfastllm.engine.warmup.startup import with_fast_paths
 from tests.engine.test_references import params_of

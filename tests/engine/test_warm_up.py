@@ -9,12 +9,13 @@ import pytest
 import torch
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ModelLoadError
-from dfastllm.engine.kernels import batched, plain
-from dfastllm.engine.kernels.plain import PlainAttention
+from dfastllm.engine.kernels import attention as plain
+from dfastllm.engine.kernels import batched
+from dfastllm.engine.kernels.attention import PlainAttention
 from dfastllm.engine.limits import resolve_limits
 from dfastllm.engine.models import hardware
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.runner.graphs import CudaRecorder
+from dfastllm.engine.runner.executor import CudaRecorder
 from dfastllm.engine.warmup import attention, child
 from dfastllm.engine.warmup.attention import BATCHED, trial_of, with_attention
 from dfastllm.engine.warmup.checks import SamplePass, WarmUp

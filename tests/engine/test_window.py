@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from dfastllm import SamplingParams, ValidationError
 from dfastllm.api.defaults import OpenLength
 from dfastllm.engine.kernels import varlen
+from dfastllm.engine.kernels.attention import PlainAttention
 from dfastllm.engine.kernels.batched import BatchedAttention
-from dfastllm.engine.kernels.plain import PlainAttention
 from dfastllm.engine.models.catalog import FAMILIES
 from dfastllm.engine.models.detection import base_config
 from dfastllm.engine.models.model import build_module

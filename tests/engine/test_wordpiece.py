@@ -4,7 +4,7 @@ import pytest
 
 from dfastllm import ValidationError
 from dfastllm.api.progress import StepRecord
-from dfastllm.engine.decoding.text.wordpiece import Respacer
+from dfastllm.engine.decoding.text.detokenizer import Respacer
 from tests.engine.test_forms import write
 from tests.support.cores import add, core_on, finish, streamed
 from tests.support.tiny import greedy

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dfastllm.engine.kernels.plain import PlainAttention
+from dfastllm.engine.kernels.attention import PlainAttention
 from dfastllm.engine.kernels.triton_attention import TritonAttention
 from dfastllm.engine.warmup.checks import sample_metadata
 from tests.support.attention import CPU, metadata_of, random_tensors, sequences

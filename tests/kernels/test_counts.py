@@ -10,7 +10,7 @@ from dfastllm.engine.kernels.comparison import random_tensor
 from dfastllm.engine.kernels.layer_ops import Norm, Rotary
 from dfastllm.engine.kernels.triton_experts import Routing
 from dfastllm.engine.kernels.triton_layers import TritonOps
-from dfastllm.engine.kernels.triton_renoising import renoise
+from dfastllm.engine.kernels.triton_sampling import renoise
 from tests.support.kernels import IS_GPU, intercepting_launches
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dfastllm import DFastLLMConfig, SamplingParams
-from dfastllm.engine.kernels import triton_renoising
+from dfastllm.engine.kernels import triton_sampling
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.runner import sampler
 from tests.kernels.test_engine import ALWAYS, as_on_a_gpu, in_this_process, load  # noqa: F401
@@ -27,8 +27,8 @@ QUICK = {} if IS_GPU else {"attention_backend": "plain", "max_tokens_per_pass": 
 def test_the_logits_of_a_first_and_a_self_conditioned_pass_are_the_makers(monkeypatch, caplog):
     core, on = load(NAME, **QUICK)
     assert on >= {"Layer kernels", "Expert kernel", "Sampling kernel"} and not caplog.text
-    entry, seen, real = reference(NAME)["forward"][0], [], triton_renoising.renoise
-    monkeypatch.setattr(triton_renoising, "renoise", lambda *a: seen.append(a[0]) or real(*a))
+    entry, seen, real = reference(NAME)["forward"][0], [], triton_sampling.renoise
+    monkeypatch.setattr(triton_sampling, "renoise", lambda *a: seen.append(a[0]) or real(*a))
     step_twice_on_the_recorded_canvas(core, entry)
     for logits, name in zip(seen, ("first", "second"), strict=True):
         actual = core.model.capped(logits.clone())[entry["positions"]].cpu()
@@ -68,10 +68,10 @@ def test_seeded_draws_are_those_of_the_plain_path(monkeypatch):
 
 
 def test_a_sampling_kernel_that_draws_other_tokens_is_left_out(monkeypatch, caplog):
-    def renoise(logits, cap, settings, bans, noise, dtype, real=triton_renoising.renoise):
+    def renoise(logits, cap, settings, bans, noise, dtype, real=triton_sampling.renoise):
         return real(logits, cap, settings, bans, noise.flip(1), dtype)
 
-    monkeypatch.setattr(triton_renoising, "renoise", renoise)
+    monkeypatch.setattr(triton_sampling, "renoise", renoise)
     core, on = load(NAME, **QUICK)
     assert "Sampling kernel" not in on and not core.model.fuses_renoising
     assert "Sampling kernel cannot be used" in caplog.text

@@ -11,7 +11,7 @@ from dfastllm.engine.kernels import triton_layers
 from dfastllm.engine.kernels.triton_attention import StaticAttention
 from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.runner.graphs import Graphs
+from dfastllm.engine.runner.executor import Graphs
 from dfastllm.engine.warmup import attention, paths, triton_trials
 from dfastllm.engine.warmup.checks import SamplePass, WarmUp
 from tests.support.checkpoints import random_checkpoint
@@ -127,7 +127,7 @@ def test_a_replay_leaves_no_trace_of_earlier_passes_or_of_its_padding(name):
 
 
 def test_a_pass_that_no_graph_fits_is_launched_plainly(monkeypatch):
-    monkeypatch.setattr(paths, "SIZES", (8, 16))
+    monkeypatch.setattr(paths, "GRAPH_SIZES", (8, 16))
     core, _ = load("tiny-bd3lm", triton_kernels=False, max_tokens_per_pass=64)
     recorded = core._runner.executor.graphs
     assert recorded.sizes == [8, 16] and answers(core, "tiny-bd3lm") == TASKS
@@ -159,7 +159,7 @@ def test_a_graph_with_one_wrong_row_is_not_used(monkeypatch):
 
 def test_a_few_graphs_are_compared_and_each_with_a_plain_pass_of_its_size(monkeypatch):
     real, sizes = Model.hidden_states, []
-    monkeypatch.setattr(paths, "SIZES", range(2, 9))
+    monkeypatch.setattr(paths, "GRAPH_SIZES", range(2, 9))
     core, _ = load("recorded/sdar", triton_kernels=False, cuda_graphs=False)
     monkeypatch.setattr(Model, "hidden_states", lambda *a: sizes.append(len(a[1])) or real(*a))
     warm_up = WarmUp(DFastLLMConfig(model=core.model.name))

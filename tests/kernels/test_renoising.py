@@ -11,12 +11,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dfastllm.engine.kernels import triton_renoising
+from dfastllm.engine.kernels import triton_sampling
 from dfastllm.engine.kernels.comparison import random_tensor, row_errors
-from dfastllm.engine.kernels.top_tokens import keep_top_by_sorting
+from dfastllm.engine.kernels.sampling import gumbel_noise, keep_top_by_sorting
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.ragged import Ragged
-from dfastllm.engine.runner.draws import gumbel_noise
 from dfastllm.engine.runner.forward_batch import (
     SAMPLING_SETTINGS,
     Candidates,
@@ -54,8 +53,8 @@ def sample(logits, batch, is_fused, dtype=torch.float32, banned=(0, 5)):
     signals = torch.zeros(logits.shape, dtype=dtype, device=DEVICE)
     with (
         guards.checking(),
-        patch.object(triton_renoising, "_BLOCK", 256),
-        patch.object(triton_renoising, "renoise", wraps=triton_renoising.renoise) as kernel,
+        patch.object(triton_sampling, "_RENOISING_BLOCK", 256),
+        patch.object(triton_sampling, "renoise", wraps=triton_sampling.renoise) as kernel,
     ):
         sampled = Sampler(model, 2 * vocab, signals).launch(logits.to(DEVICE), batch)()
     return sampled, signals, sum(len(call.args[0]) for call in kernel.call_args_list)
@@ -167,7 +166,7 @@ def test_a_vocabulary_of_full_size_passes_the_trial():
 
 def test_rows_past_two_to_the_31_are_safe():
     """Only the last program runs, so only its row of the memory is touched."""
-    rows, vocab, kernel = 2**31 // 2**14 + 1, 2**14, triton_renoising.renoise_kernel
+    rows, vocab, kernel = 2**31 // 2**14 + 1, 2**14, triton_sampling.renoise_kernel
     if DEVICE == "cpu":
         from triton.runtime.interpreter import interpreter_builder
 
@@ -184,6 +183,6 @@ def test_rows_past_two_to_the_31_are_safe():
     logits, noise = (torch.empty(rows, width, device=DEVICE) for width in (vocab, 256))
     logits[-1], logits[-1, 9000], noise[-1:] = 0, 20, gumbel_noise(torch.tensor([0]), vocab)
     own, bans = torch.ones(rows, 3, device=DEVICE), logits.new_zeros(vocab, dtype=torch.int8)
-    with patch.object(triton_renoising, "renoise_kernel", kernel):
-        step = triton_renoising.renoise(logits, 30, own, bans, noise, torch.bfloat16)
+    with patch.object(triton_sampling, "renoise_kernel", kernel):
+        step = triton_sampling.renoise(logits, 30, own, bans, noise, torch.bfloat16)
     assert step.best[-1] == step.draws[-1] == step.weights[-1].argmax() == 9000

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from dfastllm import SamplingParams
 from dfastllm.engine.decoding.config import resolve_decoding
-from dfastllm.engine.kernels import triton_top_tokens
+from dfastllm.engine.kernels import triton_sampling
 from dfastllm.engine.kernels.comparison import random_tensor
-from dfastllm.engine.kernels.top_tokens import keep_top_by_sorting, keep_top_of_candidates
+from dfastllm.engine.kernels.sampling import keep_top_by_sorting, keep_top_of_candidates
 from dfastllm.engine.models.catalog import LLADA
 from dfastllm.engine.runner.forward_batch import SAMPLING_SETTINGS, sampling_settings
 from tests.support.kernels import Guards
@@ -20,8 +20,8 @@ from tests.support.kernels import Guards
 def by_bisection(logits, limits, by_mass):
     guards = Guards()
     own = guards.writable(logits)
-    with guards.checking(), patch.object(triton_top_tokens, "_BLOCK", 1024):
-        triton_top_tokens.keep_top_by_bisection(own, limits, by_mass)
+    with guards.checking(), patch.object(triton_sampling, "_BISECTION_BLOCK", 1024):
+        triton_sampling.keep_top_by_bisection(own, limits, by_mass)
     logits.copy_(own)
 
 

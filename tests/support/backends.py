@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from dfastllm.engine.kernels.plain import PlainAttention
+from dfastllm.engine.kernels.attention import PlainAttention
 
 
 class Crashing(PlainAttention):

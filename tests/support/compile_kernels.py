@@ -16,13 +16,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from dfastllm.engine.kernels import cards, triton_layers
+from dfastllm.engine.kernels import triton_layers
 from dfastllm.engine.kernels.layer_ops import Norm, Rotary
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kernels.triton_attention import TritonAttention
 from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
-from dfastllm.engine.kernels.triton_renoising import renoise
-from dfastllm.engine.kernels.triton_top_tokens import keep_top_by_bisection
+from dfastllm.engine.kernels.triton_sampling import keep_top_by_bisection, renoise
+from dfastllm.engine.models import hardware
 from dfastllm.engine.warmup.checks import sample_metadata
 from tests.support.kernels import intercepting_launches
 
@@ -114,7 +114,7 @@ def shared_bytes(card, seen):
         sizes[f"{kernel.__name__} {len(sizes)}"] = compiled.metadata.shared
 
     with (
-        patch.object(cards, "capability", lambda _: divmod(card, 10)),
+        patch.object(hardware, "capability", lambda _: divmod(card, 10)),
         intercepting_launches(compile_launch),
     ):
         launch_everything(card)

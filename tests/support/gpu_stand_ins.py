@@ -3,7 +3,7 @@
 import torch
 
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.runner import graphs
+from dfastllm.engine.runner import executor
 from dfastllm.engine.warmup import attention, child, startup, triton_trials
 from dfastllm.engine.warmup.checks import WarmUp
 from dfastllm.engine.weights.fp8 import Fp8
@@ -14,7 +14,7 @@ def stand_in_for_a_gpu(monkeypatch):
     if IS_GPU:
         return
     monkeypatch.setattr(Model, "is_cuda", True)
-    monkeypatch.setattr(graphs, "CudaRecorder", lambda _: Recording.of)
+    monkeypatch.setattr(executor, "CudaRecorder", lambda _: Recording.of)
     monkeypatch.setattr(Fp8, "has_products", staticmethod(lambda _: True))
     monkeypatch.setattr(torch, "_scaled_mm", scaled_product)
     monkeypatch.setattr(WarmUp, "many_tokens", 18)

@@ -19,8 +19,8 @@ from dfastllm.broker.leases import Claim, Receipt, Write
 from dfastllm.broker.row_wire import RowMessage, SharedMessage
 from dfastllm.engine import migrate
 from dfastllm.engine.core import EngineCore
+from dfastllm.engine.kernels.sampling import random_key
 from dfastllm.engine.request import Request, Update
-from dfastllm.engine.runner.draws import random_key
 from dfastllm.errors import DFastLLMError, GenerationError, ValidationError, describe
 
 logger = logging.getLogger(__name__)

@@ -3,6 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,11 +11,13 @@ from dfastllm.api.chunks import Delta
 from dfastllm.api.outputs import CompletionOutput, FinishReason, TokenLogprob, token_logprob
 from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.engine.decoding.spec import RequestSpec
-from dfastllm.engine.decoding.state import Sequences
-from dfastllm.engine.decoding.text.matchers import Matcher
-from dfastllm.engine.runner.draws import random_key
+from dfastllm.engine.decoding.text.grammar import Matcher
+from dfastllm.engine.kernels.sampling import random_key
 from dfastllm.engine.runner.forward_batch import Projection
 from dfastllm.errors import DFastLLMError, GenerationError, describe
+
+if TYPE_CHECKING:
+    from dfastllm.engine.decoding.table import Sequences
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
 from dfastllm.api.params import Cache, Mode, Remasking, SamplingParams, is_form
-from dfastllm.engine.models.family import Family, FamilyDefaults
+from dfastllm.engine.models.catalog import Family, FamilyDefaults
 from dfastllm.errors import ValidationError
 
 Order: TypeAlias = Remasking | Literal["left_to_right"]

@@ -18,16 +18,22 @@ from dfastllm.engine.decoding.denoiser import (
     Reads,
     TextDenoiser,
     alternatives,
+    finalise,
     without_failures,
 )
-from dfastllm.engine.decoding.endings import finalise
 from dfastllm.engine.decoding.spec import RequestSpec
-from dfastllm.engine.decoding.state import RUNNING, Columns, block_at, gap_start
-from dfastllm.engine.decoding.table import Positions, SequenceTable
+from dfastllm.engine.decoding.table import (
+    RUNNING,
+    Columns,
+    Positions,
+    SequenceTable,
+    block_at,
+    gap_start,
+)
+from dfastllm.engine.kernels.sampling import random_key, random_scores
 from dfastllm.engine.models.geometry import blocks_of
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.ragged import Ragged
-from dfastllm.engine.runner.draws import random_key, random_scores
 from dfastllm.engine.runner.forward_batch import Candidates, HeadName, Sampled
 
 # What a step's quota means.

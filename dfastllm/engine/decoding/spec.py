@@ -7,11 +7,10 @@ from dfastllm.api.params import SamplingParams, is_form
 from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.engine.decoding.questions.form_tokens import TokenizedForm
-from dfastllm.engine.decoding.text.detokenizer import Stops
-from dfastllm.engine.decoding.text.matchers import Matcher
+from dfastllm.engine.decoding.text.detokenizer import Respacer, Stops
+from dfastllm.engine.decoding.text.grammar import Matcher
 from dfastllm.engine.decoding.text.thought import Thought
 from dfastllm.engine.decoding.text.tool_calls import CallFormat
-from dfastllm.engine.decoding.text.wordpiece import Respacer
 from dfastllm.engine.models.model import Model
 
 

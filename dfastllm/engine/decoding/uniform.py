@@ -15,23 +15,21 @@ from dfastllm.api.params import SamplingParams
 from dfastllm.api.progress import StepRecord
 from dfastllm.engine.decoding.canvas import COMMITTED, OPEN
 from dfastllm.engine.decoding.config import DecodingConfig, refuse
-from dfastllm.engine.decoding.denoiser import Commits, TextDenoiser, without_failures
-from dfastllm.engine.decoding.endings import finalise
+from dfastllm.engine.decoding.denoiser import Commits, TextDenoiser, finalise, without_failures
 from dfastllm.engine.decoding.masked import MaskedDenoiser, MaskNoise
 from dfastllm.engine.decoding.spec import RequestSpec
-from dfastllm.engine.decoding.state import RUNNING
-from dfastllm.engine.decoding.table import Positions, SequenceTable
+from dfastllm.engine.decoding.table import RUNNING, Positions, SequenceTable
 from dfastllm.engine.decoding.text.thought import ThinkingMatcher
-from dfastllm.engine.kernels.metadata import (
+from dfastllm.engine.kernels.attention import (
     CAUSAL_ROLE,
     CONDITIONED_ROLE,
     GIVEN_ROLE,
     UNCONDITIONED_ROLE,
 )
-from dfastllm.engine.models.family import Family
+from dfastllm.engine.kernels.sampling import noise
+from dfastllm.engine.models.catalog import Family
 from dfastllm.engine.models.geometry import blocks_of
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.runner.draws import noise
 from dfastllm.engine.runner.forward_batch import Renoising, Sampled
 from dfastllm.errors import ModelLoadError
 from dfastllm.settings import DFastLLMConfig

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from dfastllm.engine.kernels.metadata import AttentionMetadata, merge_by_weight
-from dfastllm.engine.kernels.plain import without_cudnn
-from dfastllm.engine.transfer import upload
+from dfastllm.engine.kernels.attention import AttentionMetadata, merge_by_weight, without_cudnn
+from dfastllm.engine.models.hardware import upload
 
 # On a CPU the gathered keys are still in the processor's cache when attention reads them, so
 # gathering costs next to nothing.

@@ -8,10 +8,9 @@ import torch
 import triton
 import triton.language as tl
 
-from dfastllm.engine.kernels import cards
-from dfastllm.engine.kernels.metadata import AttentionMetadata
+from dfastllm.engine.kernels.attention import AttentionMetadata
+from dfastllm.engine.models.hardware import capability_for_products, upload
 from dfastllm.engine.ragged import Ragged
-from dfastllm.engine.transfer import upload
 
 MAX_HEAD_DIM = 512
 _SMALL_ROWS = 16  # the least that tensor cores multiply
@@ -89,7 +88,7 @@ class _Launcher:
     ) -> torch.Tensor:
         """See `AttentionBackend`."""
         kv_heads, dim = cache.shape[2:]
-        cards.capability_for_products(query, cache)
+        capability_for_products(query, cache)
         shapes = tile_shapes(dim)
         tiling = _Tiling(query.shape[1] // kv_heads, window, shapes)
         output = torch.empty_like(query := query.contiguous())

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 from transformers.integrations.moe import ExpertsInterface
 
-from dfastllm.engine.kernels import cards
-from dfastllm.engine.kernels.layer_parts import activation_of
+from dfastllm.engine.kernels.fused_layers import activation_of
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kernels.triton_layers import activated
+from dfastllm.engine.models.hardware import capability_for_products
 from dfastllm.engine.weights.formats import STACKS, stored_weight
 
 IMPLEMENTATION = "dfastllm_triton"
@@ -76,7 +76,7 @@ def grouped_product(
             wide: the activated gates times the second half.
         shares: A factor for each pair.
     """
-    card, groups = cards.capability_for_products(inputs, weights.values), weights.group_scales
+    card, groups = capability_for_products(inputs, weights.values), weights.group_scales
     *_, num_experts, width, depth = 1, *weights.shape
     num_pairs = len(routing.pairs if routing else inputs)
     tile = _tile_for(num_pairs / num_experts, card)

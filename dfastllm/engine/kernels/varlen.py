@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
-from dfastllm.engine.kernels.metadata import AttentionMetadata, SharedPrefix, merge_by_weight
+from dfastllm.engine.kernels.attention import AttentionMetadata, SharedPrefix, merge_by_weight
+from dfastllm.engine.models.hardware import upload
 from dfastllm.engine.ragged import ranges
-from dfastllm.engine.transfer import upload
 
 IS_AVAILABLE = {"seqused_k", "num_splits"} <= signature(varlen_attn).parameters.keys()
 _FULL, _CAUSAL = (-1, -1), (-1, 0)

@@ -11,10 +11,10 @@ import numpy as np
 
 from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.decoding.table import SequenceTable
+from dfastllm.engine.kernels.sampling import random_key
 from dfastllm.engine.kv.pool import SlotAllocator
 from dfastllm.engine.models.geometry import BlockMask
 from dfastllm.engine.request import Request
-from dfastllm.engine.runner.draws import random_key
 
 # A request waits for another's prefill only if that saves it this much.
 _WORTH_WAITING_TOKENS = 64

@@ -7,8 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
-from dfastllm.engine.models.catalog import FAMILIES
-from dfastllm.engine.models.family import Family
+from dfastllm.engine.models.catalog import FAMILIES, Family
 from dfastllm.errors import ModelLoadError
 
 logger = logging.getLogger(__name__)

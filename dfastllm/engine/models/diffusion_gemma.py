@@ -6,8 +6,12 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from dfastllm.engine.kernels.attention import current_batch
-from dfastllm.engine.kernels.metadata import CAUSAL_ROLE, CONDITIONED_ROLE, GIVEN_ROLE
+from dfastllm.engine.kernels.attention import (
+    CAUSAL_ROLE,
+    CONDITIONED_ROLE,
+    GIVEN_ROLE,
+    current_batch,
+)
 
 
 def extend(module: PreTrainedModel) -> None:

@@ -1,9 +1,10 @@
-"""Choose a device and a dtype, and see whether a model fits."""
+"""The device: choosing it and a dtype, what fits it, copying to it, and what it can run."""
 
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
 
@@ -12,6 +13,9 @@ from dfastllm.errors import ModelLoadError
 SMALLEST_BUDGET = 1024
 # A GPU is the worker's own, less room for activations and logits. A host's memory is shared.
 _GPU_RESERVE_BYTES, _GPU_SHARE, _HOST_SHARE = 2.5e9, 0.85, 0.25
+
+_OLDEST_CARD, _OLDEST_WITH_FP8, _INTERPRETED_CARD = (7, 5), (8, 9), (9, 0)
+_OLDEST_FOR_PRODUCTS = (8, 0)  # on older ones, Triton leaves the tensor cores unused
 
 
 def pick_device(name: str) -> torch.device:
@@ -119,3 +123,38 @@ def is_out_of_memory(error: Exception) -> bool:
     phrases = ("out of memory", "can't allocate memory", "_STATUS_ALLOC_FAILED")
     is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
     return is_typed or any(phrase in str(error) for phrase in phrases)
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy an array to a device, without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(array.astype(np.float32) if array.dtype == np.float64 else array)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    # MPS has no pinned memory, and would read the array after it has been freed.
+    return tensor.to(device, non_blocking=device.type != "mps")
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    """Return the card's generation, or raise if no Triton kernel can run here."""
+    import triton
+
+    if device.type == "cpu" and triton.knobs.runtime.interpret:
+        return _INTERPRETED_CARD
+    if device.type != "cuda":
+        raise ValueError("it needs a CUDA GPU, or TRITON_INTERPRET=1 on a CPU")
+    if (card := torch.cuda.get_device_capability(device)) < _OLDEST_CARD:
+        raise ValueError("it needs a GPU of compute capability 7.5 or later")
+    return card
+
+
+def capability_for_products(inputs: torch.Tensor, weights: torch.Tensor) -> tuple[int, int]:
+    """Return the card's generation, or raise if a kernel cannot multiply such tensors there."""
+    if (card := capability(inputs.device)) < _OLDEST_FOR_PRODUCTS:
+        raise ValueError("it needs a GPU of compute capability 8.0 or later")
+    if inputs.is_cpu and inputs.dtype == torch.bfloat16:
+        raise ValueError("Triton's interpreter multiplies bfloat16 wrongly: use float32")
+    if not inputs.is_cpu and inputs.itemsize != 2:
+        raise ValueError("it needs --dtype bfloat16 or float16")
+    if weights.dtype == torch.float8_e4m3fn and card < _OLDEST_WITH_FP8:
+        raise ValueError("FP8 needs a GPU of compute capability 8.9 or later")
+    return card

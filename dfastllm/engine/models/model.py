@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
@@ -15,17 +16,22 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
-from dfastllm.engine.kernels.attention import IMPLEMENTATION, PackedBatch, current_batch
-from dfastllm.engine.kernels.head import HeadProduct, plain_product
-from dfastllm.engine.kernels.metadata import AttentionBackend, AttentionMetadata
-from dfastllm.engine.kernels.plain import PlainAttention, UncachedAttention
-from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting
+from dfastllm.engine.kernels.attention import (
+    IMPLEMENTATION,
+    AttentionBackend,
+    AttentionMetadata,
+    PackedBatch,
+    PlainAttention,
+    UncachedAttention,
+    current_batch,
+)
+from dfastllm.engine.kernels.linear import HeadProduct, plain_product
+from dfastllm.engine.kernels.sampling import KeepTop, keep_top_by_sorting
 from dfastllm.engine.kv.pool import KVPool, KVShape, Window, bytes_per_token, new_pool
 from dfastllm.engine.models import diffusion_gemma
-from dfastllm.engine.models.family import Family
-from dfastllm.engine.models.hardware import tokens_that_fit
+from dfastllm.engine.models.catalog import Family
+from dfastllm.engine.models.hardware import tokens_that_fit, upload
 from dfastllm.engine.models.tokenizer import Tokenizer
-from dfastllm.engine.transfer import upload
 from dfastllm.engine.weights.formats import TakeMatrix, WeightFormat
 from dfastllm.errors import ValidationError
 
@@ -48,6 +54,8 @@ _MOST_SLOTS_FOR_A_WINDOW_SLOT = 4
 
 # Token ids and positions [tokens], and the rows to return -> [rows, hidden].
 Body: TypeAlias = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+_FEWEST_TOKENS = 2  # torch compiles anew for a length of 1
 
 
 def build_module(
@@ -83,6 +91,36 @@ def stock_body(module: PreTrainedModel) -> Body:
         return hidden
 
     return body
+
+
+class CompiledBody:
+    """`--compile`: a body through torch.compile, to which attention is one operation.
+
+    One graph serves every length. After `freeze`, any that it cannot serve runs uncompiled.
+    """
+
+    def __init__(self, body: Body) -> None:
+        def run(token_ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+            rows = torch.arange(token_ids.shape[0], device=token_ids.device)
+            return body(token_ids, positions, rows)
+
+        self._stance = "default"
+        self._run: Callable[..., torch.Tensor] = torch.compile(run, fullgraph=True)
+
+    def freeze(self) -> None:
+        """End the warm-up."""
+        self._stance = "eager_on_recompile"
+
+    def __call__(
+        self, token_ids: torch.Tensor, positions: torch.Tensor, read_rows: torch.Tensor
+    ) -> torch.Tensor:
+        """See `Body`."""
+        padding = max(0, _FEWEST_TOKENS - len(token_ids))
+        inputs = [pad(each, (0, padding)) for each in (token_ids, positions)]
+        for each in inputs:
+            torch._dynamo.maybe_mark_dynamic(each, 0)
+        with torch.compiler.set_stance(self._stance):
+            return self._run(*inputs)[read_rows]
 
 
 def kv_shapes(config: PreTrainedConfig, num_ranks: int = 1) -> list[KVShape]:

@@ -18,7 +18,6 @@ from multiprocessing.connection import Connection
 from multiprocessing.connection import wait as readable
 from typing import Any, NoReturn
 
-from dfastllm.engine.environment import child_environment
 from dfastllm.errors import describe
 from dfastllm.heartbeat import BEAT_SECONDS, HeartbeatWatcher
 
@@ -165,6 +164,11 @@ def start_process(calls: socket.socket, lifeline: socket.socket) -> subprocess.P
         pass_fds=descriptors,
         env=child_environment() | {"HF_HUB_OFFLINE": "1"},  # it reads the files that we fetched
     )
+
+
+def child_environment() -> dict[str, str]:
+    """Return our environment with our `sys.path`, which a notebook or a script may add to."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
 
 
 def main(calls: int, lifeline: int) -> NoReturn:

@@ -15,16 +15,15 @@ import psutil
 import torch
 from torch.nn.functional import pad
 
-from dfastllm.engine.kernels.metadata import AttentionMetadata
+from dfastllm.engine.kernels.attention import AttentionMetadata
 from dfastllm.engine.kv.pool import KVPool
-from dfastllm.engine.models.hardware import pick_device, pick_dtype
+from dfastllm.engine.models.hardware import pick_device, pick_dtype, upload
 from dfastllm.engine.models.loader import load_failure
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.parallel.collectives import open_store
 from dfastllm.engine.parallel.group import Group
 from dfastllm.engine.parallel.rank import Rank, RankError
 from dfastllm.engine.parallel.shard import Shard
-from dfastllm.engine.transfer import upload
 from dfastllm.engine.warmup.checks import WarmUp
 from dfastllm.errors import ModelLoadError
 from dfastllm.settings import DFastLLMConfig

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from dfastllm.engine.kernels.metadata import AttentionMetadata
+from dfastllm.engine.kernels.attention import AttentionMetadata
 from dfastllm.engine.kv.pool import KVPool
 from dfastllm.engine.models.hardware import is_out_of_memory, tokens_that_fit
 from dfastllm.engine.models.loader import load_failure, load_model

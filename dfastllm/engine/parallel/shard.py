@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from dfastllm.engine.models.family import Family
+from dfastllm.engine.models.catalog import Family
 from dfastllm.engine.models.model import build_module
 from dfastllm.engine.weights.reader import Locate, Part
 from dfastllm.errors import ModelLoadError

@@ -10,7 +10,7 @@ import numpy as np
 
 from dfastllm.api.params import SamplingParams
 from dfastllm.engine.decoding.config import DecodingConfig
-from dfastllm.engine.kernels.metadata import AttentionMetadata
+from dfastllm.engine.kernels.attention import AttentionMetadata
 from dfastllm.engine.ragged import Ragged, ranges
 
 _GREEDY_BELOW = 1e-5

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch.nn.functional import layer_norm
 
+from dfastllm.engine.models.hardware import upload
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.runner.forward_batch import Candidates, FeatureBatch, HeadName, Sampled
 from dfastllm.engine.runner.sampler import Sampler
-from dfastllm.engine.transfer import upload
 
 _NOT_PROJECTED = np.zeros((0, 0), np.float32)
 

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dfastllm.engine.decoding.canvas import OPEN
-from dfastllm.engine.decoding.denoiser import Reads
-from dfastllm.engine.decoding.endings import is_stop
+from dfastllm.engine.decoding.denoiser import Reads, is_stop
 from dfastllm.engine.decoding.table import Positions, SequenceTable
-from dfastllm.engine.kernels.metadata import AttentionMetadata, Windowed
+from dfastllm.engine.kernels.attention import AttentionMetadata, Windowed
+from dfastllm.engine.kv.cache import WindowSlots
 from dfastllm.engine.kv.policy import CACHE_POLICIES
-from dfastllm.engine.kv.window import WindowSlots
-from dfastllm.engine.models.family import Family
+from dfastllm.engine.models.catalog import Family
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.ragged import ranges
 from dfastllm.engine.runner.forward_batch import (

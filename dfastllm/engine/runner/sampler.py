@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from dfastllm.engine.kernels.top_tokens import KeepTop
+from dfastllm.engine.kernels.sampling import KeepTop, draw, gumbel_noise
+from dfastllm.engine.models.hardware import upload
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.ragged import ranges
-from dfastllm.engine.runner.draws import draw, gumbel_noise
 from dfastllm.engine.runner.forward_batch import (
     BY_ENTROPY,
     BY_MARGIN,
@@ -20,7 +20,6 @@ from dfastllm.engine.runner.forward_batch import (
     Sampled,
     SamplingBatch,
 )
-from dfastllm.engine.transfer import upload
 
 # A tile is a fixed number of kernel launches, so an accelerator gets larger ones. Sorted for top-p,
 # a tile takes ten times its logits, which must fit the GPU's reserve.
@@ -97,7 +96,7 @@ class Sampler:
         new_signals: _NewSignals,
     ) -> torch.Tensor:
         """Return the lines that `_sample` would, from one kernel."""
-        from dfastllm.engine.kernels.triton_renoising import renoise
+        from dfastllm.engine.kernels.triton_sampling import renoise
 
         model, device = self._model, hidden.device
         assert batch.renoising and model.soft_cap

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 
 from dfastllm.engine.kernels import varlen
+from dfastllm.engine.kernels.attention import AttentionBackend, AttentionMetadata, PlainAttention
 from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_errors, seconds
-from dfastllm.engine.kernels.metadata import AttentionBackend, AttentionMetadata
-from dfastllm.engine.kernels.plain import PlainAttention
 from dfastllm.engine.models.geometry import BlockMask
 from dfastllm.engine.models.hardware import is_before_ampere
 from dfastllm.engine.models.model import Model
@@ -28,7 +27,7 @@ logger = logging.getLogger(__name__)
 TRITON = "dfastllm.engine.kernels.triton_attention:TritonAttention"
 VARLEN = "dfastllm.engine.kernels.varlen:VarlenAttention"
 BATCHED = "dfastllm.engine.kernels.batched:BatchedAttention"
-PLAIN = "dfastllm.engine.kernels.plain:PlainAttention"
+PLAIN = "dfastllm.engine.kernels.attention:PlainAttention"
 _FALLBACK = "another backend runs"
 _CPU = torch.device("cpu")
 _MOST_FLASH_HEAD_DIM = 256

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dfastllm.engine.environment import child_environment
+from dfastllm.engine.parallel.group import child_environment
 from dfastllm.errors import describe
 
 _CHILD_SECONDS = 300

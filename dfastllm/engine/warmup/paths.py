@@ -14,19 +14,21 @@ from torch.nn.utils import parametrize
 
 from dfastllm.engine.kernels.batched import BatchedAttention
 from dfastllm.engine.kernels.comparison import Work, check_close, fastest, random_tensor, row_errors
-from dfastllm.engine.kernels.compiled import CompiledBody
-from dfastllm.engine.kernels.fused_layers import FusedBody
-from dfastllm.engine.kernels.head import CPU_PRODUCTS, HeadProduct, cuda_product, plain_product
+from dfastllm.engine.kernels.fused_layers import FusedBody, body_parts
 from dfastllm.engine.kernels.layer_ops import LayerOps
-from dfastllm.engine.kernels.layer_parts import body_parts
-from dfastllm.engine.kernels.linear import use_fastest_layout
-from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting, keep_top_of_candidates
-from dfastllm.engine.models.model import Model, experts_per_token
-from dfastllm.engine.runner.executor import Executor
-from dfastllm.engine.runner.graphs import SIZES, Graphs
+from dfastllm.engine.kernels.linear import (
+    CPU_PRODUCTS,
+    HeadProduct,
+    cuda_product,
+    plain_product,
+    use_fastest_layout,
+)
+from dfastllm.engine.kernels.sampling import KeepTop, keep_top_by_sorting, keep_top_of_candidates
+from dfastllm.engine.models.loader import FORMATS
+from dfastllm.engine.models.model import CompiledBody, Model, experts_per_token
+from dfastllm.engine.runner.executor import GRAPH_SIZES, Executor, Graphs
 from dfastllm.engine.warmup import triton_trials
 from dfastllm.engine.warmup.attention import TRITON
-from dfastllm.engine.warmup.bodies import check_bodies, check_rows, first_layers
 from dfastllm.engine.warmup.checks import (
     EXPERT_KERNEL,
     LAYER_KERNELS,
@@ -36,11 +38,13 @@ from dfastllm.engine.warmup.checks import (
     NotApplicableError,
     SamplePass,
     WarmUp,
+    check_bodies,
+    check_rows,
+    first_layers,
 )
 from dfastllm.engine.warmup.child import Trial
 from dfastllm.engine.weights.formats import STACKS, WeightFormat, stored_weight
 from dfastllm.engine.weights.four_bit import FourBit
-from dfastllm.engine.weights.registry import FORMATS
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +95,7 @@ def _top_tokens(model: Model, warm_up: WarmUp) -> Found:
     fast, what = keep_top_of_candidates, "only the likeliest tokens are ranked"
     if TOP_TOKENS in warm_up.kernels or model.device.type != "cpu":
         _need_kernel(TOP_TOKENS, model, warm_up)
-        from dfastllm.engine.kernels.triton_top_tokens import keep_top_by_bisection
+        from dfastllm.engine.kernels.triton_sampling import keep_top_by_bisection
 
         fast, what = keep_top_by_bisection, "bisection, in Triton"
     else:
@@ -255,8 +259,8 @@ def _graphs(executor: Executor, most_tokens: int, model: Model, warm_up: WarmUp)
     is_right = TRITON in warm_up.kernels or model.attention.__name__ == "TritonAttention"
     _need(is_right, "they need the Triton attention backend")
     alike = replace(model, attention=pkgutil.resolve_name(TRITON))
-    sizes = [size for size in SIZES if size < most_tokens]
-    sizes += [most_tokens] * (most_tokens <= SIZES[-1])
+    sizes = [size for size in GRAPH_SIZES if size < most_tokens]
+    sizes += [most_tokens] * (most_tokens <= GRAPH_SIZES[-1])
     graphs, errors = Graphs(model, executor.pool, sizes), []
     for size in sorted({sizes[-1], sizes[len(sizes) // 2], sizes[0]}, reverse=True):
         # Both passes have one size, so they launch the same kernels, and round alike.

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from dfastllm.api.params import SamplingParams
+from dfastllm.engine.kernels.attention import AttentionMetadata, Windowed
 from dfastllm.engine.kernels.linear import return_freed_memory
-from dfastllm.engine.kernels.metadata import AttentionMetadata, Windowed
 from dfastllm.engine.limits import Limits
 from dfastllm.engine.models.hardware import is_out_of_memory
 from dfastllm.engine.models.loader import load_failure, load_model

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_errors
+from dfastllm.engine.kernels.fused_layers import activation_of, body_parts
 from dfastllm.engine.kernels.layer_ops import (
     ACTIVATIONS,
     LayerOps,
@@ -18,11 +19,9 @@ from dfastllm.engine.kernels.layer_ops import (
     Rotary,
     quantize_rows,
 )
-from dfastllm.engine.kernels.layer_parts import activation_of, body_parts
 from dfastllm.engine.kernels.packed import Packed
-from dfastllm.engine.kernels.top_tokens import KeepTop, keep_top_by_sorting
+from dfastllm.engine.kernels.sampling import KeepTop, draw, gumbel_noise, keep_top_by_sorting
 from dfastllm.engine.models.model import Model, mlp_width
-from dfastllm.engine.runner.draws import draw, gumbel_noise
 from dfastllm.engine.warmup.child import Trial
 from dfastllm.engine.weights.formats import STACKS, QuantizedLinear, stored_weight
 from dfastllm.engine.weights.fp8 import Fp8
@@ -102,7 +101,7 @@ def _try_layer(device: str, dtype: str, shape: LayerShape) -> float:
 
 def try_top_tokens(device: str, vocab: int) -> float:
     """Try the bisection."""
-    from dfastllm.engine.kernels.triton_top_tokens import keep_top_by_bisection
+    from dfastllm.engine.kernels.triton_sampling import keep_top_by_bisection
 
     return check_top_tokens(keep_top_by_bisection, torch.device(device), vocab)
 
@@ -123,7 +122,7 @@ def check_top_tokens(keep_top: KeepTop, device: torch.device, vocab: int) -> flo
 
 def try_renoising(device: str, dtype: str, vocab: int, cap: float) -> float:
     """Try the kernel for uniform diffusion. The last row is so low that it is read twice."""
-    from dfastllm.engine.kernels.triton_renoising import renoise
+    from dfastllm.engine.kernels.triton_sampling import renoise
 
     logits = random_tensor("cpu", torch.float32, 4, vocab) * torch.tensor([[1], [4], [9], [2]])
     logits[-1] -= 2 * cap

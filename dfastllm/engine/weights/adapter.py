@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from dfastllm.engine.models.catalog import Family
 from dfastllm.engine.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint
-from dfastllm.engine.models.family import Family
 from dfastllm.errors import ModelLoadError
 
 _FACTOR = re.compile(r"base_model\.model\.(.+)\.lora_(embedding_)?([AB])(?:\.weight)?")

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_errors
 from dfastllm.engine.kernels.packed import Packed
-from dfastllm.engine.models.family import Family
+from dfastllm.engine.models.catalog import Family
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.warmup.checks import Found, WarmUp
 from dfastllm.engine.weights.formats import QuantizedLinear, WeightFormat, quantizable, schemes

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.utils.logging import tqdm
 
 from dfastllm.engine.kernels.packed import Packed
-from dfastllm.engine.models.family import Family
+from dfastllm.engine.models.catalog import Family
 from dfastllm.engine.weights.adapter import Adapter
 from dfastllm.errors import ModelLoadError
 

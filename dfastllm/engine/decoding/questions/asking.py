@@ -23,24 +23,22 @@ from dfastllm.api.spans import SpanReader
 from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.engine.decoding.questions.form_tokens import room_for
-from dfastllm.engine.decoding.questions.parts import Part
-from dfastllm.engine.decoding.questions.question_choice import (
+from dfastllm.engine.decoding.questions.parts import (
     Asked,
     Asking,
+    Part,
+    Parts,
     QuestionChoice,
-    QuestionParts,
+    WordScorer,
 )
-from dfastllm.engine.decoding.questions.span_asking import SpanPlanner
-from dfastllm.engine.decoding.questions.span_parts import SpanPlan
-from dfastllm.engine.decoding.questions.word_scores import WordScorer
+from dfastllm.engine.decoding.questions.spans import SpanPlan, SpanPlanner
 from dfastllm.engine.decoding.spec import RequestSpec
-from dfastllm.engine.decoding.spelling import Speller
 from dfastllm.engine.decoding.text.detokenizer import Stops
 from dfastllm.engine.decoding.text.thought import plan_thought
+from dfastllm.engine.kernels.sampling import seed_for_prompt
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.prompt_encoder import PromptEncoder
-from dfastllm.engine.runner.draws import seed_for_prompt
 from dfastllm.engine.runner.heads import num_features
+from dfastllm.engine.tokenizing import PromptEncoder, Speller
 from dfastllm.errors import ValidationError
 
 _TOPIC_QUESTION = "What is this message about? Answer in one word."
@@ -115,7 +113,7 @@ class QuestionPlanner:
 
     def parts(
         self, prompt: CleanPrompt, params: SamplingParams, slots: Sequence[Span] | None = None
-    ) -> QuestionParts:
+    ) -> Parts:
         """Return what must run to answer a request's questions. Spans come from its `slots`."""
         questions = params.questions or {}
         plan = self._plan(Keyed(tuple((n, each.key) for n, each in questions.items()), questions))
@@ -133,7 +131,7 @@ class QuestionPlanner:
         if search:
             parts += self._spans.quotes(search, prompt, params)
         add_spans = search.complete if search else None
-        return QuestionParts(questions, parts, plan.scorers, self._budget, add_spans)
+        return Parts(questions, parts, plan.scorers, self._budget, add_spans)
 
     def topic_prompt(self, prompt: CleanPrompt) -> str | list[Message]:
         """Return the prompt from which a text's features are read."""

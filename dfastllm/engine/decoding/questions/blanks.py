@@ -14,7 +14,7 @@ from dfastllm.engine.decoding.choice import LOWEST_LOGPROB
 from dfastllm.engine.decoding.questions.form_tokens import TokenizedBlank
 from dfastllm.engine.decoding.questions.queries import Read, Reading
 from dfastllm.engine.decoding.spec import RequestSpec
-from dfastllm.engine.runner.draws import random_key
+from dfastllm.engine.kernels.sampling import random_key
 
 # Of the next token of free text: it follows without its space; and the text has no ending before
 # the character in `logprob`. Release 0.2 finds no such token, so it fails rather than misread them.

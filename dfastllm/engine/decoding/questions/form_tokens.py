@@ -4,25 +4,42 @@ import json
 import re
 import reprlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from dfastllm.api.forms import BlankSpec, Form, parse_form
 from dfastllm.api.params import SamplingParams
 from dfastllm.api.spacing import spaced
 from dfastllm.engine.decoding.config import DecodingConfig
-from dfastllm.engine.decoding.questions.label_words import Spelling, Tokens, spell_words
-from dfastllm.engine.decoding.spelling import Speller
 from dfastllm.engine.decoding.text.grammar import cannot_enforce, grammar_source
 from dfastllm.engine.models.model import Model
+from dfastllm.engine.tokenizing import Speller
 from dfastllm.errors import ValidationError
 
 _MOST_BRANCHES = 1024
 _MOST_PROBABILITIES = 2**16  # they are all worked out in one step
 _CLOSING_SIGNS = (".", ",", ";", "!", "?", "\n", "\n\n", "。")
 CHECK_ROOM = 5  # the masks behind a full blank, to see whether the model would go on
+
+Tokens = tuple[int, ...]
+
+_LONGEST_CHARACTER = 4  # bytes
+
+
+class Spelling(NamedTuple):
+    """A label in tokens.
+
+    Attributes:
+        tokens: What a pass shows of it.
+        ways: For each of those, all the ways to write from there to the end of the word.
+    """
+
+    tokens: Tokens
+    ways: list[list[Tokens]]
 
 
 class Way(NamedTuple):
@@ -279,3 +296,63 @@ def _ending(following: str) -> re.Pattern[str]:
     else:
         patterns.append(rf"\s{sign}" if start[0] != start[1] else sign)
     return re.compile("|".join(patterns))
+
+
+def spell_words(labels: Sequence[str], typed: Sequence[Tokens], speller: Speller) -> list[Spelling]:
+    """Return the ways in which a model may write the words of labels, given their typed tokens."""
+    distinct = {label.strip() for label in labels}
+    case_matters = len({label.lower() for label in distinct}) < len(distinct)
+    text = " ".join(labels)
+    is_shouted = text.isupper() and bool(re.search(r"[^\W\d_]{3}", text))
+    first_seen: dict[str, list[Tokens]] = {}  # so that labels which begin alike are shown alike
+
+    @cache
+    def forms_of(word: Tokens) -> list[Tokens]:
+        data = speller.bytes_of(word)
+        text = data.decode(errors="ignore")
+        size = sum(map(_has_case, text))
+        # A letter, or an abbreviation such as IT, is another word in lower case.
+        is_fixed = size < 2 or (size == 2 and text.isupper() and not is_shouted)
+        if case_matters or is_fixed or text.encode() != data:
+            return [word]
+        return first_seen.setdefault(text.lower(), _forms(word, text, speller))
+
+    spellings = []
+    for tokens in typed:
+        shown, ways = list[int](), []
+        for forms in map(forms_of, _words(tokens, speller)):
+            shown += (own := forms[0])
+            ways += [forms, *([own[start:]] for start in range(1, len(own)))]
+        spellings.append(Spelling(tuple(shown), ways))
+    return spellings
+
+
+def _forms(typed: Tokens, text: str, speller: Speller) -> list[Tokens]:
+    """Return a word in each case that is worth reading. The first is the one to show."""
+    cases = text.lower(), text.title(), text.upper()
+    whole: list[Tokens] = [(t,) for t in map(speller.find, cases) if t is not None]
+    if whole:
+        is_usual = len(typed) == 1 and not text.isupper()
+        return list(dict.fromkeys([typed, *whole] if is_usual else [*whole, typed]))
+    forms = [typed]
+    for each in cases[:2]:
+        with suppress(ValueError):  # the model has no tokens for it in that case
+            forms.append(tuple(speller.natural(each)))
+    return list(dict.fromkeys(forms))
+
+
+def _words(tokens: Tokens, speller: Speller) -> Iterator[Tokens]:
+    """Split tokens between words. Each digit or sign, and any uncased script, is a word."""
+    pieces = [speller.bytes_of([token]) for token in tokens]
+    data, starts = b"".join(pieces), [0]
+    for number, place in enumerate(accumulate(map(len, pieces[:-1])), 1):
+        before = data[max(0, place - _LONGEST_CHARACTER) : place].decode(errors="ignore")[-1:]
+        after = data[place : place + _LONGEST_CHARACTER].decode(errors="ignore")[:1]
+        is_inside = _has_case(before) and not (before.islower() and after.isupper())
+        if not (_has_case(after) and (is_inside or pieces[number - 1] == b" ")):
+            starts.append(number)
+    return (tokens[start:end] for start, end in pairwise([*starts, len(tokens)]) if end)
+
+
+def _has_case(character: str) -> bool:
+    return character.lower() != character.upper()

@@ -22,8 +22,7 @@ from dfastllm.engine.decoding.questions.queries import (
     ReadingChoice,
 )
 from dfastllm.engine.decoding.spec import RequestSpec
-from dfastllm.engine.kernels.top_tokens import keep_top_by_sorting
-from dfastllm.engine.runner.draws import draw
+from dfastllm.engine.kernels.sampling import draw, keep_top_by_sorting
 from dfastllm.engine.runner.forward_batch import SAMPLING_SETTINGS, HeadName, sampling_settings
 from dfastllm.engine.runner.sampler import shape_logits
 

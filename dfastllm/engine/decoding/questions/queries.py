@@ -1,17 +1,25 @@
-"""Choices that lay out their own canvas for each pass: labels, forms and scores.
+"""Choices that lay out their own canvas for each pass, and their denoiser.
 
 Free text keeps one canvas, which the batch's arrays describe. These ask the model a new question in
 each pass: a blank shrinks when it ends, a label's rivals are tried in turn, a score masks anew.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from itertools import chain
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
 from dfastllm.api.progress import Commit, StepRecord
-from dfastllm.engine.decoding.choice import Choice
-from dfastllm.engine.runner.forward_batch import HeadName
+from dfastllm.engine.decoding.canvas import OPEN, PINNED
+from dfastllm.engine.decoding.choice import Choice, as_generation_error
+from dfastllm.engine.decoding.denoiser import Commits, Reads, alternatives, without_failures
+from dfastllm.engine.decoding.table import ANSWERED, RUNNING, Positions, SequenceTable
+from dfastllm.engine.models.geometry import blocks_of
+from dfastllm.engine.models.model import Model
+from dfastllm.engine.ragged import Ragged
+from dfastllm.engine.runner.forward_batch import Candidates, HeadName, Sampled
 
 MASKED = -1  # in a query: the mask token, or noise
 
@@ -130,3 +138,97 @@ class ReadingChoice(QueryChoice):
             self._decide_by_values([self])
             self.passes += 1
             self.apply((), 0, 0)
+
+
+class QueryDenoiser:
+    """See `Denoiser`. It writes each `QueryChoice`'s query, and hands it what was read there.
+
+    The table's `scratch` holds what each position shows while it is masked.
+    """
+
+    def __init__(self, model: Model, table: SequenceTable) -> None:
+        self._model = model
+        self._table = table
+
+    def start(self, rows: np.ndarray) -> None:
+        """See `Denoiser`."""
+        table, answer = self._table, self._answers(rows)
+        cells = table.cells(answer)
+        first = table.tokens[cells[answer.lists.starts]][answer.lists.owner]
+        table.scratch[cells] = np.where(table.status[cells] == OPEN, table.tokens[cells], first)
+        self._write_queries(rows)
+
+    def select(self, rows: np.ndarray) -> Positions:
+        """See `Denoiser`."""
+        table, state = self._table, self._table.state
+        around = Positions.between(rows, state["block_start"][rows], state["block_end"][rows])
+        return around.where(table.status[table.cells(around)] == OPEN)
+
+    def reads(self, targets: Positions) -> Reads:
+        """See `Denoiser`."""
+        each = (choice.query.reads for choice in self._choices(targets.rows) if choice.query)
+        _, candidates, keys, heads = zip(*chain.from_iterable(each), strict=True)
+        return Reads(np.array(heads), np.array(keys), Candidates(*Ragged.of(candidates)))
+
+    def commit(self, targets: Positions, sampled: Sampled) -> Commits:
+        """See `Denoiser`."""
+        table = self._table
+        targets, sampled = without_failures(self._model, table, targets, sampled)
+        rows, choices = targets.rows, self._choices(targets.rows)
+        readings, groups = self._readings(targets, sampled), defaultdict[Hashable, list[int]](list)
+        for number, choice in enumerate(choices):
+            groups[choice.group].append(number)
+        decisions: list[Sequence[Commit]] = [()] * len(rows)
+        for numbers in groups.values():
+            group = [choices[number] for number in numbers]
+            try:
+                made = group[0].decide(group, [readings[number] for number in numbers])
+                for number, own in zip(numbers, made, strict=True):
+                    decisions[number] = own
+            except Exception as error:
+                for row in rows[numbers].tolist():
+                    table.fail(row, as_generation_error(error))
+        is_answered = [choice.query is None and not choice.error for choice in choices]
+        table.state["ending"][rows[np.array(is_answered, bool)]] = ANSWERED
+        if len(asking := rows[table.state["ending"][rows] == RUNNING]):
+            self._write_queries(asking)
+        return Commits(rows, table.state.take(rows), decisions)
+
+    def _write_queries(self, rows: np.ndarray) -> None:
+        table, state, choices = self._table, self._table.state, self._choices(rows)
+        queries = [choice.query for choice in choices if choice.query]
+        starts, ends = state["answer_start"][rows], state["total_length"][rows]
+        answer = self._answers(rows)
+        tokens = table.scratch[cells := table.cells(answer)]
+        lists, shown = Ragged.of(
+            [[*q.tokens, *c.spec.canvas.tail_ids] for q, c in zip(queries, choices, strict=True)]
+        )
+        places, is_given = answer.lists.starts[lists.owner] + lists.index, shown != MASKED
+        tokens[places[is_given]] = shown[is_given]
+        first_change = starts + answer.lists.count_leading(tokens == table.tokens[cells])
+        still_valid = blocks_of(state.take(rows)).start(first_change)
+        state["num_stored"][rows] = np.minimum(state["num_stored"][rows], still_valid)
+        table.tokens[cells], table.status[cells] = tokens, PINNED
+
+        read_lists, offsets = Ragged.of([[read.offset for read in q.reads] for q in queries])
+        reads = Positions(rows, read_lists, starts[read_lists.owner] + offsets)
+        table.status[table.cells(reads)] = OPEN
+        state["block_start"][rows], state["block_end"][rows] = reads.first, reads.last + 1
+        state["final_end"][rows] = starts + [len(query.tokens) for query in queries]
+        state["sampling"]["temperature"][rows[[query.is_greedy for query in queries]]] = 0
+        if self._model.family.geometry.sees_whole_canvas:
+            state["gap_start"][rows], state["gap_end"][rows] = starts + lists.lengths, ends
+
+    def _answers(self, rows: np.ndarray) -> Positions:
+        state = self._table.state
+        return Positions.between(rows, state["answer_start"][rows], state["total_length"][rows])
+
+    def _choices(self, rows: np.ndarray) -> list[QueryChoice]:
+        return cast(list[QueryChoice], [self._table.choices[row] for row in rows.tolist()])
+
+    def _readings(self, targets: Positions, sampled: Sampled) -> list[list[Reading]]:
+        lists = targets.lists
+        counts = self._table.state["sampling"]["num_top"][targets.rows][lists.owner]
+        tops = alternatives(sampled, counts, self._model.tokenizer.size)
+        columns = (c.tolist() for c in (sampled.token_ids, sampled.logprobs, sampled.confidence))
+        return lists.split(list(map(Reading, *columns, tops, sampled.values)))

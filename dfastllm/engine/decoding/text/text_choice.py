@@ -9,8 +9,7 @@ from dfastllm.api.outputs import CompletionOutput, FinishReason
 from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.engine.decoding.choice import Choice, given_commit
 from dfastllm.engine.decoding.spec import RequestSpec
-from dfastllm.engine.decoding.state import AT_LENGTH, AT_STOP_TOKEN, new_sequences
-from dfastllm.engine.decoding.table import SequenceTable
+from dfastllm.engine.decoding.table import AT_LENGTH, AT_STOP_TOKEN, SequenceTable, new_sequences
 from dfastllm.engine.decoding.text.detokenizer import Detokenizer
 from dfastllm.engine.decoding.text.thought import ThoughtReader
 from dfastllm.engine.decoding.text.tool_calls import CallReader

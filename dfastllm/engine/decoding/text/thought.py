@@ -8,7 +8,7 @@ import numpy as np
 from dfastllm.api.defaults import labels_as_regex
 from dfastllm.api.params import SamplingParams
 from dfastllm.engine.decoding.text.detokenizer import Detokenizer
-from dfastllm.engine.decoding.text.matchers import Matcher
+from dfastllm.engine.decoding.text.grammar import Matcher
 from dfastllm.engine.models.model import Model
 from dfastllm.errors import ValidationError
 

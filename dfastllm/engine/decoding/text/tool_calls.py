@@ -1,14 +1,22 @@
-"""Tool calls in an answer: finding them, and keeping them apart from its text."""
+"""Tool calls in an answer: finding and checking them, and keeping them apart from its text."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import count
+from typing import Any, NamedTuple
+
+from pydantic_core import SchemaValidator, core_schema
 
 from dfastllm.api.outputs import ToolCall
 from dfastllm.api.params import SamplingParams
+from dfastllm.api.schemas import plain_schema
+from dfastllm.engine.kernels.sampling import random_key
 from dfastllm.engine.models.tokenizer import Tokenizer
-from dfastllm.engine.models.tool_syntax import HERMES, Tools, ToolSyntax
-from dfastllm.engine.runner.draws import random_key
+from dfastllm.engine.models.tool_templates import HERMES, Tools, ToolSyntax
 from dfastllm.errors import ValidationError
+
+_MOST_REFERENCES = 10_000  # followed in one check: unions of references can multiply without end
 
 
 class CallFormat(NamedTuple):
@@ -150,6 +158,45 @@ class CallReader:
         # Otherwise a grammar has checked them; or as in OpenAI's API, an agent tells what is wrong.
         if not (self._format.may_follow_text and function.get("strict")):
             return True
-        from dfastllm.engine.decoding.text.strict_tools import fits  # few workers need jsonschema
-
         return fits(function, arguments)
+
+
+def fits(function: dict[str, Any], arguments: str) -> bool:
+    """Return whether a strict tool takes arguments. It runs in a step, so its work is bounded."""
+    from jsonschema import Draft202012Validator, validators  # few workers need it
+    from referencing import Registry
+
+    source, followed = json.dumps(function.get("parameters", {})), count()
+    schema = json.loads(source, object_hook=_without_draft)
+    with suppress(ValueError):  # what no grammar can enforce is checked by the letter
+        schema = plain_schema(schema)
+
+    def follow(*given: Any) -> Iterator[Exception]:
+        if next(followed) > _MOST_REFERENCES:
+            raise RecursionError
+        yield from Draft202012Validator.VALIDATORS["$ref"](*given)
+
+    keywords = {"$ref": follow, "$dynamicRef": follow, "pattern": _pattern}
+    if '"patternProperties"' in source:  # these would run Python's own `re`
+        unchecked = ("patternProperties", "additionalProperties", "unevaluatedProperties")
+        keywords |= dict.fromkeys(unchecked, lambda *_: iter(()))
+    # Its registry is empty, so no reference is ever fetched.
+    validator = validators.extend(Draft202012Validator, keywords)(schema, registry=Registry())
+    try:
+        return bool(validator.is_valid(json.loads(arguments)))
+    except Exception:  # a schema that cannot be read vouches for nothing
+        return False
+
+
+def _without_draft(part: dict[str, Any]) -> dict[str, Any]:
+    """A named draft would bring in its own validator, whose work is not bounded."""
+    return {key: each for key, each in part.items() if key != "$schema" or isinstance(each, dict)}
+
+
+def _pattern(_: Any, pattern: str, value: Any, __: Any) -> Iterator[Exception]:
+    """Pydantic's patterns take linear time."""
+    from jsonschema import ValidationError as SchemaViolation
+
+    matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
+    if isinstance(value, str) and not matcher.isinstance_python(value):
+        yield SchemaViolation(pattern)

@@ -1,18 +1,103 @@
-"""A step of uniform diffusion in one read of the logits: soft cap, softmax, entropy and draw."""
+"""Sampling on a GPU.
+
+Top-k and top-p bisect for the lowest logit that stays. A step of uniform diffusion takes one read
+of the logits for its soft cap, softmax, entropy and draw.
+"""
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-_BLOCK = 2048  # a larger one takes so many registers that only one program fits a multiprocessor
+from dfastllm.engine.models.hardware import upload
+
+_BISECTION_BLOCK = 8192
+
+# A larger one takes so many registers that only one program fits a multiprocessor.
+_RENOISING_BLOCK = 2048
 _LARGEST_CAP = 70  # a vocabulary of exp(cap) fits float32
 
 # A probability is known only at the end of its row, so what is stored is a multiple of it. The cap
 # bounds every logit, and gets the weight exp(_HIGHEST), at which their sums still fit float32. A
 # row whose best weight is under exp(_LOWEST) would lose its small ones, and is read a second time.
 _HIGHEST, _LOWEST = tl.constexpr(60.0), tl.constexpr(-55.0)
+
+
+def keep_top_by_bisection(logits: torch.Tensor, limits: np.ndarray, by_mass: bool) -> None:
+    """See `KeepTop`. `logits` is contiguous."""
+    vocab = logits.shape[1]
+    keep_top_kernel[(len(logits),)](
+        logits,
+        upload(limits, logits.device),
+        by_mass=by_mass,
+        vocab=vocab,
+        block=min(_BISECTION_BLOCK, triton.next_power_of_2(vocab)),
+        num_warps=16,
+        enable_fp_fusion=True,
+    )
+
+
+@triton.jit
+def _load_finite(row: tl.tensor, ids: tl.tensor, vocab: tl.constexpr) -> tl.tensor:
+    """NaN and infinity take no part, so that the search ends for a broken row too."""
+    values = tl.load(row + ids, mask=ids < vocab, other=-float("inf"))
+    return tl.where(values < float("inf"), values, -float("inf"))
+
+
+@triton.jit
+def keep_top_kernel(
+    logits: tl.tensor,
+    limits: tl.tensor,
+    by_mass: tl.constexpr,
+    vocab: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """Filter one row. `low` and `high` are always logits of the row, so few rounds are needed."""
+    row, columns = logits + tl.program_id(0).to(tl.int64) * vocab, tl.arange(0, block)
+    lows = tl.full([block], float("inf"), tl.float32)
+    highs = tl.full([block], -float("inf"), tl.float32)
+    for start in range(0, vocab, block):
+        values = _load_finite(row, start + columns, vocab)
+        lows = tl.minimum(lows, tl.where(values > -float("inf"), values, float("inf")))
+        highs = tl.maximum(highs, values)
+    low, high = tl.min(lows, 0), tl.max(highs, 0)
+    peak, limit = high, tl.load(limits + tl.program_id(0))
+    if by_mass:
+        weights = tl.zeros([block], tl.float32)
+        for start in range(0, vocab, block):
+            weights += tl.exp(_load_finite(row, start + columns, vocab) - peak)
+        limit *= tl.sum(weights, 0)
+
+    above_high = tl.zeros_like(limit)  # the weight of the logits above `high`
+    while low < high:
+        middle = low * 0.5 + high * 0.5
+        middle = tl.where(middle < high, middle, low)
+        weights = tl.zeros([block], tl.float32)
+        lows = tl.full([block], float("inf"), tl.float32)
+        highs = tl.full([block], -float("inf"), tl.float32)
+        for start in range(0, vocab, block):
+            values = _load_finite(row, start + columns, vocab)
+            is_above = values > middle
+            weights += tl.where(is_above, tl.exp(values - peak) if by_mass else 1.0, 0.0)
+            lows = tl.minimum(lows, tl.where(is_above, values, float("inf")))
+            highs = tl.maximum(highs, tl.where(is_above, -float("inf"), values))
+        weight = tl.sum(weights, 0)
+        is_enough = weight >= limit
+        low = tl.where(is_enough, tl.min(lows, 0), low)
+        high = tl.where(is_enough, high, tl.max(highs, 0))
+        above_high = tl.where(is_enough, above_high, weight)
+
+    tie_weight, ties_before = tl.exp(high - peak) if by_mass else 1.0, 0
+    for start in range(0, vocab, block):
+        ids = start + columns
+        values = tl.load(row + ids, mask=ids < vocab, other=-float("inf"))
+        ties = (values == high).to(tl.int32)
+        before = above_high + (ties_before + tl.cumsum(ties, 0) - ties) * tie_weight
+        is_dropped = (values < high) | ((values == high) & (before >= limit))
+        tl.store(row + ids, -float("inf"), mask=(ids < vocab) & is_dropped)
+        ties_before += tl.sum(ties, 0)
 
 
 class Step(NamedTuple):
@@ -47,7 +132,7 @@ def renoise(
     noise: torch.Tensor,
     dtype: torch.dtype,
 ) -> Step:
-    """Take a step for each row. Its draw is the one that `draws.draw` makes.
+    """Take a step for each row. Its draw is the one that `sampling.draw` makes.
 
     Args:
         logits: float32 [rows, vocab], without the cap.
@@ -55,7 +140,7 @@ def renoise(
         settings: float32 [rows, 3]: the step's temperature; the request's, which only the draw
             has as well, or 0 for the likeliest token; and the highest of `bans` that is allowed.
         bans: int8 [vocab].
-        noise: From `draws.gumbel_noise`.
+        noise: From `sampling.gumbel_noise`.
         dtype: Of the weights.
     """
     if not 0 < cap <= _LARGEST_CAP:
@@ -69,7 +154,7 @@ def renoise(
         has_range=dtype != torch.float16,
         vocab=vocab,
         side=side,
-        tile_groups=min(block, max(1, _BLOCK // block)),
+        tile_groups=min(block, max(1, _RENOISING_BLOCK // block)),
         tile_members=block,
         num_warps=8,
         enable_fp_fusion=True,
