@@ -13,8 +13,8 @@ from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.broker import wire
 from dfastllm.broker.redis.endpoint import redact
 from dfastllm.broker.row_wire import SharedMessage
-from dfastllm_producer.openai.logprobs import logprobs_body
 from dfastllm_producer.openai.schemas import CHAT_URL
+from dfastllm_producer.openai.tokens import logprobs_body
 
 VALID = wire.RequestMessage("hi", SamplingParams(seed=2**64 - 1, stop=["a"], top_p=0.5)).encode()
 values = st.recursive(

@@ -10,7 +10,7 @@ from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.engine.migrate import resumed_params
 from dfastllm_producer.openai.answers import response_body
 from dfastllm_producer.openai.schemas import CHAT_URL
-from dfastllm_producer.openai.usage import PromptTokens
+from dfastllm_producer.openai.tokens import PromptTokens
 from tests.support.checkpoints import random_checkpoint
 from tests.support.cores import add, core_on, finish, streamed
 from tests.support.tiny import chat, greedy

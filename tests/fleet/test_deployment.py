@@ -235,7 +235,9 @@ def test_each_alert_fires_for_its_own_trouble_and_none_for_a_healthy_fleet(tmp_p
 
 @pytest.fixture
 def gateway(queue):
-    with GatewayProcess(*queue.flags, constants={"gateway.metrics._FRESH_SECONDS": 0}) as process:
+    with GatewayProcess(
+        *queue.flags, constants={"gateway.accounting._BACKLOG_FRESH_SECONDS": 0}
+    ) as process:
         yield process
 
 

@@ -163,7 +163,7 @@ def test_a_batch_is_logged_once_under_the_id_that_created_it(fleet, client, trac
 def test_a_keys_name_is_shared_by_gateways_and_cannot_be_worked_out_from_the_key(fleet, queue):
     first, second = fleet  # which list the keys in opposite orders
     assert name_of(first, 1) == name_of(second, 2) != name_of(first, 2) == name_of(second, 1)
-    constants = {"gateway.accounting._FRESH_SECONDS": 0}
+    constants = {"gateway.accounting._SALT_FRESH_SECONDS": 0}
     with GatewayProcess(*queue.flags, "--api-key", KEY, constants=constants) as stranger:
         assert name_of(stranger, 1) != name_of(first, 1)
         salt = queue.redis.hget(f"{queue.prefix}queue", "key_salt")

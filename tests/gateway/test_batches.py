@@ -19,8 +19,7 @@ from dfastllm.broker.jobs import JobHeader, QueuedRow, add_rows
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import QueueSettings
 from dfastllm_producer.gateway.access import Keyring
-from dfastllm_producer.gateway.batches.batch import Batch
-from dfastllm_producer.gateway.files import File
+from dfastllm_producer.gateway.records import Batch, File
 from tests.gateway.support import (
     CHAT,
     KEY,
@@ -261,8 +260,8 @@ def test_another_gateway_completes_a_batch_whose_own_died_in_mid_upload(queue):
     total = 600
     # A turn of no time reads one line, so the upload is slow enough to be caught halfway.
     constants = {
-        "gateway.batches.reconciler._LEASE_SECONDS": 1,
-        "gateway.batches.turns._TURN_SECONDS": 0,
+        "gateway.reconciler._LEASE_SECONDS": 1,
+        "gateway.batch_input._TURN_SECONDS": 0,
     }
     with GatewayProcess(*queue.flags, constants=constants) as doomed:
         batch = start_batch(doomed.client, [line(str(n)) for n in range(total)])

@@ -17,7 +17,7 @@ from dfastllm.broker.gateway.records import RecordStore, claim_batch
 from dfastllm.broker.jobs import MEMORY_SHARE
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import GatewaySettings, QueueSettings
-from dfastllm_producer.gateway.files import FileWriter
+from dfastllm_producer.gateway.records import FileWriter
 from dfastllm_producer.inputs.records import MAX_ROW_CHARACTERS
 from tests.gateway.support import (
     CHAT,

@@ -17,14 +17,8 @@ import dfastllm
 import dfastllm_producer
 from dfastllm.cli.root import SUMMARIES, cli
 from dfastllm.settings import Settings
-from dfastllm_producer.gateway.metrics import Metrics as GatewayMetrics
-from dfastllm_producer.gateway.routes import (
-    batches,
-    completions,
-    files,
-    models,
-    probes,
-)
+from dfastllm_producer.gateway.accounting import Metrics as GatewayMetrics
+from dfastllm_producer.gateway.routes import router
 from dfastllm_worker.metrics import Metrics as WorkerMetrics
 
 RECORD = Path(__file__).with_name("surface.txt")
@@ -81,10 +75,7 @@ def surface():
     yield from flags("dfastllm", cli)
     for group in Settings.__subclasses__():
         yield from (f"DFASTLLM_{name.upper()}" for name in group.model_fields)
-    for resource in (completions, models, files, batches, probes):
-        yield from (
-            f"{' '.join(sorted(route.methods))} {route.path}" for route in resource.router.routes
-        )
+    yield from (f"{' '.join(sorted(route.methods))} {route.path}" for route in router.routes)
     for metrics in (WorkerMetrics(is_served=True), GatewayMetrics()):
         for each in metrics.registry._collector_to_names:
             if isinstance(each, MetricWrapperBase):

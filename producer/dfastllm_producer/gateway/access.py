@@ -11,7 +11,7 @@ from dfastllm.api.validation import DEFAULT_PRIORITY, invalid
 from dfastllm.broker.gateway.callers import spend_call
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import GatewaySettings
-from dfastllm_producer.gateway.errors import ApiError, retry_after
+from dfastllm_producer.openai.errors import ApiError, retry_after
 
 ANYONE = "anyone"
 # Slow, so that an owner's name in Redis is of little help in guessing a weak key. Stored files

@@ -1,21 +1,19 @@
-"""Bodies in and out. What comes in is bounded in size and in silence."""
+"""Reading a call's body, as JSON or as a form with a file. It is bounded in size and in silence."""
 
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
 from typing import Any, TypeVar
 
 import zstandard
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
-from starlette.responses import JSONResponse
 
 from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings
-from dfastllm_producer.gateway.encoding import encode
-from dfastllm_producer.gateway.errors import ApiError
-from dfastllm_producer.openai.answers import list_body
+from dfastllm_producer.openai.errors import ApiError
 
 _ZSTD_WINDOW_BYTES = 2**23  # the most that HTTP allows
 _LARGE_BODY_BYTES = 2**16
@@ -24,30 +22,8 @@ _parser = ThreadPoolExecutor(1, thread_name_prefix="parser")
 
 T = TypeVar("T")
 
-
-class Json(JSONResponse):
-    """A JSON answer."""
-
-    def render(self, content: Any) -> bytes:
-        """Encode it."""
-        return encode(content).encode()
-
-
-def event_text(content: dict[str, Any], encoder: Callable[[Any], str] = encode) -> str:
-    """Return a server-sent event. One that has a type is named by it."""
-    name = f"event: {content['type']}\n" if "type" in content else ""
-    return f"{name}data: {encoder(content)}\n\n"
-
-
-async def page(items: AsyncGenerator[dict[str, Any]], limit: int) -> Json:
-    """Return the first `limit` items as a list that says whether there are more."""
-    shown: list[dict[str, Any]] = []
-    async with aclosing(items):
-        async for item in items:
-            if len(shown) == limit:
-                return Json(list_body(shown, has_more=True))
-            shown.append(item)
-    return Json(list_body(shown))
+# For all of a form that is not its file.
+MAX_OVERHEAD_BYTES = 2**16
 
 
 def too_large(what: str, limit: int) -> ApiError:
@@ -55,7 +31,7 @@ def too_large(what: str, limit: int) -> ApiError:
     return ApiError(413, f"the {what} is larger than the limit of {limit:,} bytes")
 
 
-async def pieces(
+async def read_pieces(
     request: Request, limit: int, refusal: ApiError, silence_seconds: float
 ) -> AsyncGenerator[bytes]:
     """Yield a body as it arrives. One that is declared over `limit` is refused unread."""
@@ -81,7 +57,7 @@ async def read_object(
 ) -> T:
     """Return what `parse` makes of a body that is a JSON object. A large one goes to a thread."""
     limit = settings.max_body_bytes
-    body = pieces(request, limit, too_large("body", limit), settings.request_timeout)
+    body = read_pieces(request, limit, too_large("body", limit), settings.request_timeout)
     data = b"".join([piece async for piece in body])
     if request.headers.get("content-encoding", "").lower() == "zstd":
         data = _decompressed(data, limit)
@@ -112,3 +88,91 @@ def _decompressed(data: bytes, limit: int) -> bytes:
     if len(data) > limit:
         raise too_large("decompressed body", limit)
     return data
+
+
+class MultipartForm:
+    """Splits a body into its small fields, which it keeps, and its file, which it hands on.
+
+    Attributes:
+        filename: None until the part named `file` has begun.
+    """
+
+    def __init__(self, content_type: str | None) -> None:
+        media_type, options = parse_options_header(content_type)
+        if media_type != b"multipart/form-data" or not options.get(b"boundary"):
+            raise ValidationError("the body must be multipart/form-data, with a file and a purpose")
+        self.filename: str | None = None
+        self._values: dict[str, bytearray] = {}
+        self._file_data = bytearray()
+        self._target = self._file_data
+        self._header = bytearray()
+        self._disposition = b""
+        self._overhead = 0
+        self._has_ended = False
+        try:
+            self._parser = MultipartParser(
+                options[b"boundary"],
+                {
+                    "on_header_field": self._on_header_name,
+                    "on_header_value": self._on_header_value,
+                    "on_header_end": self._header.clear,
+                    "on_headers_finished": self._begin_part,
+                    "on_part_data": lambda data, start, end: self._target.extend(data[start:end]),
+                    "on_end": self._on_end,
+                },
+            )
+        except FormParserError:
+            raise _malformed() from None
+
+    def feed(self, piece: bytes) -> bytes:
+        """Take the next piece of the body, and return what it holds of the file."""
+        try:
+            self._parser.write(piece)
+        except FormParserError:
+            raise _malformed() from None
+        data = bytes(self._file_data)
+        self._file_data.clear()
+        self._overhead += len(piece) - len(data)
+        if self._overhead > MAX_OVERHEAD_BYTES:
+            raise ValidationError("the form is too large: send the file as the part named file")
+        return data
+
+    def fields(self) -> dict[str, Any]:
+        """Return the other fields of a whole form, with `a[b]` nested under `a`."""
+        if not self._has_ended:
+            raise _malformed()
+        fields: dict[str, Any] = {}
+        for name, value in self._values.items():
+            outer, _, inner = name.removesuffix("]").partition("[")
+            text = value.decode(errors="replace")
+            if inner and isinstance(fields.setdefault(outer, {}), dict):
+                fields[outer][inner] = text
+            else:
+                fields[name] = text
+        return fields
+
+    def _on_header_name(self, data: bytes, start: int, end: int) -> None:
+        self._header += data[start:end]
+
+    def _on_header_value(self, data: bytes, start: int, end: int) -> None:
+        if self._header.lower() == b"content-disposition":
+            self._disposition += data[start:end]
+
+    def _begin_part(self) -> None:
+        _, options = parse_options_header(self._disposition)
+        self._disposition = b""
+        name = options.get(b"name", b"").decode(errors="replace")
+        if name != "file":
+            self._target = self._values[name] = bytearray()
+        elif self.filename is None:
+            self.filename = options.get(b"filename", b"").decode(errors="replace")[:255] or "upload"
+            self._target = self._file_data
+        else:
+            raise ValidationError("the form has two files: upload one at a time", field="file")
+
+    def _on_end(self) -> None:
+        self._has_ended = True
+
+
+def _malformed() -> ValidationError:
+    return ValidationError("the multipart body is malformed or cut short")

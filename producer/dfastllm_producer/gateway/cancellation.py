@@ -8,7 +8,7 @@ from typing import TypeAlias
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from dfastllm_producer.gateway.errors import ApiError, retry_after
+from dfastllm_producer.openai.errors import ApiError, retry_after
 
 _Interrupt: TypeAlias = Callable[[Exception], None]
 

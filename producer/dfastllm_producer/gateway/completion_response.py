@@ -1,24 +1,39 @@
 """A completion's HTTP response: one JSON object, or a stream of events."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import aclosing
-from itertools import chain, starmap
-from typing import Self
+from dataclasses import replace
+from functools import partial
+from itertools import chain, count, starmap
+from typing import Any, Self
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dfastllm.api.chunks import Delta
-from dfastllm_producer.gateway.bodies import Json
+from dfastllm.api.chunks import ChunkAssembler, Delta
+from dfastllm.api.outputs import CompletionOutput, RequestOutput
+from dfastllm.broker.lazy_output import LazyOutput
+from dfastllm_producer.gateway import systemone
 from dfastllm_producer.gateway.cancellation import while_caller_waits
 from dfastllm_producer.gateway.context import RequestContext
-from dfastllm_producer.gateway.encoding import LARGE_BYTES, blocks_of, object_pieces
+from dfastllm_producer.gateway.encoding import (
+    LARGE_BYTES,
+    Json,
+    blocks_of,
+    encode,
+    encode_in_slices,
+    event_text,
+    object_pieces,
+)
 from dfastllm_producer.gateway.queues import ModelRoute
-from dfastllm_producer.gateway.rendering import StreamedAnswer, whole_body
 from dfastllm_producer.gateway.request_group import RequestGroup
-from dfastllm_producer.openai.answers import AnswerHead
+from dfastllm_producer.openai.answers import AnswerHead, PromptChoices, lazy_body, scores_body
 from dfastllm_producer.openai.completion_request import CompletionRequest
+from dfastllm_producer.openai.echo import Echo, echo_of, with_prompt
+from dfastllm_producer.openai.schemas import RESPONSES_URL, SCORE_URL, SYSTEMONE_URL, StreamOptions
+from dfastllm_producer.openai.streams import CompletionStream, Event, ResponseStream
+from dfastllm_producer.openai.tokens import PromptTokens
 
 _KEEP_ALIVE_SECONDS = 15.0
 _DELTA_BYTES = 100  # a delta takes about as long to encode as so many bytes of a result
@@ -76,7 +91,7 @@ class CompletionResponse(Response):
         # The queue may have changed its model while the request waited.
         alias = self._route.shown_name(self._completion.options.model)
         model = alias if self._route.aliases else outputs[0].split()[0].model
-        return whole_body(self._completion, self._head(model), outputs)
+        return _render_whole(self._completion, self._head(model), outputs)
 
     def _whole_pieces(self) -> Iterator[str]:
         """A generator, so that even the body is built on the encoder's thread."""
@@ -97,7 +112,7 @@ class CompletionResponse(Response):
         # The queue may have got its model, or changed it, while the request waited.
         route = await self._gateway.queues.refreshed(self._route)
         head = self._head(route.shown_name(self._completion.options.model))
-        answer = StreamedAnswer(self._completion, head, group.prompt_tokens)
+        answer = _StreamedAnswer(self._completion, head, group.prompt_tokens)
         scope["state"]["error_event"] = answer.failure
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         if self._completion.echo:
@@ -108,7 +123,7 @@ class CompletionResponse(Response):
             await self._send_updates(send, answer)
         return answer.closing()
 
-    async def _send_updates(self, send: Send, answer: StreamedAnswer) -> None:
+    async def _send_updates(self, send: Send, answer: "_StreamedAnswer") -> None:
         """Send new text and endings. If none come for long, send a comment to keep proxies open."""
         limit = asyncio.timeout(_KEEP_ALIVE_SECONDS)
         try:
@@ -137,3 +152,107 @@ async def _send_large(send: Send, pieces: Iterable[str]) -> None:
     async with aclosing(blocks_of(pieces)) as blocks:
         async for block in blocks:
             await send({"type": "http.response.body", "body": block, "more_body": True})
+
+
+def _render_whole(
+    completion: CompletionRequest, head: AnswerHead, outputs: Mapping[int, LazyOutput]
+) -> dict[str, Any]:
+    """Return the answer to a call that is not streamed. Choices are decoded as they are read."""
+    if completion.url == SCORE_URL:
+        return scores_body(head, (outputs[number].whole() for number in range(len(outputs))))
+    if completion.url == SYSTEMONE_URL:
+        prompt_tokens, [choice] = _choices(outputs[0])
+        return systemone.answer_body(head, prompt_tokens, choice)
+    if echo := completion.echo:
+        echoed = partial(_echoed_choices, completion, echo, outputs)
+        return lazy_body(head, map(echoed, range(len(echo.prompts))))
+    return lazy_body(head, (_choices(outputs[number]) for number in range(len(outputs))))
+
+
+def _choices(encoded: LazyOutput) -> PromptChoices:
+    output, choices = encoded.split()
+    return PromptChoices(PromptTokens.of(output), choices)
+
+
+def _echoed_choices(
+    completion: CompletionRequest, echo: Echo, outputs: Mapping[int, LazyOutput], number: int
+) -> PromptChoices:
+    # Decoded anew for each choice, so that a reader who stops between two holds none of it.
+    prompts = (_prompt(echo, outputs, number) for _ in range(completion.n))
+    prompt_tokens, choices = _choices(outputs[number])
+    if not completion.num_generated:
+        return PromptChoices(prompt_tokens, prompts)
+    join = partial(with_prompt, adds_space=echo.adds_space)
+    return PromptChoices(prompt_tokens, map(join, prompts, choices))
+
+
+def _prompt(echo: Echo, outputs: Mapping[int, LazyOutput], number: int) -> CompletionOutput:
+    given = echo.prompts[number]
+    if echo.first_request is None:
+        return echo_of(str(given))
+    [read] = outputs[echo.first_request + number].whole().outputs
+    text = given if isinstance(given, str) else read.text
+    return echo_of(text, read.logprobs if echo.wants_logprobs else None)
+
+
+class _StreamedAnswer:
+    """Turns a call's updates into the text of its events. No piece holds more than one choice."""
+
+    def __init__(self, completion: CompletionRequest, head: AnswerHead, prompt_tokens: int) -> None:
+        self._completion, self._assembler = completion, ChunkAssembler()
+        options = completion.options.stream_options or StreamOptions()
+        self._stream = (
+            ResponseStream(head)
+            if completion.url == RESPONSES_URL
+            else CompletionStream(head, options, prompt_tokens)
+        )
+
+    def opening(self, outputs: Mapping[int, LazyOutput]) -> Iterator[str]:
+        """Yield what comes before any generated text. `outputs` has those that `echo` needs."""
+        completion, stream = self._completion, self._stream
+        yield _text(stream.opening(completion.n), encode)
+        if (echo := completion.echo) and isinstance(stream, CompletionStream):
+            for index in range(len(echo.prompts) * completion.n):
+                prompt = _prompt(echo, outputs, index // completion.n)
+                yield _text(
+                    [stream.echo(index, prompt, adds_space=echo.adds_space)], encode_in_slices
+                )
+
+    def pieces(self, number: int, update: Delta | LazyOutput) -> Iterator[str]:
+        """Yield what a request's delta or output adds. A delta's index counts over all prompts."""
+        completion = self._completion
+        if isinstance(update, Delta):
+            yield _text(self._stream.update(self._assembler.add("", update)), encode)
+            return
+        output, choices = update.split()
+        if not completion.num_generated:
+            choices = (replace(echo_of(""), index=index) for index in range(completion.n))
+        elif number >= completion.num_generated:
+            return
+        encoder = encode_in_slices if update.size > LARGE_BYTES else encode
+        ending = partial(self._ending, output, encoder)
+        yield from map(ending, choices, count(number * completion.n))
+
+    def closing(self) -> bytes:
+        """Return the end of a stream that is whole."""
+        return _text(self._stream.closing(), encode).encode() + self._stream.ending_mark
+
+    def failure(self, body: dict[str, Any]) -> bytes:
+        """Return the end of one that fails with this error."""
+        return event_text(self._stream.failure(body)).encode()
+
+    def _ending(
+        self,
+        output: RequestOutput,
+        encoder: Callable[[Any], str],
+        choice: CompletionOutput,
+        index: int,
+    ) -> str:
+        alone = replace(output, outputs=[replace(choice, index=index)])
+        unsent = chain.from_iterable(map(self._stream.update, self._assembler.close("", alone)))
+        last = self._stream.ending(index, PromptTokens.of(output), choice)
+        return _text(chain(unsent, last), encoder)
+
+
+def _text(events: Iterable[Event], encoder: Callable[[Any], str]) -> str:
+    return "".join(event_text(each, encoder) for each in events)

@@ -15,11 +15,10 @@ from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings, QueueSettings
 from dfastllm_producer.gateway.access import KeyLimits, Keyring, OpenBytes, count_call
-from dfastllm_producer.gateway.accounting import Accounts
-from dfastllm_producer.gateway.batches.reconciler import BatchReconciler
+from dfastllm_producer.gateway.accounting import Accounts, Metrics
 from dfastllm_producer.gateway.cancellation import OpenRequests
-from dfastllm_producer.gateway.metrics import Metrics
 from dfastllm_producer.gateway.queues import Queues
+from dfastllm_producer.gateway.reconciler import BatchReconciler
 from dfastllm_producer.jobs.question_checks import Framing
 
 

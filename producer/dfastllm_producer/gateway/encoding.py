@@ -2,9 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+from starlette.responses import JSONResponse
 
 LARGE_BYTES = 2**14  # in Redis; with logprobs, that much takes a few milliseconds
 _BLOCK_BYTES = 2**17
@@ -14,6 +16,20 @@ _ITEMS_AT_ONCE, _FEW_ITEMS = 64, 4
 encode = json.JSONEncoder(separators=(",", ":"), default=list).encode
 # One, so that however many answers are large, only one choice at a time exists as objects.
 _thread = ThreadPoolExecutor(1, thread_name_prefix="encoder")
+
+
+class Json(JSONResponse):
+    """A JSON answer."""
+
+    def render(self, content: Any) -> bytes:
+        """Encode it."""
+        return encode(content).encode()
+
+
+def event_text(content: dict[str, Any], encoder: Callable[[Any], str] = encode) -> str:
+    """Return a server-sent event. One that has a type is named by it."""
+    name = f"event: {content['type']}\n" if "type" in content else ""
+    return f"{name}data: {encoder(content)}\n\n"
 
 
 def encode_in_slices(value: Any) -> str:

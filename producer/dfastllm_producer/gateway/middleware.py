@@ -15,9 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dfastllm.errors import BrokerError, DFastLLMError
 from dfastllm_producer.gateway import systemone
 from dfastllm_producer.gateway.accounting import log_fields
-from dfastllm_producer.gateway.bodies import Json
 from dfastllm_producer.gateway.context import Gateway
-from dfastllm_producer.gateway.errors import to_api_error
+from dfastllm_producer.gateway.encoding import Json
+from dfastllm_producer.openai.errors import public_error
 from dfastllm_producer.openai.schemas import SYSTEMONE_URL
 
 logger = logging.getLogger(__name__)
@@ -92,7 +92,7 @@ def _callers_id(scope: Scope) -> str | None:
 
 async def _report(error: Exception, scope: Scope, receive: Receive, sender: _ResponseSender) -> str:
     """Tell the caller of an error, and return its code."""
-    public, request_id = to_api_error(error), scope["state"]["request_id"]
+    public, request_id = public_error(error), scope["state"]["request_id"]
     if isinstance(error, BrokerError):
         logger.warning("%s %s", request_id, error.message)
     elif public.status == 500:
@@ -108,4 +108,4 @@ async def _report(error: Exception, scope: Scope, receive: Receive, sender: _Res
         await sender({"type": "http.response.body", "body": error_event(body)})
     # Any other answer is left unfinished, so the server cuts the connection and the caller knows.
     sender.status = status
-    return str(public.body["error"]["code"])
+    return public.code

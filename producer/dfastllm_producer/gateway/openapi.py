@@ -8,7 +8,7 @@ from dfastllm.api.params import SamplingParams
 from dfastllm_producer.gateway.systemone import SystemOneBody
 from dfastllm_producer.openai.chat_schemas import ChatBody, TextBody
 from dfastllm_producer.openai.decisions import DecisionBody
-from dfastllm_producer.openai.responses_schemas import ResponsesBody
+from dfastllm_producer.openai.responses import ResponsesBody
 from dfastllm_producer.openai.schemas import CompletionOptions, NewBatch, NewFile, ScoreRequest
 
 

@@ -8,9 +8,9 @@ import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from dfastllm.settings import GatewaySettings
-from dfastllm_producer.gateway.bodies import Json
-from dfastllm_producer.gateway.errors import ApiError
-from dfastllm_producer.gateway.metrics import Metrics
+from dfastllm_producer.gateway.accounting import Metrics
+from dfastllm_producer.gateway.encoding import Json
+from dfastllm_producer.openai.errors import ApiError
 
 # Longer than clients and load balancers keep theirs, so that they never reuse one we have closed.
 _KEEP_ALIVE_SECONDS = 75

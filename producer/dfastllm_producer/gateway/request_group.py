@@ -22,9 +22,9 @@ from dfastllm.broker.lazy_output import LazyOutput
 from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError, ValidationError
 from dfastllm_producer.gateway.accounting import Use
 from dfastllm_producer.gateway.context import RequestContext
-from dfastllm_producer.gateway.errors import ApiError, retry_after
 from dfastllm_producer.gateway.queues import ModelRoute
 from dfastllm_producer.openai.completion_request import CompletionRequest
+from dfastllm_producer.openai.errors import ApiError, retry_after
 
 logger = logging.getLogger(__name__)
 

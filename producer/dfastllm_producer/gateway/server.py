@@ -1,4 +1,4 @@
-"""The process: its socket, its log, and an orderly end."""
+"""The process: its application, its socket, its log, and an orderly end."""
 
 import asyncio
 import gc
@@ -9,15 +9,22 @@ import socket
 import sys
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from importlib.metadata import version
+from typing import Any, NoReturn
 
 import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
 
 from dfastllm.errors import BrokerError, ValidationError
 from dfastllm.settings import GatewaySettings, QueueSettings
-from dfastllm_producer.gateway.app import create_app
 from dfastllm_producer.gateway.context import Gateway
+from dfastllm_producer.gateway.middleware import RequestMiddleware
 from dfastllm_producer.gateway.protocol import BoundedProtocol
+from dfastllm_producer.gateway.routes import router
+from dfastllm_producer.openai.errors import ApiError
+from dfastllm_producer.openai.schemas import fault_at
 
 logger = logging.getLogger(__name__)
 
@@ -25,13 +32,45 @@ _BACKLOG = 4096
 _ABORT_SECONDS = 3
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
+# Also keeps FastAPI from documenting a 422, which is never sent.
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "default": {"description": 'An error: `{"error": {"message", "type", "param", "code"}}`'}
+}
+
+
+def _create_app(gateway: Gateway) -> FastAPI:
+    """Return the application that serves a gateway."""
+    app = FastAPI(
+        title="dfastllm",
+        summary="OpenAI's API for diffusion language models",
+        version=version("dfastllm"),
+        responses=_ERRORS,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={HTTPException: _no_route, RequestValidationError: _bad_query},
+    )
+    app.state.gateway = gateway
+    app.add_middleware(RequestMiddleware, gateway=gateway)
+    app.include_router(router)
+    return app
+
+
+async def _no_route(request: Request, error: HTTPException) -> NoReturn:
+    message = f"there is no route {request.method} {request.scope['path'][:200]}: see /docs"
+    raise ApiError(error.status_code, message, headers=error.headers)
+
+
+async def _bad_query(_: Request, error: RequestValidationError) -> NoReturn:
+    first = error.errors()[0]
+    raise fault_at(first["loc"][1:], first["msg"])
+
 
 class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
         protocol: Any = partial(BoundedProtocol, gateway.settings, gateway.metrics, {})
         config = uvicorn.Config(
-            create_app(gateway),
+            _create_app(gateway),
             http=protocol,
             lifespan="off",
             ws="none",

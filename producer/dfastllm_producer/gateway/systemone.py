@@ -10,12 +10,12 @@ from pydantic import ConfigDict, Field, SkipValidation, TypeAdapter, field_valid
 from dfastllm.api.outputs import Answer, CompletionOutput
 from dfastllm.api.questions import MOST_LABELS, MOST_QUESTIONS, bad_question, read_questions
 from dfastllm.errors import INVALID_GRAMMAR, ValidationError
-from dfastllm_producer.gateway.errors import ApiError
 from dfastllm_producer.openai.answers import AnswerHead
 from dfastllm_producer.openai.chat_schemas import RequestBody
 from dfastllm_producer.openai.decisions import MOST_LEVELS, as_text, described
+from dfastllm_producer.openai.errors import ApiError
 from dfastllm_producer.openai.schemas import Body, Only, fault_at
-from dfastllm_producer.openai.usage import PromptTokens
+from dfastllm_producer.openai.tokens import PromptTokens
 
 DEFAULT_MODEL = "jev-latest"
 NO_IMAGES = "give the state as text or JSON, with no images"
@@ -174,14 +174,11 @@ def model_body(name: str, created: int) -> dict[str, str]:
 
 def error_answer(error: Exception, public: ApiError) -> tuple[dict[str, Any], int]:
     """Return the body and the status for an error, of which callers may know `public`."""
-    fault = public.body["error"]
     if public.status != 400:
-        kind = _ERROR_TYPES.get(public.status, fault["code"])
-        return {"detail": {"error_type": kind, "message": fault["message"]}}, public.status
-    field = (fault["param"] or "").partition(".")[0]
+        kind = _ERROR_TYPES.get(public.status, public.code)
+        return {"detail": {"error_type": kind, "message": public.message}}, public.status
+    field = (public.param or "").partition(".")[0]
     path = ["state" if field == "prompt" else field] if field else []
     if isinstance(error, ValidationError) and error.code == INVALID_GRAMMAR and error.value:
         path.append(str(error.value)[:256])  # the question's name
-    return {
-        "detail": [{"loc": ["body", *path], "msg": fault["message"], "type": "value_error"}]
-    }, 422
+    return {"detail": [{"loc": ["body", *path], "msg": public.message, "type": "value_error"}]}, 422

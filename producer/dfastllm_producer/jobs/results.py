@@ -15,9 +15,8 @@ from dfastllm.api.states import RequestState
 from dfastllm.broker import wire
 from dfastllm.broker.signature import ANSWERS_REVISION, Signature
 from dfastllm.errors import DFastLLMError
-from dfastllm_producer.openai.answers import response_body
-from dfastllm_producer.openai.batches import batch_line
-from dfastllm_producer.openai.usage import PromptTokens
+from dfastllm_producer.openai.answers import batch_line, response_body
+from dfastllm_producer.openai.tokens import PromptTokens
 from dfastllm_producer.outputs.columns import AnswerColumn
 
 logger = logging.getLogger(__name__)

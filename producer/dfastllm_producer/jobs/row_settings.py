@@ -11,7 +11,7 @@ from dfastllm.api.params import SamplingParams, given_fields
 from dfastllm.api.prompts import CleanPrompt, is_chat
 from dfastllm.api.validation import check_priority, check_text, invalid, unknown_field
 from dfastllm.errors import ValidationError
-from dfastllm_producer.openai.requests import schema_of
+from dfastllm_producer.openai.chat_schemas import read_format
 
 PROMPT_COLUMNS = ("prompt", "messages")
 NESTED_PARAMS = "sampling_params"
@@ -105,7 +105,7 @@ def add_setting(settings: dict[str, Any], name: str, given_as: str, value: Any) 
     if given_as == "response_format" and value is not None:
         with suppress(TypeError, ValueError, RecursionError):
             value = json.loads(value)
-        value = schema_of(value)
+        value = read_format(value).grammar()
     is_blank = name == "system" and isinstance(value, str) and not value.strip()
     if value is None or is_blank:
         return

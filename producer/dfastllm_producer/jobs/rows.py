@@ -47,8 +47,7 @@ from dfastllm_producer.jobs.template import (
     slot_value,
     slots_in,
 )
-from dfastllm_producer.openai.requests import answer_shape, endpoint_of, parse_body
-from dfastllm_producer.openai.taught import with_heads
+from dfastllm_producer.openai.requests import answer_shape, endpoint_of, parse_body, with_heads
 
 Row: TypeAlias = Prompt | Mapping[str, Any]
 

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from dfastllm.api.outputs import CompletionOutput, RequestOutput, ToolCall, optional_fields
 from dfastllm.api.scores import read_score
+from dfastllm.errors import DFastLLMError
 from dfastllm_producer.openai.decisions import decision_body
-from dfastllm_producer.openai.echo import behind, echo_of
-from dfastllm_producer.openai.logprobs import logprobs_body
+from dfastllm_producer.openai.echo import echo_of, with_prompt
+from dfastllm_producer.openai.errors import BATCH_CANCELLED, line_error
 from dfastllm_producer.openai.responses import ResponseObject
 from dfastllm_producer.openai.schemas import CHAT_URL, DECISIONS_URL, RESPONSES_URL
-from dfastllm_producer.openai.usage import PromptTokens, Usage
+from dfastllm_producer.openai.tokens import PromptTokens, Usage, logprobs_body
 
 _IN_THE_MESSAGE = ("reasoning", "tool_calls")
 
@@ -84,9 +85,26 @@ def response_body(
     head = AnswerHead(url, response_id, model, int(time.time()), repeated or {})
     if "prompt" in head.repeated:
         prompt, adds_space = echo_of(head.repeated["prompt"]), "adds_space" in head.repeated
-        choices = [behind(prompt, choice, adds_space=adds_space) for choice in choices]
+        choices = [with_prompt(prompt, choice, adds_space=adds_space) for choice in choices]
     body = lazy_body(head, [PromptChoices(prompt_tokens, choices)])
     return body | {"choices": list(body["choices"])} if "choices" in body else body
+
+
+def batch_line(
+    custom_id: Any, line_id: str, outcome: dict[str, Any] | DFastLLMError | None
+) -> dict[str, Any]:
+    """Return a line of a batch's output, for a response body, an error, or None if cancelled."""
+    line = {"id": f"batch_req_{line_id}", "custom_id": custom_id, "response": None, "error": None}
+    if outcome is None:
+        return line | {"error": BATCH_CANCELLED}
+    if isinstance(outcome, DFastLLMError):
+        error = line_error(outcome)
+        status, body = error.status, error.body
+    else:
+        status, body = 200, outcome
+    return line | {
+        "response": {"status_code": status, "request_id": f"req_{line_id}", "body": body}
+    }
 
 
 def scores_body(head: AnswerHead, outputs: Iterable[RequestOutput]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from dfastllm.api.questions import MOST_LABELS, MOST_QUESTIONS, bad_question, re
 from dfastllm.api.validation import check_depth
 from dfastllm.errors import ValidationError
 from dfastllm_producer.openai.chat_schemas import NoEffect, RequestBody
-from dfastllm_producer.openai.responses_schemas import FunctionCall, FunctionOutput, Items, as_chat
+from dfastllm_producer.openai.responses import FunctionCall, FunctionOutput, Items, as_chat
 from dfastllm_producer.openai.schemas import Body, Only
-from dfastllm_producer.openai.usage import PromptTokens, response_usage
+from dfastllm_producer.openai.tokens import PromptTokens, response_usage
 
 MOST_LEVELS = 10
 

@@ -38,7 +38,7 @@ def echo_of(text: str, entries: Sequence[TokenLogprob] | None = None) -> Complet
     return CompletionOutput(0, text, [], 0.0, logprobs, "length")
 
 
-def behind(
+def with_prompt(
     prompt: CompletionOutput, choice: CompletionOutput, *, adds_space: bool
 ) -> CompletionOutput:
     """Return a choice with its prompt in front."""

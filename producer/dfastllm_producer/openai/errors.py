@@ -1,6 +1,8 @@
 """What callers are told of each error: its status, its code and its body."""
 
-from typing import Any, NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any
 
 from dfastllm import errors
 
@@ -27,53 +29,68 @@ _CODE_BY_STATUS = {
 }
 
 
-class PublicError(NamedTuple):
-    """An error as a caller sees it. It has a `code` only where its status has several."""
+class ApiError(Exception):
+    """An error as a caller sees it. It is given a `code` only where its status has several."""
 
-    status: int
-    message: str
-    param: str | None = None
-    code: str | None = None
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.message, self.param, self.headers = status, message, param, headers
+        self.code = code or _CODE_BY_STATUS[status]
 
+    @property
     def body(self) -> dict[str, Any]:
-        """Return it in the shape from which OpenAI's client builds its exceptions."""
-        code = self.code or _CODE_BY_STATUS[self.status]
-        return {"error": {"message": self.message, "type": code, "param": self.param, "code": code}}
+        """The shape from which OpenAI's client builds its exceptions."""
+        fields = {"message": self.message, "type": self.code, "param": self.param}
+        return {"error": fields | {"code": self.code}}
 
 
-def public_error(error: Exception) -> PublicError:
+def retry_after(seconds: float) -> dict[str, str]:
+    """Return the header that says when to come back."""
+    return {"Retry-After": str(math.ceil(seconds))}
+
+
+def public_error(error: Exception) -> ApiError:
     """Translate a call's error. Only messages that speak of the request itself get through."""
     match error:
+        case ApiError():
+            return error
         case errors.ValidationError():
-            return PublicError(400, error.message, error.field)
+            return ApiError(400, error.message, param=error.field)
         case errors.ModelNotFoundError():
-            return PublicError(404, error.message, "model", "model_not_found")
+            return ApiError(404, error.message, param="model", code="model_not_found")
         case errors.QueueFullError():
-            return PublicError(429, "the queue is full: try again later")
+            return ApiError(429, "the queue is full: try again later", headers=retry_after(1))
         case errors.TimeoutError():
-            return PublicError(504, "the request timed out before a worker started it")
+            return ApiError(504, "the request timed out before a worker started it")
         case errors.BrokerError() | errors.NotFoundError():
-            return PublicError(503, "the queue is unavailable: try again later")
-    return PublicError(500, INTERNAL_MESSAGE)
+            message = "the queue is unavailable: try again later"
+            return ApiError(503, message, headers=retry_after(1))
+    return ApiError(500, INTERNAL_MESSAGE)
 
 
-def line_error(error: errors.DFastLLMError) -> PublicError:
+def line_error(error: errors.DFastLLMError) -> ApiError:
     """Translate the error of a batch's line. A job's owner may read every message."""
-    if (public := public_error(error)).status == 400:
-        return public._replace(code="invalid_request_error")
-    return PublicError(500, error.message)
+    if isinstance(error, errors.ValidationError):
+        return ApiError(400, error.message, param=error.field, code="invalid_request_error")
+    return ApiError(500, error.message)
 
 
 def fault_of(error: Exception) -> dict[str, Any]:
     """Translate an error that ends a whole batch into an entry of its `errors`."""
     match error:
         case errors.ModelNotFoundError():
-            public = public_error(error)._replace(param="body.model")
+            return batch_fault("model_not_found", error.message, param="body.model")
         case errors.NotFoundError():
-            public = PublicError(404, "the batch's data was deleted or lost: create it again")
-        case _:
-            public = PublicError(500, INTERNAL_MESSAGE)
-    return batch_fault(public.body()["error"]["code"], public.message, param=public.param)
+            return batch_fault("not_found", "the batch's data was deleted or lost: create it again")
+    return batch_fault("internal_error", INTERNAL_MESSAGE)
 
 
 def batch_fault(

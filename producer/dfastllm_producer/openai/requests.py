@@ -5,12 +5,14 @@ from contextlib import suppress
 from typing import Any
 
 from dfastllm.api.params import SamplingParams
+from dfastllm.api.prompts import clean_prompt
+from dfastllm.api.questions import Question, bad_question
 from dfastllm.api.validation import invalid
 from dfastllm.errors import ValidationError
-from dfastllm_producer.openai.chat_schemas import ChatBody, RequestBody, TextBody, read_format
+from dfastllm_producer.openai.chat_schemas import ChatBody, RequestBody, TextBody
 from dfastllm_producer.openai.decisions import DecisionBody
 from dfastllm_producer.openai.echo import adds_space
-from dfastllm_producer.openai.responses_schemas import ResponsesBody
+from dfastllm_producer.openai.responses import ResponsesBody
 from dfastllm_producer.openai.schemas import (
     CHAT_URL,
     DECISIONS_URL,
@@ -85,6 +87,37 @@ def answer_shape(url: Any, body: Any, defaults: SamplingParams) -> list[Any]:
     return [url]
 
 
-def schema_of(response_format: Any) -> Any:
-    """Return the JSON schema that a `response_format` asks for, if any."""
-    return read_format(response_format).grammar()
+def with_heads(
+    asked: Mapping[str, Question], taught: Mapping[str, Question], prompt: Any
+) -> dict[str, Question]:
+    """Return the questions, with one that was taught beforehand in place of each of its name."""
+    names = [name for name in asked if name in taught]
+    if names and not _is_bare(clean_prompt(prompt)):  # `sure` would promise what was not measured
+        reason = "it was taught on texts by themselves: give one text or one user message"
+        raise bad_question(names[0], reason)
+    for name in names:
+        question, known = asked[name], taught[name]
+        wanted = _parts(known)
+        for what, given in _parts(question).items():
+            if given != wanted[what]:
+                reason = f"the taught question of that name has the {what} {wanted[what]!r:.2000}"
+                raise bad_question(name, f"{reason}: ask it so, or use another name")
+        if question.head and question.key != known.key:
+            raise bad_question(name, "the taught question of that name has another head")
+    return {name: taught.get(name, question) for name, question in asked.items()}
+
+
+def _parts(question: Question) -> dict[str, Any]:
+    """Labels count as text, since neither decision route can spell one as a number."""
+    apart = {"head", "evaluation", "choices", "levels", "descriptions"}
+    return question.model_dump(exclude=apart) | {
+        "labels": question.labels,
+        "descriptions": [each or None for each in question.label_descriptions],
+    }
+
+
+def _is_bare(prompt: Any) -> bool:
+    match prompt:
+        case str() | [{"role": "user"}]:
+            return True
+    return False

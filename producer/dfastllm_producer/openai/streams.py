@@ -9,10 +9,9 @@ from dfastllm.api.chunks import StreamChunk
 from dfastllm.api.outputs import CompletionOutput
 from dfastllm.api.spacing import spaced, wants_space_after
 from dfastllm_producer.openai.answers import AnswerHead, ending_fields, tool_call_body
-from dfastllm_producer.openai.logprobs import logprobs_body
 from dfastllm_producer.openai.responses import text_part
 from dfastllm_producer.openai.schemas import CHAT_URL, StreamOptions
-from dfastllm_producer.openai.usage import PromptTokens, Usage
+from dfastllm_producer.openai.tokens import PromptTokens, Usage, logprobs_body
 
 Event: TypeAlias = dict[str, Any]
 

@@ -5,10 +5,12 @@ import hashlib
 import io
 import json
 import tempfile
+import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 from dfastllm.api.questions import read_questions
 from dfastllm.api.validation import check_text, invalid
@@ -18,9 +20,7 @@ from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.wire import Envelope, Event
 from dfastllm.errors import QueueFullError, ValidationError
 from dfastllm_producer.gateway.access import KeyLimits
-from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
-from dfastllm_producer.gateway.batches.turns import Turns
-from dfastllm_producer.gateway.files import read_content
+from dfastllm_producer.gateway.records import Batch, read_content
 from dfastllm_producer.inputs.json import read_json_lines
 from dfastllm_producer.inputs.records import MAX_ROW_CHARACTERS, InputRecord
 from dfastllm_producer.inputs.text import ERRORS
@@ -29,7 +29,7 @@ from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
 from dfastllm_producer.jobs.upload import Originals, upload_pages
-from dfastllm_producer.openai.answer_size import line_answer_size
+from dfastllm_producer.openai.completion_request import line_answer_size
 from dfastllm_producer.openai.errors import batch_fault
 
 JOB_INFO = JobInfo(is_openai=True, place="line", version=None)
@@ -38,6 +38,54 @@ _MOST_REQUESTS = 50_000
 _MOST_FAULTS = 20
 _RESULT_BYTES = 300  # of a result with no text
 _BLOCK_CHARACTERS = 2**14
+
+T = TypeVar("T")
+
+_TURN_SECONDS = 0.02
+
+
+class BatchFailedError(Exception):
+    """Ends a batch as a whole, with entries for its `errors`."""
+
+    def __init__(self, *faults: dict[str, Any]) -> None:
+        super().__init__()
+        self.faults = list(faults)
+
+
+class RoundRobinParser:
+    """Parses on a thread, in short turns by key, so that no key's files hold up another's.
+
+    One turn runs at a time. More threads would parse no faster, but each would hold a line in
+    memory, and compete with the event loop for the interpreter.
+    """
+
+    def __init__(self) -> None:
+        self._thread = asyncio.Lock()
+        self._by_owner: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def read(self, owner: str, steps: Iterator[T | None]) -> AsyncGenerator[list[T]]:
+        """Yield the items of each turn. A step that has no item to give yields None."""
+        has_more = True
+        while has_more:
+            async with self._by_owner[owner]:
+                async with self._thread:
+                    items, has_more, spent = await asyncio.to_thread(lambda: _one_turn(steps))
+                # A line cannot be cut short, so its key pays for a long one with a rest.
+                if spent > 2 * _TURN_SECONDS:
+                    await asyncio.sleep(spent)
+            if items:
+                yield items
+
+
+def _one_turn(steps: Iterator[T | None]) -> tuple[list[T], bool, float]:
+    """Return some items, whether more may follow, and the processor time that they took."""
+    items, end, start = [], time.monotonic() + _TURN_SECONDS, time.thread_time()
+    for item in steps:
+        if item is not None:
+            items.append(item)
+        if time.monotonic() > end:
+            return items, True, time.thread_time() - start
+    return items, False, time.thread_time() - start
 
 
 class InputSummary(NamedTuple):
@@ -61,7 +109,7 @@ class BatchInput:
 
     batch: Batch
     text: IO[str]
-    turns: Turns
+    parser: RoundRobinParser
 
     async def check(self) -> InputSummary:
         """Find what spoils the file as a whole. A fault inside a `body` fails only its request.
@@ -71,7 +119,7 @@ class BatchInput:
         """
         checker, faults = _LineChecker(self.batch.endpoint), []
         steps = (record and checker.check(record) for record in self._records())
-        async with aclosing(self.turns.read(self.batch.owner, steps)) as pages:
+        async with aclosing(self.parser.read(self.batch.owner, steps)) as pages:
             async for found in pages:
                 faults += found
                 if len(faults) >= _MOST_FAULTS:
@@ -132,7 +180,7 @@ class BatchInput:
                 else:
                     yield _row_within_limits(self.batch, rules, number, record)
 
-        return self.turns.read(self.batch.owner, steps())
+        return self.parser.read(self.batch.owner, steps())
 
     def _records(self) -> Iterator[InputRecord | None]:
         """Yield the lines that are not blank, and None after each block, where a turn may end."""
@@ -151,7 +199,9 @@ class BatchInput:
 
 
 @asynccontextmanager
-async def open_input(records: RecordStore, batch: Batch, turns: Turns) -> AsyncIterator[BatchInput]:
+async def open_input(
+    records: RecordStore, batch: Batch, parser: RoundRobinParser
+) -> AsyncIterator[BatchInput]:
     """Copy the input to disk. The copy has no name, so not even SIGKILL leaves it behind."""
     with tempfile.TemporaryFile() as copy:
         async for data in read_content(records, batch.input_file_id, batch.input_chunks):
@@ -159,7 +209,7 @@ async def open_input(records: RecordStore, batch: Batch, turns: Turns) -> AsyncI
         copy.seek(0)
         # JSON is Unicode. Guessing at a legacy encoding would garble prompts, with nobody to warn.
         with io.TextIOWrapper(copy, json.detect_encoding(copy.read(4)), ERRORS) as text:
-            yield BatchInput(batch, text, turns)
+            yield BatchInput(batch, text, parser)
 
 
 async def end_upload(connection: Connection, batch: Batch, num_queued: int) -> None:

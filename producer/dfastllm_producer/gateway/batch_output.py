@@ -9,11 +9,9 @@ from dfastllm.broker import wire
 from dfastllm.broker.gateway.records import RecordStore
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, ValidationError
-from dfastllm_producer.gateway.batches.batch import Batch
-from dfastllm_producer.gateway.files import FileWriter
+from dfastllm_producer.gateway.records import Batch, BatchEnding, FileWriter
 from dfastllm_producer.jobs.job import ResultPage, read_page
 from dfastllm_producer.jobs.results import build_result
-from dfastllm_producer.openai.batches import BatchEnding
 from dfastllm_producer.openai.errors import BATCH_EXPIRED, BATCH_OVER_QUOTA, INTERNAL_MESSAGE
 
 

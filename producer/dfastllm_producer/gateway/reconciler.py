@@ -1,4 +1,4 @@
-"""One pass over a leased batch, which moves it as far as it can go.
+"""The loop, in every gateway, that leases whichever open batch is due and moves it on.
 
 Each step is saved, and safe to repeat. So a gateway may die anywhere, and the next pass, by any
 gateway, goes on from the last step.
@@ -7,31 +7,41 @@ Results can be thousands of times larger than their rows, and workers know of no
 queued only with room reserved for its result, and results are measured as they come.
 """
 
+import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
-from dfastllm.broker.gateway.records import BatchLease, RecordStore
+from dfastllm.broker.gateway.records import BatchLease, RecordStore, claim_batch
 from dfastllm.broker.gateway.storage import RECORD_BYTES, measure_results
 from dfastllm.broker.jobs import MEMORY_SHARE, JobStatus
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import memory_full
-from dfastllm.errors import BrokerError, NotFoundError, QueueFullError
-from dfastllm_producer.gateway.batches.batch import Batch, BatchFailedError
-from dfastllm_producer.gateway.batches.inputs import end_upload, open_input
-from dfastllm_producer.gateway.batches.results import write_results
-from dfastllm_producer.gateway.batches.turns import Turns
+from dfastllm.errors import BrokerError, DFastLLMError, NotFoundError, QueueFullError
+from dfastllm_producer.gateway.accounting import Accounts, Metrics, Use, log_fields
+from dfastllm_producer.gateway.batch_input import (
+    BatchFailedError,
+    RoundRobinParser,
+    end_upload,
+    open_input,
+)
+from dfastllm_producer.gateway.batch_output import write_results
 from dfastllm_producer.gateway.queues import Queues
-from dfastllm_producer.gateway.stored import new_id
+from dfastllm_producer.gateway.records import Batch, BatchEnding, new_id
 from dfastllm_producer.jobs.job import AsyncJob, ResultPage
-from dfastllm_producer.openai.batches import BatchEnding
 from dfastllm_producer.openai.errors import BATCH_OVER_QUOTA, batch_fault, fault_of
 
 logger = logging.getLogger(__name__)
+
+_LEASE_SECONDS = 5.0
+_POLL_SECONDS = 1.0
+# For each key, so that no key waits for a place that others hold.
+_MOST_AT_ONCE = 2
 
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 # A pass that found no room in Redis may have read the whole input for nothing, so it rests longer.
@@ -39,11 +49,83 @@ _REST_PER_SECOND_SPENT = 4
 _DISK_REST_SECONDS = 1.0
 
 
-class Reconciliation:
-    """Holds `batch` as it is now."""
+class BatchReconciler:
+    """Batches belong to no gateway: each pass takes a lease, which lapses if its gateway dies."""
 
-    def __init__(self, queues: Queues, turns: Turns, lease: BatchLease) -> None:
-        self._queues, self._turns, self._lease = queues, turns, lease
+    def __init__(self, queues: Queues, metrics: Metrics, accounts: Accounts) -> None:
+        self._queues, self._metrics, self._accounts = queues, metrics, accounts
+        self._woken = asyncio.Event()
+        self._passes_by_owner: Counter[str] = Counter()
+        self._parser = RoundRobinParser()
+
+    def wake(self) -> None:
+        """Look for work now, rather than at the next poll."""
+        self._woken.set()
+
+    async def run(self) -> None:
+        """Reconcile batches until cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                lease = await self._next_lease()
+                self._passes_by_owner[lease.owner] += 1
+                tasks.create_task(self._hold_lease(lease))
+
+    async def _next_lease(self) -> BatchLease:
+        while True:
+            self._woken.clear()
+            busy = [owner for owner, n in self._passes_by_owner.items() if n >= _MOST_AT_ONCE]
+            try:
+                claim = await claim_batch(self._queues.home, _LEASE_SECONDS, busy)
+            except DFastLLMError:  # the connection reports an outage itself
+                claim = _POLL_SECONDS
+            if isinstance(claim, BatchLease):
+                return claim
+            with suppress(TimeoutError):
+                async with asyncio.timeout(min(claim, _POLL_SECONDS)):
+                    await self._woken.wait()
+
+    async def _hold_lease(self, lease: BatchLease) -> None:
+        work = asyncio.create_task(self._reconcile(lease))
+        try:
+            while True:
+                await asyncio.wait([work], timeout=_LEASE_SECONDS / 5)
+                if work.done():
+                    return work.result()
+                if not await lease.hold("renew", _LEASE_SECONDS):
+                    return None
+        except DFastLLMError as error:
+            logger.warning("A batch is left for a later pass: %s", error.message)
+        except Exception:  # one unreadable record must not stop the others
+            logger.exception("A batch is left for a later pass")
+        finally:
+            work.cancel()
+            self._passes_by_owner[lease.owner] -= 1
+            self.wake()
+
+    async def _reconcile(self, lease: BatchLease) -> None:
+        reconciliation = _Reconciliation(self._queues, self._parser, lease)
+        await reconciliation.run()
+        if reconciliation.batch.ending:
+            # Shielded: the lease has been given up, and a renewal that finds so cancels the pass.
+            await asyncio.shield(self._report(reconciliation.batch))
+
+    async def _report(self, batch: Batch) -> None:
+        self._metrics.batches.labels(batch.ending).inc()
+        use = None
+        if batch.queue and batch.model and batch.ended_at:
+            waited = max(0, (batch.first_answer_at or batch.ended_at) - batch.created_at)
+            use = Use(batch.queue, batch.model, batch.input_tokens, batch.output_tokens, waited)
+        fields = await self._accounts.report(batch.owner, use)
+        outcome = batch.faults[0]["code"] if batch.faults else batch.ending
+        details = log_fields(fields | {"outcome": outcome, "x_request_id": batch.request_id})
+        logger.info("%s is %s %s", batch.id, batch.ending, details)
+
+
+class _Reconciliation:
+    """One pass over a leased batch, which moves it as far as it can go. `batch` is as it is now."""
+
+    def __init__(self, queues: Queues, parser: RoundRobinParser, lease: BatchLease) -> None:
+        self._queues, self._parser, self._lease = queues, parser, lease
         self.batch = Batch.of(lease.record)
         self._records = RecordStore(queues.home, self.batch.owner)
         self._saved, self._reservable_bytes = self.batch, 0.0
@@ -137,7 +219,7 @@ class Reconciliation:
             if self._reservable_bytes <= 0:
                 raise QueueFullError("the batch waits for room in its key's quota")
         # Even if it is already cancelled: then, too, every request gets its line.
-        async with open_input(self._records, self.batch, self._turns) as source:
+        async with open_input(self._records, self.batch, self._parser) as source:
             if self.batch.queue is None:
                 model, total, has_questions = await source.check()
                 route = await self._queues.route(model)
@@ -254,7 +336,7 @@ class Reconciliation:
 
     async def _unqueued(self, status: JobStatus) -> AsyncGenerator[ResultPage]:
         if status.submitted < self.batch.total:
-            async with open_input(self._records, self.batch, self._turns) as source:
+            async with open_input(self._records, self.batch, self._parser) as source:
                 async for page in source.as_aborted(status):
                     yield page
 
