@@ -1,4 +1,4 @@
-"""The syntax of a form: pinned text with blanks."""
+"""The syntax of a form, which is pinned text with blanks, and the space before it or a label."""
 
 import re
 from dataclasses import dataclass
@@ -11,6 +11,15 @@ _MOST_BLANKS, _MOST_BLANK_TOKENS, _MOST_CHARACTERS = 256, 4096, 256 * 1024
 _PIECE = re.compile(r"\\[\[\]|\\]|\[\[(?!\[)|\]\]|.", re.DOTALL)
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _SPELLINGS = "write [[name]], [[name: N]] or [[name: a|b|c]]"
+
+# Scripts that are written without spaces, and their punctuation.
+UNSPACED = "\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
+# White space; an opening bracket, quotation mark or tag; or a sign that binds to what follows.
+_NO_SPACE_AFTER = re.compile(
+    rf"""(^|[\s(\[{{<$#@/_“„«{UNSPACED}]|(^|[\s(\[{{:=,])["'`*]+|\w[=-]|<\|?\w+\|?>)\Z"""
+)
+_NO_SPACE_BEFORE = re.compile(r"\s|[,;:!?)\]}%]|\.(?!\w)")
+_ENDING_CHARACTERS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,3 +103,13 @@ def _blank(parts: list[str], text: str, place: int) -> BlankSpec:
 def _fault(text: str, place: int, problem: str) -> ValidationError:
     where = f"character {place + 1} ({text[place : place + 24]!r})"
     return ValidationError(f"form, at {where}: {problem}", field="form", value=text)
+
+
+def wants_space_after(text: str) -> bool:
+    """Return whether a word would be set off from the end of a text by a space."""
+    return not _NO_SPACE_AFTER.search(text[-_ENDING_CHARACTERS:])
+
+
+def spaced(text: str, wants_space: bool) -> str:
+    """Return text with a space before it, where the place wants one and the text can take it."""
+    return f" {text}" if wants_space and text and not _NO_SPACE_BEFORE.match(text) else text

@@ -1,6 +1,7 @@
 """What a request asks of the model."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -17,8 +18,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from dfastllm.api.forms import parse_form
 from dfastllm.api.questions import Questions, check_askable, read_questions
-from dfastllm.api.tools import clean_tool_choice, clean_tools
-from dfastllm.api.validation import check_text, from_pydantic, invalid
+from dfastllm.api.validation import check_depth, check_text, from_pydantic, invalid
 from dfastllm.errors import ValidationError
 
 Mode: TypeAlias = Literal["standard", "fast", "turbo", "streaming"]
@@ -55,6 +55,11 @@ _FOR_QUESTIONS = frozenset(
 
 _TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 _Bias = Annotated[float, Field(ge=-100, le=100, strict=True)]
+
+_MOST_TOOLS = 512
+TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"
+_FUNCTION_FIELDS = {"name": str, "description": str, "parameters": dict, "strict": bool}
+_TOOL_SHAPE = '{"type": "function", "function": {"name": ...}}'
 
 
 class _OnlyDeclaredFields(GenerateJsonSchema):
@@ -377,3 +382,62 @@ def params_for_each(
             field="params",
         )
     return [clean_params(each) for each in params]
+
+
+def clean_tools(value: Any) -> list[dict[str, Any]] | None:
+    """Check tools in the shape of OpenAI's chat API. A flag gives each, or a list, as text."""
+    if not isinstance(value, list | tuple | None):
+        raise invalid("tools", value, "must be a list")
+    tools: list[Any] = []
+    for item in value or ():
+        parsed = _parsed_json("tools", item)
+        tools += parsed if isinstance(item, str) and isinstance(parsed, list) else [parsed]
+    if len(tools) > _MOST_TOOLS:
+        message = f"tools has {len(tools)} items, and the limit is {_MOST_TOOLS}"
+        raise ValidationError(message, field="tools")
+    functions: dict[str, dict[str, Any]] = {}
+    for function in map(_clean_function, tools):
+        if functions.setdefault(function["name"], function) is not function:
+            raise invalid("tools", function["name"], "must each have a name of their own")
+    return [{"type": "function", "function": each} for each in functions.values()] or None
+
+
+def clean_tool_choice(value: Any) -> str | dict[str, Any] | None:
+    """Check a word, or a named tool, which a flag gives as text."""
+    if value is None or (isinstance(value, str) and value in ("none", "auto", "required")):
+        return value
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        value = _parsed_json("tool_choice", value)
+    function = _function_of(value)
+    if function is None or not isinstance(function.get("name"), str):
+        raise invalid("tool_choice", value, f"must be none, auto, required or {_TOOL_SHAPE}")
+    return {"type": "function", "function": {"name": function["name"]}}
+
+
+def _parsed_json(field: str, value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise invalid(field, value, "must be JSON") from None
+
+
+def _function_of(value: Any) -> Mapping[str, Any] | None:
+    is_function = isinstance(value, Mapping) and value.get("type", "function") == "function"
+    function = value.get("function") if is_function else None
+    return function if isinstance(function, Mapping) else None
+
+
+def _clean_function(tool: Any) -> dict[str, Any]:
+    if (given := _function_of(tool)) is None:
+        raise invalid("tools", tool, f"must each be {_TOOL_SHAPE}")
+    function = {key: value for key, value in given.items() if value is not None}
+    for key, value in function.items():
+        if not isinstance(value, _FUNCTION_FIELDS.get(key, ())):
+            rule = "can only have a name, a description, a schema as parameters, and strict"
+            raise invalid("tools", {key: value}, rule)
+    check_depth("tools", function)
+    if not re.fullmatch(TOOL_NAME, name := function.get("name", "")):
+        raise invalid("tools", name, "must have names of 1 to 128 letters, digits, '_', '.' or '-'")
+    if function.get("parameters", {}).get("type", "object") != "object":
+        raise invalid("tools", name, "must have parameters of the type object")
+    return function

@@ -1,8 +1,9 @@
 """The wire format: msgpack maps with a version. Nothing in them is ever unpickled or run."""
 
+import io
 import json
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import repeat
 from os.path import commonprefix
@@ -39,10 +40,13 @@ _REQUEST_FIELDS = ("v", "prompt", "params", "score", "stream")
 
 Event = Mapping[bytes, bytes]
 
+_NO_CHOICES = msgpack.packb([])
+
 
 def pack(fields: Mapping[str, Any]) -> bytes:
     """Encode a map, with the format's version."""
-    data: bytes = msgpack.packb({"v": VERSION, **fields}, default=_plain)
+    # A huge integer, or any object inside an error, goes as its repr.
+    data: bytes = msgpack.packb({"v": VERSION, **fields}, default=reprlib.repr)
     return data
 
 
@@ -72,11 +76,6 @@ def check_size(payload: bytes) -> bytes:
             field="prompt",
         )
     return payload
-
-
-def _plain(value: Any) -> Any:
-    """Stand in for what msgpack cannot hold: a huge integer, or any object inside an error."""
-    return reprlib.repr(value)
 
 
 def params_fields(
@@ -312,7 +311,7 @@ def decode_output(event: Event, request_id: str) -> RequestOutput:
         model=fields["model"],
         prompt=fields["prompt"],
         prompt_token_ids=fields["prompt_token_ids"],
-        outputs=[decode_choice(i, choice) for i, choice in enumerate(fields["outputs"])],
+        outputs=[_decode_choice(i, choice) for i, choice in enumerate(fields["outputs"])],
         metrics=RequestMetrics(*(measured[n] for n in RequestMetrics.__match_args__)),
     )
 
@@ -325,7 +324,7 @@ def decode_row_output(event: Event, job_choices: int = 1) -> RowOutput | DFastLL
         own = unpack(event[b"request"]).get("params", {}) if b"request" in event else {}
         return RowOutput(outputs=_aborted_choices(event, own.get("n", job_choices)))
     fields = unpack(event[b"data"])
-    outputs = [decode_choice(i, choice) for i, choice in enumerate(fields["outputs"])]
+    outputs = [_decode_choice(i, choice) for i, choice in enumerate(fields["outputs"])]
     counts = fields["prompt_tokens"], fields["forward_passes"]
     added = fields.get("cached_tokens", 0), fields.get("signature", "")
     return RowOutput(fields["model"], *counts, outputs, *added)
@@ -367,7 +366,7 @@ def _logprob_fields(entry: TokenLogprob) -> list[Any]:
     return [entry.token_id, bytes(entry.token_bytes), entry.logprob, top]
 
 
-def decode_choice(index: int, fields: Mapping[str, Any]) -> CompletionOutput:
+def _decode_choice(index: int, fields: Mapping[str, Any]) -> CompletionOutput:
     """Return one of a result's `outputs`."""
     logprobs, blanks = fields.get("logprobs"), fields.get("blanks")
     if logprobs is not None:
@@ -400,6 +399,60 @@ def _tool_calls(calls: Iterable[Mapping[str, Any]]) -> list[ToolCall]:
 def _logprob(fields: list[Any], step: int | None) -> TokenLogprob:
     token_id, data, logprob, top = fields
     return token_logprob(token_id, data, logprob, [_logprob(entry, step) for entry in top], step)
+
+
+@dataclass(frozen=True, slots=True)
+class LazyOutput:
+    """A completed request's terminal event. Decoded, its logprobs take twenty times the room."""
+
+    request_id: str
+    event: Event
+
+    @property
+    def size(self) -> int:
+        """Its bytes."""
+        return len(self.event[b"data"])
+
+    def whole(self) -> RequestOutput:
+        """Decode all of it."""
+        return decode_output(self.event, self.request_id)
+
+    def count_tokens(self) -> int:
+        """Return how many tokens its choices have, without decoding their logprobs."""
+        reader, count = _at_choices(self.event[b"data"]), 0
+        for _ in range(reader.read_array_header()):
+            for _ in range(reader.read_map_header()):
+                if reader.unpack() == "token_ids":
+                    count += len(reader.unpack())
+                else:
+                    reader.skip()
+        return count
+
+    def split(self) -> tuple[RequestOutput, Iterator[CompletionOutput]]:
+        """Return the output without its choices, and those, each decoded only as it is read."""
+        data = self.event[b"data"]
+        reader = _at_choices(data)
+        start = reader.tell()
+        reader.skip()
+        rest = data[:start] + _NO_CHOICES + data[reader.tell() :]
+        output = decode_output({**self.event, b"data": rest}, self.request_id)
+        reader = _reader(data, start)
+        indexes = range(reader.read_array_header())
+        return output, map(_decode_choice, indexes, reader)
+
+
+def _at_choices(data: bytes) -> msgpack.Unpacker:
+    reader = _reader(data, 0)
+    reader.read_map_header()
+    while reader.unpack() != "outputs":
+        reader.skip()
+    return reader
+
+
+def _reader(data: bytes, start: int) -> msgpack.Unpacker:
+    stream = io.BytesIO(data)
+    stream.seek(start)
+    return msgpack.Unpacker(stream, max_buffer_size=len(data))
 
 
 def as_event(flat: list[bytes]) -> Event:

@@ -8,9 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from dfastllm.api.forms import wants_space_after
 from dfastllm.api.params import SamplingParams
 from dfastllm.api.prompts import CleanPrompt, Span
-from dfastllm.api.spacing import wants_space_after
 from dfastllm.api.validation import invalid, prompt_too_long
 from dfastllm.engine.models.model import Model
 from dfastllm.errors import ValidationError

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
-from dfastllm.api.params import SamplingParams
+from dfastllm.api.params import TOOL_NAME, SamplingParams
 from dfastllm.api.prompts import Message
 from dfastllm.api.schemas import Schema
-from dfastllm.api.tools import NAME
 from dfastllm.engine.models.tool_schemas import ANY, for_display, resolved, type_of
 
 Tools: TypeAlias = Sequence[dict[str, Any]]
@@ -70,7 +69,7 @@ class ToolSyntax:
 
     def _as_written(self, body: str) -> tuple[str, str] | None:
         """Keep the very text that a grammar has checked: as a float, a number could change."""
-        head, tail = re.escape(self.head) % f"({NAME})", re.escape(self.tail)
+        head, tail = re.escape(self.head) % f"({TOOL_NAME})", re.escape(self.tail)
         if (match := re.fullmatch(rf"{head}(\{{.*\}}){tail}", body, re.DOTALL)) is None:
             return None
         try:
@@ -90,14 +89,14 @@ class ToolSyntax:
 
 
 def _parse_xml(body: str, tools: Tools) -> Any:
-    if not (match := re.fullmatch(rf"(?s)\s*<function=({NAME})>(.*)</function>\s*", body)):
+    if not (match := re.fullmatch(rf"(?s)\s*<function=({TOOL_NAME})>(.*)</function>\s*", body)):
         raise ValueError(body)
     function = {tool["function"]["name"]: tool["function"] for tool in tools}[match[1]]
     return {"name": match[1], "arguments": _xml_arguments(match[2], function.get("parameters", {}))}
 
 
 def _parse_gemma(body: str, _: Tools) -> Any:
-    if not (match := re.fullmatch(rf"(?s)call:({NAME})(\{{.*)", body)):
+    if not (match := re.fullmatch(rf"(?s)call:({TOOL_NAME})(\{{.*)", body)):
         raise ValueError(body)
     return {"name": match[1], "arguments": _gemma_arguments(match[2])}
 

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from dfastllm.api.chunks import ChunkAssembler, Delta
 from dfastllm.api.outputs import CompletionOutput, RequestOutput
-from dfastllm.broker.lazy_output import LazyOutput
+from dfastllm.broker.wire import LazyOutput
 from dfastllm_producer.gateway import systemone
 from dfastllm_producer.gateway.cancellation import while_caller_waits
 from dfastllm_producer.gateway.context import RequestContext

@@ -18,7 +18,7 @@ from dfastllm.broker.gateway.callers import (
     leave_group,
 )
 from dfastllm.broker.gateway.storage import RECORD_BYTES
-from dfastllm.broker.lazy_output import LazyOutput
+from dfastllm.broker.wire import LazyOutput
 from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError, ValidationError
 from dfastllm_producer.gateway.accounting import Use
 from dfastllm_producer.gateway.context import RequestContext

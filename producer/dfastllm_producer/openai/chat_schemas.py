@@ -13,9 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from dfastllm.api.params import SamplingParams
+from dfastllm.api.params import SamplingParams, clean_tools
 from dfastllm.api.questions import FeaturesQuestion, Question, bad_question, read_questions
-from dfastllm.api.tools import clean_tools
 from dfastllm.api.validation import invalid, unknown_field
 from dfastllm.errors import ValidationError
 from dfastllm_producer.openai.schemas import CHAT_URL, Body, Only

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dfastllm.api.forms import spaced, wants_space_after
 from dfastllm.api.outputs import CompletionOutput, TokenLogprob
 from dfastllm.api.prompts import CleanPrompt
-from dfastllm.api.spacing import spaced, wants_space_after
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from itertools import count
 from typing import Any, TypeAlias
 
 from dfastllm.api.chunks import StreamChunk
+from dfastllm.api.forms import spaced, wants_space_after
 from dfastllm.api.outputs import CompletionOutput
-from dfastllm.api.spacing import spaced, wants_space_after
 from dfastllm_producer.openai.answers import AnswerHead, ending_fields, tool_call_body
 from dfastllm_producer.openai.responses import text_part
 from dfastllm_producer.openai.schemas import CHAT_URL, StreamOptions

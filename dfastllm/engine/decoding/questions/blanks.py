@@ -7,9 +7,9 @@ from itertools import accumulate
 
 import numpy as np
 
+from dfastllm.api.forms import UNSPACED
 from dfastllm.api.outputs import Blank, FinishReason
 from dfastllm.api.progress import CHECKED, Commit
-from dfastllm.api.spacing import UNSPACED
 from dfastllm.engine.decoding.choice import LOWEST_LOGPROB
 from dfastllm.engine.decoding.questions.form_tokens import TokenizedBlank
 from dfastllm.engine.decoding.questions.queries import Read, Reading

@@ -11,9 +11,8 @@ from functools import cache, cached_property, lru_cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from dfastllm.api.forms import BlankSpec, Form, parse_form
+from dfastllm.api.forms import BlankSpec, Form, parse_form, spaced
 from dfastllm.api.params import SamplingParams
-from dfastllm.api.spacing import spaced
 from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.engine.decoding.text.grammar import cannot_enforce, grammar_source
 from dfastllm.engine.models.model import Model

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from dfastllm.api.chunks import OPEN_MARK
-from dfastllm.api.spacing import UNSPACED
+from dfastllm.api.forms import UNSPACED
 from dfastllm.engine.models.tokenizer import SpecialTokens
 
 _Decoder = codecs.getincrementaldecoder("utf-8")
