@@ -4,7 +4,7 @@ import math
 import time
 from bisect import bisect_right
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import accumulate, islice, takewhile
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -21,15 +21,8 @@ _FREE_PREEMPTIONS = 2
 _MOST_REMEMBERED = 4096  # a preempted request may end elsewhere, and never be seen again
 
 
-class Sized(Protocol):
-    """Anything that takes room in a batch."""
-
-    def token_count(self) -> int:
-        """Return the room that it takes."""
-
-
-class Schedulable(Sized, Protocol):
-    """What the scheduler needs to know of a request. Its `token_count` is the most it can take."""
+class Schedulable(Protocol):
+    """What the scheduler needs to know of a request."""
 
     request_id: str
     priority: int
@@ -37,8 +30,10 @@ class Schedulable(Sized, Protocol):
     started_at: float | None
     progress: int  # it changes when the request gains what an eviction keeps
 
+    def token_count(self) -> int:
+        """Return the most room that it can take."""
 
-S = TypeVar("S", bound=Sized)
+
 R = TypeVar("R", bound=Schedulable)
 
 
@@ -63,14 +58,14 @@ class Memory(Protocol[R]):
 
 
 def form_batch(
-    pending: Sequence[S], max_batch_size: int, max_tokens: int
-) -> tuple[list[S], list[S]]:
+    pending: Sequence[R], max_batch_size: int, max_tokens: int, size_of: Callable[[R], int]
+) -> tuple[list[R], list[R]]:
     """Take requests, smallest first, while they fit both budgets.
 
     Returns:
         The batch, and the remaining requests in their original order.
     """
-    counts = [request.token_count() for request in pending]
+    counts = list(map(size_of, pending))
     taken: list[int] = []
     for index in sorted(range(len(pending)), key=counts.__getitem__):
         if len(taken) >= max_batch_size or counts[index] > max_tokens:
@@ -108,17 +103,67 @@ def fill_pass(
     return granted
 
 
-class _Candidate(NamedTuple, Generic[R]):
-    request: R
-    tokens: int
-
-    def token_count(self) -> int:
-        return self.tokens
-
-
 class _Slice(NamedTuple):
     ends_at: float
     first_progress: int
+
+
+class _TimeSlices(Generic[R]):
+    """While a request has a time slice it is marked `starved`, and nothing preempts it.
+
+    A slice bounds both how long urgent work waits and how often a request is preempted. It goes on
+    until the request has gained something that it keeps, or one with a long prefill would never
+    end. A request that runs in rounds is removed and added again for each, and keeps its slice.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.current: dict[R, _Slice] = {}
+        self._preemptions: dict[str, int] = {}  # by id: from Redis it returns as another object
+
+    def note_preempted(self, request: R) -> None:
+        self._preemptions[request.request_id] = self._preemptions.pop(request.request_id, 0) + 1
+        if len(self._preemptions) > _MOST_REMEMBERED:
+            del self._preemptions[next(iter(self._preemptions))]
+
+    def is_owed(self, request: R) -> bool:
+        """Return whether a request would start with a slice."""
+        return request.starved or self._preemptions.get(request.request_id, 0) >= _FREE_PREEMPTIONS
+
+    def note_started(self, request: R, now: float) -> None:
+        if self.is_owed(request):
+            request.starved = True
+            self.current.setdefault(request, _Slice(now + self.seconds, request.progress))
+
+    def end_expired(self, running: Container[R], now: float) -> None:
+        for request, (ends_at, first_progress) in list(self.current.items()):
+            if now >= ends_at and (request.progress != first_progress or request not in running):
+                del self.current[request]
+                request.starved = False
+
+
+class _Waits:
+    """How long each priority has gone without a turn."""
+
+    def __init__(self, starvation_seconds: float) -> None:
+        self.since = [0.0 for _ in PRIORITIES]
+        self._limit = starvation_seconds
+        self._handed_back_at = [-math.inf for _ in PRIORITIES]
+
+    def begin(self, priority: int, now: float) -> None:
+        """Note that its line is no longer empty. If that was only handed back, its wait goes on."""
+        if now - self._handed_back_at[priority] > self._limit:
+            self.since[priority] = now
+
+    def note_handed_back(self, priority: int, now: float) -> None:
+        self._handed_back_at[priority] = now
+
+    def note_starved(self, priority: int, now: float) -> None:
+        """Note that it has done its waiting elsewhere."""
+        self.since[priority] = now - self._limit
+
+    def is_starved(self, priority: int, now: float) -> bool:
+        return self.since[priority] <= now - self._limit
 
 
 class Scheduler(Generic[R]):
@@ -126,13 +171,8 @@ class Scheduler(Generic[R]):
 
     An urgent request that finds no room evicts less urgent ones. A request that a whole batch of
     later ones has overtaken is overdue: its priority admits nothing else until it fits. A priority
-    that has waited `starvation_seconds` gets the next place.
-
-    It keeps that place for a time slice, during which the request is marked `starved`. So does a
-    request that starts again after two preemptions. A slice bounds both how long urgent work waits
-    and how often a request is preempted. It goes on until the request has gained something that it
-    keeps, or one with a long prefill would never end. A request that runs in rounds is removed and
-    added again for each, and its slice goes on across them.
+    that has waited `starvation_seconds` gets the next place, and keeps it for a time slice. So does
+    a request that starts again after two preemptions.
 
     Attributes:
         max_tokens: The token budget.
@@ -158,17 +198,13 @@ class Scheduler(Generic[R]):
         self.tokens_promised = 0
         self.mean_tokens = max_tokens / max_batch_size
         self._memory = memory
-        self._starvation_seconds = starvation_seconds
-        self._slice_seconds = starvation_seconds * _SLICE_SHARE
         self._clock = clock
-        self._slices: dict[R, _Slice] = {}
-        self._arrived_starved: list[R] = []
-        self._preemptions: dict[str, int] = {}  # by id: from Redis it returns as another object
+        self._slices = _TimeSlices[R](starvation_seconds * _SLICE_SHARE)
+        self._waits = _Waits(starvation_seconds)
+        self._arrived_starved: list[R] = []  # and still waiting for their slices
         self._saving_room_since: float | None = None
-        self._handed_back_at = [-math.inf for _ in PRIORITIES]
         # Each line maps a request to the number of later ones that have overtaken it.
         self._lines: list[OrderedDict[R, int]] = [OrderedDict() for _ in PRIORITIES]
-        self._unserved_since = [0.0 for _ in PRIORITIES]
         self._waiting_tokens = 0
         self._num_running: Counter[int] = Counter()  # by priority
         self._evicted: dict[R, None] = {}
@@ -191,11 +227,11 @@ class Scheduler(Generic[R]):
     def add(self, request: R) -> None:
         """Put a request, which must fit an empty batch, in line; first, if it has run before."""
         line, now = self._lines[request.priority], self._clock()
-        if request.starved and request not in self._slices:
-            self._unserved_since[request.priority] = now - self._starvation_seconds
+        if request.starved and request not in self._slices.current:
+            self._waits.note_starved(request.priority, now)
             self._arrived_starved.append(request)
-        elif not line and now - self._handed_back_at[request.priority] > self._starvation_seconds:
-            self._unserved_since[request.priority] = now
+        elif not line:
+            self._waits.begin(request.priority, now)
         line[request] = 0
         line.move_to_end(request, last=request.started_at is None)
         self._waiting_tokens += request.token_count()
@@ -217,9 +253,9 @@ class Scheduler(Generic[R]):
 
     def evict(self, request: R) -> None:
         """Take a request out with its tokens kept, to be given back to its owner."""
-        if request in self._lines[request.priority]:  # its priority's wait goes on
-            self._handed_back_at[request.priority] = self._clock()
-        self._slices.pop(request, None)
+        if request in self._lines[request.priority]:
+            self._waits.note_handed_back(request.priority, self._clock())
+        self._slices.current.pop(request, None)
         if self.remove(request):
             self._evicted[request] = None
 
@@ -234,7 +270,7 @@ class Scheduler(Generic[R]):
 
     def admit(self) -> None:
         """Start whatever may start now, and evict what must give way."""
-        self._end_slices()
+        self._slices.end_expired(self.running, self._clock())
         may_fill = self._serve_starved()  # if not, free room is being saved for a starved priority
         for priority, line in enumerate(self._lines):
             if any(request.priority <= priority for request in self._evicted):
@@ -273,37 +309,27 @@ class Scheduler(Generic[R]):
                 if not request.starved:
                     self.evict(request)
 
-    def _end_slices(self) -> None:
-        now = self._clock()
-        for request, (ends_at, first_progress) in list(self._slices.items()):
-            has_gained = request.progress != first_progress or request not in self.running
-            if now >= ends_at and has_gained:
-                del self._slices[request]
-                request.starved = False
-
     def _serve_starved(self) -> bool:
         """Give each starved priority a place, and return whether all of them got one."""
-        now = self._clock()
-        due = now - self._starvation_seconds
+        now, waits, slices = self._clock(), self._waits, self._slices.current
         for priority in +self._num_running:
-            self._unserved_since[priority] = now
+            waits.since[priority] = now
         # Once another has had its priority's turn, its worker must not keep a place for it.
         arrived = [
             each
             for each in self._arrived_starved
-            if each in self._lines[each.priority] and each not in self._slices
+            if each in self._lines[each.priority] and each not in slices
         ]
         for request in arrived:
-            request.starved = self._unserved_since[request.priority] <= due
+            request.starved = waits.is_starved(request.priority, now)
         self._arrived_starved = [each for each in arrived if each.starved]
         waiting = [priority for priority in PRIORITIES if self._lines[priority]]
-        for priority in sorted(waiting, key=self._unserved_since.__getitem__):
+        for priority in sorted(waiting, key=waits.since.__getitem__):
             oldest = next(iter(self._lines[priority]))
-            is_due = self._unserved_since[priority] <= due
-            if oldest in self._slices or (is_due and (oldest.starved or priority > waiting[0])):
-                if not self._start_starved(oldest, now):
-                    return False
-                self._saving_room_since = None
+            needs_turn = oldest.starved or priority > waiting[0]
+            is_due = oldest in slices or (needs_turn and waits.is_starved(priority, now))
+            if is_due and not self._start_starved(oldest, now):
+                return False
         self._saving_room_since = None
         return True
 
@@ -312,9 +338,11 @@ class Scheduler(Generic[R]):
         if self._saving_room_since is None:
             self._saving_room_since = now
         was_starved, request.starved = request.starved, True  # which changes what it needs
-        if now - self._saving_room_since >= self._slice_seconds:
+        if now - self._saving_room_since >= self._slices.seconds:
             self._preempt(request, [each for each in self.running if not each.starved])
-        if not (has_started := self._start(request)):
+        if has_started := self._start(request):
+            self._saving_room_since = None
+        else:
             request.starved = was_starved
         return has_started
 
@@ -334,9 +362,7 @@ class Scheduler(Generic[R]):
         victims.sort(key=lambda each: each.priority)
         while victims and not self._fits(request):
             self.evict(victim := victims.pop())
-            self._preemptions[victim.request_id] = self._preemptions.pop(victim.request_id, 0) + 1
-            if len(self._preemptions) > _MOST_REMEMBERED:
-                del self._preemptions[next(iter(self._preemptions))]
+            self._slices.note_preempted(victim)
         return True
 
     def _fits(self, request: R) -> bool:
@@ -367,7 +393,8 @@ class Scheduler(Generic[R]):
                 del pending[:count]
                 continue
             tried = pending[: min(places, _CANDIDATES)]
-            for request in self._that_fit(tried):
+            batch, _ = form_batch(tried, places, self._free_tokens(), self._memory.tokens_needed)
+            for request in batch:
                 self._start(request)  # unless an admission has dropped a prompt that it counted on
             if (left := [each for each in tried if each in line]) == tried:
                 break
@@ -382,26 +409,18 @@ class Scheduler(Generic[R]):
                 overtakers += 1
         return True
 
-    def _that_fit(self, requests: list[R]) -> list[R]:
-        candidates = [_Candidate(each, self._memory.tokens_needed(each)) for each in requests]
-        batch, _ = form_batch(candidates, len(requests), self._free_tokens())
-        return [candidate.request for candidate in batch]
-
     def _start_oldest(self, line: OrderedDict[R, int]) -> bool:
         return self._start(next(iter(line)))
 
     def _start(self, request: R) -> bool:
         """Admit a waiting request if there is a place and room for it. Return whether there was."""
         was_starved = request.starved
-        request.starved |= self._is_often_preempted(request)  # which changes what it needs
+        request.starved = self._slices.is_owed(request)  # which changes what it needs
         if not self._fits(request):
             request.starved = was_starved
             return False
         self._start_all([request])
         return True
-
-    def _is_often_preempted(self, request: R) -> bool:
-        return self._preemptions.get(request.request_id, 0) >= _FREE_PREEMPTIONS
 
     def _start_all(self, requests: list[R]) -> None:
         before, now, started_at = self._memory.tokens_promised, self._clock(), time.monotonic()
@@ -409,12 +428,9 @@ class Scheduler(Generic[R]):
             self.remove(request)
             self.running[request] = None
             self._num_running[request.priority] += 1
-            self._unserved_since[request.priority] = now
+            self._waits.since[request.priority] = now
             request.started_at = request.started_at or started_at
-            request.starved |= self._is_often_preempted(request)
-            if request.starved:
-                ends_at = now + self._slice_seconds
-                self._slices.setdefault(request, _Slice(ends_at, request.progress))
+            self._slices.note_started(request, now)
         self._memory.allocate(requests)
         mean = (self._memory.tokens_promised - before) / len(requests)
         self.mean_tokens += (mean - self.mean_tokens) * (1 - 0.75 ** len(requests))

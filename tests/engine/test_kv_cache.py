@@ -266,9 +266,9 @@ def test_a_request_that_starts_as_starved_needs_room_for_all_of_its_prompt(model
     core.step()
     if cause == "waiting":
         requests.append(add(core, [1] * 140, params, priority=0))
-        core.scheduler._starvation_seconds = 0
+        core.scheduler._waits._limit = 0
     else:
-        core.scheduler._preemptions["test"] = 2
+        core.scheduler._slices._preemptions["test"] = 2
     requests.append(add(core, [*PREAMBLE, 2], params, priority=9))
     outcomes = {update.request: update.outcome for update in finish(core)}
     expected = run(core_on(models("causal"), **PLAIN), [each.prompt for each in requests], params)

@@ -67,7 +67,7 @@ def scheduler_with(items, places=4, tokens=100, clock=None):
 @given(st.lists(st.integers(1, 60)), st.integers(0, 8), st.integers(0, 150))
 def test_form_batch_keeps_budgets_loses_nothing_and_leaves_nothing_that_fits(sizes, places, tokens):
     pending = [Item(size) for size in sizes]
-    batch, remaining = form_batch(pending, places, tokens)
+    batch, remaining = form_batch(pending, places, tokens, Item.token_count)
     used = sum(item.size for item in batch)
     assert len(batch) <= places
     assert used <= tokens

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dfastllm.engine.scheduler import Scheduler
+from dfastllm.engine.scheduler import _TimeSlices
 from dfastllm_worker.held import HeldRequests
 from tests.support.queues import Queue
 from tests.support.simulation import Simulation
@@ -32,7 +32,7 @@ def test_urgent_work_waits_a_bounded_time_starved_work_runs_and_nothing_is_lost(
 
 @pytest.mark.parametrize("kind", ["score", "questions"])
 def test_it_finds_a_slice_that_lasts_until_its_request_ends(simulate, monkeypatch, kind):
-    monkeypatch.setattr(Scheduler, "_end_slices", lambda _: None)
+    monkeypatch.setattr(_TimeSlices, "end_expired", lambda *_: None)
     assert finds(f"{kind} kept its place", simulate, only=kind)
 
 

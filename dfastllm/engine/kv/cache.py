@@ -238,12 +238,12 @@ class KVCache:
         """Return what `_promised` would be if a waiting request ran alone."""
         canvas, choices = request.spec.canvas, request.open_choices()
         if not self._grows or request.parts:
-            lengths, shared = np.array([c.spec.canvas.total_length for c in choices]), 0
+            lengths, shared = [c.spec.canvas.total_length for c in choices], 0
         else:
             state = {**layout_of(canvas), "block_end": np.array([c.next_end for c in choices])}
-            lengths, shared = self._expected_length(state), canvas.shared_length
-        in_windows = np.minimum(lengths, [choice.spec.window_span for choice in choices])
-        return int(lengths.sum()) - (len(choices) - 1) * shared, int(in_windows.sum())
+            lengths, shared = self._expected_length(state).tolist(), canvas.shared_length
+        spans = [choice.spec.window_span for choice in choices] if self._window else []
+        return sum(lengths) - (len(choices) - 1) * shared, sum(map(min, lengths, spans))
 
     def _match(self, request: Request, spec: RequestSpec, row: int | None = None) -> PrefixMatch:
         match, windows = self._prefixes.match(request, spec, row), self.window_slots

@@ -14,7 +14,7 @@ SMALLEST_BUDGET = 1024
 # A GPU is the worker's own, less room for activations and logits. A host's memory is shared.
 _GPU_RESERVE_BYTES, _GPU_SHARE, _HOST_SHARE = 2.5e9, 0.85, 0.25
 
-_OLDEST_CARD, _OLDEST_WITH_FP8, _INTERPRETED_CARD = (7, 5), (8, 9), (9, 0)
+OLDEST_WITH_FP8, _INTERPRETED_CARD = (8, 9), (9, 0)
 _OLDEST_FOR_PRODUCTS = (8, 0)  # on older ones, Triton leaves the tensor cores unused
 
 
@@ -44,7 +44,7 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def is_before_ampere(device: torch.device) -> bool:
     """Return whether it is a GPU with no bfloat16, on which Triton uses no tensor cores."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < _OLDEST_FOR_PRODUCTS
 
 
 def _has_bfloat16(device: torch.device) -> bool:
@@ -142,9 +142,7 @@ def capability(device: torch.device) -> tuple[int, int]:
         return _INTERPRETED_CARD
     if device.type != "cuda":
         raise ValueError("it needs a CUDA GPU, or TRITON_INTERPRET=1 on a CPU")
-    if (card := torch.cuda.get_device_capability(device)) < _OLDEST_CARD:
-        raise ValueError("it needs a GPU of compute capability 7.5 or later")
-    return card
+    return torch.cuda.get_device_capability(device)
 
 
 def capability_for_products(inputs: torch.Tensor, weights: torch.Tensor) -> tuple[int, int]:
@@ -155,6 +153,6 @@ def capability_for_products(inputs: torch.Tensor, weights: torch.Tensor) -> tupl
         raise ValueError("Triton's interpreter multiplies bfloat16 wrongly: use float32")
     if not inputs.is_cpu and inputs.itemsize != 2:
         raise ValueError("it needs --dtype bfloat16 or float16")
-    if weights.dtype == torch.float8_e4m3fn and card < _OLDEST_WITH_FP8:
+    if weights.dtype == torch.float8_e4m3fn and card < OLDEST_WITH_FP8:
         raise ValueError("FP8 needs a GPU of compute capability 8.9 or later")
     return card

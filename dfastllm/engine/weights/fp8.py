@@ -12,6 +12,7 @@ from safetensors import safe_open
 from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_errors, seconds
 from dfastllm.engine.kernels.layer_ops import QuantizedRows, quantize_rows
 from dfastllm.engine.kernels.packed import Packed
+from dfastllm.engine.models.hardware import OLDEST_WITH_FP8
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.warmup.checks import LAYER_KERNELS, Found, WarmUp
 from dfastllm.engine.weights.formats import EightBit, QuantizedLinear, schemes
@@ -34,7 +35,7 @@ class Fp8(EightBit):
     @staticmethod
     def has_products(device: torch.device) -> bool:
         """Return whether a device multiplies FP8 in hardware."""
-        return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+        return device.type == "cuda" and torch.cuda.get_device_capability(device) >= OLDEST_WITH_FP8
 
     def stored_in(self, config: Mapping[str, Any]) -> StoredWeights | None:
         """See `WeightFormat`."""
