@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+Advance = Callable[[int, int], None]  # takes newly finished rows and tokens
+
 _PLAIN_REPORT_SECONDS = 15
 
 
@@ -20,10 +22,8 @@ def duration(seconds: float) -> str:
 
 
 @contextmanager
-def progress_bar(
-    total: int, done: int, *, is_quiet: bool = False
-) -> Iterator[Callable[[int, int], None]]:
-    """Yield a function that takes newly finished rows and tokens. A log gets occasional lines."""
+def progress_bar(total: int, done: int, *, is_quiet: bool = False) -> Iterator[Advance]:
+    """Yield a function that moves the bar. A log gets occasional lines."""
     console = Console(stderr=True)
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("rows {task.description}")
     bar = Progress(

@@ -20,7 +20,7 @@ from pydantic import (
 from dfastllm import SamplingParams, ValidationError
 from dfastllm.engine.decoding.text.grammar import GrammarCompiler
 from dfastllm.engine.tokenizing import Speller
-from dfastllm_producer.jobs.answer_columns import answer_columns
+from dfastllm_producer.outputs.columns import answer_columns
 from tests.support.grammars import record
 from tests.support.tiny import chat, greedy
 

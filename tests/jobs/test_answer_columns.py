@@ -11,9 +11,8 @@ import pytest
 from dfastllm import SamplingParams, ValidationError
 from dfastllm_producer.commands.options import read_values
 from dfastllm_producer.jobs import accuracy
-from dfastllm_producer.jobs.answer_columns import answer_columns
 from dfastllm_producer.jobs.results import RowResult
-from dfastllm_producer.outputs.columns import TableLayout
+from dfastllm_producer.outputs.columns import TableLayout, answer_columns
 from dfastllm_producer.outputs.writers import open_writer
 from tests.support.grammars import record
 from tests.support.jobs import read_rows, write_rows

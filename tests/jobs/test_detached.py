@@ -213,7 +213,7 @@ def test_submit_checks_first_that_redis_has_room(tmp_path):
 
 @pytest.mark.parametrize("call", ["run", "results"])
 async def test_whoever_waits_for_a_held_job_is_told_why(queue, caplog, monkeypatch, call):
-    monkeypatch.setattr("dfastllm_producer.jobs.window._HOLD_SECONDS", 0)
+    monkeypatch.setattr("dfastllm_producer.jobs.runner._HOLD_SECONDS", 0)
     async with AsyncClient(queue.url, queue.name) as client:
         if call == "run":
             waiting = asyncio.ensure_future(client.run(["a"], progress=False))

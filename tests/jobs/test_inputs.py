@@ -20,7 +20,7 @@ import pytest
 
 from dfastllm import SamplingParams, ValidationError
 from dfastllm_producer.commands.options import check_output
-from dfastllm_producer.inputs import listing, remote
+from dfastllm_producer.inputs import listing
 from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.rows import RowRules
@@ -333,7 +333,7 @@ def test_a_url_that_is_quoted_is_sent_as_it_is(store, asked):
 
 
 def test_a_download_ends_only_when_the_server_falls_silent(store, monkeypatch):
-    monkeypatch.setattr(remote, "_SILENCE_SECONDS", 1)
+    monkeypatch.setattr(listing, "_SILENCE_SECONDS", 1)
     assert len(prompts(f"{store}/drip.txt?{'pause=0.1&' * 12}")) == 12
     with pytest.raises(ValidationError, match="Timeout"):
         rows(f"{store}/drip.txt?pause=60")

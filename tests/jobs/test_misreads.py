@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dfastllm import ValidationError
-from dfastllm_producer.inputs.cell_formats import shown
 from dfastllm_producer.inputs.column_types import common_type, kept_type, of_arrow
+from dfastllm_producer.inputs.excel import shown
 from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.inputs.records import plain_value
 from tests.jobs.test_inputs import rows, workbook

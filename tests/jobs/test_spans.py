@@ -18,7 +18,7 @@ from dfastllm.api.answers import answered, encode_array
 from dfastllm.api.pieces import Pieces
 from dfastllm.api.spans import SpanReader, decode
 from dfastllm_producer.teaching.evaluation import evaluate_spans
-from dfastllm_producer.teaching.span_fitting import SpanExample, States, fit_spans
+from dfastllm_producer.teaching.spans import SpanExample, States, fit_spans
 from tests.support.jobs import read_rows, write_rows
 from tests.support.waiting import until
 from tests.support.word_counter import WordCounter

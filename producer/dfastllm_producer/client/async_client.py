@@ -4,7 +4,6 @@ import asyncio
 import os
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any, Self
 
 from dfastllm.api.outputs import RequestOutput
@@ -19,7 +18,6 @@ from dfastllm.errors import DFastLLMError, TimeoutError
 from dfastllm.settings import QueueSettings
 from dfastllm_producer.client.deadline import Deadline
 from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
-from dfastllm_producer.client.loop_thread import invoke_here
 from dfastllm_producer.client.replies import follow_reply
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.job import AsyncJob
@@ -224,7 +222,7 @@ class AsyncClient:
         job = TableJob(table, rules)
         with job.storing(self._session, resume, reports=progress):
             with progress_bar(job.total, 0, is_quiet=not progress) as advance:
-                await job.run(self._session, lambda *step: invoke_here(partial(advance, *step)))
+                await job.run(self._session, advance)
             return job.answered()
 
     async def teach(
@@ -253,10 +251,10 @@ class AsyncClient:
         """
         from dfastllm_producer.teaching.teacher import Teacher
 
-        rules = RowRules.of_call(None, priority, template, system, False, False)
+        rules = RowRules.of_call(None, priority, template, system)
         teacher = Teacher.of_table(examples, questions, rules, accuracy)
         with progress_bar(teacher.total, 0, is_quiet=not progress) as advance:
-            await teacher.run(self._session, lambda *step: invoke_here(partial(advance, *step)))
+            await teacher.run(self._session, advance)
         return await asyncio.to_thread(teacher.taught)
 
     async def get_job(self, job_id: str) -> AsyncJob:

@@ -218,7 +218,7 @@ class Client:
         """Teach questions from examples, and return each with a `head` and an `evaluation`."""
         from dfastllm_producer.teaching.teacher import Teacher
 
-        rules = RowRules.of_call(None, priority, template, system, False, False)
+        rules = RowRules.of_call(None, priority, template, system)
         teacher = Teacher.of_table(examples, questions, rules, accuracy)
         self._run_with_progress(teacher.run, teacher.total, progress)
         return teacher.taught()
@@ -247,9 +247,7 @@ class Client:
         loop, client = self._process_state()
         with progress_bar(total, 0, is_quiet=not is_shown) as advance:
             # A notebook shows what another thread prints under the cell that started the thread.
-            loop.call_with_invoke(
-                lambda invoke: run(client.session, lambda *step: invoke(partial(advance, *step)))
-            )
+            loop.call_with_invoke(partial(run, client.session, advance))
 
     def __getstate__(self) -> dict[str, Any]:
         return portable(self._settings)

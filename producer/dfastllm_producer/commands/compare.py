@@ -30,14 +30,13 @@ from dfastllm_producer.jobs.accuracy import (
     LabelFinder,
     as_set,
     has_answers,
-    known,
+    right_answer,
     span_values,
 )
-from dfastllm_producer.jobs.column_checks import require_column
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import RowResult
-from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.rows import RowRules, require_column
 from dfastllm_producer.jobs.runner import run_job
 from dfastllm_producer.jobs.template import Template
 from dfastllm_producer.progress import duration
@@ -176,7 +175,9 @@ def _sample(file: JobFile, size: int, columns: Collection[str]) -> list[InputRec
     """Return some rows. With columns of right answers, a row that has none is left out."""
     numbers: Sequence[int] = range(1, file.total + 1)
     if columns:
-        numbers = [n for n, r in file.records() if any(known(r, c) is not None for c in columns)]
+        numbers = [
+            n for n, r in file.records() if any(right_answer(r, c) is not None for c in columns)
+        ]
         if not numbers:
             raise ValidationError(f"the column {next(iter(columns))!r} is empty", field="answers")
     chosen = set(random.Random(0).sample(numbers, min(size, len(numbers))))
@@ -191,7 +192,9 @@ def _markers(
     finders = {name: LabelFinder(name, each) for name, each in questions.items() if each.labels}
 
     def marker(record: InputRecord) -> Callable[[RowResult], Marks]:
-        cells = {n: cell for n, c in columns.items() if (cell := known(record, c)) is not None}
+        cells = {
+            n: cell for n, c in columns.items() if (cell := right_answer(record, c)) is not None
+        }
         if "" in cells:
             params = rules.own_params(record.fields) or rules.params
             blanks = parse_form(params.form).blanks if params.form else ()
@@ -219,7 +222,9 @@ def _markers(
 def _wanted(
     name: str, span: SpanQuestion, record: InputRecord, column: str, place: str
 ) -> set[str]:
-    return set(span_values(name, known(record, column), f"{place} {record.place}", many=span.many))
+    return set(
+        span_values(name, right_answer(record, column), f"{place} {record.place}", many=span.many)
+    )
 
 
 def _given(name: str, result: RowResult) -> set[str]:

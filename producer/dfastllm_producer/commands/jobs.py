@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, closing, suppress
 from itertools import islice
 from pathlib import Path
@@ -22,17 +22,17 @@ from dfastllm_producer.client.sync_client import Client
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import report, say
 from dfastllm_producer.commands.deployment import Deployment
-from dfastllm_producer.inputs.source import has_digest
+from dfastllm_producer.inputs.files import has_digest
 from dfastllm_producer.jobs.job import follow_results, read_page
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.migrate import BegunUpload, begun_upload
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import Summary
 from dfastllm_producer.jobs.resume_file import check_not_resumable
-from dfastllm_producer.jobs.upload import Originals, upload
+from dfastllm_producer.jobs.upload import Deduplicator, upload
 from dfastllm_producer.on_disk import StorageError
 from dfastllm_producer.outputs.writers import open_writer, output_format
-from dfastllm_producer.progress import progress_bar
+from dfastllm_producer.progress import Advance, progress_bar
 
 # For the estimate of a job's size in Redis, rounded up from what benchmarks/jobs.py measures.
 _BYTES_PER_ROW = 170
@@ -78,7 +78,7 @@ async def _submit(session: Session, job_id: str | None, file: JobFile, begun: Be
         say(f"The rows will wait, because {await session.explain_no_worker()}")
 
 
-def _rows_to_send(file: JobFile, advance: Callable[[int, int], None]) -> Iterator[QueuedRow]:
+def _rows_to_send(file: JobFile, advance: Advance) -> Iterator[QueuedRow]:
     for row in file.rows():
         if row.number % 1000 == 0:
             advance(1000, 0)
@@ -108,9 +108,11 @@ async def _check_room(session: Session, header: JobHeader, file: JobFile) -> Non
     if num_left * sum(map(size, sample)) / len(sample) <= free:
         return
     needed = 0.0
-    with closing(Originals(header)) as originals:  # no sample shows how many rows are duplicates
+    with closing(
+        Deduplicator(header)
+    ) as deduplicator:  # no sample shows how many rows are duplicates
         for rows in in_calls(file.rows()):
-            needed += sum(map(size, originals.marked(rows))) * num_left / file.total
+            needed += sum(map(size, deduplicator.marked(rows))) * num_left / file.total
             await asyncio.sleep(0)  # for Ctrl-C
     if needed > free:
         raise QueueFullError(

@@ -22,9 +22,7 @@ from dfastllm.errors import ValidationError
 from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 from dfastllm_producer.commands.console import say, show_warnings
 from dfastllm_producer.inputs.files import Inputs
-from dfastllm_producer.inputs.formats import InputFormat
-from dfastllm_producer.inputs.listing import ListingRules, would_be_listed
-from dfastllm_producer.inputs.remote import is_url
+from dfastllm_producer.inputs.listing import InputFormat, ListingRules, is_url, would_be_listed
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS, ColumnRules

@@ -11,22 +11,22 @@ from typing import Any
 
 import click
 
+from dfastllm.api.params import SamplingParams
 from dfastllm.api.states import RequestState
 from dfastllm.broker.stats import serving_workers
 from dfastllm.broker.wire import Envelope, Event
 from dfastllm.cli.root import CommandError, Exit
 from dfastllm.errors import BrokerError, ValidationError
+from dfastllm.settings import DFastLLMConfig, QueueSettings
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import report, say
 from dfastllm_producer.commands.deployment import Deployment
-from dfastllm_producer.commands.help import SectionedCommand
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import Origin, warn_of_corrections
 from dfastllm_producer.jobs.resume_file import SUFFIX, Mode, ResumeFile, open_resume_file
-from dfastllm_producer.jobs.runner import run_job
-from dfastllm_producer.jobs.window import discard_job, read_leftovers
+from dfastllm_producer.jobs.runner import discard_job, read_leftovers, run_job
 from dfastllm_producer.on_disk import StorageError
 from dfastllm_producer.outputs.columns import TableLayout
 from dfastllm_producer.outputs.writers import OutputFormat, Writer, open_writer, output_format
@@ -35,8 +35,41 @@ from dfastllm_producer.progress import duration, progress_bar
 _RESUME_ADVICE = "run the same command again to go on"
 _OBJECTS_PER_COLLECTION = 50_000  # at Python's 700, every page of rows is searched for cycles
 
+_COMMON = (
+    "output",
+    "model",
+    "template",
+    "system",
+    "questions",
+    "json_schema",
+    "max_tokens",
+    "mode",
+    "limit",
+    "update",
+    "devices",
+    "redis_url",
+)
 
-@click.command(cls=SectionedCommand)
+
+class _SectionedCommand(click.Command):
+    """Lists first the flags that most people need, and then the others by subject."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """Write each flag in the first section that names it."""
+        records = {p.name: r for p in self.get_params(ctx) if (r := p.get_help_record(ctx))}
+        sections = {
+            "Common options": _COMMON,
+            "Sampling": SamplingParams.model_fields,
+            "The model, with --model": DFastLLMConfig.model_fields,
+            "The queue": QueueSettings.model_fields,
+            "Other options": list(records),
+        }
+        for title, names in sections.items():
+            with formatter.section(title):
+                formatter.write_dl([records.pop(name) for name in names if name in records])
+
+
+@click.command(cls=_SectionedCommand)
 @click.option(
     "-o", "--output", required=True, metavar="OUT", help=".jsonl, .csv, .tsv, .xlsx or .parquet"
 )

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from dfastllm.api.questions import DEFAULT_ACCURACY
 from dfastllm.cli.root import CommandError, Exit, printable
 from dfastllm.errors import GenerationError, ValidationError
 from dfastllm_producer.client.async_client import InternalClient
-from dfastllm_producer.client.loop_thread import invoke_here
 from dfastllm_producer.commands import options
 from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.deployment import Deployment
@@ -52,7 +50,7 @@ def teach(output: str, questions: str, accuracy: float, **flags: Any) -> None:
         raise ValidationError("teach writes a file: give -o a name", field="output")
     options.check_output(output, *flags["input_file"])
     template, system = options.text_flag(flags["template"]), options.text_flag(flags["system"])
-    rules = RowRules.of_call(None, flags["priority"], template, system, False, False)
+    rules = RowRules.of_call(None, flags["priority"], template, system)
     with options.open_job_file(flags, rules) as file:
         records = (record for _, record in file.records())
         teacher = Teacher(records, file.columns, asked, file.rules, accuracy, file.source.place)
@@ -60,7 +58,7 @@ def teach(output: str, questions: str, accuracy: float, **flags: Any) -> None:
     async def read(client: InternalClient) -> None:
         await deployment.wait_for_worker(client.session)
         with progress_bar(teacher.total, 0) as advance:
-            await teacher.run(client.session, lambda *step: invoke_here(partial(advance, *step)))
+            await teacher.run(client.session, advance)
 
     try:
         deployment.run(read)

@@ -28,7 +28,7 @@ from dfastllm_producer.jobs.job import ResultPage
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
-from dfastllm_producer.jobs.upload import Originals, upload_pages
+from dfastllm_producer.jobs.upload import Deduplicator, upload_pages
 from dfastllm_producer.openai.completion_request import line_answer_size
 from dfastllm_producer.openai.errors import batch_fault
 
@@ -145,12 +145,12 @@ class BatchInput:
         """
         header = _header(self.batch)
 
-        async def pages(originals: Originals) -> AsyncGenerator[list[QueuedRow]]:
+        async def pages(deduplicator: Deduplicator) -> AsyncGenerator[list[QueuedRow]]:
             # A queued row may have duplicates to come, but an older release made other rows.
             async with aclosing(self._rows(0 if self.batch.input_bytes else num_queued)) as sized:
                 async for page in sized:
                     sizes = {row.number: size for row, size in page}
-                    rows = originals.marked([row for row, _ in page])
+                    rows = deduplicator.marked([row for row, _ in page])
                     rows = [row for row in rows if row.number > num_queued]
                     for count, row in enumerate(rows):
                         if not (row.original or reserve(sizes[row.number])):
@@ -158,8 +158,8 @@ class BatchInput:
                             raise QueueFullError("the batch waits for room in its key's quota")
                     yield rows
 
-        with closing(Originals(header)) as originals:
-            await upload_pages(connection, header, pages(originals), num_queued)
+        with closing(Deduplicator(header)) as deduplicator:
+            await upload_pages(connection, header, pages(deduplicator), num_queued)
 
     async def as_aborted(self, job: JobStatus) -> AsyncGenerator[ResultPage]:
         """Yield results for the requests that never reached the batch's job."""

@@ -19,7 +19,7 @@ from dfastllm_producer.gateway.accounting import Accounts, Metrics
 from dfastllm_producer.gateway.cancellation import OpenRequests
 from dfastllm_producer.gateway.queues import Queues
 from dfastllm_producer.gateway.reconciler import BatchReconciler
-from dfastllm_producer.jobs.question_checks import Framing
+from dfastllm_producer.jobs.template import FixedText
 
 
 class Gateway:
@@ -45,7 +45,7 @@ def _read_taught(file: str) -> dict[str, Question]:
         for name, question in questions.items():
             if not (head := question.head):
                 raise bad_question(name, "it has no head: give the file that teach wrote")
-            if Framing(head.template, head.system) != Framing.of(None, None):
+            if FixedText(head.template, head.system) != FixedText.of(None, None):
                 reason = "it was taught with a template or a system message, which callers' texts"
                 raise bad_question(name, f"{reason} lack: teach it on one column by itself")
     except (OSError, UnicodeError, ValidationError) as error:

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from dfastllm_producer.inputs.records import (
     MAX_NESTING,
@@ -30,7 +30,23 @@ def read_json_lines(stream: IO[str]) -> Iterator[InputRecord]:
         yield _parse(number, line)
 
 
-def check_is_not_indented(start: str) -> None:
+def json_format(start: str, named: str | None) -> Literal["json", "jsonl"]:
+    """Tell a row on each line from an array or indented objects, whatever the extension."""
+    first, _, rest = start.partition("\n")
+    if first.startswith("{"):
+        return "json" if first.strip() == "{" else "jsonl"
+    if not first.startswith("["):
+        _check_is_not_indented(start)
+        return "jsonl"
+    try:
+        json.loads(first)
+    except (ValueError, RecursionError):
+        is_line = named == "jsonl" and first.rstrip().endswith("]")
+        return "jsonl" if is_line and rest.strip() else "json"
+    return "jsonl" if rest.strip() else "json"
+
+
+def _check_is_not_indented(start: str) -> None:
     """Refuse indented JSON behind other text. Line by line, its strings would run as prompts."""
     lines = [line.strip() for line in start.splitlines()]
     for line, following in pairwise(lines):

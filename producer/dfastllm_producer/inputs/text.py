@@ -8,7 +8,13 @@ from functools import partial
 from itertools import islice
 from typing import IO
 
-from dfastllm_producer.inputs.records import MAX_ROW_CHARACTERS, unreadable
+from dfastllm_producer.inputs.records import (
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    UNDECODED,
+    InputRecord,
+    unreadable,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -80,3 +86,12 @@ def whole_lines(stream: IO[str]) -> Iterator[tuple[int, str | None]]:
         # Files that were joined have a mark at each seam; DOS ends a file with Ctrl-Z.
         elif (line := piece.removesuffix("\n").lstrip("\ufeff")).strip().strip("\x1a\x00"):
             yield number, line
+
+
+def read_prompts(stream: IO[str]) -> Iterator[InputRecord]:
+    """Yield a record for each line that is not blank, as its prompt."""
+    for number, line in whole_lines(stream):
+        if line is None or has_undecoded_bytes(line):
+            yield InputRecord(number, {}, TOO_LONG if line is None else UNDECODED)
+        else:
+            yield InputRecord(number, {"prompt": line})

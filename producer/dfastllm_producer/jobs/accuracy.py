@@ -19,7 +19,7 @@ _TRUTHS_OF_CELLS = _TRUTHS | {"1": "true", "0": "false", "y": "true", "n": "fals
 _Z_95, _SIGNIFICANCE = 1.959964, 0.05
 
 
-def known(record: InputRecord, column: str) -> Any:
+def right_answer(record: InputRecord, column: str) -> Any:
     """Return a row's right answer, or None if it has none."""
     name = find_column(record.fields, column)
     value = None if name is None else record.fields[name]

@@ -16,12 +16,11 @@ from dfastllm.errors import ValidationError
 from dfastllm_producer.inputs.column_types import is_float32, kind_of, of_kinds
 from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.inputs.records import InputRecord, column_key
-from dfastllm_producer.jobs.answer_columns import AnswerColumns
-from dfastllm_producer.jobs.column_checks import check_columns
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS, ColumnRules
-from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.rows import RowRules, check_columns
 from dfastllm_producer.jobs.template import Template, find_column
+from dfastllm_producer.outputs.columns import AnswerColumns
 
 logger = logging.getLogger(__name__)
 

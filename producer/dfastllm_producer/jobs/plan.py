@@ -10,12 +10,11 @@ from dfastllm.api.validation import check_name
 from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.wire import Event
 from dfastllm_producer.inputs.column_types import python_type
-from dfastllm_producer.jobs.answer_columns import AnswerColumns
-from dfastllm_producer.jobs.column_checks import check_columns
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.rows import RowRules, check_columns
 from dfastllm_producer.jobs.tables import RowList, as_table, has_transform
 from dfastllm_producer.jobs.template import find_column
+from dfastllm_producer.outputs.columns import AnswerColumns
 
 
 class JobPlan(NamedTuple):

@@ -1,10 +1,13 @@
 """From a record of the input to a row that Redis can take."""
 
+import difflib
 import json
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 from dfastllm.api.defaults import JOB_DEFAULTS, with_defaults
@@ -25,7 +28,6 @@ from dfastllm_producer.inputs.records import (
     python_value,
     short_float32,
 )
-from dfastllm_producer.jobs.question_checks import Framing, check_framing, check_names
 from dfastllm_producer.jobs.row_settings import (
     FIELDS,
     NESTED_PARAMS,
@@ -40,7 +42,9 @@ from dfastllm_producer.jobs.row_settings import (
     take_prompt,
 )
 from dfastllm_producer.jobs.template import (
+    FixedText,
     Template,
+    check_fixed_text,
     fill_slots,
     find_column,
     find_slot,
@@ -48,12 +52,15 @@ from dfastllm_producer.jobs.template import (
     slots_in,
 )
 from dfastllm_producer.openai.requests import answer_shape, endpoint_of, parse_body, with_heads
+from dfastllm_producer.outputs.columns import check_question_names
 
 Row: TypeAlias = Prompt | Mapping[str, Any]
 
 JOB_PRIORITY = 7
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+logger = logging.getLogger(__name__)
 
 
 class _Roles(NamedTuple):
@@ -110,8 +117,8 @@ class RowRules:
         refuse_joined_labels(self.params)
         if self.chat and self.template:
             raise ValidationError("give chat or a template, not both", field="chat")
-        check_names(self.params.questions or {})
-        check_framing(self.params.questions or {}, Framing.of(self.template, self.system))
+        check_question_names(self.params.questions or {})
+        check_fixed_text(self.params.questions or {}, FixedText.of(self.template, self.system))
 
     @classmethod
     def of_call(
@@ -120,8 +127,8 @@ class RowRules:
         priority: int,
         template: str | None,
         system: str | None,
-        expand: bool,
-        chat: bool,
+        expand: bool = False,
+        chat: bool = False,
         id_column: str = "id",
         column_rules: ColumnRules = ColumnRules(),  # noqa: B008
     ) -> "RowRules":
@@ -316,9 +323,9 @@ class RowRules:
             if self.is_openai:
                 settings["questions"] = with_heads(own, self.shared.heads, prompt)
             else:
-                check_names(own)
+                check_question_names(own)
         questions = settings.get("questions", self.params.questions) or {}
-        check_framing(questions, Framing.of(None, settings.get("system", self.system)))
+        check_fixed_text(questions, FixedText.of(None, settings.get("system", self.system)))
 
     def _with_short_floats(self, fields: Mapping[str, Any]) -> dict[str, Any]:
         keys = self.float32_columns
@@ -343,6 +350,60 @@ class RowRules:
         if NESTED_PARAMS in settings:
             settings |= nested_params(settings.pop(NESTED_PARAMS))
         return settings
+
+
+def check_columns(rules: RowRules, columns: Collection[str], name: str, *, dashes: str) -> None:
+    """Raise if every row would fail, and warn of what would be misread.
+
+    Args:
+        rules: The job's.
+        columns: Those of any row.
+        name: What to call the input.
+        dashes: What comes before an option's name.
+    """
+    slots = rules.template.columns if rules.template else []
+    named = [*(rules.keep_columns or ()), *[rules.id_column] * (rules.id_column != "id")]
+    advice = ". If it has no header, give --columns" * rules.is_sheet
+    for column in [slot for slot in slots if not find_slot(columns, slot)] + named:
+        require_column(columns, column, name, advice)
+    if rules.template:
+        for slot in slots_in("\n".join(rules.template.pieces), columns):
+            if not rules.fills_a_slot(slot):  # or the braces are meant, as in "{{name}}: {name}"
+                raise ValidationError(
+                    f"{{{{{slot}}}}} would be sent as the text {{{slot}}}, and that column not at "
+                    f"all: write {{{slot}}}. If the text is meant, rename the column",
+                    field="template",
+                )
+        if unused := [c for c in columns if rules.is_setting(c) and not rules.fills_a_slot(c)]:
+            logger.warning(
+                "with a template a row is only data, so it does not set %s. To keep a row's "
+                "settings, give it a prompt, and %schat in place of the template",
+                *(_listing(unused), dashes),
+            )
+        return
+    if not any(
+        rules.request_field(column) in (*PROMPT_COLUMNS, "conversations") for column in columns
+    ):
+        raise ValidationError(
+            f"{name} has no prompt or messages column, only {_listing(columns)}: build a "
+            f'prompt from them with {dashes}template "... {{column}} ..."{advice}',
+            field="prompt",
+        )
+    for column in columns:
+        near = difflib.get_close_matches(column_key(column), REQUEST_COLUMNS, 1, 0.88)
+        if near and not rules.request_field(column) and rules.column_rules.settings is None:
+            logger.warning("%r is not a setting, but %r is", column, near[0])
+
+
+def require_column(columns: Collection[str], column: str, name: str, advice: str = "") -> None:
+    """Raise unless an input has a column."""
+    if find_column(columns, column) is None:
+        message = f"{name} has no column {column!r}, only {_listing(columns)}{advice}"
+        raise ValidationError(message, field=column)
+
+
+def _listing(columns: Collection[str]) -> str:
+    return ", ".join(repr(column) for column in islice(columns, 30))
 
 
 def _encode_meta(meta: list[Any]) -> bytes:

@@ -149,7 +149,7 @@ class AnswerStore:
     def reuse(self, signatures: Collection[str]) -> None:
         """Let `get` find the earlier answers that have one of these signatures."""
         signed = [signature for signature in signatures if signature]
-        rows = f"FROM answers WHERE signature IN ({marks(signed)})"
+        rows = f"FROM answers WHERE signature IN ({placeholders(signed)})"
         self._database.execute(f"REPLACE INTO usable SELECT key, id {rows}", signed)
         query = f"SELECT max(length(CAST(content AS BLOB))) {rows}"
         self._largest = self._database.execute(query, signed).fetchone()[0] or 1
@@ -158,7 +158,7 @@ class AnswerStore:
         """Return the answers that are known for some keys."""
         query = (
             f"SELECT usable.key, id, {_ANSWER} FROM usable JOIN answers ON id = answer "
-            f"WHERE usable.key IN ({marks(keys)})"
+            f"WHERE usable.key IN ({placeholders(keys)})"
         )
         return {
             key: (StoredAnswer(*answer), "stored" if number <= self._num_earlier else "duplicate")
@@ -180,7 +180,7 @@ class AnswerStore:
 
     def count(self, keys: Sequence[bytes]) -> list[int]:
         """Return how often each key has been given in this run, up to and with that time."""
-        query = f"SELECT key, count FROM counts WHERE key IN ({marks(keys)})"
+        query = f"SELECT key, count FROM counts WHERE key IN ({placeholders(keys)})"
         totals, counts = dict(self._database.execute(query, keys)), []
         for key in keys:
             totals[key] = totals.get(key, 0) + 1
@@ -242,6 +242,6 @@ def explaining_errors(path: Path | None, cure: str) -> Iterator[None]:
         raise DFastLLMError(f"cannot use {name}: {error}{advice}") from None
 
 
-def marks(values: Collection[object]) -> str:
+def placeholders(values: Collection[object]) -> str:
     """Return a query's placeholders for some values."""
     return ",".join("?" * len(values))

@@ -5,8 +5,9 @@ import os
 import sqlite3
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import aclosing, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,18 @@ from dfastllm.api.validation import invalid
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.stats import serving_workers
 from dfastllm.errors import GenerationError
+from dfastllm_producer.client.loop_thread import Invoke, invoke_here
 from dfastllm_producer.client.session import Session
-from dfastllm_producer.jobs.answer_columns import AnswerColumns
-from dfastllm_producer.jobs.column_checks import check_columns
 from dfastllm_producer.jobs.job_file import warn_of_plain_text
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import Origin, describe_reuse
-from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.rows import RowRules, check_columns
 from dfastllm_producer.jobs.runner import run_job
 from dfastllm_producer.jobs.stores import AnswerStore, connect, explaining_errors
 from dfastllm_producer.jobs.tables import RowList, as_table
 from dfastllm_producer.jobs.template import find_column
-from dfastllm_producer.outputs.columns import TableLayout, free_name, typed_cell
+from dfastllm_producer.outputs.columns import AnswerColumns, TableLayout, free_name, typed_cell
+from dfastllm_producer.progress import Advance
 
 _FIRST_COLUMNS = ("text", "finish_reason", "error", "choices")
 
@@ -68,8 +69,8 @@ class TableJob:
         if reports and (reuse := describe_reuse(self._origins)):
             print(f"{self.total:,} rows: {reuse}".ljust(60), file=sys.stderr)
 
-    async def run(self, session: Session, on_step: Callable[[int, int], Awaitable[object]]) -> None:
-        """Run it. `on_step` gets the rows and tokens that are newly done, which may be none."""
+    async def run(self, session: Session, advance: Advance, invoke: Invoke = invoke_here) -> None:
+        """Run it. `invoke` calls `advance` with what is newly done, which may be nothing."""
         if not self.total:
             return
         has_warned = False
@@ -83,7 +84,7 @@ class TableJob:
                 if self._may_warn and not has_warned:
                     workers, _ = await serving_workers(session.connection)
                     has_warned = warn_of_plain_text(workers, "chat=True")
-                await on_step(len(batch), sum(result.tokens for result in batch))
+                await invoke(partial(advance, len(batch), sum(result.tokens for result in batch)))
 
     def answered(self) -> Any:
         """Return the table with its answers."""

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+from dfastllm.api.questions import Question, bad_question
 from dfastllm.api.validation import check_text
 from dfastllm.errors import ValidationError
 from dfastllm_producer.inputs.records import column_key
@@ -64,11 +65,6 @@ def slots_in(text: str, columns: Collection[str]) -> list[str]:
     return [name for name in names if find_slot(columns, name)]
 
 
-def pieces_of(text: str) -> list[str]:
-    """Return what stands before, between and after the `{names}` in some text."""
-    return _SLOT.split(text)[::2]
-
-
 def fill_slots(text: str, slots: Collection[str], fields: Mapping[str, Any]) -> str:
     """Fill these slots, and leave all other braces as they are. A missing column is empty."""
 
@@ -119,3 +115,34 @@ def _as_text(slot: str, value: Any) -> str:
     if not isinstance(value, str):
         value = "" if value is None else json.dumps(value, ensure_ascii=False)
     return check_text(slot, value)
+
+
+class FixedText(NamedTuple):
+    """The fixed text that a job puts around its columns, as a head records it."""
+
+    template: list[str]
+    system: list[str]
+
+    @classmethod
+    def of(cls, template: Template | None, system: str | None) -> "FixedText":
+        """Return a job's. Having no template is like having one that is a single column."""
+        around_slots = _SLOT.split(system)[::2] if system else []
+        return cls(template.pieces if template else ["", ""], around_slots)
+
+
+def check_fixed_text(questions: Mapping[str, Question], fixed: FixedText) -> None:
+    """Refuse a head that was taught on texts of another shape."""
+    for name, question in questions.items():
+        if head := question.head:
+            parts = ("template", "system message"), (head.template, head.system), fixed
+            for what, taught, given in zip(*parts, strict=True):
+                if taught != given:
+                    raise bad_question(
+                        name,
+                        f"it was taught with {_quoted(what, taught)}, and this job has "
+                        f"{_quoted(what, given)}: give the same, or teach it again",
+                    )
+
+
+def _quoted(what: str, pieces: list[str]) -> str:
+    return f"the {what} {'{…}'.join(pieces)!r:.300}" if pieces else f"no {what}"

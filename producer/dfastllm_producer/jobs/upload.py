@@ -14,7 +14,7 @@ from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.errors import DFastLLMError, QueueFullError, ValidationError
 from dfastllm_producer.client.loop_thread import Invoke, invoke_here
 from dfastllm_producer.jobs.plan import JobPlan
-from dfastllm_producer.jobs.stores import KEY_BYTES, explaining_errors, marks
+from dfastllm_producer.jobs.stores import KEY_BYTES, explaining_errors, placeholders
 
 
 class RowSender:
@@ -57,8 +57,8 @@ class RowSender:
         await self.flush()
 
 
-class Originals:
-    """The first row that made each request, in a temporary file."""
+class Deduplicator:
+    """Remembers the original of each request, the first row that made it, in a temporary file."""
 
     def __init__(self, header: JobHeader) -> None:
         self._shared = SharedMessage.decode(header.shared)
@@ -83,7 +83,7 @@ class Originals:
             query = "INSERT OR IGNORE INTO originals (number, key) VALUES (?, ?)"
             if self._database.executemany(query, keys.items()).rowcount == len(keys):
                 return rows
-            query = f"SELECT key, number FROM originals WHERE key IN ({marks(keys)})"
+            query = f"SELECT key, number FROM originals WHERE key IN ({placeholders(keys)})"
             firsts = dict(self._database.execute(query, [*keys.values()]))
         originals = {number: firsts[key] for number, key in keys.items() if firsts[key] != number}
         return [row._replace(original=originals.get(row.number, 0)) for row in rows]
@@ -131,9 +131,9 @@ async def upload(
     calls = in_calls(plan.rows)
 
     async def pages() -> AsyncGenerator[list[QueuedRow]]:
-        with closing(Originals(plan.header)) as originals:
+        with closing(Deduplicator(plan.header)) as deduplicator:
             while rows := await invoke(lambda: next(calls, None)):
-                yield originals.marked(rows)
+                yield deduplicator.marked(rows)
 
     await upload_pages(connection, plan.header, pages(), num_sent)
 

@@ -16,7 +16,7 @@ _RISK = 0.05
 # The error rates, as shares of the one allowed, against which the evidence is weighed.
 _ALTERNATIVES = np.array([0.01, 0.3, 0.6, 0.85])
 _MOST_GROWTH = 100
-_STRANGERS_SURE, _MOST_GIVEN_UP = 0.15, 1 / 3
+_OUT_OF_SCOPE_SURE, _MOST_GIVEN_UP = 0.15, 1 / 3
 
 
 def evaluate(
@@ -36,8 +36,8 @@ def evaluate(
     is_right, count, every = given == labels, len(labels), list(range(len(question.labels)))
     # Apart, or easy negatives would hide wrong positives.
     groups = {"false": [0], "true": [1]} if question.type == "predicate" else {"all": every}
-    has_strangers = question.type == "choice" and len(every) > 2
-    least = cutoff_for_strangers(logits, labels) if has_strangers else 0.0
+    may_fit_none = question.type == "choice" and len(every) > 2
+    least = out_of_scope_cutoff(logits, labels) if may_fit_none else 0.0
     members = {name: np.isin(given, group) for name, group in groups.items()}
     figures = _figures(confidence, is_right, members, accuracy, is_familiar, least)
     mistakes = Counter(zip(labels[~is_right].tolist(), given[~is_right].tolist(), strict=True))
@@ -127,7 +127,7 @@ def growth_needed(confidence: Array, is_right: Array, accuracy: float) -> float 
     return None
 
 
-def cutoff_for_strangers(logits: Array, labels: Array) -> float:
+def out_of_scope_cutoff(logits: Array, labels: Array) -> float:
     """Return a confidence that few texts reach if they fit none of three or more choices.
 
     An example with its own label struck out stands in for such a text. Where labels are so alike
@@ -135,7 +135,7 @@ def cutoff_for_strangers(logits: Array, labels: Array) -> float:
     """
     others = logits.copy()
     others[np.arange(len(labels)), labels] = -np.inf
-    wanted = np.quantile(softmax(others).max(axis=1), 1 - _STRANGERS_SURE)
+    wanted = np.quantile(softmax(others).max(axis=1), 1 - _OUT_OF_SCOPE_SURE)
     return float(min(wanted, np.quantile(softmax(logits).max(axis=1), _MOST_GIVEN_UP)))
 
 

@@ -15,7 +15,13 @@ from dfastllm.broker import wire
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.errors import ValidationError
 from dfastllm_producer.inputs.records import InputRecord
-from dfastllm_producer.jobs.accuracy import LabelFinder, as_label, has_answers, known, spelling
+from dfastllm_producer.jobs.accuracy import (
+    LabelFinder,
+    as_label,
+    has_answers,
+    right_answer,
+    spelling,
+)
 from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS
 from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_producer.teaching.fitting import Examples
@@ -66,7 +72,7 @@ class ExampleSet:
         cells = self._read(records, questions)
         self.span_cells = {name: cells[name] for name in self.spans}
         self.num_examples = len(self.rows)
-        keys = [loosely(wire.unpack(row.payload)) for row in self.rows]
+        keys = [normalized(wire.unpack(row.payload)) for row in self.rows]
         first_with = {key: index for index, key in enumerate(keys)}
         self.groups = [first_with[key] for key in keys]
 
@@ -159,7 +165,9 @@ class ExampleSet:
     ) -> dict[str, list[_Known]]:
         cells: dict[str, list[_Known]] = {name: [] for name in names}
         for record in records:
-            own = {name: known(record, name) for name in cells}  # for a span, none is an answer
+            own = {
+                name: right_answer(record, name) for name in cells
+            }  # for a span, none is an answer
             own = {n: cell for n, cell in own.items() if cell is not None or n in self.spans}
             if not (own or record.problem):
                 continue
@@ -190,10 +198,10 @@ class ExampleSet:
         return self._add(rules.prepare(0, InputRecord(0, dict.fromkeys(slots, words))), "")
 
 
-def loosely(value: Any) -> str:
+def normalized(value: Any) -> str:
     """Return a row's text without its case, its spacing and its punctuation."""
     if isinstance(value, dict | list):
-        return "\0".join(map(loosely, value.values() if isinstance(value, dict) else value))
+        return "\0".join(map(normalized, value.values() if isinstance(value, dict) else value))
     return " ".join(_PUNCTUATION.sub("", str(value)).casefold().split())
 
 

@@ -1,9 +1,10 @@
 """Teaching: workers read the examples, and the heads are fitted here."""
 
 import random
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -22,22 +23,22 @@ from dfastllm.api.states import RequestState
 from dfastllm.api.validation import invalid
 from dfastllm.broker.wire import MAX_PAYLOAD_BYTES
 from dfastllm.errors import GenerationError, ModelNotFoundError, ValidationError
+from dfastllm_producer.client.loop_thread import Invoke, invoke_here
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.inputs.records import InputRecord
-from dfastllm_producer.jobs.column_checks import check_columns
 from dfastllm_producer.jobs.plan import JobPlan
-from dfastllm_producer.jobs.question_checks import Framing, check_names
 from dfastllm_producer.jobs.results import RowResult
-from dfastllm_producer.jobs.rows import RowRules
+from dfastllm_producer.jobs.rows import RowRules, check_columns
 from dfastllm_producer.jobs.runner import run_job
 from dfastllm_producer.jobs.tables import RowList, as_table
-from dfastllm_producer.outputs.columns import free_name
+from dfastllm_producer.jobs.template import FixedText
+from dfastllm_producer.outputs.columns import check_question_names, free_name
+from dfastllm_producer.progress import Advance
 from dfastllm_producer.teaching.evaluation import evaluate
 from dfastllm_producer.teaching.examples import ExampleSet
 from dfastllm_producer.teaching.fitting import Examples, Space, calibrate, fit
-from dfastllm_producer.teaching.span_teaching import SpanTeacher
+from dfastllm_producer.teaching.spans import SpanTeacher
 
-OnStep = Callable[[int, int], Awaitable[object]]
 Fields = dict[str, Any]
 
 _MOST_UNTAUGHT = 2000  # each costs a pass for each question
@@ -65,7 +66,7 @@ class Teacher:
         if isinstance(accuracy, bool) or not isinstance(accuracy, float) or not 0.5 <= accuracy < 1:
             raise invalid("accuracy", accuracy, "must be at least 0.5, and below 1")
         asked = read_questions(questions, drops_heads=True)
-        check_names(asked)
+        check_question_names(asked)
         self._rules, self._accuracy = rules, accuracy
         self._set = ExampleSet(records, columns, asked, rules, place)
         self._asked = {name: self._set.questions.get(name, each) for name, each in asked.items()}
@@ -89,8 +90,8 @@ class Teacher:
         records = (rules.as_record(*row) for row in enumerate(table.rows(table.columns), start=1))
         return cls(records, table.columns, questions, rules, accuracy)
 
-    async def run(self, session: Session, on_step: OnStep) -> None:
-        """Get every text's features, and the untaught answers for a sample."""
+    async def run(self, session: Session, advance: Advance, invoke: Invoke = invoke_here) -> None:
+        """Get every text's features, and the untaught answers for a sample. See `TableJob.run`."""
         untaught = {}
         for name, question in list(self._asked.items())[: MOST_QUESTIONS - 1]:
             with suppress(ValidationError):  # to be taught, a predicate needs no words
@@ -100,12 +101,12 @@ class Teacher:
         sample = sorted(random.Random(0).sample(range(count), min(count, _MOST_UNTAUGHT)))
         while untaught:
             try:
-                await self._read(session, sample, untaught, on_step)
+                await self._read(session, sample, untaught, advance, invoke)
                 break
             except ValidationError as error:  # as an encoder refuses a predicate
                 if error.field != "questions" or untaught.pop(error.value, None) is None:
                     raise
-        await self._read(session, range(self.total), {}, on_step)
+        await self._read(session, range(self.total), {}, advance, invoke)
 
     def taught(self) -> dict[str, dict[str, Any]]:
         """Return the questions as JSON data, each with its head and its evaluation."""
@@ -127,7 +128,7 @@ class Teacher:
             model=self._model.name,
             fingerprint=self._model.fingerprint,
             quantization=self._model.quantization,
-            **Framing.of(self._rules.template, self._rules.system)._asdict(),
+            **FixedText.of(self._rules.template, self._rules.system)._asdict(),
             question=question.wording,
             **fields,
         )
@@ -170,7 +171,8 @@ class Teacher:
         session: Session,
         texts: Sequence[int],
         untaught: Mapping[str, Question],
-        on_step: OnStep,
+        advance: Advance,
+        invoke: Invoke,
     ) -> None:
         asked = {**untaught, self._features_name: FeaturesQuestion(pieces=bool(self._spans))}
         rules = replace(self._rules, params=SamplingParams(questions=asked, probabilities=True))
@@ -182,7 +184,7 @@ class Teacher:
             async for batch in batches:
                 for result in batch:
                     self._receive(result, untaught)
-                await on_step(len(batch), 0)
+                await invoke(partial(advance, len(batch), 0))
 
     def _is_due(self, text: int) -> bool:
         return not (self._is_read[text] or text in self._set.left_out)
