@@ -13,7 +13,7 @@ from dfastllm.api.states import RequestState
 from dfastllm.api.validation import PRIORITIES
 from dfastllm.broker import wire
 from dfastllm.broker.redis.connection import Connection, milliseconds
-from dfastllm.broker.signature import Signature
+from dfastllm.broker.row_wire import Signature
 from dfastllm.broker.stats import QueueLoad, WorkerInfo
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, QueueFullError
 

@@ -1,5 +1,6 @@
-"""The wire format of a job: what its rows share, stored once, and what each adds."""
+"""The wire format of a job: what its rows share, what each adds, and the signature on a result."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from dfastllm.errors import ValidationError
 
 # Where a row's random draws come from. With "none", they are fixed by the request, if it has any.
 Draws: TypeAlias = Literal["none", "job seed", "no seed"]
+
+# A release raises it when it corrects results. Earlier answers are then never reused.
+ANSWERS_REVISION = 1
 
 
 class RowMessage(NamedTuple):
@@ -173,3 +177,34 @@ def frame_prompt(prompt: CleanPrompt, system: str | None, *, can_chat: bool) -> 
     if system is None or messages[0]["role"] == "system":
         return messages
     return [{"role": "system", "content": system}, *messages]
+
+
+class Signature(NamedTuple):
+    """All that an answer depends on, besides its request. Unsigned answers have the defaults.
+
+    Attributes:
+        revision: The worker's `ANSWERS_REVISION`.
+        chat_template: A digest of its chat template.
+        model: A digest of its model's fingerprint, precision and configuration.
+    """
+
+    revision: int = 0
+    chat_template: str = ""
+    model: str = ""
+
+    def encode(self) -> str:
+        """Return it as it is stored."""
+        return f"{self.revision}:{self.chat_template}:{self.model}"
+
+    @classmethod
+    def decode(cls, text: str) -> "Signature":
+        """Read it as it is stored."""
+        if not text:
+            return cls()
+        revision, chat_template, model, *_ = text.split(":")
+        return cls(int(revision), chat_template, model)
+
+
+def short_digest(*parts: object) -> str:
+    """Return a part of a signature."""
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=5).hexdigest()

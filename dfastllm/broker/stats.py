@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from dfastllm.api.validation import PRIORITIES
 from dfastllm.broker import wire
 from dfastllm.broker.redis.connection import Connection
-from dfastllm.broker.signature import ANSWERS_REVISION, Signature, short_digest
+from dfastllm.broker.row_wire import ANSWERS_REVISION, Signature, short_digest
 
 _DEAD_PAGE = 20
 

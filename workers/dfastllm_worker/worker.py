@@ -9,7 +9,7 @@ from functools import partial
 
 from dfastllm.broker.leases import Heartbeat, Leases, Receipt, Write
 from dfastllm.broker.notifier import Notifier
-from dfastllm.broker.signature import short_digest
+from dfastllm.broker.row_wire import short_digest
 from dfastllm.broker.stats import QueueLoad, WorkerInfo
 from dfastllm.engine.core import EngineCore
 from dfastllm.engine.loop import EngineLoop

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from dfastllm.api.outputs import CompletionOutput, optional_fields
 from dfastllm.api.states import RequestState
 from dfastllm.broker import wire
-from dfastllm.broker.signature import ANSWERS_REVISION, Signature
+from dfastllm.broker.row_wire import ANSWERS_REVISION, Signature
 from dfastllm.errors import DFastLLMError
 from dfastllm_producer.openai.answers import batch_line, response_body
 from dfastllm_producer.openai.tokens import PromptTokens

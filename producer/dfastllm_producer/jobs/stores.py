@@ -14,7 +14,7 @@ from dfastllm.api.states import RequestState
 from dfastllm.broker import wire
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.requests import MAX_CALL_ITEMS, in_calls
-from dfastllm.broker.signature import Signature
+from dfastllm.broker.row_wire import Signature
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, ValidationError
 from dfastllm_producer.jobs.migrate import migrate_resume_file
 from dfastllm_producer.jobs.results import (
