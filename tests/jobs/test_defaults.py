@@ -137,3 +137,12 @@ def test_a_flag_that_takes_one_value_refuses_a_second(arguments, flag):
 def test_a_list_or_the_same_value_may_be_given_twice(served):
     flags = ["--one-of", "123", "--one-of", "321", "--seed", 1, "--seed", 1]
     assert served.command("generate", "sort 312", *flags).stdout == "123\n"
+
+
+def test_a_run_that_answered_nothing_does_not_stand_in_the_way_of_its_correction(served, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [{"blank": "", "task": "copy 123"}])
+    command = "run", source, "-o", (out := tmp_path / "out.jsonl"), "--max-tokens", 8
+    assert served.command(*command, "--template", "{blank}").returncode == 1
+    assert served.command(*command, "--template", "{task}").returncode == 0
+    assert [row["text"] for row in read_rows(out)] == ["123"]
+    assert "a different template" in served.command(*command, "--template", "{blank}").stderr

@@ -100,6 +100,9 @@ class ResumeFile(AnswerStore):
             return False
         changed, total = _differences(settings, self._facts.get("settings", {})), file.total
         [last] = self._database.execute("SELECT coalesce(max(number), 0) FROM rows").fetchone()
+        answered = self._database.execute("SELECT 1 FROM rows WHERE state != 'failed' LIMIT 1")
+        if changed and not answered.fetchone():  # errors are nothing to keep apart, or to keep
+            last = 0
         if mode != "update" and (last or self.is_updating):
             may_shift = last and "input" not in changed and is_outdated(self.provenance.signatures)
             if may_shift and file.has_shifted(self._facts["total"], last, *self._page(last, last)):
