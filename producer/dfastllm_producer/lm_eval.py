@@ -170,7 +170,7 @@ class DFastLLM(LM):  # type: ignore[misc]
             handle = await client.submit_message(message, request_id, JOB_PRIORITY, None)
             return read_score(await handle.result(timeout=None))
         except asyncio.CancelledError:
-            await client.abandon([request_id])
+            await client.session.abandon([request_id])
             raise
 
     def _run(

@@ -12,7 +12,7 @@ from dfastllm.broker.requests import MAX_CALL_BYTES
 from dfastllm.broker.tasks import cancel_all
 from dfastllm_producer import AsyncClient
 from dfastllm_producer.client import batcher as batcher_module
-from dfastllm_producer.client import replies
+from dfastllm_producer.client import handle as handle_module
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.batcher import MOST_ITEMS, Batcher
 from tests.support.claimers import bench_on
@@ -209,7 +209,7 @@ async def test_streams_with_large_chunks_are_not_read_on_all_in_one_call(queue, 
 
     real, calls, seen, names = Connection.entries_after, [], [], list("abcdef")
     monkeypatch.setattr(Connection, "entries_after", entries_after)
-    monkeypatch.setattr(replies, "POLL_SECONDS", 60)
+    monkeypatch.setattr(handle_module, "POLL_SECONDS", 60)
     chunk = b"x" * (MAX_CALL_BYTES // requests.READ_PAGE // 3)
     async with bench_on(queue) as bench, InternalClient(bench.connection.settings) as client:
         await bench.submit(*names)

@@ -16,10 +16,8 @@ from dfastllm.broker import requests
 from dfastllm.broker.wire import Event, RequestMessage
 from dfastllm.errors import DFastLLMError, TimeoutError
 from dfastllm.settings import QueueSettings
-from dfastllm_producer.client.deadline import Deadline
-from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
-from dfastllm_producer.client.replies import follow_reply
-from dfastllm_producer.client.session import Session
+from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle, follow_reply
+from dfastllm_producer.client.session import Deadline, Session
 from dfastllm_producer.jobs.job import AsyncJob
 from dfastllm_producer.jobs.migrate import begun_upload
 from dfastllm_producer.jobs.plan import JobPlan
@@ -314,7 +312,3 @@ class InternalClient(AsyncClient):
         """Follow a reply with no time limit, and without decoding it."""
         deadline = Deadline(self._session, None)
         return follow_reply(self._session, request_id, deadline, with_chunks=with_chunks)
-
-    async def abandon(self, request_ids: list[str]) -> None:
-        """Abort requests that nobody will read."""
-        await self._session.abandon(request_ids)

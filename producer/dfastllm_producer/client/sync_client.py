@@ -12,23 +12,20 @@ from collections.abc import (
     Sequence,
 )
 from contextlib import aclosing
-from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from functools import partial, wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 
 from dfastllm.api.chunks import StreamChunk
-from dfastllm.api.outputs import RequestOutput
 from dfastllm.api.params import SamplingParams
 from dfastllm.api.prompts import Prompt
 from dfastllm.api.questions import DEFAULT_ACCURACY
-from dfastllm.api.scores import DEFAULT_SAMPLES, Continuation, Score
 from dfastllm.api.validation import DEFAULT_PRIORITY
-from dfastllm.broker.jobs import JobStatus
+from dfastllm.broker.redis.url import without_passwords
 from dfastllm.broker.stats import serving_workers
-from dfastllm.settings import QueueSettings
-from dfastllm_producer.client.async_client import InternalClient
+from dfastllm.settings import QueueSettings, gather
+from dfastllm_producer.client.async_client import AsyncClient, InternalClient
 from dfastllm_producer.client.handle import DEFAULT_TIMEOUT, AsyncRequestHandle
 from dfastllm_producer.client.loop_thread import LoopThread
-from dfastllm_producer.client.pickling import portable, with_own_passwords
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.job import AsyncJob, follow_results
 from dfastllm_producer.jobs.migrate import begun_upload
@@ -40,6 +37,7 @@ from dfastllm_producer.jobs.upload import naming_the_job, upload
 from dfastllm_producer.local.service import LocalService
 from dfastllm_producer.progress import progress_bar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # What a forked child got from its parent's event loop. To collect it would take the parent's
@@ -52,10 +50,25 @@ class _ProcessState(NamedTuple):
     client: InternalClient
 
 
+def _blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate[Any, P], T]:
+    """Return an asynchronous method as one that waits, for a class that has `_bind`."""
+
+    @wraps(method)
+    def call(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        loop, asynchronous = self._bind()
+        result: T = loop.call(method(asynchronous, *args, **kwargs))
+        return result
+
+    return call
+
+
 class Client:
     """Submits requests and jobs to a queue. Threads can share it, and it survives a fork.
 
     One that is not closed is closed when it is collected. It can be pickled, without its password.
+    Ctrl-C does to a call what a cancellation does in `AsyncClient`.
 
     Args:
         redis_url: By default `DFASTLLM_REDIS_URL`, or else redis://localhost:6379.
@@ -87,24 +100,15 @@ class Client:
         service, self = LocalService(os.fspath(model), settings), cls.__new__(cls)
         self._set_up(service.queue, service)
         try:
-            loop, client = self._process_state()
+            loop, client = self._bind()
             service.wait_until(lambda: loop.call(serving_workers(client.session.connection))[0])
         except BaseException:
             self.close()
             raise
         return self
 
-    def generate(
-        self,
-        prompt: Prompt,
-        params: SamplingParams | None = None,
-        *,
-        priority: int = DEFAULT_PRIORITY,
-        timeout: float | None = DEFAULT_TIMEOUT,
-    ) -> RequestOutput:
-        """Submit a request and wait for its output. A timeout or Ctrl-C aborts it."""
-        loop, client = self._process_state()
-        return loop.call(client.generate(prompt, params, priority=priority, timeout=timeout))
+    generate = _blocking(AsyncClient.generate)
+    score = _blocking(AsyncClient.score)
 
     def submit(
         self,
@@ -117,7 +121,7 @@ class Client:
         expires_in: float | None = None,
     ) -> "RequestHandle":
         """Put a request on the queue."""
-        loop, client = self._process_state()
+        loop, client = self._bind()
         options: dict[str, Any] = {"priority": priority, "stream": stream, "expires_in": expires_in}
         handle = loop.call(client.submit(prompt, params, request_id=request_id, **options))
         return RequestHandle(self, handle.request_id)
@@ -132,32 +136,14 @@ class Client:
         expires_in: float | None = None,
     ) -> list["RequestHandle"]:
         """Submit many, with one `SamplingParams` or one each. An error aborts those sent."""
-        loop, client = self._process_state()
+        loop, client = self._bind()
         options: dict[str, Any] = {"priority": priority, "stream": stream, "expires_in": expires_in}
         handles = loop.call(client.submit_batch(prompts, params, **options))
         return [RequestHandle(self, handle.request_id) for handle in handles]
 
-    def score(
-        self,
-        prompt: Prompt,
-        continuations: Sequence[Continuation],
-        *,
-        samples: int = DEFAULT_SAMPLES,
-        seed: int | None = 0,
-        block_length: int | None = None,
-        priority: int = DEFAULT_PRIORITY,
-        timeout: float | None = DEFAULT_TIMEOUT,
-        cache_salt: str | None = None,
-    ) -> list[Score]:
-        """Return how likely each continuation is. A timeout or Ctrl-C aborts the work."""
-        loop, client = self._process_state()
-        options: dict[str, Any] = {"samples": samples, "seed": seed, "block_length": block_length}
-        options |= {"priority": priority, "timeout": timeout, "cache_salt": cache_salt}
-        return loop.call(client.score(prompt, continuations, **options))
-
     def get(self, request_id: str) -> "RequestHandle":
         """Return a handle to a request that any process submitted."""
-        loop, client = self._process_state()
+        loop, client = self._bind()
         return RequestHandle(self, loop.call(client.get(request_id)).request_id)
 
     def submit_job(
@@ -174,7 +160,7 @@ class Client:
         id_column: str = "id",
     ) -> "Job":
         """Upload a job. A bad row fails alone."""
-        loop, client = self._process_state()
+        loop, client = self._bind()
         begun = loop.call(begun_upload(client.session.connection, job_id))
         how = priority, template, system, expand, chat, id_column, begun.column_rules
         plan = JobPlan.of_stream(rows, RowRules.of_call(begun.params(params), *how), job_id)
@@ -200,7 +186,7 @@ class Client:
         """Return the same kind of table, with the answers added. After Ctrl-C, call it again."""
         rules = RowRules.of_call(params, priority, template, system, expand, chat)
         job = TableJob(table, rules)
-        with job.storing(self._process_state().client.session, resume, reports=progress):
+        with job.storing(self._bind().client.session, resume, reports=progress):
             self._run_with_progress(job.run, job.total, progress)
             return job.answered()
 
@@ -225,12 +211,12 @@ class Client:
 
     def get_job(self, job_id: str) -> "Job":
         """Return a job that any process submitted."""
-        loop, client = self._process_state()
+        loop, client = self._bind()
         return Job(self, loop.call(client.get_job(job_id)).job_id)
 
     def close(self) -> None:
         """Close the connections. Submitted requests go on, unless the client is `local`."""
-        loop, client = self._process_state()
+        loop, client = self._bind()
         loop.close(client.close)
         if self._service:
             self._service.close()
@@ -244,18 +230,25 @@ class Client:
     def _run_with_progress(
         self, run: Callable[..., Coroutine[Any, Any, None]], total: int, is_shown: bool
     ) -> None:
-        loop, client = self._process_state()
+        loop, client = self._bind()
         with progress_bar(total, 0, is_quiet=not is_shown) as advance:
             # A notebook shows what another thread prints under the cell that started the thread.
             loop.call_with_invoke(partial(run, client.session, advance))
 
     def __getstate__(self) -> dict[str, Any]:
-        return portable(self._settings)
+        """Engines log and store their tasks, so a pickle never holds a password."""
+        url = without_passwords(self._settings.redis_url)
+        return self._settings.model_dump(exclude={"redis_password"}) | {"redis_url": url}
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        self._set_up(with_own_passwords(values), None)
+        """Take the passwords that this process's environment has."""
+        own_url = gather(QueueSettings, None, {}).get("redis_url")
+        if own_url and without_passwords(own_url) == values["redis_url"]:
+            values = values | {"redis_url": own_url}
+        self._set_up(QueueSettings.load(None, **values), None)
 
-    def _process_state(self) -> _ProcessState:
+    def _bind(self) -> _ProcessState:
+        """Return this process's loop, and the asynchronous client that runs on it."""
         # By process, because a fork copies neither the thread nor the right to the sockets.
         # It takes no lock, which a fork could copy while it is held.
         if (state := self._by_process.get(os.getpid())) is None:
@@ -269,7 +262,7 @@ class Client:
         """Yield a generator's items. A forked child begins another, behind the last item."""
         last = None
         while True:
-            loop, client = self._process_state()
+            loop, client = self._bind()
             items = begin(client.session, last)
             try:
                 for last in loop.iterate(items):
@@ -299,10 +292,8 @@ class RequestHandle:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.request_id}>"
 
-    def result(self, timeout: float | None = DEFAULT_TIMEOUT) -> RequestOutput:
-        """Wait for the output. A timeout aborts nothing."""
-        loop, handle = self._bind()
-        return loop.call(handle.result(timeout))
+    result = _blocking(AsyncRequestHandle.result)
+    abort = _blocking(AsyncRequestHandle.abort)
 
     def stream(
         self, after: str | None = None, timeout: float | None = DEFAULT_TIMEOUT
@@ -315,13 +306,8 @@ class RequestHandle:
 
         return self._client._iterate(begin)
 
-    def abort(self) -> None:
-        """Stop the request within a step, or at once if it is not running."""
-        loop, handle = self._bind()
-        loop.call(handle.abort())
-
     def _bind(self) -> tuple[LoopThread, AsyncRequestHandle]:
-        loop, client = self._client._process_state()
+        loop, client = self._client._bind()
         return loop, AsyncRequestHandle(client.session, self.request_id)
 
 
@@ -335,10 +321,10 @@ class Job:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.job_id}>"
 
-    def status(self) -> JobStatus:
-        """Count its rows by state."""
-        loop, job = self._bind()
-        return loop.call(job.status())
+    status = _blocking(AsyncJob.status)
+    abort = _blocking(AsyncJob.abort)
+    retry = _blocking(AsyncJob.retry)
+    delete = _blocking(AsyncJob.delete)
 
     def results(
         self, *, partial: bool = False, timeout: float | None = None
@@ -360,21 +346,6 @@ class Job:
         for page in self._client._iterate(begin):
             yield from (result.row for result in page)
 
-    def abort(self) -> None:
-        """End all its unfinished rows."""
-        loop, job = self._bind()
-        loop.call(job.abort())
-
-    def retry(self) -> int:
-        """Queue its failed and aborted rows again, and return how many."""
-        loop, job = self._bind()
-        return loop.call(job.retry())
-
-    def delete(self) -> None:
-        """Stop it, and remove it with its results."""
-        loop, job = self._bind()
-        loop.call(job.delete())
-
     def _bind(self) -> tuple[LoopThread, AsyncJob]:
-        loop, client = self._client._process_state()
+        loop, client = self._client._bind()
         return loop, AsyncJob(client.session, self.job_id)

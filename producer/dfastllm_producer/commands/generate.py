@@ -44,7 +44,7 @@ def generate(text: str, raw: bool, **flags: Any) -> Exit:
         try:
             await _show(handle.stream(timeout=None))
         except BaseException:
-            await client.abandon([handle.request_id])
+            await client.session.abandon([handle.request_id])
             raise
         return await handle.result()
 

@@ -317,4 +317,4 @@ class RequestGroup:
             cleaner = self._context.gateway.queues.cleaner(self._route.queue)
             cleaner.expire(request_ids, 0 if self.is_answered else _UNANSWERED_SECONDS)
             if not self.is_answered:
-                await self._client.abandon(request_ids)
+                await self._client.session.abandon(request_ids)

@@ -10,8 +10,7 @@ from dfastllm.broker.jobs import JobStatus
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import MAX_CALL_ITEMS
 from dfastllm.errors import BrokerError, ValidationError
-from dfastllm_producer.client.deadline import Deadline
-from dfastllm_producer.client.session import Session
+from dfastllm_producer.client.session import Deadline, Session
 from dfastllm_producer.jobs.results import JobInfo, RowResult, build_result, warn_of_corrections
 
 logger = logging.getLogger(__name__)
