@@ -8,7 +8,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from dfastllm.broker.gateway.records import (
+from dfastllm.broker.gateway import (
     BatchLease,
     LeaseLostError,
     RecordStore,

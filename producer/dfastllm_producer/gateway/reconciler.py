@@ -17,8 +17,13 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
-from dfastllm.broker.gateway.records import BatchLease, RecordStore, claim_batch
-from dfastllm.broker.gateway.storage import RECORD_BYTES, measure_results
+from dfastllm.broker.gateway import (
+    RECORD_BYTES,
+    BatchLease,
+    RecordStore,
+    claim_batch,
+    measure_results,
+)
 from dfastllm.broker.jobs import MEMORY_SHARE, JobStatus
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import memory_full

@@ -11,7 +11,7 @@ from dfastllm.api.params import SamplingParams
 from dfastllm.api.prompts import CleanPrompt, clean_prompt
 from dfastllm.api.questions import Question, SpanQuestion
 from dfastllm.api.scores import ScoreParams, score_params
-from dfastllm.broker.gateway.storage import RECORD_BYTES
+from dfastllm.broker.gateway import RECORD_BYTES
 from dfastllm.broker.wire import RequestMessage, pack, params_fields
 from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings

@@ -1,23 +1,184 @@
-"""The gateway's files and batches. Their descriptions are opaque here, and a file is its chunks."""
+"""What gateways keep in Redis: their callers' limits and Idempotency-Keys, files and batches."""
 
+import logging
 import secrets
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from dfastllm.broker.gateway.callers import IdempotencyKey, reused_key
-from dfastllm.broker.gateway.storage import Storage
 from dfastllm.broker.jobs import MEMORY_SHARE
+from dfastllm.broker.keys import Keys
 from dfastllm.broker.redis.connection import Argument, Connection, milliseconds
 from dfastllm.broker.requests import memory_full
+from dfastllm.broker.stats import DeadLetter, dead_letters, delete_dead_letter
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
+
+Ending: TypeAlias = Literal["answered", "failed", "abandoned"]
+Standing: TypeAlias = Literal["first", "shared", "unwanted"]
+
+logger = logging.getLogger(__name__)
+
+# Redis's own memory for a key and its indexes, roughly. Without it, tiny records would be free.
+RECORD_BYTES = 1024
+_CLOCK_SKEW_SECONDS = 600  # between a gateway and Redis
 
 Kind: TypeAlias = Literal["file", "batch"]
 
 _LIST_PAGE = 100
 # Between the shares of jobs and of single requests, so that a batch can be opened, and wait.
 _OPEN_BATCH_SHARE = 0.75
+
+
+class Allowance(NamedTuple):
+    """What is left of a rate limit. `wait_seconds` is 0 unless the call was refused."""
+
+    calls_left: int
+    wait_seconds: float
+
+
+class IdempotencyKey(NamedTuple):
+    """A use of an Idempotency-Key: whose it is, its hash, and the hash of what it came with."""
+
+    owner: str
+    key_hash: str
+    digest: str
+
+    def redis_key(self, keys: Keys) -> str:
+        """Return where its first use is stored."""
+        return keys.idempotency(self.owner, self.key_hash)
+
+
+def reused_key() -> ValidationError:
+    """Return the error for an Idempotency-Key that comes with other content than at first."""
+    message = "this Idempotency-Key was already used with other content: choose another"
+    return ValidationError(message, field="Idempotency-Key")
+
+
+async def spend_call(connection: Connection, owner: str, per_minute: int) -> Allowance:
+    """Count a call against an owner's rate limit, if it has room."""
+    left, wait_ms = await connection.run(
+        "gateway/rate_spend", [connection.keys.rate(owner), per_minute]
+    )
+    return Allowance(left, wait_ms / 1000)
+
+
+async def join_group(
+    connection: Connection, idempotency_key: IdempotencyKey, caller: str, wait_seconds: float
+) -> tuple[str, int, bool]:
+    """Return the id of the key's request group, its Unix time, and whether it was answered.
+
+    A new group's id is `caller`.
+    """
+    key = idempotency_key.redis_key(connection.keys)
+    ttl = milliseconds(wait_seconds + connection.settings.retention_seconds)
+    wait_ms = milliseconds(wait_seconds)
+    arguments: list[Argument] = [key, idempotency_key.digest, caller, wait_ms, ttl]
+    reply = await connection.run("gateway/group_join", arguments)
+    if reply is None:
+        raise reused_key()
+    return reply[0].decode(), int(reply[1]) // 1000, bool(reply[2])
+
+
+async def leave_group(
+    connection: Connection,
+    idempotency_key: IdempotencyKey,
+    group_id: str,
+    caller: str,
+    ending: Ending,
+) -> Standing:
+    """Stop waiting for a request group.
+
+    Returns:
+        "first" for its first answer, "unwanted" if nobody can ask for it again, or else "shared".
+    """
+    key = idempotency_key.redis_key(connection.keys)
+    ttl = milliseconds(connection.settings.retention_seconds)
+    arguments: list[Argument] = [key, group_id, caller, ending, ttl, idempotency_key.owner]
+    standing: Standing = (await connection.run("gateway/group_leave", arguments)).decode()
+    return standing
+
+
+async def share_key_salt(connection: Connection, salt: bytes) -> bytes:
+    """Return the secret from which all gateways name the API keys. The first one offered is it."""
+    return bytes(await connection.run("gateway/key_salt", [salt]))
+
+
+async def expire_replies(connection: Connection, replies: Sequence[tuple[str, float]]) -> None:
+    """Shorten the life of each (request id, seconds). It counts from the request's end."""
+    arguments: list[Argument] = []
+    for request_id, seconds in replies:
+        arguments += [request_id, milliseconds(seconds)]
+    await connection.run("gateway/reply_expire", arguments)
+
+
+class Charge(NamedTuple):
+    """Whether a record was counted, and what the owner's other records take and have reserved."""
+
+    is_made: bool
+    others_bytes: int
+    others_reserved: int
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """What one owner makes Redis keep. A record counts against the quota until its key is gone."""
+
+    connection: Connection
+    owner: str
+
+    async def charge(
+        self,
+        key: str,
+        size: int,
+        quota: int | None = None,
+        *,
+        reserved: int = 0,
+        may_refuse: bool = True,
+    ) -> Charge:
+        """Count a record as `size` bytes, in place of what it had, if that fits the quota.
+
+        A reservation is only an upper bound. So it need not fit itself, but while it lasts it
+        keeps out other records that want one.
+        """
+        arguments: list[Argument] = [self.owner, key, size + RECORD_BYTES, reserved]
+        arguments += [RECORD_BYTES, "" if quota is None else quota, int(may_refuse)]
+        status = b"again"
+        while status == b"again":
+            status, *details = await self.connection.run("gateway/storage_charge", arguments)
+        return Charge(status == b"ok", *details)
+
+    async def charge_dead_letters(
+        self, queue: Connection, id_prefix: str, created_at: int, quota: int | None
+    ) -> None:
+        """Count the dead letters of a call or a batch, and delete those that do not fit."""
+        async for letter in dead_letters(queue, milliseconds(created_at - _CLOCK_SKEW_SECONDS)):
+            is_own = letter.request_id.startswith(id_prefix)
+            if is_own and not await self._charge_letter(queue, letter, quota):
+                await delete_dead_letter(queue, letter)
+                logger.warning("%s has no dead letter, for lack of storage", letter.request_id)
+
+    async def _charge_letter(
+        self, queue: Connection, letter: DeadLetter, quota: int | None
+    ) -> bool:
+        key = self.connection.keys.letter(queue.settings.queue, letter.entry_id)
+        written_at = int(letter.entry_id.partition("-")[0])
+        expires_at = written_at + milliseconds(queue.settings.job_retention_seconds)
+        try:
+            if is_made := (await self.charge(key, len(letter.payload), quota)).is_made:
+                await self.connection.run("gateway/letter_mark", [key, self.owner, expires_at])
+        except QueueFullError:
+            return False
+        return is_made
+
+
+async def measure_results(connection: Connection, job_id: str, after: str) -> tuple[str, int]:
+    """Return the entry id of a job's last result, and the bytes of those behind `after`."""
+    total, is_all = 0, False
+    while not is_all:
+        last, size, is_all = await connection.run("gateway/results_measure", [job_id, after])
+        after, total = last.decode(), total + size
+    return after, total
 
 
 class StoredRecord(NamedTuple):
@@ -33,7 +194,10 @@ class LeaseLostError(BrokerError):
 
 @dataclass(frozen=True, slots=True)
 class RecordStore:
-    """One owner's files and batches. Nothing here can reach another's."""
+    """One owner's files and batches. Nothing here can reach another's.
+
+    Their descriptions are opaque here, and a file is its chunks.
+    """
 
     connection: Connection
     owner: str

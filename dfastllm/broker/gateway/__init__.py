@@ -1,1 +1,0 @@
-"""What gateways keep in Redis beside the queue."""
