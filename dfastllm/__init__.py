@@ -3,7 +3,7 @@
 import importlib
 import typing
 
-from dfastllm.api.states import EngineState, RequestState
+from dfastllm.api.states import EngineState
 from dfastllm.errors import (
     BrokerError,
     DFastLLMError,
@@ -81,7 +81,6 @@ __all__ = [
     "QueueFullError",
     "RequestMetrics",
     "RequestOutput",
-    "RequestState",
     "SamplingParams",
     "Score",
     "ScoreQuestion",

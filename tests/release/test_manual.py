@@ -14,7 +14,7 @@ from dfastllm import SamplingParams
 from dfastllm.settings import DFastLLMConfig, Settings
 from tests.gateway.support import GatewayProcess, line, question
 from tests.release import settings_page
-from tests.release.test_surface import surface
+from tests.release.test_surface import commands
 from tests.support.pages import LOCALHOST, blocks, run_examples
 from tests.support.queues import Queue
 from tests.support.server import Server
@@ -84,10 +84,10 @@ def test_the_sampling_page_names_every_parameter():
 
 
 def test_every_flag_in_a_documented_command_exists():
-    known = {(words[1], flag) for words in map(str.split, surface()) for flag in words[2:]}
+    known = {(words[1], flag) for words in map(str.split, commands()) for flag in words[2:]}
     shell = "".join(code for page in PAGES for code in blocks(page, "sh")).replace("\\\n", "")
-    commands = re.findall(r"\bdfastllm (\w+)(.*)", shell)
-    used = {(name, flag) for name, rest in commands for flag in re.findall(r" (--?[a-z-]+)", rest)}
+    calls = re.findall(r"\bdfastllm (\w+)(.*)", shell)
+    used = {(name, flag) for name, rest in calls for flag in re.findall(r" (--?[a-z-]+)", rest)}
     assert used and used - known == set()
 
 

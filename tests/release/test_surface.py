@@ -1,4 +1,4 @@
-"""The public names, signatures, flags, routes and metrics. Users' programs depend on every one."""
+"""The names that the user docs and `--help` show. Whatever they do not show may change freely."""
 
 import dataclasses
 import enum
@@ -6,7 +6,7 @@ import inspect
 import re
 import subprocess
 import sys
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 
 import click
@@ -19,9 +19,46 @@ from dfastllm.cli.root import SUMMARIES, cli
 from dfastllm.settings import Settings
 from dfastllm_producer.gateway.accounting import Metrics as GatewayMetrics
 from dfastllm_producer.gateway.routes import router
+from dfastllm_worker import supervisor
 from dfastllm_worker.metrics import Metrics as WorkerMetrics
+from tests.support.tools import ROOT
 
 RECORD = Path(__file__).with_name("surface.txt")
+# Where each class is described. A word such as `text` on another page says nothing of this class.
+SECTIONS = {
+    "client.md tables.md": "Client AsyncClient",
+    "client.md#calls client.md#streams": "RequestHandle AsyncRequestHandle",
+    "client.md#streams": "StreamChunk",
+    "client.md#jobs": "Job AsyncJob JobStatus",
+    "client.md#errors": "BrokerError DFastLLMError GenerationError ModelLoadError "
+    "ModelNotFoundError NotFoundError QueueFullError TimeoutError ValidationError",
+    "engine.md client.md#calls": "DFastLLMEngine",
+    "engine.md#calls": "EngineHealth EngineState EngineStats",
+    "engine.md#what-a-request-returns": "Blank CompletionOutput RequestMetrics RequestOutput "
+    "TokenLogprob ToolCall",
+    "labels.md#scores": "Score",
+    "questions.md#answers": "Answer",
+    "questions.md": "ChoiceQuestion PredicateQuestion ScoreQuestion SpanQuestion",
+    "sampling.md": "SamplingParams",
+    "settings.md": "DFastLLMConfig",
+}
+SECTIONS_OF = {name: places for places, names in SECTIONS.items() for name in names.split()}
+EXPORTS = [(package, name) for package in (dfastllm, dfastllm_producer) for name in package.__all__]
+
+
+@cache
+def code_in(places):
+    """Return the code that some pages or sections show, in blocks or in their sentences."""
+    texts = []
+    for page, _, anchor in (place.partition("#") for place in places.split()):
+        text, title = (ROOT / "docs" / page).read_text(), anchor.replace("-", " ")
+        section = rf"^(#+) {title}\n(?s:.*?)(?=^\1 |^## |\Z)"
+        texts.append(re.search(section, text, re.M | re.I)[0] if anchor else text)
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", "\n".join(texts), re.S))
+
+
+def is_shown(name, places):
+    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", code_in(places)))
 
 
 def parameters(function):
@@ -33,67 +70,112 @@ def parameters(function):
 
 
 def members(kind):
+    """Yield each public name of a class, and what follows it in the record."""
     if issubclass(kind, enum.Enum):
-        yield from (f".{each.name} = {each.value!r}" for each in kind)
+        yield from ((each.value, f" = {each.name}") for each in kind)
         return
     if issubclass(kind, pydantic.BaseModel):
         for name, field in kind.model_fields.items():
-            yield f".{name}" if field.is_required() else f".{name} = {field.default!r}"
+            yield name, "" if field.is_required() else f" = {field.default!r}"
     elif dataclasses.is_dataclass(kind):
-        yield from (f".{field.name}" for field in dataclasses.fields(kind))
-        yield parameters(kind.__init__)
-    elif issubclass(kind, Exception):
-        yield f" is a {' and a '.join(base.__name__ for base in kind.__bases__)}"
-        yield parameters(kind.__init__)
-    elif kind.__name__.endswith(("Client", "Engine")):
-        yield parameters(kind.__init__)
-    own = {name for base in kind.__mro__ if "dfastllm" in base.__module__ for name in vars(base)}
-    for name in sorted(name for name in own if not name.startswith(("_", "model_", "settings_"))):
-        if isinstance(member := getattr(kind, name), cached_property):  # for the engine's use
-            continue
-        if inspect.isroutine(member):
-            yield f".{name}{parameters(member)}"
+        yield from ((field.name, "") for field in dataclasses.fields(kind))
+    own = [base for base in kind.__mro__ if "dfastllm" in base.__module__]
+    for name in {name for base in own for name in vars(base) if not name.startswith("_")}:
+        if inspect.isfunction(member := getattr(kind, name)) or inspect.ismethod(member):
+            yield name, parameters(member)
         elif isinstance(member, property):
-            yield f".{name}"
+            yield name, ""
+    for base in own:  # the attributes that a plain class sets
+        yield from ((n, "") for n in re.findall(r"self\.([a-z]\w*) = ", inspect.getsource(base)))
 
 
-def flags(words, command):
-    for option in command.params:
-        yield f"{words} {' '.join(option.opts + option.secondary_opts)}"
+def classes():
+    for package, name in EXPORTS:
+        kind, path = getattr(package, name), f"{package.__name__}.{name}"
+        if issubclass(kind, Exception):
+            yield f"{path} is a {' and a '.join(base.__name__ for base in kind.__bases__)}"
+        else:
+            yield path + (parameters(kind.__init__) if name.endswith(("Client", "Engine")) else "")
+        for member, rest in members(kind):
+            if is_shown(member, SECTIONS_OF[name]):
+                yield f"{path}.{member}{rest}"
+
+
+def commands(words="dfastllm", command=cli):
+    for each in command.params:
+        if isinstance(each, click.Option) and not each.hidden:
+            yield from (f"{words} {flag}" for flag in each.opts + each.secondary_opts)
+        elif isinstance(each.type, click.Choice):
+            yield from (f"{words} {action}" for action in each.type.choices)
     if isinstance(command, click.Group):
         context = click.Context(command)
         for name in command.list_commands(context):
             yield f"{words} {name}"
-            yield from flags(f"{words} {name}", command.get_command(context, name))
+            yield from commands(f"{words} {name}", command.get_command(context, name))
+
+
+def settings():
+    for group in Settings.__subclasses__():
+        for name, field in group.model_fields.items():
+            if is_shown(name, "settings.md"):
+                default = "" if field.is_required() else f" = {field.default!r}"
+                yield f"DFASTLLM_{name.upper()}{default}"
+
+
+def routes():
+    for route in router.routes:
+        if is_shown(path := re.sub(r"{.*}", "ID", route.path), "gateway.md#routes"):
+            yield from (f"{method} {path}" for method in route.methods)
+
+
+def metrics():
+    found = [(each.name, each._labelnames, each.type) for each in supervisor._merge([])]
+    for owner in (WorkerMetrics(is_served=True), GatewayMetrics()):
+        own = (c for c in owner.registry._collector_to_names if isinstance(c, MetricWrapperBase))
+        found += [(each._name, each._labelnames, each._type) for each in own]
+    for name, labels, kind in found:
+        name += "_total" * (kind == "counter")
+        if is_shown(re.sub("^dfastllm_(gateway_)?", "", name), "operations.md#metrics"):
+            yield f"{name}({', '.join(labels)}): {kind}"
 
 
 def surface():
-    for package in (dfastllm, dfastllm_producer):
-        for name in package.__all__:
-            for member in members(getattr(package, name)):
-                yield f"{package.__name__}.{name}{member}"
-    yield from flags("dfastllm", cli)
-    for group in Settings.__subclasses__():
-        yield from (f"DFASTLLM_{name.upper()}" for name in group.model_fields)
-    yield from (f"{' '.join(sorted(route.methods))} {route.path}" for route in router.routes)
-    for metrics in (WorkerMetrics(is_served=True), GatewayMetrics()):
-        for each in metrics.registry._collector_to_names:
-            if isinstance(each, MetricWrapperBase):
-                yield f"{each._name}{{{','.join(each._labelnames)}}}: {each._type}"
+    return {*classes(), *commands(), *settings(), *routes(), *metrics()}
 
 
-def has_grown(signature, actual):
-    """Whether a function has only gained parameters at its end, each with a default."""
-    longer = re.escape(signature.removesuffix(")")) + r"(, \w+=[^,]+)+\)"
-    return any(re.fullmatch(longer, line) for line in actual)
+def read_record():
+    """Braces stand for each word in them, as in a shell."""
+    for line in RECORD.read_text().splitlines():
+        if words := re.search(r"{([\w,-]+)}", line):
+            yield from (line.replace(words[0], each) for each in words[1].split(","))
+        else:
+            yield line
 
 
-def test_the_public_surface_is_the_recorded_one():
-    recorded, actual = set(RECORD.read_text().splitlines()), set(surface())
-    assert {line for line in recorded - actual if not has_grown(line, actual)} == set(), (
-        "programs written against a release would break"
+def test_the_documented_surface_is_the_recorded_one():
+    recorded, actual = set(read_record()), surface()
+    assert sorted(recorded - actual) == [], (
+        "these have changed, or have left the docs: unless a call has only gained an optional "
+        "parameter, restore them, or give the upgrade step in the changelog"
     )
-    assert actual - recorded == set(), f"these are promises: add them to {RECORD.name}"
+    assert sorted(actual - recorded) == [], f"the docs promise these: add them to {RECORD.name}"
+
+
+def test_the_packages_export_only_what_the_docs_name():
+    assert sorted(name for _, name in EXPORTS) == sorted(SECTIONS_OF)
+    pages = " ".join(path.name for path in ROOT.glob("docs/*.md") if path.stem != "architecture")
+    assert [name for _, name in EXPORTS if not is_shown(name, pages)] == []
+
+
+def test_the_docs_name_every_keyword_of_a_documented_call():
+    calls = re.findall(r"^\w+\.(\w+)(\.\w+)?\((.*)\)$", "\n".join(read_record()), re.M)
+    missing = [
+        (kind, method, name)
+        for kind, method, listed in calls
+        for name in re.findall(r"(\w+)=", listed.rpartition("/")[2])
+        if not is_shown(name, SECTIONS_OF[kind])
+    ]
+    assert calls and missing == []
 
 
 def test_help_lists_every_command_and_imports_none():
