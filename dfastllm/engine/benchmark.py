@@ -121,11 +121,11 @@ def measure_batches(
 def count_flops(model: Model, tokens_fed: int, tokens_read: int) -> float:
     """Count the arithmetic of the linear layers and experts, and of nothing else."""
     config = model.module.config
-    outline = build_module(model.family, config, torch.device("meta"), model.dtype)
-    in_body, last_layer = set(outline.base_model.modules()), f".{config.num_hidden_layers - 1}."
-    parts = body_parts(outline)
+    meta_module = build_module(model.family, config, torch.device("meta"), model.dtype)
+    in_body, last_layer = set(meta_module.base_model.modules()), f".{config.num_hidden_layers - 1}."
+    parts = body_parts(meta_module)
     qkv, total = parts.layers[-1].qkv if parts else [], 0.0
-    for path, owner in outline.named_modules():
+    for path, owner in meta_module.named_modules():
         size: float = sum(w.numel() for w in owner.parameters(recurse=False) if w.dim() > 1)
         if path.endswith(".experts"):
             size *= experts_per_token(config) / len(next(owner.parameters()))

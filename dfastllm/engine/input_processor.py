@@ -14,8 +14,8 @@ from dfastllm.api.scores import ScoreParams
 from dfastllm.api.validation import DEFAULT_PRIORITY, check_priority, prompt_too_long
 from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
-from dfastllm.engine.decoding.questions.asking import Keyed, QuestionPlanner
 from dfastllm.engine.decoding.questions.form_tokens import FormTokenizer, TokenizedForm, room_for
+from dfastllm.engine.decoding.questions.planner import Keyed, QuestionPlanner
 from dfastllm.engine.decoding.questions.scores import score_spec
 from dfastllm.engine.decoding.questions.spans import SpanPlanner
 from dfastllm.engine.decoding.spec import RequestSpec

@@ -1,4 +1,4 @@
-"""The thread that steps the engine, and the mailbox through which other threads reach it."""
+"""The thread that steps the engine, and the commands through which other threads reach it."""
 
 import atexit
 import logging
@@ -35,7 +35,7 @@ class EngineLoop:
         self._max_wait_seconds = max_wait_seconds
         self._on_updates = on_updates
         self._on_crash = on_crash
-        self._mail = threading.Condition()
+        self._condition = threading.Condition()
         self._arrivals: list[Request] = []
         self._aborts: list[Request] = []
         self._evictions: list[Request] = []
@@ -55,27 +55,27 @@ class EngineLoop:
 
     def submit(self, requests: Iterable[Request]) -> None:
         """Add requests before the next step."""
-        with self._mail:
+        with self._condition:
             self._arrivals.extend(requests)
-            self._mail.notify()
+            self._condition.notify()
 
     def abort(self, request: Request) -> None:
         """End a request before the next step, unless it has ended."""
-        with self._mail:
+        with self._condition:
             self._aborts.append(request)
-            self._mail.notify()
+            self._condition.notify()
 
     def evict(self, request: Request) -> None:
         """Give a request back before the next step, unless it has ended."""
-        with self._mail:
+        with self._condition:
             self._evictions.append(request)
-            self._mail.notify()
+            self._condition.notify()
 
     def stop(self, timeout: float | None = None) -> None:
         """Stop after the current step. Aborts are still answered; other requests are dropped."""
-        with self._mail:
+        with self._condition:
             self._stopping = True
-            self._mail.notify()
+            self._condition.notify()
         self._thread.join(timeout)
         if not self._thread.is_alive():
             atexit.unregister(self._stop_at_exit)
@@ -99,7 +99,7 @@ class EngineLoop:
         core = self._core
         was_idle, fill_deadline = not core.has_work, None
         while True:
-            stopping = self._open_mail()
+            stopping = self._apply_commands()
             timeout = None
             if stopping:
                 return False
@@ -110,14 +110,14 @@ class EngineLoop:
                     return True
             else:
                 was_idle, fill_deadline = True, None
-            with self._mail:
-                self._mail.wait_for(
+            with self._condition:
+                self._condition.wait_for(
                     lambda: self._arrivals or self._aborts or self._evictions or self._stopping,
                     timeout,
                 )
 
-    def _open_mail(self) -> bool:
-        with self._mail:
+    def _apply_commands(self) -> bool:
+        with self._condition:
             arrivals, aborts, evictions = self._arrivals, self._aborts, self._evictions
             self._arrivals, self._aborts, self._evictions, stopping = [], [], [], self._stopping
         for request in arrivals:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dfastllm import DFastLLMEngine, ModelLoadError
-from dfastllm.engine.decoding.questions.asking import identity_of
+from dfastllm.engine.decoding.questions.planner import identity_of
 from dfastllm.engine.models import hardware, loader
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.loader import load_model

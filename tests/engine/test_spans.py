@@ -13,7 +13,7 @@ from dfastllm.api.heads import Head
 from dfastllm.api.pieces import Pieces
 from dfastllm.api.spans import NUM_READINGS
 from dfastllm.engine.decoding.questions import spans
-from dfastllm.engine.decoding.questions.asking import identity_of
+from dfastllm.engine.decoding.questions.planner import identity_of
 from dfastllm.engine.decoding.questions.spans import Quotable, Quoted, cut_windows, merged
 from tests.support.cores import add, check_nothing_is_held, core_on, finish
 from tests.support.tiny import RECORDED, chat

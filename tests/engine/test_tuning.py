@@ -33,7 +33,7 @@ def check_reference_cases(engine):
 @pytest.mark.parametrize("name", linear.LAYOUTS)
 def test_every_layout_of_the_weights_gives_the_reference_tokens(monkeypatch, name):
     monkeypatch.setattr(linear, "_SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr(linear, "_race", lambda *_: name)
+    monkeypatch.setattr(linear, "_fastest_layout", lambda *_: name)
     with DFastLLMEngine(config()) as engine:
         layer = engine._core.model.module.model.layers[0].mlp.up_proj
         assert isinstance(layer, linear.OneDnnLinear) == (name == "oneDNN")

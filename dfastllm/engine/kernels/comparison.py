@@ -13,7 +13,7 @@ Work = Callable[[], torch.Tensor]
 
 TOLERANCE = 0.05  # of a row's length; rounding in bfloat16 stays well below it
 _TIMED_ROUNDS, _MOST_CALLS, _ROUND_SECONDS = 3, 16, 0.02
-_RACE_ROUNDS, _WORTH_CHANGING = 5, 0.98
+_COMPARED_ROUNDS, _WORTH_CHANGING = 5, 0.98
 
 
 def row_errors(fast: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
@@ -45,12 +45,12 @@ def seconds(work: Work) -> float:
     return min(run(calls) for _ in range(_TIMED_ROUNDS))
 
 
-def fastest(entrants: Mapping[str, Callable[[], Work]], tolerance: float) -> str:
+def fastest(candidates: Mapping[str, Callable[[], Work]], tolerance: float) -> str:
     """Name the fastest of some ways to do one piece of work on a CPU. Each is first prepared.
 
     The first is the plain way. Another must give its numbers, and be clearly faster.
     """
-    (plain, prepare), *others = entrants.items()
+    (plain, prepare), *others = candidates.items()
     works = {plain: prepare()}
     expected = works[plain]()
     for name, prepare in others:
@@ -66,7 +66,7 @@ def fastest(entrants: Mapping[str, Callable[[], Work]], tolerance: float) -> str
         return time.perf_counter() - started_at
 
     # Each round is judged by itself, so that a busy or a quiet spell does not decide it.
-    rounds = [{name: once(work) for name, work in works.items()} for _ in range(_RACE_ROUNDS)]
+    rounds = [{name: once(work) for name, work in works.items()} for _ in range(_COMPARED_ROUNDS)]
     costs = {name: median(each[name] / each[plain] for each in rounds) for name in works}
     costs[plain] = _WORTH_CHANGING
     return min(costs, key=costs.__getitem__)

@@ -92,7 +92,7 @@ def use_fastest_layout(body: nn.Module) -> str:
     ]
     if not places:
         return "stock"
-    winner = _race([getattr(*place).weight for place in places[:_SAMPLE_WEIGHTS]])
+    winner = _fastest_layout([getattr(*place).weight for place in places[:_SAMPLE_WEIGHTS]])
     for parent, name in places:
         setattr(parent, name, LAYOUTS[winner](getattr(parent, name)))
         return_freed_memory()
@@ -105,7 +105,7 @@ def return_freed_memory() -> None:
         trim(0)
 
 
-def _race(weights: Sequence[torch.Tensor]) -> str:
+def _fastest_layout(weights: Sequence[torch.Tensor]) -> str:
     stock = [_linear(w[: max(1, _SAMPLE_ELEMENTS // w.shape[1])], None) for w in weights]
     inputs = [random_tensor("cpu", w.dtype, max(_SAMPLE_ROWS), w.shape[1]) for w in weights]
 

@@ -100,7 +100,7 @@ def keep_top_kernel(
         ties_before += tl.sum(ties, 0)
 
 
-class Step(NamedTuple):
+class RenoiseStep(NamedTuple):
     """What `renoise` gives. All but `weights` are float32 [rows, 1].
 
     Attributes:
@@ -131,7 +131,7 @@ def renoise(
     bans: torch.Tensor,
     noise: torch.Tensor,
     dtype: torch.dtype,
-) -> Step:
+) -> RenoiseStep:
     """Take a step for each row. Its draw is the one that `sampling.draw` makes.
 
     Args:
@@ -146,7 +146,7 @@ def renoise(
     if not 0 < cap <= _LARGEST_CAP:
         raise ValueError(f"it takes a soft cap of up to {_LARGEST_CAP}, not {cap}")
     (rows, vocab), side = logits.shape, noise.shape[1] // 2
-    lines = logits.new_empty(rows, len(Step._fields) - 1)
+    lines = logits.new_empty(rows, len(RenoiseStep._fields) - 1)
     weights, block = logits.new_empty(rows, vocab, dtype=dtype), triton.next_power_of_2(side)
     renoise_kernel[(rows,)](
         *(logits.contiguous(), settings.contiguous(), bans, noise.contiguous(), lines, weights),
@@ -159,7 +159,7 @@ def renoise(
         num_warps=8,
         enable_fp_fusion=True,
     )
-    return Step(*lines.split(1, dim=1), weights)  # type: ignore[call-arg]
+    return RenoiseStep(*lines.split(1, dim=1), weights)  # type: ignore[call-arg]
 
 
 @triton.jit
@@ -249,8 +249,8 @@ def renoise_kernel(
 
     group = tl.min(tl.where(won_scores == tl.max(won_scores, 0), won_groups, side), 0)
     rivals = tl.max(tl.where((won_groups == group)[:, None], won, -float("inf")), 0)
-    luck = tl.load(noise + side + members, mask=is_member, other=0.0)
-    member = tl.argmax((rivals - peak) * draw_sharpness + luck, 0)
+    member_noise = tl.load(noise + side + members, mask=is_member, other=0.0)
+    member = tl.argmax((rivals - peak) * draw_sharpness + member_noise, 0)
     drawn = tl.where(temperature > 0, tl.minimum(group * side + member, vocab - 1), best)
     drawn_value = tl.sum(tl.where(members == member, rivals, 0.0), 0)
     # Rounding must not make a probability more than 1, nor may that hide a NaN.

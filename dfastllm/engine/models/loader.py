@@ -228,15 +228,15 @@ class _ModuleBuilder:
         self.dtype = pick_dtype(config.dtype, self.device)
         self.num_ranks = shard.num_ranks if shard else 1
         self._family, self._base, self._shard = family, base, shard
-        self._stored_format, self._storage = stored = stored_format(fields)
-        self.weight_format = held_format(config.quantization, *stored, self.device)
-        self._outline = build_module(family, base, _META, self.dtype)  # whole, and with no memory
+        self._stored_format, self._storage = stored = _checkpoint_format(fields)
+        self.weight_format = _held_format(config.quantization, *stored, self.device)
+        self._meta_module = build_module(family, base, _META, self.dtype)  # never split
         self._cache_tokens = config.max_tokens_per_batch or SMALLEST_BUDGET
-        self._packed_names = self._storage.packed_names(self._outline, family)
+        self._packed_names = self._storage.packed_names(self._meta_module, family)
 
     def check_fit(self) -> None:
         """Refuse a model that would not fit its device beside the smallest cache that it needs."""
-        held = self._build(_META) if self._shard else self._outline
+        held = self._build(_META) if self._shard else self._meta_module
         sizes = {id(weight): weight.nbytes for weight in held.parameters()}
         sizes |= {key: packed.nbytes for key, packed in self._empty_packed(held, _META).items()}
         if isinstance(self.weight_format, EightBit):
@@ -251,27 +251,27 @@ class _ModuleBuilder:
             slot_bytes * self._cache_tokens * parts,
             self.device,
             self.dtype,
-            advised_format=None if self.weight_format else advised_format(self.device),
+            advised_format=None if self.weight_format else _advised_format(self.device),
             num_ranks=self.num_ranks,
-            splits=possible_splits(self._outline),
+            splits=possible_splits(self._meta_module),
         )
 
     def read(self, files: Sequence[Path], adapter: Adapter | None) -> tuple[PreTrainedModel, str]:
         """Return the module with a checkpoint's weights, and their digest."""
-        outline, storage = self._outline, self._storage
+        meta_module, storage = self._meta_module, self._storage
         storage.open(files)
-        if (names := storage.packed_names(outline, self._family)) != self._packed_names:
+        if (names := storage.packed_names(meta_module, self._family)) != self._packed_names:
             self._packed_names = names
             self.check_fit()  # the config was a guess
         module = self._build_empty()
-        for name in falsely_tied(outline, self._family, files, storage):
+        for name in falsely_tied(meta_module, self._family, files, storage):
             logger.warning("Its config ties %s to a weight with other values: both are kept", name)
-            untie(outline, name)
+            untie(meta_module, name)
             untie(module, name)
         is_as_stored = self.weight_format is self._stored_format and not adapter
         quantizer = self._quantizer(module, only_scaled=is_as_stored and storage.keeps_values)
-        locate = self._shard.locator(outline, module) if self._shard else None
-        whole = outline if self._shard else module
+        locate = self._shard.locator(meta_module, module) if self._shard else None
+        whole = meta_module if self._shard else module
         with self._packing(module) as packed:
             arguments = files, quantizer, storage, adapter, locate, packed
             digest = load_weights(whole, self._family, *arguments)
@@ -336,7 +336,7 @@ class _ModuleBuilder:
         return Quantizer(module, self.device, held, only_scaled=only_scaled)
 
 
-def stored_format(config: Mapping[str, Any]) -> tuple[WeightFormat | None, StoredWeights]:
+def _checkpoint_format(config: Mapping[str, Any]) -> tuple[WeightFormat | None, StoredWeights]:
     """Return the format of a checkpoint's files, None for plain floats, and how to read them.
 
     Raises:
@@ -361,7 +361,7 @@ def stored_format(config: Mapping[str, Any]) -> tuple[WeightFormat | None, Store
     )
 
 
-def held_format(
+def _held_format(
     asked: str | None, stored: WeightFormat | None, storage: StoredWeights, device: torch.device
 ) -> WeightFormat | None:
     """Return how the weights are held. Packed files are expanded unless that is slower."""
@@ -384,7 +384,7 @@ def held_format(
     return stored
 
 
-def advised_format(device: torch.device) -> str:
+def _advised_format(device: torch.device) -> str:
     """Name the format for a model that does not fit a device."""
     return Fp8.name if Fp8.has_products(device) else Int8.name
 

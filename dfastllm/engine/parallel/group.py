@@ -23,7 +23,7 @@ from dfastllm.heartbeat import BEAT_SECONDS, HeartbeatWatcher
 
 _SILENCE_SECONDS = 20.0
 _TICK_SECONDS, _EXIT_SECONDS = 0.1, 1.0
-# What a follower writes to its lifeline. Anything else there is why it is about to exit.
+# What a follower writes to its heartbeat socket. Anything else there is why it is about to exit.
 _HEARTBEAT = b"\0"
 _PR_SET_PDEATHSIG = 1
 
@@ -32,27 +32,27 @@ class GroupError(RuntimeError):
     """The ranks have ended."""
 
 
-class _Member:
+class _FollowerProcess:
     """One follower's process, and the leader's ends of its sockets."""
 
     def __init__(self, rank: int) -> None:
-        self.rank, self.watcher, self._last_words = rank, HeartbeatWatcher(), b""
-        (calls, their_calls), (self.lifeline, theirs) = socket.socketpair(), socket.socketpair()
-        for each in (calls, their_calls, self.lifeline, theirs):
+        self.rank, self.watcher, self._error_text = rank, HeartbeatWatcher(), b""
+        (calls, their_calls), (self.heartbeats, theirs) = socket.socketpair(), socket.socketpair()
+        for each in (calls, their_calls, self.heartbeats, theirs):
             each.setblocking(True)  # whatever default timeout the program has set
         self.calls = Connection(calls.detach())
         with their_calls, theirs:
             self.process = start_process(their_calls, theirs)
 
     def listen(self) -> str | None:
-        """Read the lifeline, and say how the process has ended if it has."""
+        """Read its heartbeats, and say how the process has ended if it has."""
         with suppress(OSError):
-            if data := self.lifeline.recv(4096):
+            if data := self.heartbeats.recv(4096):
                 self.watcher.note_beat()
-                self._last_words += data.replace(_HEARTBEAT, b"")
+                self._error_text += data.replace(_HEARTBEAT, b"")
                 return None
-        if self._last_words:
-            return f"rank {self.rank} failed ({self._last_words.decode(errors='replace')})"
+        if self._error_text:
+            return f"rank {self.rank} failed ({self._error_text.decode(errors='replace')})"
         return f"rank {self.rank} died (status {self.reap()})"
 
     def reap(self) -> int:
@@ -78,7 +78,7 @@ class Group:
         self.is_closed, self.is_loading = False, True
         self.on_end: Callable[[], None] = lambda: None
         self._num_ranks = num_ranks
-        self._members: list[_Member] = []
+        self._members: list[_FollowerProcess] = []
         self._lock, self._has_started = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="dfastllm-ranks", daemon=True)
 
@@ -130,14 +130,14 @@ class Group:
     def _run(self) -> None:
         try:
             for rank in range(1, self._num_ranks):
-                self._members.append(_Member(rank))
+                self._members.append(_FollowerProcess(rank))
             self._has_started.set()
             self._watch()
         except Exception as error:
             self._end(f"the ranks could not be run ({describe(error)})")
         self._has_started.set()
         for member in self._members:
-            member.lifeline.close()
+            member.heartbeats.close()
             if not self.is_closed:
                 member.process.kill()
         self.on_end()
@@ -146,18 +146,18 @@ class Group:
 
     def _watch(self) -> None:
         while not self.ending.done():
-            heard = readable([member.lifeline for member in self._members], _TICK_SECONDS)
+            heard = readable([member.heartbeats for member in self._members], _TICK_SECONDS)
             for member in self._members:
-                if member.lifeline in heard and (fate := member.listen()):
-                    self._end(fate)
+                if member.heartbeats in heard and (reason := member.listen()):
+                    self._end(reason)
                 elif silent := member.watcher.overdue(_SILENCE_SECONDS, is_loading=self.is_loading):
                     self._end(f"rank {member.rank} has been silent for {silent:.1f} s")
 
 
-def start_process(calls: socket.socket, lifeline: socket.socket) -> subprocess.Popen[bytes]:
+def start_process(calls: socket.socket, heartbeats: socket.socket) -> subprocess.Popen[bytes]:
     """Start a follower. On Linux, it dies with the thread that starts it."""
     # Not multiprocessing's, which would run the user's main module again.
-    descriptors = calls.fileno(), lifeline.fileno()
+    descriptors = calls.fileno(), heartbeats.fileno()
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
         stdin=subprocess.DEVNULL,
@@ -171,28 +171,28 @@ def child_environment() -> dict[str, str]:
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
 
 
-def main(calls: int, lifeline: int) -> NoReturn:
+def main(calls: int, heartbeats: int) -> NoReturn:
     """Follow the leader at the other end of two sockets, for as long as it is there."""
     # A terminal or a job scheduler signals every process, and the leader still has to drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     if sys.platform == "linux":  # which reaches even a process that is frozen
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    threading.Thread(target=_beat, args=(lifeline,), daemon=True).start()
+    threading.Thread(target=_beat, args=(heartbeats,), daemon=True).start()
     from dfastllm.engine.parallel.rank import follow
 
     try:
         follow(Connection(calls))
     except Exception as error:
         with suppress(OSError):
-            os.write(lifeline, describe(error).encode())
+            os.write(heartbeats, describe(error).encode())
     os._exit(1)  # torch's teardown can wait for ranks that are gone
 
 
-def _beat(lifeline: int) -> NoReturn:
+def _beat(heartbeats: int) -> NoReturn:
     with suppress(OSError):
-        while not readable([lifeline], BEAT_SECONDS):  # the leader only ever closes it
-            os.write(lifeline, _HEARTBEAT)
+        while not readable([heartbeats], BEAT_SECONDS):  # the leader only ever closes it
+            os.write(heartbeats, _HEARTBEAT)
     os._exit(0)
 
 

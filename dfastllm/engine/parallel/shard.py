@@ -160,12 +160,12 @@ class Shard:
         """Return how many parts must fit a device. On a CPU, the leader checks for all ranks."""
         return self.num_ranks if device.type == "cpu" and self.rank == 0 else 1
 
-    def locator(self, outline: PreTrainedModel, module: PreTrainedModel) -> Locate:
-        """Return what finds the pieces of a whole model, the outline, in this rank's module."""
+    def locator(self, meta_module: PreTrainedModel, module: PreTrainedModel) -> Locate:
+        """Return what finds the pieces of a whole model in this rank's module."""
         own = module.state_dict(keep_vars=True)
         homes = {
-            id(whole): (own[name], axis_of(outline, name, whole))
-            for name, whole in outline.state_dict(keep_vars=True).items()
+            id(whole): (own[name], axis_of(meta_module, name, whole))
+            for name, whole in meta_module.state_dict(keep_vars=True).items()
         }
         return lambda whole, piece: list(self._parts(whole, piece, *homes[id(whole)]))
 

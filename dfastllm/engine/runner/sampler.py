@@ -140,17 +140,17 @@ class Sampler:
         logprobs = logits.log_softmax(dim=1)
         top_logprobs, top_ids = logprobs.topk(num_top, dim=1) if num_top else [logits[:, :0]] * 2
 
-        belief = logprobs  # the distribution that confidence is read from
+        adjusted = logprobs  # the distribution that confidence is read from
         if changes := [p for p in (batch.biases, batch.penalties) if p and p.counts[tile].any()]:
             for penalties in changes:
                 _penalise(logits, penalties, tile)
-            belief = logits.log_softmax(dim=1)
+            adjusted = logits.log_softmax(dim=1)
         candidates = None
         if batch.candidates:
             here = slice(*batch.candidates.lists.owner.searchsorted(span))
             cells = tile.searchsorted(batch.candidates.lists.owner[here]) * logits.shape[1]
             index = upload(cells + batch.candidates.token_ids[here], device)
-            pairs = torch.stack([logprobs.view(-1)[index], belief.view(-1)[index]], dim=1)
+            pairs = torch.stack([logprobs.view(-1)[index], adjusted.view(-1)[index]], dim=1)
             candidates = torch.nn.functional.pad(pairs, (0, 3 + 2 * num_top))
         self._ban(logits, constrained, batch.bans_stops[tile].nonzero()[0])
 
@@ -170,11 +170,11 @@ class Sampler:
             token_ids[rows] = drawn.where(upload(is_drawn[shaped], device), token_ids[rows])
             if own["tempered"].any():
                 tempered = _column(own["tempered"], device)
-                belief = belief.index_put((rows,), distribution.where(tempered, belief[rows]))
+                adjusted = adjusted.index_put((rows,), distribution.where(tempered, adjusted[rows]))
 
         chosen = token_ids[:, None]
-        confidence, draws = belief.gather(1, chosen).exp(), chosen.float()
-        scores = _scores(belief, confidence, settings["score"])
+        confidence, draws = adjusted.gather(1, chosen).exp(), chosen.float()
+        scores = _scores(adjusted, confidence, settings["score"])
         if renoising and len(own_rows := renoising.temperatures.nonzero()[0]):
             rows, slots = upload(own_rows, device), renoising.slots[own_rows]
             chosen[rows], scores[rows] = self._condition(logits[rows], slots, new_signals)
@@ -266,14 +266,14 @@ def _penalise(logits: torch.Tensor, penalties: Penalties, tile: np.ndarray) -> N
     logits.view(-1)[index] = torch.where(seen > 0, seen / factor, seen * factor) - cost
 
 
-def _scores(belief: torch.Tensor, confidence: torch.Tensor, kinds: np.ndarray) -> torch.Tensor:
+def _scores(adjusted: torch.Tensor, confidence: torch.Tensor, kinds: np.ndarray) -> torch.Tensor:
     scores = confidence.clone()
     if len(by_entropy := (kinds == BY_ENTROPY).nonzero()[0]):
-        rows = upload(by_entropy, belief.device)
-        probs = belief[rows].exp()
+        rows = upload(by_entropy, adjusted.device)
+        probs = adjusted[rows].exp()
         scores[rows, 0] = (probs * (probs + 1e-10).log()).sum(dim=1)
     if len(by_margin := (kinds == BY_MARGIN).nonzero()[0]):
-        rows = upload(by_margin, belief.device)
-        best = belief[rows].topk(2, dim=1).values.exp()
+        rows = upload(by_margin, adjusted.device)
+        best = adjusted[rows].topk(2, dim=1).values.exp()
         scores[rows, 0] = best[:, 0] - best[:, 1]
     return scores

@@ -17,7 +17,7 @@ from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_e
 from dfastllm.engine.models.geometry import BlockMask
 from dfastllm.engine.models.hardware import is_before_ampere
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.warmup.checks import Found, SampleSequence, WarmUp, sample_metadata
+from dfastllm.engine.warmup.checks import CheckedPath, SampleSequence, WarmUp, sample_metadata
 from dfastllm.engine.warmup.child import run_in_child
 from dfastllm.errors import ModelLoadError, describe
 
@@ -59,8 +59,8 @@ def with_attention(model: Model, warm_up: WarmUp) -> Model:
         warm_up.off(_label(flash.pop()), f"torch {torch.__version__} lacks options that it needs")
     elif has_kernels and max(shape.head_dim for shape in model.kv_shapes) > _MOST_FLASH_HEAD_DIM:
         warm_up.off(_label(flash.pop()), f"it takes heads of up to {_MOST_FLASH_HEAD_DIM} numbers")
-    is_race = has_kernels and wanted == "auto"
-    tried_first = fastest_first(trial, [*flash, TRITON], warm_up) if is_race else []
+    picks_fastest = has_kernels and wanted == "auto"
+    tried_first = fastest_first(trial, [*flash, TRITON], warm_up) if picks_fastest else []
     warm_up.kernels.update(tried_first)
     *preferred, last = {
         "auto": [*tried_first, BATCHED, PLAIN],
@@ -90,7 +90,7 @@ def _checked(model: Model, name: str, warm_up: WarmUp) -> Model:
     error = trial.check(backend)
     if warm_up.is_timed:
         gain = warm_up.gain(trial.typical_layer(backend), trial.typical_layer(PlainAttention))
-    found = Found(replace(model, attention=backend), "the attention backend", error, gain)
+    found = CheckedPath(replace(model, attention=backend), "the attention backend", error, gain)
     warm_up.on(_label(name), found)
     logger.log(logging.DEBUG if trial.device == "cpu" else logging.INFO, "Using %s", _label(name))
     return found.model

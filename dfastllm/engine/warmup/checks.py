@@ -44,11 +44,11 @@ class NotApplicableError(Exception):
     """A fast path is not meant for this model, device or setting. That is no cause to warn."""
 
 
-class SpoiltModelError(Exception):
+class WeightsChangedError(Exception):
     """A fast path failed after it had changed the weights, so they must be loaded again."""
 
 
-class Found(NamedTuple):
+class CheckedPath(NamedTuple):
     """A fast path that has passed its check: the model with it, and the fields of `Outcome`."""
 
     model: Model
@@ -103,7 +103,7 @@ class WarmUp:
         before = self.seconds(plain) if callable(plain) else plain
         return before and before / seconds(fast)
 
-    def on(self, name: str, found: Found) -> None:
+    def on(self, name: str, found: CheckedPath) -> None:
         """Record a path that is used."""
         self.outcomes[name] = Outcome(name, True, *found[1:])
         logger.debug("%s: %s", name, found.what)

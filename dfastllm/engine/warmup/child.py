@@ -32,16 +32,16 @@ def run_in_child(device: str, trials: Mapping[str, Trial]) -> dict[str, float | 
             )
             if child.returncode == _NO_DEVICE_STATUS:
                 return results | run_here(device, {name: trials[name] for name in left})
-            output, fate = child.stdout, f"its trial ended with status {child.returncode}"
-            if last_words := child.stderr.decode(errors="replace").strip().rpartition("\n")[2]:
-                fate += f", after: {last_words}"
+            output, failure = child.stdout, f"its trial ended with status {child.returncode}"
+            if last_line := child.stderr.decode(errors="replace").strip().rpartition("\n")[2]:
+                failure += f", after: {last_line}"
         except subprocess.TimeoutExpired as error:
-            output, fate = error.stdout or b"", f"its trial took over {_CHILD_SECONDS} s"
+            output, failure = error.stdout or b"", f"its trial took over {_CHILD_SECONDS} s"
         lines = output.decode(errors="replace").splitlines()
         found = [json.loads(n[len(_RESULT_MARK) :]) for n in lines if n.startswith(_RESULT_MARK)]
         # A child stops at its first failure, which may have spoilt its device for the rest.
         if not (found and isinstance(found[-1], str)):
-            found.append(fate)
+            found.append(failure)
         results.update(zip(left, found, strict=False))
     return results
 

@@ -34,7 +34,7 @@ from dfastllm.engine.warmup.checks import (
     LAYER_KERNELS,
     SAMPLING_KERNEL,
     TOP_TOKENS,
-    Found,
+    CheckedPath,
     NotApplicableError,
     SamplePass,
     WarmUp,
@@ -66,7 +66,7 @@ class FastPath(NamedTuple):
 
     name: str
     fallback: str
-    attempt: Callable[[Model, WarmUp], Found]
+    attempt: Callable[[Model, WarmUp], CheckedPath]
     kernel_trial: Callable[[Model], Trial | None] | None = None
 
 
@@ -81,7 +81,7 @@ def _need_kernel(name: str, model: Model, warm_up: WarmUp) -> None:
     _need(name in warm_up.kernels, "this model has no use for it on this card")
 
 
-def _products(weight_format: WeightFormat, model: Model, warm_up: WarmUp) -> Found:
+def _products(weight_format: WeightFormat, model: Model, warm_up: WarmUp) -> CheckedPath:
     name, is_stored = weight_format.name, isinstance(weight_format, FourBit)
     source = f"a checkpoint in {name}" if is_stored else f"--quantization {name}"
     _need(model.weight_format is weight_format, f"they need {source}")
@@ -91,7 +91,7 @@ def _products(weight_format: WeightFormat, model: Model, warm_up: WarmUp) -> Fou
 
 
 @torch.inference_mode()
-def _top_tokens(model: Model, warm_up: WarmUp) -> Found:
+def _top_tokens(model: Model, warm_up: WarmUp) -> CheckedPath:
     fast, what = keep_top_of_candidates, "only the likeliest tokens are ranked"
     if TOP_TOKENS in warm_up.kernels or model.device.type != "cpu":
         _need_kernel(TOP_TOKENS, model, warm_up)
@@ -108,21 +108,21 @@ def _top_tokens(model: Model, warm_up: WarmUp) -> Found:
         return kept
 
     gain = warm_up.gain(partial(run, fast), partial(run, keep_top_by_sorting))
-    return Found(replace(model, keep_top=fast), what, error, gain)
+    return CheckedPath(replace(model, keep_top=fast), what, error, gain)
 
 
 @torch.inference_mode()
-def _sampling_kernel(model: Model, warm_up: WarmUp) -> Found:
+def _sampling_kernel(model: Model, warm_up: WarmUp) -> CheckedPath:
     _need_kernel(SAMPLING_KERNEL, model, warm_up)
     assert model.soft_cap
     sizes = model.dtype_name, model.vocab_size, model.soft_cap
     error = triton_trials.try_renoising(str(model.device), *sizes)
     what = "soft cap, softmax, entropy and draw, in Triton"
-    return Found(replace(model, fuses_renoising=True), what, error, None)
+    return CheckedPath(replace(model, fuses_renoising=True), what, error, None)
 
 
 @torch.inference_mode()
-def _head_product(model: Model, warm_up: WarmUp) -> Found:
+def _head_product(model: Model, warm_up: WarmUp) -> CheckedPath:
     weight = model.module.get_output_embeddings().weight
     weight = weight[: max(1, _HEAD_SAMPLE_ELEMENTS // weight.shape[1])]
     hidden = random_tensor(model.device, model.dtype, warm_up.few_tokens, weight.shape[1])
@@ -135,22 +135,22 @@ def _head_product(model: Model, warm_up: WarmUp) -> Found:
     if model.device.type == "cuda" and model.dtype != torch.float32:
         what, product = "in 16 bits, with sums that are not rounded", cuda_product
     elif model.device.type == "cpu" and weight.numel() >= _HEAD_SAMPLE_ELEMENTS // 2:
-        entrants = {key: partial(work, each) for key, each in CPU_PRODUCTS.items()}
-        product = CPU_PRODUCTS[what := fastest(entrants, _HEAD_TOLERANCE)]
+        candidates = {key: partial(work, each) for key, each in CPU_PRODUCTS.items()}
+        product = CPU_PRODUCTS[what := fastest(candidates, _HEAD_TOLERANCE)]
     _need(product is not plain_product, "no other product gives float32 logits sooner here")
     fast, plain = work(product), work(plain_product)
     error = check_close(row_errors(fast(), plain()).max(), _HEAD_TOLERANCE)
-    return Found(replace(model, head_product=product), what, error, warm_up.gain(fast, plain))
+    return CheckedPath(replace(model, head_product=product), what, error, warm_up.gain(fast, plain))
 
 
-def _expert_kernel(model: Model, warm_up: WarmUp) -> Found:
+def _expert_kernel(model: Model, warm_up: WarmUp) -> CheckedPath:
     _need_kernel(EXPERT_KERNEL, model, warm_up)
     from dfastllm.engine.kernels.triton_experts import IMPLEMENTATION
 
     return _experts_by(IMPLEMENTATION, "our grouped product, in Triton", model, warm_up)
 
 
-def _grouped_experts(model: Model, warm_up: WarmUp) -> Found:
+def _grouped_experts(model: Model, warm_up: WarmUp) -> CheckedPath:
     _need(kinds := triton_trials.kinds_of_experts(model), "it is for stacks of experts")
     _need(not warm_up.outcomes[EXPERT_KERNEL].is_on, "the expert kernel runs")
     stacks = (stored_weight(each, name) for each in kinds for name in STACKS)
@@ -159,7 +159,7 @@ def _grouped_experts(model: Model, warm_up: WarmUp) -> Found:
 
 
 @torch.inference_mode()
-def _experts_by(implementation: str, what: str, model: Model, warm_up: WarmUp) -> Found:
+def _experts_by(implementation: str, what: str, model: Model, warm_up: WarmUp) -> CheckedPath:
     config, errors = model.module.config, []
 
     def run(experts: Any, by: str, *inputs: torch.Tensor) -> torch.Tensor:
@@ -180,13 +180,13 @@ def _experts_by(implementation: str, what: str, model: Model, warm_up: WarmUp) -
         ways = (implementation, "eager")
         fast, plain = (partial(run, experts, by, hidden, chosen, shares) for by in ways)
         errors.append(check_close(row_errors(fast(), plain()).max()))
-    found = Found(model, what, max(errors), warm_up.gain(fast, plain))
+    found = CheckedPath(model, what, max(errors), warm_up.gain(fast, plain))
     model.module.set_experts_implementation(implementation)
     return found
 
 
 @torch.inference_mode()
-def _compiled(model: Model, warm_up: WarmUp) -> Found:
+def _compiled(model: Model, warm_up: WarmUp) -> CheckedPath:
     _need(warm_up.config.compile, "it needs --compile")
     logger.info("Compiling, which can take minutes")
     body = CompiledBody(model.body)
@@ -195,10 +195,10 @@ def _compiled(model: Model, warm_up: WarmUp) -> Found:
     body.freeze()
     run = SamplePass.of(model, warm_up.few_tokens).run
     gain = warm_up.gain(partial(run, fast), partial(run, model))
-    return Found(fast, "the stock layers, compiled", max(errors), gain)
+    return CheckedPath(fast, "the stock layers, compiled", max(errors), gain)
 
 
-def _weight_layout(model: Model, warm_up: WarmUp) -> Found:
+def _weight_layout(model: Model, warm_up: WarmUp) -> CheckedPath:
     """The weights are converted in place, so the plain path can only be run beforehand."""
     is_plain = not model.weight_format and not isinstance(model.body, CompiledBody)
     _need(model.device.type == "cpu" and is_plain, "it is for a CPU, unquantized and uncompiled")
@@ -207,23 +207,23 @@ def _weight_layout(model: Model, warm_up: WarmUp) -> Found:
     layout = use_fastest_layout(model.module.base_model)
     _need(layout != "stock", "no other layout is faster here")
     error = None if plain is None else float(row_errors(run(), plain).median())
-    return Found(model, layout, error, warm_up.gain(run, plain_seconds))
+    return CheckedPath(model, layout, error, warm_up.gain(run, plain_seconds))
 
 
-def _layer_kernels(model: Model, warm_up: WarmUp) -> Found:
+def _layer_kernels(model: Model, warm_up: WarmUp) -> CheckedPath:
     _need_kernel(LAYER_KERNELS, model, warm_up)
     from dfastllm.engine.kernels.triton_layers import TritonOps
 
     return _fused_with(TritonOps(), "norms, RoPE and activations", model, warm_up)
 
 
-def _fused_layers(model: Model, warm_up: WarmUp) -> Found:
+def _fused_layers(model: Model, warm_up: WarmUp) -> CheckedPath:
     _need(body_parts(model.module), "they are written for layers like Llama's, Gemma's and BERT's")
     _need(not isinstance(model.body, FusedBody), "they run with the layer kernels")
     return _fused_with(LayerOps(), "torch's operations, in place", model, warm_up)
 
 
-def _fused_with(ops: LayerOps, what: str, model: Model, warm_up: WarmUp) -> Found:
+def _fused_with(ops: LayerOps, what: str, model: Model, warm_up: WarmUp) -> CheckedPath:
     _need(not isinstance(model.body, CompiledBody), "--compile replaces them")
     merge = model.device.type != "cpu"  # a CPU gains nothing, and has layouts of its own
     run = SamplePass.of(model, warm_up.few_tokens).run
@@ -231,10 +231,10 @@ def _fused_with(ops: LayerOps, what: str, model: Model, warm_up: WarmUp) -> Foun
         fast = replace(model, body=FusedBody(model.module, ops, merge=merge))
         error = check_bodies(fast, model, warm_up.few_tokens, num_layers)
     fused = replace(model, body=FusedBody(model.module, ops, merge=merge))
-    return Found(fused, what, error, warm_up.gain(partial(run, fused), partial(run, model)))
+    return CheckedPath(fused, what, error, warm_up.gain(partial(run, fused), partial(run, model)))
 
 
-def _uncached_attention(model: Model, warm_up: WarmUp) -> Found:
+def _uncached_attention(model: Model, warm_up: WarmUp) -> CheckedPath:
     is_usual = isinstance(model.body, FusedBody) and model.attention is BatchedAttention
     _need(model.device.type == "cpu" and is_usual, "it is for a CPU's fused layers and backend")
     _need(model.family.geometry.sees_whole_canvas, "it is for full attention")
@@ -247,11 +247,11 @@ def _uncached_attention(model: Model, warm_up: WarmUp) -> Found:
     error = check_rows(model, count, lambda each: row_errors(run(skipping, each), run(model, each)))
     sample = SamplePass.of(model, count)
     gain = warm_up.gain(partial(run, skipping, sample), partial(run, model, sample))
-    return Found(skipping, "keys that no later pass reads are not stored", error, gain)
+    return CheckedPath(skipping, "keys that no later pass reads are not stored", error, gain)
 
 
 @torch.inference_mode()
-def _graphs(executor: Executor, most_tokens: int, model: Model, warm_up: WarmUp) -> Found:
+def _graphs(executor: Executor, most_tokens: int, model: Model, warm_up: WarmUp) -> CheckedPath:
     _need(warm_up.config.cuda_graphs, "--no-cuda-graphs was given")
     _need(model.num_ranks == 1, "they are not recorded under --tensor-parallel")
     _need(model.is_cuda, "they need a CUDA GPU")
@@ -272,7 +272,7 @@ def _graphs(executor: Executor, most_tokens: int, model: Model, warm_up: WarmUp)
         errors.append(check_close(row_errors(fast(), plain()[:count]).max()))
     what, gain = f"{len(sizes)} sizes, up to {sizes[-1]} tokens", warm_up.gain(fast, plain)
     executor.graphs = graphs
-    return Found(model, what, max(errors), gain)
+    return CheckedPath(model, what, max(errors), gain)
 
 
 def graphs_path(executor: Executor, most_tokens: int) -> FastPath:

@@ -24,8 +24,8 @@ from dfastllm.engine.runner.forward_batch import (
 from dfastllm.engine.warmup.attention import with_attention
 from dfastllm.engine.warmup.checks import (
     NotApplicableError,
-    SpoiltModelError,
     WarmUp,
+    WeightsChangedError,
     sample_metadata,
 )
 from dfastllm.engine.warmup.child import run_in_child
@@ -96,7 +96,7 @@ def _attempt(path: FastPath, model: Model, warm_up: WarmUp) -> Model:
         return found.model
     except NotApplicableError as reason:
         warm_up.off(path.name, str(reason))
-    except SpoiltModelError as reason:
+    except WeightsChangedError as reason:
         warm_up.failed(path.name, str(reason), path.fallback)
         return with_attention(load_model(warm_up.config), warm_up)
     except Exception as error:  # a kernel or a compiler can raise anything

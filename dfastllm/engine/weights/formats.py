@@ -18,7 +18,7 @@ from dfastllm.engine.weights.reader import StoredWeights
 
 if TYPE_CHECKING:
     from dfastllm.engine.models.model import Model
-    from dfastllm.engine.warmup.checks import Found, WarmUp
+    from dfastllm.engine.warmup.checks import CheckedPath, WarmUp
 
 STACKS = ("gate_up_proj", "down_proj")  # the weights of a block of experts
 
@@ -50,7 +50,7 @@ class WeightFormat(ABC):
         return QuantizedLinear(packed, bias)
 
     @abstractmethod
-    def use_products(self, model: "Model", warm_up: "WarmUp") -> "Found":
+    def use_products(self, model: "Model", warm_up: "WarmUp") -> "CheckedPath":
         """See `FastPath.attempt`: make the layers multiply in this format, without expanding."""
 
     def best_rate(self, model: "Model", rows: int) -> float:

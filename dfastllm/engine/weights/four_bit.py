@@ -17,7 +17,7 @@ from dfastllm.engine.kernels.comparison import check_close, random_tensor, row_e
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.models.catalog import Family
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.warmup.checks import Found, WarmUp
+from dfastllm.engine.warmup.checks import CheckedPath, WarmUp
 from dfastllm.engine.weights.formats import QuantizedLinear, WeightFormat, quantizable, schemes
 from dfastllm.engine.weights.reader import Part, Piece, Placement, StoredWeights
 from dfastllm.errors import ModelLoadError
@@ -47,7 +47,7 @@ class FourBit(WeightFormat):
     """See `WeightFormat`."""
 
     @torch.inference_mode()
-    def use_products(self, model: Model, warm_up: WarmUp) -> Found:
+    def use_products(self, model: Model, warm_up: WarmUp) -> CheckedPath:
         """See `WeightFormat`."""
         from dfastllm.engine.kernels.triton_experts import grouped_product
 
@@ -62,7 +62,7 @@ class FourBit(WeightFormat):
         gain = warm_up.gain(fast, lambda: hidden @ packed.expanded(model.dtype).T)
         for linear in linears:
             linear.product = grouped_product
-        return Found(model, "ours, in Triton, which unpacks as it reads", max(errors), gain)
+        return CheckedPath(model, "ours, in Triton, which unpacks as it reads", max(errors), gain)
 
 
 class Nvfp4(FourBit):
@@ -164,18 +164,18 @@ class _Stored(StoredWeights):
             raise ModelLoadError(f"the scales of its weight {name} are damaged")
         return [rows, columns]
 
-    def packed_names(self, outline: PreTrainedModel, family: Family) -> set[str]:
-        names = {id(weight): name for name, weight in outline.named_parameters()}
+    def packed_names(self, meta_module: PreTrainedModel, family: Family) -> set[str]:
+        names = {id(weight): name for name, weight in meta_module.named_parameters()}
         matrices = {
             names[id(weight)]: weight
-            for owner, name in quantizable(outline)
+            for owner, name in quantizable(meta_module)
             for weight in [getattr(owner, name)]
             if isinstance(owner, nn.Linear) or weight.dim() == 3
             if weight.shape[-1] % self._group_size == 0
         }
         if not self._is_open:
             return set(_targeted(self._config, list(matrices), family))
-        placement = Placement(outline, family)
+        placement = Placement(meta_module, family)
         for name in self._scales:
             placement.claim(name)
         return {name for name, weight in matrices.items() if placement.is_complete(weight)}

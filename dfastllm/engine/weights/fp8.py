@@ -14,7 +14,7 @@ from dfastllm.engine.kernels.layer_ops import QuantizedRows, quantize_rows
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.models.hardware import OLDEST_WITH_FP8
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.warmup.checks import LAYER_KERNELS, Found, WarmUp
+from dfastllm.engine.warmup.checks import LAYER_KERNELS, CheckedPath, WarmUp
 from dfastllm.engine.weights.formats import EightBit, QuantizedLinear, schemes
 from dfastllm.engine.weights.reader import Part, Piece, StoredWeights
 from dfastllm.errors import ModelLoadError
@@ -64,7 +64,7 @@ class Fp8(EightBit):
         """See `WeightFormat`."""
         return Fp8Linear(packed, bias)
 
-    def use_products(self, model: Model, warm_up: WarmUp) -> Found:
+    def use_products(self, model: Model, warm_up: WarmUp) -> CheckedPath:
         """See `WeightFormat`."""
         if not self.has_products(model.device):
             raise ValueError("they need a GPU of compute capability 8.9 or later")
@@ -89,7 +89,7 @@ class Fp8(EightBit):
             raise ValueError(f"no matrix has sides that are multiples of {_ALIGNMENT}")
         for linear in linears:
             linear.quantize = quantize
-        return Found(model, "torch's scaled product", max(errors), warm_up.gain(fast, plain))
+        return CheckedPath(model, "torch's scaled product", max(errors), warm_up.gain(fast, plain))
 
     def best_rate(self, model: Model, rows: int) -> float:
         """See `WeightFormat`."""

@@ -21,11 +21,11 @@ from dfastllm.engine.kernels.linear import padded_for_onednn
 from dfastllm.engine.models.geometry import BlockMask
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.warmup.checks import (
-    Found,
+    CheckedPath,
     NotApplicableError,
     SamplePass,
-    SpoiltModelError,
     WarmUp,
+    WeightsChangedError,
     sample_metadata,
 )
 from dfastllm.engine.weights.formats import EightBit, QuantizedLinear
@@ -61,7 +61,7 @@ class Int8(EightBit):
         """See `EightBit`. Stored scales are another format's."""
         return quantize_rows(matrix, dtype=torch.int8)
 
-    def use_products(self, model: Model, warm_up: WarmUp) -> Found:
+    def use_products(self, model: Model, warm_up: WarmUp) -> CheckedPath:
         """See `WeightFormat`."""
         if model.device.type != "cpu" or model.num_ranks > 1 or warm_up.config.compile:
             raise NotApplicableError("they need a CPU, and no --compile or --tensor-parallel")
@@ -72,9 +72,9 @@ class Int8(EightBit):
             model.read_matrices(partial(_replace, model.module, inputs))
             error = check_close(row_errors(run(), plain).median(), _TOLERANCE)
         except Exception as cause:
-            raise SpoiltModelError(describe(cause)) from cause
+            raise WeightsChangedError(describe(cause)) from cause
         gain = warm_up.gain(run, plain_seconds)
-        return Found(model, "oneDNN's, with a scale for each token", error, gain)
+        return CheckedPath(model, "oneDNN's, with a scale for each token", error, gain)
 
 
 class InputQuantizer:

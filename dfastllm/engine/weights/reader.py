@@ -146,7 +146,7 @@ class StoredWeights:
         """Return the shape that it would have then."""
         return shape
 
-    def packed_names(self, outline: PreTrainedModel, family: Family) -> set[str]:
+    def packed_names(self, meta_module: PreTrainedModel, family: Family) -> set[str]:
         """Return a model's weights that are held as stored; until `open`, going by the config."""
         return set()
 
@@ -227,7 +227,7 @@ def load_weights(
 ) -> str:
     """Fill the module, and return a digest that tells these weights from others.
 
-    With `locate`, the module is only an outline of the whole model. The digest is the same.
+    With `locate`, the module is the whole model, on the meta device. The digest is the same.
     `packed` is filled in place of some weights, by their ids. `storage` must be open.
     """
     placement, storage = Placement(module, family), storage or StoredWeights()

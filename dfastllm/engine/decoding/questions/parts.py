@@ -97,7 +97,7 @@ def _unit(rows: np.ndarray) -> np.ndarray:
     return np.asarray(rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-12))
 
 
-class Asked(NamedTuple):
+class QuestionReadout(NamedTuple):
     """One question, as a prompt answers it.
 
     Attributes:
@@ -119,10 +119,10 @@ class Asked(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Asking:
+class Readout:
     """What is read at the answer's position of one kind of prompt, whatever the text."""
 
-    asked: Sequence[Asked]
+    asked: Sequence[QuestionReadout]
     candidates: tuple[int, ...]
     projection: Projection | None = None
 
@@ -135,27 +135,30 @@ class Asking:
 class QuestionChoice(ReadingChoice):
     """See `ReadingChoice`. One part of a request with questions, which takes one pass."""
 
-    def __init__(self, asking: Asking, spec: RequestSpec, log: Sequence[StepRecord]) -> None:
+    def __init__(self, readout: Readout, spec: RequestSpec, log: Sequence[StepRecord]) -> None:
         super().__init__(spec, 0)
-        self._asking = asking
+        self._readout = readout
         self._answers: dict[str, Answer | GenerationError] = {}
-        self.logits, self.projection = np.zeros(0), asking.projection
-        head = HeadName.FEATURES if asking.reads_features else HeadName.CANDIDATES
-        self.query = label_query(self, (), (1, 1), asking.candidates, head)
+        self.logits, self.projection = np.zeros(0), readout.projection
+        head = HeadName.FEATURES if readout.reads_features else HeadName.CANDIDATES
+        self.query = label_query(self, (), (1, 1), readout.candidates, head)
         self._replay(log)
 
     @property
     def group(self) -> Hashable:
         """See `QueryChoice`."""
-        return self._asking
+        return self._readout
 
     @classmethod
     def _decide_by_values(cls, choices: Sequence[Self]) -> None:
         """A question whose probes have yet to run is left to `output`."""
-        asking, logits = choices[0]._asking, np.array([each.values[0] for each in choices])[..., 0]
-        if asking.reads_features:
+        readout, logits = (
+            choices[0]._readout,
+            np.array([each.values[0] for each in choices])[..., 0],
+        )
+        if readout.reads_features:
             features = np.array([Features(*each.values).features for each in choices])
-        for asked in asking.asked:
+        for asked in readout.asked:
             if asked.reader.reads_features:
                 answers = asked.reader.answers(features)
             elif not asked.scorer or asked.scorer.is_ready:
@@ -179,7 +182,7 @@ class QuestionChoice(ReadingChoice):
         """See `Choice`. The probes of its questions must have run."""
         output = self._output_of("", [], [])
         output.answers = {}
-        for asked in self._asking.asked:
+        for asked in self._readout.asked:
             answer = self._answers.get(asked.name) or asked.answers(self.logits[None])[0]
             assert isinstance(answer, Answer)  # logits that are not finite have failed the pass
             output.answers[asked.name] = answer
@@ -191,7 +194,7 @@ class _ProbeChoice(QuestionChoice):
         self, scorer: WordScorer, number: int, spec: RequestSpec, log: Sequence[StepRecord]
     ) -> None:
         self._scorer, self._number = scorer, number
-        super().__init__(Asking((), tuple(scorer.token_ids)), spec, log)
+        super().__init__(Readout((), tuple(scorer.token_ids)), spec, log)
 
     def apply(self, commits: Sequence[Commit], num_final: int, ending: int) -> StepRecord:
         self._scorer.add_probe(self._number, self.logits)

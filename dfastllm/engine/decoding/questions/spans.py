@@ -24,7 +24,7 @@ from dfastllm.api.prompts import CleanPrompt, Span, with_question, with_text
 from dfastllm.api.questions import Question, SpanQuestion
 from dfastllm.api.spans import NUM_READINGS, SpanReader
 from dfastllm.api.validation import is_too_long, prompt_too_long
-from dfastllm.engine.decoding.questions.parts import Asking, Part, QuestionChoice
+from dfastllm.engine.decoding.questions.parts import Part, QuestionChoice, Readout
 from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.decoding.text.grammar import GrammarCompiler
 from dfastllm.engine.decoding.text.text_choice import TextChoice
@@ -35,8 +35,8 @@ from dfastllm.engine.runner.heads import Features
 from dfastllm.engine.tokenizing import PromptEncoder, Speller
 from dfastllm.errors import GenerationError, ValidationError
 
-_ONE = "Quote the fewest words of the text above that answer this, between double quotes."
-_MANY = "Quote every answer in the text above, between double quotes, one on each line."
+_QUOTE_ONE = "Quote the fewest words of the text above that answer this, between double quotes."
+_QUOTE_MANY = "Quote every answer in the text above, between double quotes, one on each line."
 
 MOST_CHARACTERS = 2_000_000
 # Of text in a window. Short ones are quicker to read, and more like a head's examples.
@@ -136,7 +136,7 @@ def _cut(
 
 def request_to_quote(question: SpanQuestion) -> str:
     """Return what follows the text in the user's message."""
-    how = _MANY if question.many else _ONE
+    how = _QUOTE_MANY if question.many else _QUOTE_ONE
     return f"{question.instructions.strip()}\n{how} Write None if it has no answer."
 
 
@@ -298,12 +298,12 @@ class StatesChoice(QuestionChoice):
         search: SpanSearch,
         window: Window,
         tokens: tuple[np.ndarray, np.ndarray],
-        asking: Asking,
+        readout: Readout,
         spec: RequestSpec,
         log: Sequence[StepRecord],
     ) -> None:
         self._search, self._window, self._tokens = search, window, tokens
-        super().__init__(asking, spec, log)
+        super().__init__(readout, spec, log)
 
     def apply(self, commits: Sequence[Commit], num_final: int, ending: int) -> StepRecord:
         """See `Choice`."""
@@ -378,19 +378,19 @@ class SpanPlanner:
         self,
         search: SpanSearch,
         prompt: CleanPrompt,
-        asking: Asking,
+        readout: Readout,
         build: BuildSpec,
         locate: Callable[[CleanPrompt, RequestSpec], np.ndarray],
     ) -> Iterator[Part]:
         """Yield the passes about the text's topic. `locate` gives a prompt's tokens' offsets."""
         pieces = search.pieces
-        if asking.asked:  # which cannot be answered in windows
+        if readout.asked:  # which cannot be answered in windows
             windows = [(Window.whole(pieces), build(prompt))]
         else:
             windows = self._windows(pieces, prompt, build, _STATES_WINDOW_TOKENS)
         for window, spec in windows:
             tokens = window.tokens(pieces, locate(with_text(prompt, window.text), spec))
-            yield Part(spec, partial(StatesChoice, search, window, tokens, asking))
+            yield Part(spec, partial(StatesChoice, search, window, tokens, readout))
 
     def quotes(
         self, search: SpanSearch, prompt: CleanPrompt, params: SamplingParams

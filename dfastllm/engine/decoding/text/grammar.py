@@ -38,7 +38,7 @@ _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples")
 
 
-def catching_panics(function: Callable[P, T]) -> Callable[P, T]:
+def _catching_panics(function: Callable[P, T]) -> Callable[P, T]:
     """Mark what calls llguidance. Its panics are no `Exception`, so no handler would see them."""
 
     @wraps(function)
@@ -48,7 +48,7 @@ def catching_panics(function: Callable[P, T]) -> Callable[P, T]:
         except BaseException as error:
             if type(error).__name__ != "PanicException":  # PyO3's class cannot be imported
                 raise
-            cause = f"llguidance failed: {one_line(str(error))}"
+            cause = f"llguidance failed: {_one_line(str(error))}"
             raise GenerationError(cause, cause=cause) from None
 
     return guarded
@@ -62,23 +62,23 @@ class Matcher:
         self._vocab_size = vocab_size
 
     @property
-    @catching_panics
+    @_catching_panics
     def is_valid(self) -> bool:
         """Whether the text so far would do as the whole answer."""
         return self._matcher.is_accepting()
 
     @property
-    @catching_panics
+    @_catching_panics
     def has_ended(self) -> bool:
         """Whether the text is valid and nothing can follow it."""
         return self._matcher.is_stopped() and self.is_valid
 
-    @catching_panics
+    @_catching_panics
     def fork(self) -> "Matcher":
         """Return an independent copy."""
         return Matcher(self._matcher.deep_copy(), self._vocab_size)
 
-    @catching_panics
+    @_catching_panics
     def allowed(self, end_ids: Collection[int]) -> np.ndarray:
         """Return which tokens may come next, as bool [vocab]."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
@@ -88,7 +88,7 @@ class Matcher:
         self._check(ok=bool(allowed.any()))
         return allowed
 
-    @catching_panics
+    @_catching_panics
     def count_valid(self, draft: Sequence[int], end_ids: Collection[int]) -> int:
         """Return how many leading tokens of a draft may follow. Nothing is changed."""
         count, ends = 0, False
@@ -100,17 +100,17 @@ class Matcher:
         self._check(ok=self._matcher.rollback(count))
         return count + ends
 
-    @catching_panics
+    @_catching_panics
     def consume(self, token: int) -> None:
         """Move past a token."""
         self._check(ok=self._matcher.consume_token(token))
 
-    @catching_panics
+    @_catching_panics
     def forced(self) -> list[int]:
         """Return the tokens that must come next. Nothing is changed."""
         return self._matcher.compute_ff_tokens()
 
-    @catching_panics
+    @_catching_panics
     def look_past(self, tokens: list[int]) -> None:
         """Work out a slow mask now, which llguidance then remembers. Nothing is changed."""
         count = self._matcher.try_consume_tokens(tokens)
@@ -130,11 +130,11 @@ class Matcher:
 
     def _check(self, *, ok: bool) -> None:
         if not ok or self._matcher.is_error():
-            cause = one_line(self._matcher.get_error()) or NO_TOKEN
+            cause = _one_line(self._matcher.get_error()) or NO_TOKEN
             raise GenerationError(f"the answer cannot follow its grammar: {cause}", cause=cause)
 
 
-def one_line(message: str) -> str:
+def _one_line(message: str) -> str:
     """Shorten one of llguidance's errors."""
     message = message.partition("<backtrace>")[0].replace("<non-verbose/>", "")
     return re.sub(r"\s+", " ", message.replace("NoExtensionBias", NO_TOKEN)).strip()[:400]
@@ -187,7 +187,7 @@ class GrammarCompiler:
             try:
                 result.set_result(_build(field, json.loads(source), vocabulary, vocab_size))
             except Exception as error:
-                result.set_result(one_line(getattr(error, "cause", None) or str(error)))
+                result.set_result(_one_line(getattr(error, "cause", None) or str(error)))
 
         # A compilation cannot be interrupted, only left behind; llguidance's own limits end it.
         threading.Thread(target=build, name="dfastllm-grammar", daemon=True).start()
@@ -196,7 +196,7 @@ class GrammarCompiler:
     @cached_property
     def _vocabulary(self) -> LLTokenizer | str:
         try:
-            return catching_panics(LLTokenizer)(TokenizerWrapper(_Vocabulary(self._speller)))
+            return _catching_panics(LLTokenizer)(TokenizerWrapper(_Vocabulary(self._speller)))
         except GenerationError as error:  # as for a token of over 1,024 bytes
             return f"this model's vocabulary cannot be read ({error.cause})"
 
@@ -250,7 +250,7 @@ class _Vocabulary:
         return self._speller.exact(data)
 
 
-@catching_panics
+@_catching_panics
 def _build(
     field: str,
     value: Any,
@@ -279,12 +279,12 @@ def _grammar(field: str, value: Any) -> str:
 
 
 def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
-    check_schema(schema := plain_schema(schema))
+    _check_schema(schema := plain_schema(schema))
     # A schema's own options are replaced: they could switch enforcement off.
     return schema | {"x-guidance": _JSON_STYLE}
 
 
-def check_schema(schema: Any) -> None:
+def _check_schema(schema: Any) -> None:
     """Raise a `ValueError` with the reason, if any part of a schema cannot be enforced."""
     for part in _subschemas(schema):
         _check_width(part)

@@ -24,11 +24,11 @@ from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
 from dfastllm.engine.decoding.questions.form_tokens import room_for
 from dfastllm.engine.decoding.questions.parts import (
-    Asked,
-    Asking,
     Part,
     Parts,
     QuestionChoice,
+    QuestionReadout,
+    Readout,
     WordScorer,
 )
 from dfastllm.engine.decoding.questions.spans import SpanPlan, SpanPlanner
@@ -73,8 +73,8 @@ class _Plan(NamedTuple):
         spans: The span questions, if there are any.
     """
 
-    topic: Asking | None
-    lettered: Sequence[tuple[str, Asking]]
+    topic: Readout | None
+    lettered: Sequence[tuple[str, Readout]]
     scorers: Sequence[WordScorer]
     spans: SpanPlan | None
 
@@ -124,10 +124,10 @@ class QuestionPlanner:
             parts += self._spans.states(search, prompt, plan.topic, topic_spec, self._topic_offsets)
         elif plan.topic:
             parts.append(Part(topic_spec(prompt), partial(QuestionChoice, plan.topic)))
-        for words, asking in plan.lettered:
+        for words, readout in plan.lettered:
             framing = self._framing(params.allow_special_tokens, None)
             spec = self._spec(with_question(prompt, words), framing)
-            parts.append(Part(spec, partial(QuestionChoice, asking)))
+            parts.append(Part(spec, partial(QuestionChoice, readout)))
         if search:
             parts += self._spans.quotes(search, prompt, params)
         add_spans = search.complete if search else None
@@ -203,17 +203,17 @@ class QuestionPlanner:
             reader = self._reader(name, Keyed(question.key, question))
             with self._naming(name):
                 if reader.reads_features:
-                    asked.append(Asked(name, reader))
+                    asked.append(QuestionReadout(name, reader))
                 elif self._can_chat:
                     lettered.append(self._lettered(name, question, reader))
                 else:
                     scorer = self._scorer(Keyed(question.wording, question))
                     own = [columns.setdefault(token, len(columns)) for token in scorer.token_ids]
-                    asked.append(Asked(name, reader, own, scorer))
+                    asked.append(QuestionReadout(name, reader, own, scorer))
         scorers = dict.fromkeys(each.scorer for each in asked if each.scorer)
         span_plan = SpanPlan.of(spans, questions.value)
         projection = span_plan.projection(self._width) if span_plan else None
-        topic = Asking(asked, tuple(columns), projection) if asked or projection else None
+        topic = Readout(asked, tuple(columns), projection) if asked or projection else None
         return _Plan(topic, lettered, list(scorers), span_plan)
 
     @contextmanager
@@ -257,7 +257,7 @@ class QuestionPlanner:
                 raise ValueError("the model reads {} just as it reads {}".format(*both))
         return WordScorer(spellings, list(map(self.topic_spec, texts)))
 
-    def _lettered(self, name: str, question: Question, reader: AnswerReader) -> tuple[str, Asking]:
+    def _lettered(self, name: str, question: Question, reader: AnswerReader) -> tuple[str, Readout]:
         labels, descriptions = question.labels, question.label_descriptions
         order = range(len(labels))
         if question.type == "predicate":
@@ -269,7 +269,7 @@ class QuestionPlanner:
             lines.append(f"{letter}: {labels[number]}{more}")
         words = "\n".join([*lines, "Answer with the letter alone."])
         self._spec(with_question("", words), self._framing(False, None))  # it must fit the context
-        return words, Asking([Asked(name, reader, list(order))], tuple(letters.values()))
+        return words, Readout([QuestionReadout(name, reader, list(order))], tuple(letters.values()))
 
     def _letters(self, count: int) -> dict[str, int]:
         """Return a name of one token for each option: A to Z, or else pairs of letters."""
