@@ -36,7 +36,7 @@ from dfastllm_producer.outputs.writers import OutputFormat, is_start_of
 Mode: TypeAlias = Literal["resume", "retry", "update", "overwrite"]
 
 SUFFIX = ".resume"
-_LAYOUT_FACTS = TableLayout._fields[2:]
+_LAYOUT_FIELDS = TableLayout._fields[2:]
 _PAGE_ROWS = 256
 _PAGE_CHARACTERS = 2**22
 
@@ -44,36 +44,37 @@ _PAGE_CHARACTERS = 2**22
 class ResumeFile(AnswerStore):
     """One output's finished rows.
 
-    During an update, the fact `replaces` is the digest of the old output. That stays in its place
-    until the new one, which is written to `draft`, is complete.
+    Its metadata is in the table `facts`. During an update, `replaces` there is the digest of the
+    old output. That stays in its place until the new one, which is written to `draft`, is complete.
     """
 
     def __init__(self, database: sqlite3.Connection, output: Path) -> None:
         super().__init__(database)
         self._output = output
         self._answer_ids: dict[int, int] = {}  # of the rows that were put, until they are stored
-        self._facts = facts = {n: json.loads(v) for n, v in database.execute("SELECT * FROM facts")}
-        self.provenance = Provenance(facts.get("fingerprint"), set(facts.get("signatures", ())))
+        entries = database.execute("SELECT * FROM facts")
+        self._metadata = metadata = {name: json.loads(value) for name, value in entries}
+        self.provenance = Provenance(metadata.get("fingerprint"), {*metadata.get("signatures", ())})
 
     @property
     def job_id(self) -> str | None:
         """The last run's job, which is still in Redis if that run was killed."""
-        return self._facts.get("job_id")
+        return self._metadata.get("job_id")
 
     @property
     def max_tokens(self) -> Any:
         """The setting that it was begun with, if it records one."""
-        return self._facts.get("settings", {}).get("max_tokens")
+        return self._metadata.get("settings", {}).get("max_tokens")
 
     @property
     def column_rules(self) -> ColumnRules:
         """Those that its rows were read by."""
-        return ColumnRules(**self._facts.get("column_rules", {}))
+        return ColumnRules(**self._metadata.get("column_rules", {}))
 
     @property
     def is_updating(self) -> bool:
         """Whether the output is still an earlier run's."""
-        return bool(self._facts.get("replaces"))
+        return bool(self._metadata.get("replaces"))
 
     @property
     def draft(self) -> Path:
@@ -83,10 +84,10 @@ class ResumeFile(AnswerStore):
 
     @property
     def _layout(self) -> TableLayout:
-        facts = self._facts
-        answers = [AnswerColumn(*column) for column in facts.get("answers", ())]
-        rest = {name: facts[name] for name in _LAYOUT_FACTS if name in facts}
-        return TableLayout(facts.get("columns"), answers, **rest)
+        metadata = self._metadata
+        answers = [AnswerColumn(*column) for column in metadata.get("answers", ())]
+        rest = {name: metadata[name] for name in _LAYOUT_FIELDS if name in metadata}
+        return TableLayout(metadata.get("columns"), answers, **rest)
 
     def keeps_rows(
         self, mode: Mode, settings: Mapping[str, Any], format: OutputFormat, file: JobFile
@@ -98,14 +99,16 @@ class ResumeFile(AnswerStore):
         """
         if mode == "overwrite":
             return False
-        changed, total = _differences(settings, self._facts.get("settings", {})), file.total
+        changed, total = _differences(settings, self._metadata.get("settings", {})), file.total
         [last] = self._database.execute("SELECT coalesce(max(number), 0) FROM rows").fetchone()
         answered = self._database.execute("SELECT 1 FROM rows WHERE state != 'failed' LIMIT 1")
         if changed and not answered.fetchone():  # errors are nothing to keep apart, or to keep
             last = 0
         if mode != "update" and (last or self.is_updating):
             may_shift = last and "input" not in changed and is_outdated(self.provenance.signatures)
-            if may_shift and file.has_shifted(self._facts["total"], last, *self._page(last, last)):
+            if may_shift and file.has_shifted(
+                self._metadata["total"], last, *self._page(last, last)
+            ):
                 changed.append("input")
             if refused := [n for n in changed if n not in SamplingParams.model_fields]:
                 raise self.refusal(f"a different {', '.join(dict.fromkeys(refused))}")
@@ -153,24 +156,24 @@ class ResumeFile(AnswerStore):
             if not keeps_rows:
                 self._database.execute("DELETE FROM rows")
                 self.provenance = Provenance()
-                self._note(fingerprint=None, signatures=[], column_rules={})
+                self._set_metadata(fingerprint=None, signatures=[], column_rules={})
             elif mode == "retry":
                 self._database.execute("DELETE FROM rows WHERE state = 'failed'")
-            self._note(settings=settings, total=total, replaces=replaces)
-            self._note(columns=layout.inputs, answers=layout.answers)
-            self._note(**{name: getattr(layout, name) for name in _LAYOUT_FACTS})
-            self._note(job_id=f"run-{uuid.uuid4().hex[:16]}")
+            self._set_metadata(settings=settings, total=total, replaces=replaces)
+            self._set_metadata(columns=layout.inputs, answers=layout.answers)
+            self._set_metadata(**{name: getattr(layout, name) for name in _LAYOUT_FIELDS})
+            self._set_metadata(job_id=f"run-{uuid.uuid4().hex[:16]}")
         return layout
 
     def end_update(self) -> None:
         """Put the complete draft in the old output's place."""
-        if _digest(self._output) not in (None, self._facts["replaces"]):
+        if _digest(self._output) not in (None, self._metadata["replaces"]):
             raise StorageError(f"{self._output} was edited during the update: move it away")
         with self.draft.open("ab") as file:
             os.fsync(file.fileno())
         self.draft.replace(self._output.resolve())
         with self._database:
-            self._note(replaces=None)
+            self._set_metadata(replaces=None)
 
     def start_draft(self) -> Path:
         """Return the draft, which is no more widely readable than the output."""
@@ -199,8 +202,8 @@ class ResumeFile(AnswerStore):
         ]
         signatures = sorted(self.provenance.signatures)
         with self._database:
-            if signatures != self._facts.get("signatures", []):
-                self._note(fingerprint=self.provenance.fingerprint, signatures=signatures)
+            if signatures != self._metadata.get("signatures", []):
+                self._set_metadata(fingerprint=self.provenance.fingerprint, signatures=signatures)
             self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
     def pages(self, first: int, last: int) -> Iterator[list[str]]:
@@ -235,9 +238,9 @@ class ResumeFile(AnswerStore):
     def _check_unedited(self, format: OutputFormat) -> None:
         if not self._output.exists():
             return
-        if self.is_updating and _digest(self._output) == self._facts["replaces"]:
+        if self.is_updating and _digest(self._output) == self._metadata["replaces"]:
             return
-        pages = self.pages(1, self._facts.get("total", 0))
+        pages = self.pages(1, self._metadata.get("total", 0))
         if not is_start_of(self._output, format, self._layout, pages):
             raise ValidationError(
                 f"{self._output} has been edited, and would be written over: move it away, and it "
@@ -245,9 +248,9 @@ class ResumeFile(AnswerStore):
                 field="output",
             )
 
-    def _note(self, **facts: Any) -> None:
-        self._facts.update(facts)
-        rows = [(name, json.dumps(value)) for name, value in facts.items()]
+    def _set_metadata(self, **metadata: Any) -> None:
+        self._metadata.update(metadata)
+        rows = [(name, json.dumps(value)) for name, value in metadata.items()]
         self._database.executemany("INSERT OR REPLACE INTO facts VALUES (?, ?)", rows)
 
 
