@@ -115,6 +115,7 @@ class _Core:
             context_length=4096,
             block_length=BLOCK_LENGTH,
             stop_ids=(),
+            sampling_defaults={},
             noise=SimpleNamespace(),
             tokenizer=SimpleNamespace(
                 has_chat_template=False, chat_template=None, quotes_special=lambda *_: False

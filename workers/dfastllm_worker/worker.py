@@ -253,6 +253,10 @@ class Worker:
             quantization=model.weight_format.name if model.weight_format else "",
             chat_template=short_digest(model.tokenizer.chat_template),
             config=short_digest(
-                model.context_length, model.block_length, sorted(model.stop_ids), vars(model.noise)
+                model.context_length,
+                model.block_length,
+                sorted(model.stop_ids),
+                vars(model.noise),
+                *sorted(model.sampling_defaults.items()),
             ),
         )
