@@ -14,17 +14,15 @@ from dfastllm.broker.requests import memory_full
 from dfastllm.broker.stats import DeadLetter, dead_letters, delete_dead_letter
 from dfastllm.errors import BrokerError, NotFoundError, QueueFullError, ValidationError
 
+logger = logging.getLogger(__name__)
+
 Ending: TypeAlias = Literal["answered", "failed", "abandoned"]
 Standing: TypeAlias = Literal["first", "shared", "unwanted"]
-
-logger = logging.getLogger(__name__)
+Kind: TypeAlias = Literal["file", "batch"]
 
 # Redis's own memory for a key and its indexes, roughly. Without it, tiny records would be free.
 RECORD_BYTES = 1024
 _CLOCK_SKEW_SECONDS = 600  # between a gateway and Redis
-
-Kind: TypeAlias = Literal["file", "batch"]
-
 _LIST_PAGE = 100
 # Between the shares of jobs and of single requests, so that a batch can be opened, and wait.
 _OPEN_BATCH_SHARE = 0.75

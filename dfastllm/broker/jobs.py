@@ -215,7 +215,7 @@ async def drain(
 
 async def is_abandoned(connection: Connection, job_id: str) -> bool:
     """Return whether workers aborted a windowed job because its producer fell silent."""
-    return bool(await connection.get(connection.keys.abort(job_id)) == b"abandoned")
+    return b"abandoned" in await connection.mget(connection.keys.abort(job_id))
 
 
 async def sweep(

@@ -214,9 +214,8 @@ class Leases:
         reply = await self.connection.run("sync", [packed, *bulk])
         if heartbeat and reply[0] == b"taken":
             raise self._wrong_model(heartbeat.info, WorkerInfo.decode(reply[1]))
-        status, live_workers, is_info_hidden, empty_below, load, renewed, written, claims = reply[
-            :8
-        ]
+        status, live_workers, is_info_hidden, empty_below, load, *rest = reply
+        renewed, written, claims, draining_for_priority = rest
         if heartbeat:
             self._was_registered, self._signature = True, heartbeat.info.signature
         self._is_info_hidden |= bool(is_info_hidden)
@@ -231,7 +230,7 @@ class Leases:
                 _claim(token, await self._shared_by(*fields[1:3]), self._signature, fields)
                 for fields in claims
             ],
-            reply[8],
+            draining_for_priority,
         )
 
     async def deregister(self) -> None:
@@ -242,15 +241,15 @@ class Leases:
         """Return whether each request has been aborted."""
         names = [claim.job_id or claim.request_id for claim in claims]
         keys = {name: self.connection.keys.abort(name) for name in set(names)}
-        exists = dict(zip(keys, await self.connection.exist(list(keys.values())), strict=True))
-        return [exists[name] for name in names]
+        values = dict(zip(keys, await self.connection.mget(*keys.values()), strict=True))
+        return [values[name] is not None for name in names]
 
     def _announcement(self, heartbeat: Heartbeat) -> list[Any]:
         info, first, last = heartbeat.info, self.priorities[0], self.priorities[-1]
         kind = f"{info.max_tokens_per_batch} {info.release} {first} {last}"
         runs_last_attempt = any(claim.alone for claim in heartbeat.claims)
-        facts = info.state == "ready", self._was_registered, runs_last_attempt
-        return [info.fingerprint, wire.pack(asdict(info)), kind, *facts]
+        flags = info.state == "ready", self._was_registered, runs_last_attempt
+        return [info.fingerprint, wire.pack(asdict(info)), kind, *flags]
 
     async def _is_redis_full(self) -> bool:
         try:

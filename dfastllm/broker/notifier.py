@@ -58,7 +58,9 @@ class Notifier:
     @contextmanager
     def calling(self, channel: str, listener: Callable[[], object]) -> Iterator[None]:
         """Have a function called on every notification."""
-        self._tasks = self._tasks or [asyncio.create_task(c) for c in (self._poll(), self._stay())]
+        self._tasks = self._tasks or [
+            asyncio.create_task(c) for c in (self._poll(), self._stay_subscribed())
+        ]
         name = channel.encode()
         if name not in self._listeners:
             self._new.add(name)
@@ -106,7 +108,7 @@ class Notifier:
             await asyncio.sleep(self._poll_seconds)
             self._notify_all()
 
-    async def _stay(self) -> None:
+    async def _stay_subscribed(self) -> None:
         while True:
             self._subscribed, self._new = set(), set(self._listeners)
             try:

@@ -78,10 +78,10 @@ class SharedMessage:
     def decode(cls, data: bytes, unset: bytes = b"") -> "SharedMessage":
         """Read it as it is stored."""
         fields = _unpack(data, ("params", "template", "system", "taught"))
-        left = wire.Envelope.decode(unset)
-        params = left.read_params(fields["params"])
+        envelope = wire.Envelope.decode(unset)
+        params = envelope.read_params(fields["params"])
         taught = read_questions(fields["taught"]) if "taught" in fields else None
-        return cls(params, fields["template"], fields["system"], left.open_length, taught)
+        return cls(params, fields["template"], fields["system"], envelope.open_length, taught)
 
     def encode_row(self, prompt: CleanPrompt, overrides: Mapping[str, Any]) -> bytes:
         """Return the payload of a row that is a request."""

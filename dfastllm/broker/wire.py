@@ -167,14 +167,14 @@ class RequestMessage:
         if not isinstance(stream := fields.get("stream", False), bool):
             raise invalid("stream", stream, "must be true or false")
         prompt, score = clean_prompt(fields.get("prompt")), fields.get("score")
-        left = Envelope.decode(unset)
+        envelope = Envelope.decode(unset)
         if score is None:
-            params = left.read_params(fields.get("params"))
-            return cls(prompt, params, stream, left.open_length, left.tenant)
+            params = envelope.read_params(fields.get("params"))
+            return cls(prompt, params, stream, envelope.open_length, envelope.tenant)
         if not isinstance(score, dict) or fields.get("params"):
             raise invalid("score", score, "must be a map, in a request that has no params")
         asked = ScoreParams(**{str(n): value for n, value in score.items()})
-        return cls(prompt, asked, stream, tenant=left.tenant)
+        return cls(prompt, asked, stream, tenant=envelope.tenant)
 
 
 def encode_delta(delta: Delta, earlier_preview: str = "") -> bytes:

@@ -1,7 +1,7 @@
 """Flags made from the fields of settings and parameters, so that each is described once."""
 
 import typing
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import NoneType
 from typing import Any, Literal, TypeVar
 
@@ -55,7 +55,8 @@ def given(model: type[BaseModel], flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _option_kind(annotation: Any) -> dict[str, Any]:
-    [kind, *_] = _alternatives(annotation)
+    members = typing.get_args(annotation)
+    kind = members[0] if NoneType in members else annotation  # None is always last
     if kind is bool:
         return {"is_flag": True, "default": None}
     if typing.get_origin(kind) is Literal:
@@ -63,11 +64,3 @@ def _option_kind(annotation: Any) -> dict[str, Any]:
     if typing.get_origin(kind) is list:
         return {"multiple": True, "metavar": "EACH"}
     return {"metavar": _METAVARS.get(kind, "TEXT")}
-
-
-def _alternatives(annotation: Any) -> Iterator[Any]:
-    arguments = typing.get_args(annotation)
-    if NoneType in arguments:
-        yield from (argument for argument in arguments if argument is not NoneType)
-    else:
-        yield annotation

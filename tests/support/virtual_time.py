@@ -100,8 +100,8 @@ class ClockedConnection:
         await asyncio.sleep(0.001)
         return self._redis.hmget(key, fields)
 
-    async def exist(self, keys):
-        return [value is not None for value in self._redis.mget(keys)]
+    async def mget(self, *keys):
+        return self._redis.mget(keys)
 
     @contextmanager
     def calling(self, channel, listener):

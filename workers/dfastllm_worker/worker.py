@@ -80,7 +80,7 @@ class Worker:
             await self._sync(self._policy.first_call(time.monotonic()), {})
             logger.info("Ready: worker %s", self._leases.worker_id)
             async with asyncio.TaskGroup() as group:
-                loops = self._talk, self._keep_leases, self._poll_aborts, self._watch_engine
+                loops = self._sync_forever, self._keep_leases, self._poll_aborts, self._watch_engine
                 tasks = [group.create_task(loop()) for loop in loops]
                 await self._stopping.wait()
                 await self._drain()
@@ -95,7 +95,7 @@ class Worker:
             self._preparer.close()
             await self._notifier.close()
 
-    async def _talk(self) -> None:
+    async def _sync_forever(self) -> None:
         keys, worker_id = self._leases.connection.keys, self._leases.worker_id
         events = {
             keys.worker_channel(worker_id, "work"): Event.WOKEN,

@@ -70,7 +70,9 @@ class Connection:
         self._call_slots = asyncio.Semaphore(MAX_CONNECTIONS - 1)  # one is for the notifier
         self._wait_slots = asyncio.Semaphore(MAX_CONNECTIONS - 2)  # so that reads go on
         self._last_failed_wait: BrokerError | None = None
-        self._replication = DefaultReplication(self.keys.prefix, self.address, self._endpoint.doubt)
+        self._replication = DefaultReplication(
+            self.keys.prefix, self.address, self._endpoint.invalidate
+        )
 
     @property
     def is_cluster(self) -> bool:
@@ -118,14 +120,9 @@ class Connection:
             await self.run("unreplicated", [count])
         return reply
 
-    async def exist(self, keys: Sequence[str]) -> list[bool]:
-        """Return whether each string key exists."""
-        values = await self._call(lambda redis: redis.mget(keys))
-        return [value is not None for value in values]
-
-    async def get(self, key: str) -> Any:
-        """Return a string key's value, or None."""
-        return await self._call(lambda redis: redis.get(key))
+    async def mget(self, *keys: str) -> Any:
+        """Return the values of some string keys, with None for each that does not exist."""
+        return await self._call(lambda redis: redis.mget(keys))
 
     async def hmget(self, key: str, *fields: str) -> Any:
         """Return some values of a hash, with None for each that it lacks."""
@@ -156,9 +153,8 @@ class Connection:
     async def memory(self) -> tuple[int, int]:
         """Return Redis's bytes in use, and its limit or else its host's; 0 if hidden."""
         info = await self._call(_info)
-        return info.get("used_memory", 0), info.get("maxmemory") or info.get(
-            "total_system_memory", 0
-        )
+        limit = info.get("maxmemory") or info.get("total_system_memory", 0)
+        return info.get("used_memory", 0), limit
 
     async def pubsub(self) -> PubSub:
         """Return a subscriber, which takes a connection of its own. A failover breaks that."""
@@ -227,7 +223,7 @@ class Connection:
                 async with self._call_slots, asyncio.timeout(limit):
                     return await self._on_primary(command)
             except (exceptions.RedisError, *_PASSING_FAULTS) as error:
-                failure, may_pass = self._judge(error)
+                failure, may_pass = self._classify(error)
                 deadline = deadline or time.monotonic() + self.settings.reconnect_seconds
                 if not may_pass or time.monotonic() >= deadline:
                     raise failure from error
@@ -249,7 +245,7 @@ class Connection:
             if redis is asked:
                 return reply
 
-    def _judge(self, error: Exception) -> tuple[DFastLLMError, bool]:
+    def _classify(self, error: Exception) -> tuple[DFastLLMError, bool]:
         """Return a fault as our error, and whether trying again may help."""
         server = f"Redis at {self.address}"
         if isinstance(error, exceptions.AuthenticationError):
@@ -259,7 +255,7 @@ class Connection:
         if isinstance(error, exceptions.OutOfMemoryError):
             return QueueFullError("Redis is at its maxmemory: try again later"), False
         if isinstance(error, UnreplicatedError):
-            self._endpoint.doubt()  # a replica that was promoted confirms nothing
+            self._endpoint.invalidate()  # a replica that was promoted confirms nothing
             return BrokerError(
                 f"only {error} to {server}, so the work may run or be lost: bring the replicas "
                 "back or lower wait_for_replicas, and submit it again under the same id"
@@ -267,7 +263,7 @@ class Connection:
         if not isinstance(error, _PASSING_FAULTS):
             message = f"{server} refused a command: {_cause(error)}"
             return BrokerError(message), _is_passing_refusal(error)
-        self._endpoint.doubt()
+        self._endpoint.invalidate()
         if isinstance(error, FailoverError):
             return BrokerError(f"{server} has no primary, because {error}: try again later"), True
         message = f"cannot reach {server} ({_cause(error)}): start it, or correct --redis-url"

@@ -161,27 +161,27 @@ class Sentinels:
         lookup: Reaches them.
         seeds: Those of the URL.
         service: Their name for the primary.
-        on_news: Called whenever `locate` may have a new answer.
+        on_change: Called whenever `locate` may have a new answer.
     """
 
     def __init__(
-        self, lookup: Lookup, seeds: list[Address], service: str, on_news: Callable[[], None]
+        self, lookup: Lookup, seeds: list[Address], service: str, on_change: Callable[[], None]
     ) -> None:
         self._lookup = lookup
         self._seeds = seeds
         self._service = service
-        self._on_news = on_news
+        self._on_change = on_change
         self._known = list(seeds)
         self._faults: dict[Address, Exception] = {}
         self._watchers: dict[Address, asyncio.Task[None]] = {}
-        self._has_news = asyncio.Event()
+        self._has_changed = asyncio.Event()
         self._is_closed = False
 
     async def locate(self) -> Address:
         """Return the primary of the newest configuration, once no failover is under way."""
         deadline = time.monotonic() + _SWITCH_SECONDS
         while True:
-            self._has_news.clear()
+            self._has_changed.clear()
             views = await self._ask_all()
             if not any(view.is_switching for view in views):
                 return max(views, key=lambda view: view.epoch).primary
@@ -189,7 +189,7 @@ class Sentinels:
                 raise FailoverError("a failover is under way")
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
-                    await self._has_news.wait()
+                    await self._has_changed.wait()
 
     async def close(self) -> None:
         """Stop watching."""
@@ -249,7 +249,7 @@ class Sentinels:
             try:
                 async with self._lookup.send(address, ["SUBSCRIBE", *_EVENTS]) as connection:
                     while reply := await _next_reply(connection):
-                        if self._is_news(reply):
+                        if self._may_be_change(reply):
                             pause = _FIRST_PAUSE_SECONDS
                             self._announce(address)
             except exceptions.ResponseError:  # it may be asked, but not subscribed to
@@ -260,15 +260,15 @@ class Sentinels:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    def _is_news(self, reply: list[Any]) -> bool:
+    def _may_be_change(self, reply: list[Any]) -> bool:
         if reply[0] == b"subscribe":  # anything may have happened just before
             return bool(reply[2] == len(_EVENTS))
         return reply[0] == b"message" and self._service.encode() in reply[2].split()
 
     def _announce(self, address: Address) -> None:
         self._faults.pop(address, None)
-        self._has_news.set()
-        self._on_news()
+        self._has_changed.set()
+        self._on_change()
 
 
 async def _next_reply(connection: Connection) -> Any:

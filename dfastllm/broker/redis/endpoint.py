@@ -47,33 +47,33 @@ class Endpoint:
         self._group: Sentinels | ClusterNodes | None = None
         if url.kind == "sentinel":
             lookup = Lookup(self._options | {"username": None, "password": url.sentinel_password})
-            self._group = Sentinels(lookup, url.seeds, url.service, self._follow_news)
-            self._options["redis_connect_func"] = self._greet
+            self._group = Sentinels(lookup, url.seeds, url.service, self._locate_soon)
+            self._options["redis_connect_func"] = self._on_connect
         elif url.kind == "cluster":
             self._group = ClusterNodes(Lookup(self._options), url.seeds, key)
         self._primary: Address | Node | None = None
         self._redis = self._open()
-        self._num_doubts, self._num_settled = 1, 0
+        self._num_invalidations, self._num_resolved = 1, 0
         self._locating = asyncio.Lock()
-        self._followers: set[asyncio.Task[None]] = set()
+        self._lookups: set[asyncio.Task[None]] = set()
 
     async def client(self) -> Redis:
-        """Return the primary's client, after a lookup that began later than the last doubt."""
-        if self._group and (needed := self._num_doubts) > self._num_settled:
+        """Return the primary's client, after a lookup that began after the last `invalidate`."""
+        if self._group and (needed := self._num_invalidations) > self._num_resolved:
             async with self._locating:
-                if needed > self._num_settled:
-                    needed, old = self._num_doubts, self._redis
+                if needed > self._num_resolved:
+                    needed, old = self._num_invalidations, self._redis
                     primary = await self._group.locate()
-                    self._num_settled = needed
+                    self._num_resolved = needed
                     if primary != self._primary:
                         self._primary = primary
                         self._redis = self._open()
                         await _disconnect(old)  # which sends its callers and subscribers here
         return self._redis
 
-    def doubt(self) -> None:
+    def invalidate(self) -> None:
         """Note that the primary may have changed."""
-        self._num_doubts += 1
+        self._num_invalidations += 1
 
     async def drop_idle_connections(self) -> None:
         """Make the next calls connect anew."""
@@ -83,7 +83,7 @@ class Endpoint:
         """Close every connection."""
         if isinstance(self._group, Sentinels):
             await self._group.close()
-        await cancel_all(self._followers)
+        await cancel_all(self._lookups)
         await self._redis.aclose()
 
     def _open(self) -> Redis:
@@ -96,9 +96,9 @@ class Endpoint:
         options |= {"decode_responses": False, "encoding": "utf-8"}
         return Redis.from_pool(BlockingConnectionPool(**options))
 
-    async def _greet(self, connection: Connection) -> None:
-        """Under Sentinel, a new connection is a doubt: redis-py reconnects without a word."""
-        self.doubt()
+    async def _on_connect(self, connection: Connection) -> None:
+        """Under Sentinel, each new connection needs a lookup: redis-py reconnects silently."""
+        self.invalidate()
         if (connection.host, connection.port) != self._primary:
             raise exceptions.ConnectionError("the primary has changed")
         await connection.on_connect()
@@ -106,17 +106,17 @@ class Endpoint:
         if as_event(await connection.read_response())[b"role"] != b"master":
             raise exceptions.ConnectionError("the server that the sentinels name is a replica")
 
-    def _follow_news(self) -> None:
+    def _locate_soon(self) -> None:
         """Look at once, for the sake of subscribers and of calls that hang on the old primary."""
 
         async def look() -> None:
             with suppress(*LOOKUP_FAULTS):
                 await self.client()
 
-        self.doubt()
-        if len(self._followers) < 2:  # one that is looking, and one that will look again
-            self._followers.add(task := asyncio.create_task(look()))
-            task.add_done_callback(self._followers.discard)
+        self.invalidate()
+        if len(self._lookups) < 2:  # one that is looking, and one that will look again
+            self._lookups.add(task := asyncio.create_task(look()))
+            task.add_done_callback(self._lookups.discard)
 
 
 async def _disconnect(redis: Redis, *, in_use: bool = True) -> None:

@@ -46,7 +46,7 @@ local function renew_leases(worker, renewals)
   return found
 end
 
-local function forget_the_dead(kind)
+local function remove_expired_workers(kind)
   for _, id in ipairs(call('ZRANGE', keys.workers, '0', now_text, 'BYSCORE')) do
     call('ZREM', keys.workers, id)
     call('ZREM', keys.ready(kind), id)
@@ -57,7 +57,7 @@ end
 -- this returns that worker's description and changes nothing.
 local function register(worker, announcement)
   local fingerprint, info, kind, is_ready, was_registered, runs_last_attempt = unpack(announcement)
-  forget_the_dead(kind)
+  remove_expired_workers(kind)
   if not worker.fingerprint then
     local other = call('ZRANGE', keys.workers, '-1', '-1')[1]
     local theirs = other and call('HMGET', keys.worker(other), 'fingerprint', 'info')
