@@ -8,9 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from dfastllm.api.heads import Head
 from dfastllm.api.outputs import Answer, CompletionOutput
-from dfastllm.api.questions import Question, bad_question
+from dfastllm.api.questions import Head, Question, bad_question
 from dfastllm.errors import GenerationError, ValidationError
 
 Array: TypeAlias = NDArray[Any]

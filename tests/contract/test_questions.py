@@ -17,7 +17,7 @@ from dfastllm import (
     ValidationError,
 )
 from dfastllm.api.answers import AnswerReader, ModelIdentity, answered, encode_array
-from dfastllm.api.heads import Head
+from dfastllm.api.questions import Head
 from dfastllm.broker import wire
 from dfastllm.broker.row_wire import SharedMessage
 

@@ -9,8 +9,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from dfastllm import SamplingParams, SpanQuestion, ValidationError
 from dfastllm.api.answers import decode_array, encode_array
-from dfastllm.api.heads import Head
 from dfastllm.api.pieces import Pieces
+from dfastllm.api.questions import Head
 from dfastllm.api.spans import NUM_READINGS
 from dfastllm.engine.decoding.questions import spans
 from dfastllm.engine.decoding.questions.planner import identity_of

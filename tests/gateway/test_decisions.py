@@ -10,8 +10,7 @@ import typesafe_sdk
 import zstandard
 
 from dfastllm import SamplingParams
-from dfastllm.api.heads import Head
-from dfastllm.api.questions import read_questions
+from dfastllm.api.questions import Head, read_questions
 from dfastllm.broker.row_wire import SharedMessage
 from dfastllm.settings import GatewaySettings
 from dfastllm_producer.gateway.systemone import SystemOneBody

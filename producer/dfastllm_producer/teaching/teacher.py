@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 
 from dfastllm.api.answers import Array, ModelIdentity, bounded_logits, decode_array, encode_array
-from dfastllm.api.heads import Head
 from dfastllm.api.params import SamplingParams
 from dfastllm.api.questions import (
     MOST_QUESTIONS,
     FeaturesQuestion,
+    Head,
     Question,
     check_askable,
     read_questions,

@@ -15,10 +15,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from dfastllm.api.answers import AnswerReader, ModelIdentity
-from dfastllm.api.heads import digest
 from dfastllm.api.params import SamplingParams
 from dfastllm.api.prompts import CleanPrompt, Message, Span, as_messages, with_question
-from dfastllm.api.questions import Question, SpanQuestion, bad_question, label_words
+from dfastllm.api.questions import Question, SpanQuestion, bad_question, digest, label_words
 from dfastllm.api.spans import SpanReader
 from dfastllm.engine.decoding.canvas import Canvas
 from dfastllm.engine.decoding.config import DecodingConfig
