@@ -80,6 +80,8 @@ _replace("kernels.sampling", random_key=lambda *parts: zlib.crc32(repr(parts).en
 from dfastllm.engine.request import Request, Update  # noqa: E402
 from dfastllm_worker.worker import Worker  # noqa: E402
 
+del sys.modules["dfastllm.engine.kernels.sampling"]  # `benchmarks.support` needs the real one
+
 
 class _Memory:
     """A KV cache that is never short of room."""
