@@ -1,5 +1,8 @@
 """The memory for every sequence's keys and values, and who holds each slot of it."""
 
+import math
+import mmap
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -8,6 +11,8 @@ import torch
 
 # For each layer: [slot, key or value, head, dim].
 KVPool: TypeAlias = list[torch.Tensor]
+
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on
 
 
 class SlotAllocator:
@@ -122,9 +127,20 @@ def new_pool(
     """Reserve the memory. A CPU commits no page of it until that is written."""
     ratios = (window.ratio if window and n not in window.layers else 1 for n in range(len(shapes)))
     return [
-        torch.empty((budget * ratio, 2, *shape), dtype=dtype, device=device)
+        reserve((budget * ratio, 2, *shape), dtype, device)
         for shape, ratio in zip(shapes, ratios, strict=True)
     ]
+
+
+def reserve(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Return an empty tensor, of which a host's share counts only as far as it is written.
+
+    Linux counts ordinary memory whole, so a process with a few engines could no longer fork.
+    """
+    if device.type != "cpu" or sys.platform != "linux":
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def bytes_per_token(
