@@ -2,8 +2,15 @@ from functools import cache
 
 import pytest
 
-from tests.support.checkpoints import copy_checkpoint, random_checkpoint
+from dfastllm.engine.kernels import comparison
+from tests.support.checkpoints import copy_checkpoint, random_checkpoint, small_copy
 from tests.support.tool_models import tool_checkpoint
+
+
+@pytest.fixture(autouse=True)
+def short_races(monkeypatch):
+    """Races are a third of a real model's start, and any winner must give the same answers."""
+    monkeypatch.setattr(comparison, "_RACE_ROUNDS", 1)
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +30,13 @@ def models(engines, tmp_path_factory):
     return lambda name: (
         engines(name if name.startswith(("tiny", "recorded")) else str(folder / name))._core.model
     )
+
+
+@pytest.fixture(scope="session")
+def small(engines, tmp_path_factory):
+    """Returns an engine with a hub model's tokenizer, for tests that need none of its knowledge."""
+    folder = tmp_path_factory.mktemp("small")
+    return cache(lambda name: engines(str(small_copy(name, folder / name))))
 
 
 @pytest.fixture(scope="session")

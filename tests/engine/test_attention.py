@@ -4,19 +4,20 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm.engine.kernels import batched, varlen
 from dfastllm.engine.kernels.attention import PlainAttention
 from dfastllm.engine.models.geometry import BlockMask
 from tests.support.attention import CPU, NUM_SLOTS, metadata_of, random_tensors, sequences
+from tests.support.short_forms import for_examples
 from tests.support.varlen import documented_varlen
 
 
 @pytest.mark.parametrize("backend", [batched.BatchedAttention, varlen.VarlenAttention])
-@settings(max_examples=150)
-@given(
+@for_examples(
+    60,
+    150,
     batch=st.lists(sequences(), min_size=1, max_size=8),
     window=st.sampled_from([None, None, 6, 200]),
     group=st.integers(1, 3),

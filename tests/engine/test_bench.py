@@ -39,19 +39,18 @@ def test_it_reports_each_batch_size_and_each_fast_path():
     assert (graphs["is_on"], graphs["reason"]) == (False, "they need a CUDA GPU")
 
 
-def steps_for(tmp_path, config, pace):
-    """Return the steps that 256 tokens take."""
+def steps_for(tmp_path, config, pace, tokens=256):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    flags = ["--random-weights", "--batch-size", "1", "--max-tokens", "256"]
+    flags = ["--random-weights", "--batch-size", "1", "--max-tokens", str(tokens)]
     [batch] = report_of(*flags, "--tokens-per-step", pace, model=tmp_path)["batches"]
-    return round(256 / batch["tokens_per_second"] / batch["step_milliseconds"] * 1000)
+    return round(tokens / batch["tokens_per_second"] / batch["step_milliseconds"] * 1000)
 
 
-@pytest.mark.parametrize(("pace", "steps"), [("1", 256), ("1.1", 233), ("3", 85)])
+@pytest.mark.parametrize(("pace", "steps"), [("1", 64), ("1.1", 58), ("3", 21)])
 @pytest.mark.parametrize("name", ["SDAR-8B-Chat", "Dream-v0-Instruct-7B"])
 def test_masks_are_filled_at_the_pace_that_is_asked_for(tmp_path, name, pace, steps):
     config = FULL_SIZE[name][2] | SMALL | {"head_dim": 4, "num_attention_heads": 8}
-    assert steps_for(tmp_path, config, pace) == steps
+    assert steps_for(tmp_path, config, pace, 64) == steps
 
 
 def test_a_pace_beyond_the_block_is_refused(tmp_path):

@@ -16,6 +16,7 @@ from dfastllm_producer.jobs.rows import RowRules
 from dfastllm_worker.attempt import Attempt
 from tests.support.checkpoints import copy_checkpoint
 from tests.support.cores import add, core_on, finish, params_for, step
+from tests.support.short_forms import all_pairs
 from tests.support.tiny import chat
 
 SDARS = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "do_sample": True}
@@ -129,16 +130,21 @@ def test_the_room_of_a_chat_with_no_limit_under_full_attention(
     assert request.spec.canvas.max_tokens == expected
 
 
-@pytest.mark.parametrize("name", ["causal", "shifted", "bd3lm", "tiny-diffusion-gemma"])
-@pytest.mark.parametrize(("budget", "n"), [(4096, 1), (171, 1), (333, 2)])
-def test_other_models_go_on_until_the_context_or_the_budget_ends(models, name, budget, n):
+@pytest.mark.parametrize(
+    ("name", "room"),
+    all_pairs(
+        ["bd3lm", "shifted", "causal", "tiny-diffusion-gemma"], [(4096, 1), (333, 2), (171, 1)]
+    ),
+)
+def test_other_models_go_on_until_the_context_or_the_budget_ends(models, name, room):
+    budget, n = room
     core = core_on(models(name), max_tokens_per_batch=budget)
     quick = {} if name in ("causal", "tiny-diffusion-gemma") else {"confidence_threshold": 0}
     add(core, [5] * 10, params_for(name, n=n, **quick), open_length=NO_LIMIT)
     slots = budget * (core.model.window.ratio if core.model.window else 1)  # in the full layers
-    room = min(core.model.context_length - 10, (slots - 10) // n)
+    most = min(core.model.context_length - 10, (slots - 10) // n)
     for choice in finish(core)[-1].outcome.outputs:
-        assert choice.finish_reason == "length" and room - 16 < len(choice.token_ids) <= room
+        assert choice.finish_reason == "length" and most - 16 < len(choice.token_ids) <= most
 
 
 def test_chats_with_no_limit_share_a_batch(models):

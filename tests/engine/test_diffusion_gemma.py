@@ -28,6 +28,7 @@ from tests.support.cores import (
     tokens_of,
 )
 from tests.support.grammars import GRAMMARS, is_valid, record
+from tests.support.short_forms import long
 from tests.support.tiny import FIXTURES, TASKS, chat, greedy, reference
 
 NAME = "tiny-diffusion-gemma"
@@ -75,7 +76,12 @@ def load_stock():
 
 @pytest.mark.parametrize(
     ("text", "seed", "most_steps"),
-    [("json alice 42", 0, False), (LONG, 1, False), ("hello", 0, True), ("what is " * 5, 2, True)],
+    [
+        ("json alice 42", 0, False),
+        (LONG, 1, False),
+        ("hello", 0, True),
+        long("what is " * 5, 2, True),
+    ],
 )
 def test_with_the_same_draws_the_tokens_are_those_of_transformers(
     gemma, monkeypatch, text, seed, most_steps
@@ -177,13 +183,14 @@ def test_a_stream_shows_a_preview_and_never_the_thought(core, mode):
 @pytest.mark.parametrize(
     "fields", [{}, {"mode": "standard"}, {"regex": "[0-9a-z ]{20}"} | THINKING]
 )
-def test_a_crash_or_an_eviction_redoes_at_most_one_canvas(core, fields):
+@pytest.mark.parametrize("stride", [4, long(1)])
+def test_a_crash_or_an_eviction_redoes_at_most_one_canvas(core, fields, stride):
     params = SamplingParams(max_tokens=40, seed=3, steps_per_block=3, ignore_eos=True, **fields)
     request = add(core, chat("hello"), params)
     updates = finish(core)
     records = [record for update in updates for record in update.records]
     expected = tokens_of([updates[-1].outcome])
-    for cut in range(1, len(records)):
+    for cut in range(1, len(records), stride):
         request.restore(records[:cut])
         core.add(request)
         redone = finish(core)

@@ -7,11 +7,12 @@ import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoTokenizer
 
-from dfastllm import DFastLLMConfig, DFastLLMEngine
+from dfastllm import DFastLLMConfig, DFastLLMEngine, ValidationError
 from dfastllm.engine.kernels.attention import UncachedAttention
 from dfastllm.engine.kernels.fused_layers import FusedBody
 from tests.engine.test_references import packed_logits
 from tests.support.cores import core_on, run, tokens_of
+from tests.support.short_forms import long
 from tests.support.tiny import LLADA, chat, greedy
 
 MODERNBERT = "answerdotai/ModernBERT-base"
@@ -24,14 +25,11 @@ with (Path(__file__).parents[2] / "examples/reviews.csv").open() as file:
     REVIEWS = [f"Review: {row['review']}\nSentiment:" for row in csv.DictReader(file)]
 
 
-@pytest.mark.parametrize(
-    "name",  # XLM-R has RoBERTa's layers, and five times its vocabulary
-    [MODERNBERT, BERT, ROBERTA, DISTILBERT, pytest.param(XLM_R, marks=pytest.mark.long)],
-)
-def test_a_packed_encoder_equals_the_stock_model(engines, name):
-    model, stock = engines(name)._core.model, AutoModelForMaskedLM.from_pretrained(name)
+def check_against_the_stock_model(model):
+    stock, tokenizer = (
+        each.from_pretrained(model.name) for each in (AutoModelForMaskedLM, AutoTokenizer)
+    )
     assert isinstance(model.body, FusedBody) and model.skips_cache
-    tokenizer = AutoTokenizer.from_pretrained(name)
     # The second is longer than ModernBERT's local window.
     sequences = [tokenizer(t).input_ids for t in ("Short.", " ".join(map(str, range(140))))]
     with torch.no_grad():
@@ -39,10 +37,27 @@ def test_a_packed_encoder_equals_the_stock_model(engines, name):
     for is_transient in (False, True):
         actual = packed_logits(model, sequences, [None, None], is_transient=is_transient)
         torch.testing.assert_close(list(actual), expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", [ROBERTA, DISTILBERT])
+def test_a_small_packed_encoder_equals_the_stock_model(small, name):
+    check_against_the_stock_model(small(name)._core.model)
+
+
+@pytest.mark.parametrize("name", [MODERNBERT, BERT, *map(long, [ROBERTA, DISTILBERT, XLM_R])])
+def test_a_packed_encoder_equals_the_stock_model(engines, name):
+    check_against_the_stock_model(engines(name)._core.model)
     filled = engines(name).generate(
         "She opened the", greedy(max_tokens=1, suffix=" and walked in.")
     )
     assert filled.outputs[0].text == " door"
+
+
+def test_labels_that_an_uncased_model_cannot_tell_apart_are_refused(engines):
+    [choice] = engines(BERT).generate("Paris is in", greedy(one_of=["France", "Peru"])).outputs
+    assert choice.text == "France"
+    with pytest.raises(ValidationError, match="reads 'us' just as it reads 'US'"):
+        engines(BERT).generate("Paris is in", greedy(one_of=["US", "us"]))
 
 
 def test_xlm_r_labels_other_languages(engines):

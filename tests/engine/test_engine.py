@@ -6,13 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dfastllm
 from dfastllm import DFastLLMConfig, DFastLLMEngine, EngineState, GenerationError, ValidationError
 from dfastllm.engine.runner.executor import Executor
 from tests.support.cores import add, core_on
+from tests.support.short_forms import for_examples
 from tests.support.tiny import LLADA, TRAINED, chat, greedy, is_trial, num_sequences, slow
 from tests.support.waiting import until
 
@@ -53,8 +53,9 @@ def test_a_request_ends_as_soon_as_its_stop_token_is_final(llada):
 
 
 @pytest.mark.parametrize("name", TRAINED)
-@settings(max_examples=40)
-@given(
+@for_examples(
+    15,
+    40,
     max_tokens=st.integers(1, 30),
     block_length=st.none() | st.integers(1, 40),
     steps=st.none() | st.integers(1, 50) | st.just(2**20),

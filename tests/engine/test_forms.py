@@ -19,6 +19,7 @@ from tests.support.cores import (
     params_for,
     run,
 )
+from tests.support.short_forms import long
 from tests.support.tiny import RECORDED, TRAINED, chat, greedy
 
 BERT, SMOL = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -109,36 +110,37 @@ def test_pinned_text_costs_no_pass_from_the_left(models, name):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_caches_batch_mates_evictions_and_drafts_change_nothing(models, name):
-    draw = random.Random(0)
-    prompts = [PREAMBLE[: draw.choice([3, 70])] + [row] * draw.randint(1, 9) for row in range(8)]
+@pytest.mark.parametrize("num_rows", [4, long(8)])
+def test_caches_batch_mates_evictions_and_drafts_change_nothing(models, name, num_rows):
+    draw, rows = random.Random(0), range(num_rows)
+    prompts = [PREAMBLE[: draw.choice([3, 70])] + [row] * draw.randint(1, 9) for row in rows]
     sampled = params_for(name, temperature=1.0, seed=1, n=2, confidence_threshold=None)
     params = [
         sampled.replace(form=MIXED, probabilities=row % 4 == 0) if row % 2 == 0 else sampled
-        for row in range(8)
+        for row in rows
     ]
-    plain = [each.replace(cache="none") if each.form else each for each in params]
     expected = [
-        run(core_on(models(name), **PLAIN), [p], each)[0]
-        for p, each in zip(prompts, plain, strict=True)
+        run(core_on(models(name), **PLAIN), [prompt], each.replace(cache="none"))[0]
+        for prompt, each in zip(prompts[::2], params[::2], strict=True)
     ]
     core = core_on(
         models(name), max_tokens_per_batch=330, max_tokens_per_pass=96, speculative_depth=2
     )
     core._runner.executor.is_async = True
     actual = run(core, prompts, params)
-    assert list(map(summary, actual[::2])) == [summary(each, NEAR) for each in expected[::2]]
+    assert list(map(summary, actual[::2])) == [summary(each, NEAR) for each in expected]
     check_nothing_is_held(core)
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_a_form_goes_on_from_any_step_of_its_log(models, name):
+@pytest.mark.parametrize("stride", [5, long(1)])
+def test_a_form_goes_on_from_any_step_of_its_log(models, name, stride):
     core = core_on(models(name))
     params = params_for(name, form=MIXED, temperature=1.0, seed=2, probabilities=True, logprobs=1)
     request = add(core, [7] * 8, params)
     updates = finish(core)
     expected = updates[-1].outcome
-    for cut in range(1, len(updates) + 1):
+    for cut in range(len(updates) - PATTERNS.index(name) % stride, 0, -stride):
         request.restore([record for update in updates[:cut] for record in update.records])
         core.add(request)
         output = finish(core)[-1].outcome

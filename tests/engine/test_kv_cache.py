@@ -1,12 +1,15 @@
 """The KV cache shares, grows and gives way, and no sequence ever reads a wrong key."""
 
+import re
+import sys
 from collections import Counter
+from pathlib import Path
 from random import Random
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm import ValidationError
@@ -26,8 +29,10 @@ from tests.support.cores import (
     step,
     tokens_of,
 )
+from tests.support.short_forms import all_pairs, for_examples, long
 from tests.support.tiny import greedy
 
+CPU, SMAPS = torch.device("cpu"), Path("/proc/self/smaps")
 GROWING = ["causal", "shifted", "bd3lm", "LLaDA2.1"]
 
 
@@ -114,8 +119,9 @@ REQUESTS = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("name", ["tiny-dream", *GROWING])
-@settings(max_examples=40)
-@given(
+@for_examples(
+    25,
+    80,
     requests=st.lists(REQUESTS, min_size=1, max_size=8),
     capacity=st.sampled_from([170, 250, 460]),
     cap=st.sampled_from([16, 100, 2048]),
@@ -211,7 +217,7 @@ def test_a_generous_max_tokens_does_not_shrink_the_batch(models, name):
     assert core.stats().tokens_in_use <= 12 * 24
 
 
-@pytest.mark.parametrize("name", GROWING)
+@pytest.mark.parametrize("name", [long("causal"), "shifted", long("bd3lm"), long("LLaDA2.1")])
 def test_when_room_runs_out_the_least_urgent_gives_way_and_goes_on_later(models, name):
     params = params_for(name, max_tokens=160, temperature=1.0, seed=7)
     prompts, priorities = [[row] * 8 for row in range(4)], [5, 9, 0, 5]
@@ -296,8 +302,7 @@ def test_those_that_waited_for_an_aborted_prefill_go_on_without_it(models):
     assert tokens_of([last.outcome]) == tokens_of(expected)
 
 
-@pytest.mark.parametrize("name", ["tiny-dream", *GROWING])
-@pytest.mark.parametrize("depth", [0, 2])
+@pytest.mark.parametrize(("name", "depth"), all_pairs(["tiny-dream", *GROWING], [2, 0]))
 def test_a_pass_that_fails_between_layers_can_be_run_again(models, monkeypatch, name, depth):
     prompts = [PREAMBLE + [row] * (3 + row) for row in range(4)]
     params = params_for(name, max_tokens=20, n=2, temperature=1.0, seed=1, max_parallel_tokens=2)
@@ -324,6 +329,17 @@ def test_a_pass_that_fails_between_layers_can_be_run_again(models, monkeypatch, 
     assert len(failures) > 5
     assert tokens_of(outcomes.values()) == tokens_of(expected)
     check_nothing_is_held(core)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_pools_that_exceed_the_hosts_memory_do_not_stop_a_fork():
+    """Linux joins neighbouring mappings, and forks none that it accounts for and could not back."""
+    quarter = psutil.virtual_memory().total // 4
+    pools = [new_pool([KVShape(1, 128)], quarter // 1024, torch.float32, CPU) for _ in range(5)]
+    mappings = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", SMAPS.read_text(), re.M | re.S)
+    for [layer] in pools:
+        [flags] = [f for a, b, f in mappings if int(a, 16) <= layer.data_ptr() < int(b, 16)]
+        assert not {"ac", "sh"} & set(flags.split())  # neither accounted nor shared with a child
 
 
 def test_each_layer_can_have_its_own_shape():

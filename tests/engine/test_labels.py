@@ -17,6 +17,7 @@ from tests.support.cores import (
     params_for,
     run,
 )
+from tests.support.short_forms import all_pairs
 from tests.support.tiny import TRAINED, chat, greedy
 
 BERT, SMOL = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -164,8 +165,10 @@ def test_labels_that_share_tokens_are_told_apart_whatever_max_tokens_is(engines,
         assert walked.metrics.forward_passes <= scored.metrics.forward_passes == 3
 
 
-@pytest.mark.parametrize("labels", [NESTED, ["abc", "Abd", "ab", "xyz", "Q"]])
-@pytest.mark.parametrize("name", ["causal", "bd3lm", "tiny-dream"])
+@pytest.mark.parametrize(
+    ("name", "labels"),
+    all_pairs(["causal", "bd3lm", "tiny-dream"], [NESTED, ["abc", "Abd", "ab", "xyz", "Q"]]),
+)
 def test_rows_that_decide_together_get_what_each_gets_alone(models, name, labels):
     plain = params_for(name, one_of=labels, ignore_eos=False, logprobs=2, seed=1)
     kinds = [plain, plain.replace(probabilities=True)]
@@ -225,16 +228,6 @@ def test_penalties_still_steer_a_label(llada):
         for f in (1, 100)
     )
     assert plain == {"1"} and "x" in penalised
-
-
-def test_labels_that_an_uncased_model_cannot_tell_apart_are_refused(engines):
-    engine = engines("google-bert/bert-base-uncased")
-    assert (
-        engine.generate("Paris is in", greedy(one_of=["France", "Peru"])).outputs[0].text
-        == "France"
-    )
-    with pytest.raises(ValidationError, match="reads 'us' just as it reads 'US'"):
-        engine.generate("Paris is in", greedy(one_of=["US", "us"]))
 
 
 def test_a_label_that_is_typed_twice_counts_once(llada):

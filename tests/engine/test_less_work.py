@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm import GenerationError
@@ -24,6 +23,7 @@ from tests.support.cores import (
     run,
     tokens_of,
 )
+from tests.support.short_forms import for_examples, long
 from tests.support.tiny import TASKS, TRAINED, chat, greedy, slow
 
 
@@ -78,8 +78,9 @@ def test_the_choices_of_a_request_share_its_first_pass(models, name):
 
 
 @pytest.mark.parametrize("name", ["tiny-dream", "causal", "shifted", "bd3lm", "LLaDA2.1"])
-@settings(max_examples=12)
-@given(
+@for_examples(
+    4,
+    12,
     requests=st.lists(
         st.tuples(
             st.integers(0, 96),
@@ -122,8 +123,9 @@ def test_a_live_stream_keeps_its_pace_beside_long_prompts(models, name, most_fed
 
 
 @pytest.mark.parametrize("name", TRAINED)
-def test_speculation_gives_the_same_answers_in_fewer_passes(models, name):
-    prompts = [chat(task["prompt"]) for task in TASKS[:: 13 if name == "tiny-llada" else 51]]
+@pytest.mark.parametrize("stride", [103, long(13)])
+def test_speculation_gives_the_same_answers_in_fewer_passes(models, name, stride):
+    prompts = [chat(task["prompt"]) for task in TASKS[::stride]]
     params = greedy(mode="standard", max_tokens=48, block_length=TRAINED[name], logprobs=0)
     plain, drafted = (
         run(core_on(models(name), speculative_depth=depth, max_batch_size=2), prompts, params)

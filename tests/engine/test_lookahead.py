@@ -4,6 +4,7 @@ import torch
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ValidationError
 from tests.support.checkpoints import MASK, random_checkpoint
 from tests.support.cores import add, check_nothing_is_held, core_on, run, tokens_of
+from tests.support.short_forms import all_pairs, long
 from tests.support.tiny import TASKS, TRAINED, chat, greedy, is_right
 
 
@@ -34,8 +35,10 @@ def test_it_equals_a_plain_loop_that_leaves_out_the_same_positions(tmp_path):
     assert tokens_of([short]) == [ids[len(prompt) : end].tolist()] != tokens_of([whole])
 
 
-@pytest.mark.parametrize("name", ["tiny-llada", "tiny-dream"])
-@pytest.mark.parametrize("cache", ["none", "prefix", "dual", "vicinity"])
+@pytest.mark.parametrize(
+    ("name", "cache"),
+    all_pairs(["tiny-llada", "tiny-dream"], ["none", "prefix", "dual", "vicinity"]),
+)
 def test_no_cache_fork_or_draft_reads_what_was_left_out(models, name, cache):
     params = greedy(max_tokens=40, block_length=8, lookahead=3, cache=cache, ignore_eos=True, n=2)
     params = params.replace(temperature=1.0, seed=1, max_parallel_tokens=2)
@@ -73,14 +76,15 @@ def test_fast_warms_its_cache_up_and_refreshes_it_more_often_than_turbo(models, 
 
 
 @pytest.mark.parametrize("name", TRAINED)
-def test_fast_loses_nothing_and_turbo_does_no_more_work(models, name):
-    passes, fed = {}, {}
+@pytest.mark.parametrize("stride", [13, long(1)])
+def test_fast_loses_nothing_and_turbo_does_no_more_work(models, name, stride):
+    passes, fed, tasks = {}, {}, TASKS[::stride]
     for mode in ("fast", "streaming", "turbo"):
         core = core_on(models(name))
         params = greedy(mode=mode, max_tokens=48, block_length=TRAINED[name])
-        outputs = run(core, [chat(task["prompt"]) for task in TASKS], params)
+        outputs = run(core, [chat(task["prompt"]) for task in tasks], params)
         texts = [output.outputs[0].text for output in outputs]
-        assert mode != "fast" or all(map(is_right, TASKS, texts))
+        assert mode != "fast" or all(map(is_right, tasks, texts))
         passes[mode] = sum(output.metrics.forward_passes for output in outputs)
         fed[mode] = core.stats().tokens_fed
     assert (passes["turbo"], fed["turbo"]) == (min(passes.values()), min(fed.values()))

@@ -82,9 +82,9 @@ def test_a_chat_model_is_read_at_the_letters_of_its_options(engines):
     assert answer.probabilities["true"] == pytest.approx(yes, abs=1e-3)
 
 
-def test_255_choices_take_one_prompt(engines):
+def test_255_choices_take_one_prompt(small):
     many = {"type": "choice", "choices": list(range(255))}
-    core = core_on(engines(SMOL)._core.model, max_tokens_per_batch=4096, **PLAIN)
+    core = core_on(small(SMOL)._core.model, max_tokens_per_batch=4096, **PLAIN)
     [output] = run(core, ["Seven."], asking(number=many))
     assert len(set(numbers(output)["number"])) > 250 and core.stats().forward_passes == 1
 
@@ -133,8 +133,8 @@ def test_rounds_go_on_where_the_device_works_by_itself(models):
     check_nothing_is_held(cores[1])
 
 
-def test_questions_share_the_texts_prefix(engines):
-    model, text = engines(SMOL)._core.model, "It rained again today. " * 40
+def test_questions_share_the_texts_prefix(small):
+    model, text = small(SMOL)._core.model, "It rained again today. " * 40
     cores = [core_on(model, max_tokens_per_batch=8192, **each) for each in ({}, PLAIN)]
     shared, plain = (run(core, [text], asking(**choices(4)))[0] for core in cores)
     assert_alike(numbers(shared), numbers(plain))
@@ -161,9 +161,10 @@ def test_answers_stream_as_one_chunk(llada):
         ("tiny-llada", {"type": "predicate", "instructions": "a" * 9000}, "too long"),
     ],
 )
-def test_a_question_that_the_model_cannot_answer_is_named(engines, name, question, reason):
+def test_a_question_that_the_model_cannot_answer_is_named(engines, small, name, question, reason):
+    engine = engines(name) if name.startswith("tiny") else small(name)
     with pytest.raises(ValidationError, match=f"question 'bad'.*{reason}"):
-        engines(name).generate("a", asking(bad=question))
+        engine.generate("a", asking(bad=question))
 
 
 def test_a_spelt_mask_is_text(engines):

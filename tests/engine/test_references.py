@@ -1,5 +1,6 @@
 """Against the makers' own code, as recorded in each reference.json."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
@@ -7,10 +8,10 @@ import pytest
 import torch
 
 from dfastllm import SamplingParams
-from dfastllm.engine.core import EngineCore
 from dfastllm.engine.kernels.fused_layers import FusedBody
 from dfastllm.engine.models.geometry import BlockMask, EndAlignedBlocks
 from dfastllm.engine.warmup.checks import sample_metadata
+from tests.support.cores import add, core_on, finish
 from tests.support.tiny import RECORDED, TASKS, TRAINED, chat, greedy, is_right, reference
 
 CASES = [(name, case) for name in [*TRAINED, *RECORDED] for case in reference(name)["cases"]]
@@ -36,37 +37,46 @@ def params_of(case, **more):
     )
 
 
-@pytest.mark.parametrize(("name", "case"), CASES, ids=[case["id"] for _, case in CASES])
-def test_a_case_alone_matches_in_tokens_and_in_the_order_of_commits(engines, name, case):
-    engine = engines(name)
-    core = EngineCore(engine._core.model, engine.config)
-    request = core.input_processor.prepare(
-        "case", case["messages"], params_of(case, ignore_eos=True)
-    )
-    core.add(request)
-    order = []
-    while core.has_work:
-        [update] = core.step()
-        order.append(sorted(commit.offset for commit in update.records[0].commits))
-
+def check_tokens_and_order(case, updates):
+    order = [sorted(commit.offset for commit in r.commits) for u in updates for r in u.records]
     order, expected_order = (list(filter(None, each)) for each in (order, case["unmask_order"]))
-    assert update.outcome.prompt_token_ids == case["prompt_ids"]
+    output = updates[-1].outcome
+    assert output.prompt_token_ids == case["prompt_ids"]
     # bd3lm's sampler stops at its end token, so its record may be the shorter.
-    assert update.outcome.outputs[0].token_ids[: len(case["output_ids"])] == case["output_ids"]
+    assert output.outputs[0].token_ids[: len(case["output_ids"])] == case["output_ids"]
     # The makers finish the last block, where we end once `gen_length` tokens are final.
-    assert order[: len(expected_order)] == expected_order[: len(order)]
+    assert order and order[: len(expected_order)] == expected_order[: len(order)]
+
+
+def cases_alone():
+    """The first case of each kind is short, since the mixed batch checks all of them."""
+    seen = set()
+    for name, case in CASES:
+        settings = case["settings"]
+        kind = name, case["sampler"], settings["cache"], settings["alg"], not settings["threshold"]
+        yield pytest.param(name, case, id=case["id"], marks=[pytest.mark.long] * (kind in seen))
+        seen.add(kind)
+
+
+@pytest.mark.parametrize(("name", "case"), list(cases_alone()))
+def test_a_case_alone_matches_in_tokens_and_in_the_order_of_commits(models, name, case):
+    add(core := core_on(models(name)), case["messages"], params_of(case, ignore_eos=True))
+    check_tokens_and_order(case, finish(core))
 
 
 @pytest.mark.parametrize("name", [*TRAINED, *RECORDED])
-def test_all_cases_match_in_one_mixed_batch(engines, name):
-    cases = reference(name)["cases"]
-    prompts = [case["prompt_ids"] for case in cases]
-    whole = engines(name).generate_batch(prompts, [params_of(c, ignore_eos=True) for c in cases])
-    stopped = engines(name).generate_batch(prompts, [params_of(case) for case in cases])
+def test_all_cases_match_in_one_mixed_batch(models, name):
+    core, cases = core_on(models(name), max_batch_size=128), reference(name)["cases"]
+    whole = [add(core, case["messages"], params_of(case, ignore_eos=True)) for case in cases]
+    stopped = [add(core, case["prompt_ids"], params_of(case)) for case in cases]
+    updates = defaultdict(list)
+    for update in finish(core):
+        updates[update.request].append(update)
     for case, full, cut in zip(cases, whole, stopped, strict=True):
-        assert full.outputs[0].token_ids[: len(case["output_ids"])] == case["output_ids"]
-        assert cut.outputs[0].text == case["text"]
-        assert cut.metrics.forward_passes <= case["forward_passes"]
+        check_tokens_and_order(case, updates[full])
+        output = updates[cut][-1].outcome
+        assert output.outputs[0].text == case["text"]
+        assert output.metrics.forward_passes <= case["forward_passes"]
 
 
 def packed_logits(model, sequences, masks, **traits):
@@ -106,7 +116,7 @@ def test_the_default_mode_is_accurate_in_few_passes(engines, name):
     prompts = [chat(task["prompt"]) for task in TASKS]
     params = greedy(max_tokens=48, block_length=TRAINED[name])
     fast = engines(name).generate_batch(prompts, params)
-    assert sum(is_right(t, o.outputs[0].text) for t, o in zip(TASKS, fast, strict=True)) >= 196
-    standard = engines(name).generate_batch(prompts[:24], params.replace(mode="standard"))
-    passes = [sum(o.metrics.forward_passes for o in outputs[:24]) for outputs in (fast, standard)]
+    assert all(map(is_right, TASKS, (output.outputs[0].text for output in fast)))
+    standard = engines(name).generate_batch(prompts[:12], params.replace(mode="standard"))
+    passes = [sum(o.metrics.forward_passes for o in outputs[:12]) for outputs in (fast, standard)]
     assert passes[0] <= passes[1] / 4

@@ -30,6 +30,7 @@ from dfastllm.engine.runner.forward_batch import (
 from dfastllm.engine.runner.sampler import Sampler
 from tests.engine.test_references import packed_logits
 from tests.support.cores import add, core_on, finish
+from tests.support.short_forms import all_pairs
 from tests.support.tiny import TRAINED, chat, greedy, reference
 
 LOGITS = torch.tensor([2.0, 1.0, 0.5, 0.0, -1.0, -2.0, 1.5])
@@ -251,8 +252,9 @@ def test_choices_seeds_and_unseeded_requests_differ(llada):
     assert unseeded[0] != unseeded[1]
 
 
-@pytest.mark.parametrize("name", [*TRAINED, "recorded/llada2.1", "recorded/fast-dllm-v2"])
-@pytest.mark.parametrize("fields", MIXED, ids=str)
+@pytest.mark.parametrize(
+    ("name", "fields"), all_pairs([*TRAINED, "recorded/llada2.1", "recorded/fast-dllm-v2"], MIXED)
+)
 def test_a_choice_can_be_saved_restored_and_rolled_back_at_any_step(engines, name, fields):
     core = EngineCore(engines(name)._core.model, engines(name).config)
     params = greedy(seed=4, max_tokens=12, block_length=8, cache="none", **fields)

@@ -65,13 +65,13 @@ def test_short_texts_equal_full_enumeration(family):
 def test_fewer_samples_are_seeded_and_unbiased_and_more_are_less_noisy(family):
     engine, _, _, block_of = family
     [exact] = engine.score(PROMPT, [TEXT])
-    few, more = (
-        [engine.score(PROMPT, [TEXT], samples=n, seed=seed)[0].logprob for seed in range(30)]
-        for n in (1, 6)
-    )
-    assert engine.score(PROMPT, [TEXT], samples=6, seed=3)[0].logprob == more[3]
+    params = [ScoreParams(continuation=TEXT, samples=n, seed=s) for n in (1, 6) for s in range(30)]
+    outputs = run(core_on(engine._core.model), [PROMPT] * len(params), params)
+    few, more = ([read_score(each).logprob for each in outputs[n : n + 30]] for n in (0, 30))
+    once, again = (engine.score(PROMPT, [TEXT], samples=6, seed=3)[0].logprob for _ in range(2))
+    assert once == again == pytest.approx(more[3])
     if engine.get_health().family == "autoregressive":
-        assert few == more == [pytest.approx(exact.logprob)] * 30
+        assert few + more == [pytest.approx(exact.logprob)] * 60
         return
     assert 0 < statistics.stdev(more) < statistics.stdev(few) / 1.5, block_of
     assert abs(statistics.mean(more) - exact.logprob) < 3 * statistics.stdev(more) / 30**0.5

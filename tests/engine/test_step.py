@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm import DFastLLMConfig, DFastLLMEngine, SamplingParams
@@ -15,6 +14,7 @@ from dfastllm.engine import limits
 from dfastllm.engine.decoding import rules
 from dfastllm.engine.decoding.text.detokenizer import Detokenizer
 from tests.support.cores import add, check_nothing_is_held, core_on, finish, run, step, tokens_of
+from tests.support.short_forms import for_examples
 from tests.support.tiny import LLADA, chat, greedy, slow
 
 
@@ -150,8 +150,9 @@ ROWS = st.fixed_dictionaries(
 
 
 @pytest.mark.parametrize("name", ["tiny-diffusion-gemma", "bd3lm", "tiny-llada"])
-@settings(max_examples=8)
-@given(rows=st.lists(ROWS, min_size=5, max_size=8), random=st.integers(0, 999).map(Random))
+@for_examples(
+    3, 8, rows=st.lists(ROWS, min_size=5, max_size=8), random=st.integers(0, 999).map(Random)
+)
 def test_passes_launched_ahead_change_no_answer_whatever_leaves_or_fails(
     models, name, rows, random
 ):

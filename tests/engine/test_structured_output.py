@@ -14,6 +14,7 @@ from dfastllm.engine.decoding.text.grammar import Matcher
 from dfastllm.engine.tokenizing import Speller
 from tests.support.cores import add, core_on, finish, params_for, run
 from tests.support.grammars import GRAMMARS, is_valid, record
+from tests.support.short_forms import all_pairs
 from tests.support.tiny import TASKS, TRAINED, chat, greedy
 from tests.support.tool_models import TOOLS
 from tests.support.waiting import until
@@ -21,16 +22,17 @@ from tests.support.waiting import until
 PERSON = record(name={"type": "string"}, age={"type": "integer"})
 
 
-@pytest.mark.parametrize("name", [*TRAINED, "tiny-llada2-moe"])
 @pytest.mark.parametrize(
-    "fields",
-    [
-        {"mode": "fast", "temperature": 1.0},
-        {"mode": "turbo"},
-        {"mode": "streaming", "temperature": 2.0, "top_k": 3},
-        {"mode": "standard", "steps": 16, "remasking": "random"},
-    ],
-    ids=lambda fields: fields["mode"],
+    ("name", "fields"),
+    all_pairs(
+        [*TRAINED, "tiny-llada2-moe"],
+        [
+            {"mode": "fast", "temperature": 1.0},
+            {"mode": "turbo"},
+            {"mode": "streaming", "temperature": 2.0, "top_k": 3},
+            {"mode": "standard", "steps": 16, "remasking": "random"},
+        ],
+    ),
 )
 def test_output_is_valid_even_against_the_models_will(engines, name, fields):
     params = [greedy(max_tokens=56, seed=1, block_length=8, **fields, **each) for each in GRAMMARS]

@@ -5,7 +5,6 @@ from random import Random
 
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm import SamplingParams, ValidationError
@@ -19,6 +18,7 @@ from dfastllm.engine.models.model import build_module
 from tests.support.cores import PLAIN, add, check_nothing_is_held, core_on, finish, run, step
 from tests.support.full_size import GEMMA
 from tests.support.ranks import split_engine
+from tests.support.short_forms import for_examples
 from tests.support.varlen import documented_varlen
 
 NAME = "tiny-diffusion-gemma"  # its window is 24 tokens, and its canvas 16
@@ -84,8 +84,9 @@ REQUESTS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=25)
-@given(
+@for_examples(
+    9,
+    25,
     requests=st.lists(REQUESTS, min_size=2, max_size=5),
     budget=st.sampled_from([72, 120, 200]),
     cap=st.sampled_from([20, 64, 2048]),

@@ -3,8 +3,10 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import torch
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
@@ -61,6 +63,25 @@ def random_checkpoint(folder, base, base_fields, stored_fields):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(FIXTURES / "tiny-llada" / name, folder)
     return model
+
+
+def small_copy(name, folder):
+    """Save a hub model's tokenizer and config, with two narrow layers of random weights."""
+    config = AutoConfig.from_pretrained(name, dtype="float32")
+    sizes = {key: value for key, value in SIZES.items() if not key.endswith("_id")}
+    del sizes["vocab_size"], sizes["max_position_embeddings"]
+    sizes |= {"hidden_dim": 48, "num_key_value_heads": 2, "head_dim": 8}
+    for key in filter(partial(hasattr, config), sizes):
+        setattr(config, key, sizes[key])
+    if hasattr(config, "layer_types"):
+        config.layer_types = config.layer_types[:2]
+    is_encoder = "bert" in config.model_type
+    torch.manual_seed(0)
+    auto_class = AutoModelForMaskedLM if is_encoder else AutoModelForCausalLM
+    auto_class.from_config(config).save_pretrained(folder)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download(name, file), folder)
+    return folder
 
 
 def dense_probs(model, ids, block_of=None):
