@@ -49,4 +49,5 @@ end
 
 local replies = {}
 while has_more() and max_bytes > 0 do replies[#replies + 1] = read(take(), take()) end
-return {require('fleet').count(), replies}
+-- As fleet.count does. Loading that module would add a tenth to a short call.
+return {call('ZCOUNT', keys.workers, now_text, '+inf'), replies}
