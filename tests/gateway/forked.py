@@ -5,28 +5,8 @@ import sys
 import tempfile
 from importlib import import_module
 
-from tests.support.commands import CONTEXT
 
-
-class ForkedGateway(CONTEXT.Process):
-    """It starts at once, and has the methods of `subprocess.Popen` that the tests use."""
-
-    def __init__(self, arguments, log, environment, constants):
-        super().__init__(target=_main, args=(arguments, log, environment, constants), daemon=True)
-        self.start()
-
-    def poll(self):
-        return self.exitcode
-
-    def wait(self, timeout=60):
-        self.join(timeout)
-        return self.exitcode
-
-    def send_signal(self, number):
-        os.kill(self.pid, number)
-
-
-def _main(arguments, log, environment, constants):
+def run_gateway(arguments, log, environment, constants):
     from dfastllm.cli.root import main
 
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), 2)

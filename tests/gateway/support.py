@@ -13,7 +13,8 @@ import psutil
 import pytest
 import typesafe_sdk
 
-from tests.gateway.forked import ForkedGateway
+from tests.gateway.forked import run_gateway
+from tests.support.commands import Forked
 from tests.support.scraping import scrape
 from tests.support.tiny import LLADA, chat
 from tests.support.waiting import until
@@ -42,7 +43,7 @@ class GatewayProcess:
         self._log = tempfile.NamedTemporaryFile(prefix="dfastllm-test-")  # noqa: SIM115
         arguments = ["gateway", "--port", "0", *map(str, flags)]
         environment = os.environ | (environment or {})
-        self.process = ForkedGateway(arguments, self._log.name, environment, constants or {})
+        self.process = Forked(run_gateway, arguments, self._log.name, environment, constants or {})
         self._clients = {}
 
     @property

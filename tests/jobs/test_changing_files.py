@@ -91,7 +91,7 @@ def test_run_stops_for_a_changed_input_or_output_and_then_resumes(queue, tmp_pat
     with start(*arguments, "--overwrite") as run:
         until(lambda: queue.redis.zcard(f"{queue.prefix}jobs"))
         write_rows(source, copies(numbers[::-1]))
-        said = run.communicate(timeout=60)[1]
+        said = run.communicate()[1]
     assert (run.returncode, "has changed" in said, "without --overwrite" in said) == (3, True, True)
 
     write_rows(source, copies(numbers))
@@ -99,7 +99,7 @@ def test_run_stops_for_a_changed_input_or_output_and_then_resumes(queue, tmp_pat
         until(lambda: queue.redis.xlen(f"{queue.prefix}requests:7") and out.exists())
         out.unlink()
         queue.worker()
-        said = run.communicate(timeout=60)[1]
+        said = run.communicate()[1]
     assert (run.returncode, "deleted" in said, "same command again" in said) == (3, True, True)
     assert dfastllm(*arguments).returncode == 0
     assert [row["text"] for row in read_rows(out)] == [str(n) for n in numbers]

@@ -23,6 +23,7 @@ from tests.support.jobs import SHORT, copies, count_lines, read_rows, start, wri
 from tests.support.queues import Queue
 from tests.support.tiny import FIXTURES, LLADA, chat, greedy
 from tests.support.waiting import until
+from tests.support.workers import beat_often
 
 SHUFFLE = {"messages": chat("shuffle 1234567"), "temperature": 1, "steps": 3}
 
@@ -31,7 +32,7 @@ SHUFFLE = {"messages": chat("shuffle 1234567"), "temperature": 1, "steps": 3}
 def counted(server):
     """A served queue, whose `sent()` counts the requests that ran since it was last called."""
     with Queue(server) as queue:
-        worker, seen = queue.worker("--log-level", "debug"), [0]
+        worker, seen = queue.worker("--log-level", "debug", patch=beat_often), [0]
 
         def sent():
             seen.append(worker.log.count(" claimed"))
@@ -191,7 +192,7 @@ def test_no_answer_is_reused_by_another_model_precision_or_chat_template(queue, 
         (["--model", FIXTURES / "tiny-dream"], False),
         (["--max-batch-size", 3], True),
     ]:
-        worker = queue.worker(*flags)
+        worker = queue.worker(*flags, patch=beat_often)
         if edited.parent in flags:
             assert "chat template has changed" in run(rows, *SHORT, queue=queue, status=2)
         assert ("1 reused" in run(rows[:1], *SHORT, "--update", queue=queue)) == is_reused, flags
@@ -200,16 +201,16 @@ def test_no_answer_is_reused_by_another_model_precision_or_chat_template(queue, 
 
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_mixed_fleet_reuses_the_answers_of_its_live_workers(queue, run, is_killed):
-    first = queue.worker("--lease-seconds", 4)
+    first = queue.worker("--lease-seconds", 2 if is_killed else 15, patch=beat_often)
     run(copies([123]), *SHORT, queue=queue)
-    queue.worker("--dtype", "bfloat16", "--lease-seconds", 4)
+    queue.worker("--dtype", "bfloat16", patch=beat_often)
     if is_killed:
         first.kill()
     assert ("1 reused" in run(copies([123]), *SHORT, "--update", queue=queue)) != is_killed
 
 
 def test_an_update_does_not_trust_a_worker_that_was_just_killed(queue, run, tmp_path, out):
-    worker = queue.worker("--lease-seconds", 8)
+    worker = queue.worker("--lease-seconds", 3)
     run(copies([123]), *SHORT, queue=queue)
     worker.kill()
     said = run(copies([123]), *SHORT, "--update", "--worker-timeout", 1, queue=queue, status=3)
@@ -221,11 +222,12 @@ def test_an_answer_that_two_workers_wrote_is_reused_if_they_are_alike(
     queue, run, tmp_path, out, dtype
 ):
     rows = [{"prompt": "a", "mode": "standard", "block_length": 8, "ignore_eos": True}]
-    first = queue.worker("--lease-seconds", 2, step_seconds=0.1)
+    rows[0]["max_tokens"] = 64
+    first = queue.worker("--lease-seconds", 1, step_seconds=0.1)
     with start("run", write_rows(tmp_path / "in.jsonl", rows), "-o", out, *queue.flags) as command:
         until(lambda: any(key.startswith("progress:") for key in queue.keys()))
         first.kill()
-        queue.worker("--dtype", dtype)
+        queue.worker("--dtype", dtype, patch=beat_often)
         command.communicate()
     assert ("1 reused" in run(rows, "--update", queue=queue)) == (dtype == "float32")
     assert "1 reused" in run(rows, "--update", queue=queue)
@@ -245,7 +247,7 @@ def test_a_release_that_corrects_results_signs_them_anew():
 def test_an_interrupted_update_leaves_the_old_output_and_loses_no_answer(
     queue, run, tmp_path, out, number
 ):
-    worker = queue.worker("--priorities", "7", "--log-level", "debug")
+    worker = queue.worker("--priorities", "7", "--log-level", "debug", patch=beat_often)
     run(copies([111, 222]), *SHORT, queue=queue)
     before, rows = out.read_text(), [*copies([333, 222]), *copies([444], priority=9)]
     source = write_rows(tmp_path / "in.jsonl", rows)
@@ -255,7 +257,7 @@ def test_an_interrupted_update_leaves_the_old_output_and_loses_no_answer(
         command.communicate()
     assert (command.returncode, out.read_text()) == (3 if number == signal.SIGINT else -9, before)
     stop(worker)
-    worker = queue.worker("--log-level", "debug")
+    queue.worker(patch=beat_often)
     run(rows, *SHORT, *["--update"] * (number == signal.SIGINT), queue=queue)
     assert (texts(out), len([*tmp_path.iterdir()])) == (["333", "222", "444"], 3)
     assert "1 reused" in run(copies([111]), *SHORT, "--update", queue=queue)

@@ -25,10 +25,11 @@ from dfastllm_producer.local.processes import find_server, private_server
 from tests.support.checkpoints import copy_checkpoint
 from tests.support.grammars import record
 from tests.support.jobs import SHORT, copies, count_lines, read_rows, start, write_rows
-from tests.support.queues import COMMAND, dfastllm
+from tests.support.queues import COMMAND, UNMEASURED, dfastllm
 from tests.support.tiny import FIXTURES, LLADA, chat
 from tests.support.tool_models import function
 from tests.support.waiting import free_port, until
+from tests.support.workers import beat_often
 
 
 @pytest.fixture
@@ -172,7 +173,7 @@ def test_the_same_command_resumes_keeps_finished_rows_and_mends_a_torn_line(
     before = read_rows(out)
     out.write_bytes(out.read_bytes()[:-20])
     worker.kill()
-    queue.worker()
+    queue.worker(patch=beat_often)
     done = queue.command(*arguments, "--priority", 6)
     assert (done.returncode, "Resuming" in done.stderr, len(before) < 60) == (0, True, True)
     assert read_rows(out)[: len(before)] == before
@@ -197,7 +198,7 @@ def test_a_slow_row_stalls_nothing_and_rows_behind_it_survive_a_kill(queue, tmp_
         run.kill()
     assert read_rows(out) == []
     worker.kill()
-    second = queue.worker("--log-level", "debug")
+    second = queue.worker("--log-level", "debug", patch=beat_often)
     assert "59 of 60 rows are done" in queue.command("run", rows, "-o", out, *SHORT).stderr
     assert [row["text"] for row in read_rows(out)] == [str(n) for n in range(100, 160)]
     assert second.log.count("completed") == 1
@@ -224,12 +225,12 @@ def test_old_and_new_answers_never_mix(queue, tmp_path, out):
 
     worker.send(signal.SIGTERM)
     worker.wait()
-    other = queue.worker("--model", FIXTURES / "tiny-dream")
+    other = queue.worker("--model", FIXTURES / "tiny-dream", patch=beat_often)
     assert ("model has changed" in run().stderr, out.read_text()) == (True, before)
     other.send(signal.SIGTERM)
     other.wait()
 
-    last = queue.worker("--log-level", "debug")
+    last = queue.worker("--log-level", "debug", patch=beat_often)
     assert run("--limit", 2, "--retry-failed").returncode == 0
     assert ([row["text"] for row in read_rows(out)], last.log.count("claimed")) == (
         ["123", "456"],
@@ -333,8 +334,20 @@ def test_a_missing_extra_gets_its_install_command(tmp_path, module, extra):
     assert f'pip install ".[{extra}]"' in done.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_the_private_server_and_worker_never_outlive_the_command(tmp_path, out, number):
+@pytest.mark.parametrize(
+    ("number", "has_loaded"),
+    [
+        (signal.SIGKILL, True),
+        (signal.SIGINT, False),
+        pytest.param(signal.SIGINT, True, marks=pytest.mark.long),
+    ],
+)
+def test_the_private_server_and_worker_never_outlive_the_command(tmp_path, out, number, has_loaded):
+    def has_spawned():
+        with suppress(psutil.Error):  # one of them has just ended
+            children = psutil.Process(run.pid).children(recursive=True)
+            return any("--multiprocessing-fork" in child.cmdline() for child in children)
+
     rows = write_rows(
         tmp_path / "in.jsonl",
         [*copies([123]), *copies(range(999), mode="standard", max_tokens=400, ignore_eos=True)],
@@ -342,9 +355,11 @@ def test_the_private_server_and_worker_never_outlive_the_command(tmp_path, out, 
     flags = ["--model", LLADA, "--threads", 1, "--max-batch-size", 1, *SHORT]
     # These variables are for a server of the user's, and the private one has no use for them.
     variables = os.environ | {"DFASTLLM_REDIS_PASSWORD": "a", "DFASTLLM_REDIS_CA_FILE": __file__}
-    with start("run", rows, "-o", out, *flags, start_new_session=True, env=variables) as run:
+    command = [*UNMEASURED, *map(str, ["run", rows, "-o", out, *flags])]
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=variables, **options) as run:
         assert run.stderr.readline().startswith(f"Loading {LLADA}")
-        until(lambda: count_lines(out), timeout=120)
+        until(lambda: count_lines(out) if has_loaded else has_spawned(), timeout=120)
         family = psutil.Process(run.pid).children(recursive=True)
         [folder] = [Path(child.cwd()) for child in family if "-server" in child.name()]
         assert stat.S_IMODE(folder.stat().st_mode) == 0o700
@@ -359,7 +374,7 @@ def test_the_private_server_and_worker_never_outlive_the_command(tmp_path, out, 
         return True
 
     until(lambda: all(map(is_gone, family)) and not folder.exists())
-    assert read_rows(out)[0]["text"] == "123"
+    assert not has_loaded or read_rows(out)[0]["text"] == "123"
 
 
 def test_with_no_server_on_path_the_embedded_one_is_used(monkeypatch):

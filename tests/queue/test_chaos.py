@@ -8,5 +8,8 @@ def test_nothing_is_lost_or_doubled_under_every_kind_of_fault():
 
 
 def test_the_audit_fails_without_the_token_check():
-    problems, *_ = run_chaos(300, ["freeze"] * 4, seed=0, patch=drop_the_token_check)
-    assert any("terminal event" in problem or "streamed as" in problem for problem in problems)
+    def is_doubling(problem):
+        return "terminal event" in problem or "streamed as" in problem
+
+    report = run_chaos(600, ["freeze"] * 8, 0, drop_the_token_check, is_enough=is_doubling)
+    assert any(map(is_doubling, report.problems))

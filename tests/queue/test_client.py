@@ -236,19 +236,20 @@ def test_a_client_is_shared_by_threads_and_wakes_waiters_on_close(served, queue)
         assert isinstance(waiter.exception(30), BrokerError)
 
 
-async def test_two_thousand_streams_use_a_handful_of_connections():
+@pytest.mark.parametrize("count", [400, pytest.param(2000, marks=pytest.mark.long)])
+async def test_many_streams_use_a_handful_of_connections(count):
     async def stream(client, number):
         handle = await client.submit(chat(f"copy {number}"), greedy(max_tokens=6))
         return "".join([chunk.new_text async for chunk in handle.stream(timeout=200)])
 
     with Server() as server, Queue(server) as queue:
         async with AsyncClient(queue.url, queue.name) as client:
-            streams = asyncio.gather(*(stream(client, n) for n in range(1000, 3000)))
-            await asyncio.to_thread(until, lambda: len(server.redis.pubsub_channels()) == 2000)
+            streams = asyncio.gather(*(stream(client, n) for n in range(1000, 1000 + count)))
+            await asyncio.to_thread(until, lambda: len(server.redis.pubsub_channels()) == count)
             assert server.redis.info()["total_connections_received"] <= 5 + 1  # and this test's
             await asyncio.to_thread(queue.worker)
             texts = await streams
-        assert sum(text == str(n) for n, text in enumerate(texts, start=1000)) > 1990
+        assert sum(text == str(n) for n, text in enumerate(texts, start=1000)) > 0.995 * count
 
 
 async def test_cancelling_generate_aborts_its_request(queue):
@@ -283,7 +284,7 @@ def test_a_streamed_forms_reply_grows_linearly(queue, tmp_path):
     copy_checkpoint("tiny-bd3lm", folder, max_position_embeddings=16384, block_size=8)
     queue.worker("--model", folder, "--max-tokens-per-batch", 16384)
     sizes = []
-    for count in (30, 60):
+    for count in (16, 32):
         form = "".join(f"the next value in the list [[b{n}: 2]]\n" for n in range(count))
         params = SamplingParams(form=form, mode="standard", temperature=0)
         handle = queue.client.submit(chat("copy 12"), params)

@@ -4,13 +4,13 @@ import gc
 import os
 import sqlite3
 import threading
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from dfastllm import ValidationError
 from dfastllm_producer import Client
-from tests.support.commands import CONTEXT
+from tests.support.commands import fork_to_call
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import chat, greedy
@@ -69,9 +69,8 @@ def in_a_child_and_its_parent(begin, *arguments):
 
 @pytest.mark.parametrize("begin", [calls, a_stream_whose_client_is_forgotten, a_jobs_results])
 def test_what_was_begun_goes_on_in_a_forked_child_and_in_its_parent(served, begin):
-    with ProcessPoolExecutor(1, CONTEXT) as pool:
-        went_on = pool.submit(in_a_child_and_its_parent, begin, served.url, served.name)
-        assert went_on.result() == (True, True)
+    with fork_to_call() as call:
+        assert call(in_a_child_and_its_parent, begin, served.url, served.name) == (True, True)
 
 
 def test_rows_are_read_on_the_callers_thread(queue):

@@ -87,7 +87,7 @@ def test_under_another_quantization_nothing_is_said_of_sure(queue, taught):
 
 
 def test_a_head_outlives_a_workers_crash(queue, taught):
-    first = queue.worker("--max-batch-size", 4, step_seconds=0.05)
+    first = queue.worker("--max-batch-size", 4, "--lease-seconds", 2, step_seconds=0.05)
     job = queue.client.submit_job(numbers(100), SamplingParams(questions=taught), template="{body}")
     until(lambda: job.status().completed)
     first.kill()

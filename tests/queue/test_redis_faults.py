@@ -98,9 +98,14 @@ def test_a_reply_lost_after_its_script_took_effect_doubles_and_loses_nothing(ser
         assert (output.metrics.attempts, queue.leaks()) == (1, set())
 
 
-def test_connections_that_go_silent_are_replaced(server):
+def be_impatient():
+    connection._SILENCE_SECONDS = 1
+
+
+def test_connections_that_go_silent_are_replaced(server, monkeypatch):
+    monkeypatch.setattr(connection, "_SILENCE_SECONDS", 1)
     with Proxy(server.port) as proxy, Queue(server, proxy.url) as queue:
-        queue.worker("--lease-seconds", 60, step_seconds=0.03)
+        queue.worker("--lease-seconds", 60, step_seconds=0.03, patch=be_impatient)
         handle = queue.client.submit(PROMPT, slow(40))
         stream = handle.stream()
         chunks = [next(stream)]
@@ -165,7 +170,7 @@ def test_a_call_gives_up_on_a_server_that_stays_away():
 def test_at_maxmemory_submit_is_refused_but_work_finishes_and_abort_works():
     with Server("--maxmemory", "12mb") as server, Queue(server) as queue:
         with pytest.raises(QueueFullError, match="maxmemory"):
-            queue.client.submit_job(distinct(100_000, "x" * 400), job_id="big", priority=9)
+            queue.client.submit_job(distinct(30_000, "x" * 1200), job_id="big", priority=9)
         running, doomed = queue.client.submit_batch(
             [PROMPT] * 2, slow(30), stream=True
         )  # not locked out

@@ -310,6 +310,7 @@ def log_each_pass():
     from dfastllm.engine.runner.executor import Executor
 
     real_launch = Executor.launch
+    gc.unfreeze()  # so that only the worker's own freezing counts
 
     def launch(self, batch):
         self.is_async = True  # as on a GPU

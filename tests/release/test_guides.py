@@ -13,11 +13,13 @@ import socket
 import subprocess
 import sys
 from contextlib import chdir, redirect_stdout
+from unittest import mock
 
 import httpx
 import pytest
 
-from tests.support.commands import CONTEXT
+from dfastllm_producer import Client
+from tests.support.commands import fork_to_call
 from tests.support.pages import LOCALHOST, blocks, commands, run_examples
 from tests.support.queues import Queue
 from tests.support.tiny import LLADA
@@ -45,29 +47,27 @@ def clone(tmp_path):
     return tmp_path
 
 
-def forked(function, *arguments):
-    """Call a function in a process that has torch imported already, and is then thrown away."""
-    with CONTEXT.Pool(1, _set_up_fork) as pool:
-        return pool.apply(function, arguments)
+@pytest.fixture(scope="module")
+def forked():
+    """Calls a function in a process that is thrown away, and so imports the harness only once."""
+    with fork_to_call() as call:
+        call(set_variables, AS_PRINTED)
+        yield call
 
 
-def _set_up_fork():
-    sys.settrace(None)
-    os.environ.pop("COVERAGE_PROCESS_START", None)
-    os.environ |= AS_PRINTED
+def set_variables(variables):
+    os.environ.update(variables)
 
 
-@pytest.mark.usefixtures("unmeasured")
-def test_the_demo_prints_what_the_readme_shows(capsys, monkeypatch):
-    for name, value in AS_PRINTED.items():
-        monkeypatch.setenv(name, value)
+def test_the_demo_prints_what_the_readme_shows(bert, capsys, monkeypatch):
+    monkeypatch.setattr(Client, "local", {MODEL: bert.new_client()}.get)
     assert "/python examples/demo.py\n" in (ROOT / "Makefile").read_text()
     runpy.run_path(str(ROOT / "examples/demo.py"))
     _, shown = capsys.readouterr().out.split("\n\n", 1)
     assert shown == blocks("README.md", "text")[0]
 
 
-def test_the_engines_page_prints_what_it_shows():
+def test_the_engines_page_prints_what_it_shows(forked):
     assert forked(run_examples, "docs/engine.md") == blocks("docs/engine.md", "text")
 
 
@@ -155,15 +155,18 @@ def harness(arguments, folder):
     from lm_eval import tasks
 
     # To index the harness's own 14,000 task files would take longer than all the rest.
-    index = tasks.TaskManager.__init__
-    tasks.TaskManager.__init__ = functools.partialmethod(index, include_defaults=False)
+    index = functools.partialmethod(tasks.TaskManager.__init__, include_defaults=False)
     _, _, module, *sys.argv[1:] = arguments
-    with chdir(folder), redirect_stdout(io.StringIO()) as printed:
+    with (
+        mock.patch.object(tasks.TaskManager, "__init__", index),
+        chdir(folder),
+        redirect_stdout(io.StringIO()) as printed,
+    ):
         runpy.run_module(module, run_name="__main__")
     return printed.getvalue().strip()
 
 
-def test_the_lm_eval_guide_runs_its_own_task(bert, clone):
+def test_the_lm_eval_guide_runs_its_own_task(bert, clone, forked):
     (clone / "reviews.yaml").write_text(*blocks(LM_EVAL, "yaml"))
     *command, own_worker = commands(LM_EVAL)[0]
     assert own_worker == f"model={MODEL}"
@@ -171,7 +174,7 @@ def test_the_lm_eval_guide_runs_its_own_task(bert, clone):
     assert printed.endswith(blocks(LM_EVAL, "text")[0].strip())
 
 
-def test_the_lm_eval_guide_runs_a_chat_model_on_a_generative_task(tmp_path):
+def test_the_lm_eval_guide_runs_a_chat_model_on_a_generative_task(tmp_path, forked):
     rows = [{"question": f"reverse {n}", "answer": str(n)[::-1]} for n in (1234, 5678)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     task = {

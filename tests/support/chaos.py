@@ -5,7 +5,6 @@ python -m tests.support.chaos --requests 10000 --faults 200 --seed 1
 
 import argparse
 import asyncio
-import gc
 import logging
 import random
 import signal
@@ -73,6 +72,10 @@ class Report(NamedTuple):
     notes: Counter
 
 
+class _SeenEnoughError(Exception):
+    pass
+
+
 def drop_the_token_check():
     """Run in a worker: any attempt may write, and in any order."""
     real = connection.script_source
@@ -93,7 +96,6 @@ def tell(news):
 
 def set_up_worker(*patches):
     Model.hidden_states = hashed_states
-    gc.freeze()  # which spares each of hundreds of workers a walk through torch's objects
     for patch in filter(None, patches):
         patch()
 
@@ -180,7 +182,7 @@ class Saboteur:
         self.wait_for(lambda: self.queue.events(name))
 
 
-async def drive(queue, saboteur, tasks, faults):
+async def drive(queue, saboteur, tasks, faults, is_enough):
     """Perform the tasks with the faults spread among them, and return what the callers saw."""
     pending, seen = iter(enumerate(tasks)), {}
     tasks_per_fault = len(tasks) / (len(faults) + 1)
@@ -197,6 +199,10 @@ async def drive(queue, saboteur, tasks, faults):
             seen[task["name"]] = saw
             if saw["losses"] or (saw["texts"] != task["expected"] and not task.get("abort")):
                 tell(f"noted for the audit: {saw}")
+                if is_enough and any(
+                    map(is_enough, audit_request(queue, task, saw["texts"], False))
+                ):
+                    raise _SeenEnoughError
 
     def sabotage():
         for number, fault in enumerate(faults, start=1):
@@ -207,9 +213,13 @@ async def drive(queue, saboteur, tasks, faults):
         saboteur.wait_for(lambda: len(seen) == len(tasks))
 
     async with AsyncClient(queue.url, queue.name, **SETTINGS) as client:
-        callers = (call(client) for _ in range(CONCURRENCY))
         try:
-            await asyncio.gather(asyncio.to_thread(sabotage), *callers)
+            async with asyncio.TaskGroup() as group:
+                group.create_task(asyncio.to_thread(sabotage))
+                for _ in range(CONCURRENCY):
+                    group.create_task(call(client))
+        except* _SeenEnoughError:
+            pass
         finally:
             saboteur.is_stopped = True
     return seen
@@ -240,9 +250,10 @@ def audit(queue, saboteur, tasks, seen):
     return Report(problems + [f"leaked {key}" for key in leaks], saboteur.injected, notes)
 
 
-def run_chaos(requests, faults, seed, patch=None):
+def run_chaos(requests, faults, seed, patch=None, is_enough=None):
+    """With `is_enough` there are no jobs, and the run ends at a problem for which it is true."""
     rng = random.Random(seed)
-    tasks = workload(requests, rng)
+    tasks = [task for task in workload(requests, rng) if not (is_enough and "rows" in task)]
     durable = "--appendonly", "yes", "--appendfsync", "always", "--save", ""
     quick_to_load = "--auto-aof-rewrite-min-size", "8mb", "--rdbcompression", "no"
     with ExitStack() as stack:
@@ -255,8 +266,10 @@ def run_chaos(requests, faults, seed, patch=None):
         queue = stack.enter_context(Queue(group, url, **SETTINGS))
         queue.client.submit("a").abort()  # only a first call gives up at once
         saboteur = Saboteur(queue, proxies, rng, patch)
-        seen = asyncio.run(drive(queue, saboteur, tasks, rng.sample(faults, len(faults))))
-        return audit(queue, saboteur, tasks, seen)
+        plan = rng.sample(faults, len(faults))
+        seen = asyncio.run(drive(queue, saboteur, tasks, plan, is_enough))
+        performed = [task for task in tasks if not is_enough or task["name"] in seen]
+        return audit(queue, saboteur, performed, seen)
 
 
 def main():

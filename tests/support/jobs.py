@@ -2,12 +2,11 @@
 
 import asyncio
 import json
-import subprocess
 
 from dfastllm.broker import jobs
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import QueueSettings
-from tests.support.queues import UNMEASURED
+from tests.support.commands import RunningCommand
 from tests.support.tiny import chat
 
 SHORT = ("--max-tokens", 8)
@@ -37,10 +36,8 @@ def count_lines(path):
     return path.read_text().count("\n") if path.exists() else 0
 
 
-def start(*arguments, **options):
-    return subprocess.Popen(
-        [*UNMEASURED, *map(str, arguments)], stderr=subprocess.PIPE, text=True, **options
-    )
+def start(*arguments):
+    return RunningCommand([*map(str, arguments)])
 
 
 def add_rows(queue, header, rows):

@@ -1,15 +1,16 @@
 """A real supervisor whose workers are forked, which saves each an import of torch.
 
-The tests of `dfastllm run --model` start one that spawns them, as a user's does.
+The tests of `Client.local` and of a private worker's end start one that spawns them.
 """
 
-import multiprocessing
 import os
 import signal
 from contextlib import contextmanager, suppress
 from functools import partial
 
 import psutil
+
+from tests.support.commands import fork_instead_of_spawning
 
 
 @contextmanager
@@ -32,9 +33,7 @@ def supervisor_of(queue, devices, *flags, patch=None, **options):
 
 
 def _fork_workers(patch):
-    multiprocessing.current_process().daemon = False
-    fork = multiprocessing.get_context("fork")
-    multiprocessing.get_context = lambda _: fork
+    fork_instead_of_spawning()
     os.environ.pop("COVERAGE_PROCESS_START", None)  # it doubles a follower's import of torch
     if patch:
         patch()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dfastllm import SamplingParams
 from dfastllm.api.defaults import STORED_DEFAULTS
-from tests.support.commands import CONTEXT
+from tests.support.commands import Forked
 from tests.support.tiny import LLADA, is_trial
 
 POISON = "copy 666"
@@ -24,10 +24,7 @@ class WorkerProcess:
         arguments = ["worker", "--redis-url", url, "--queue", queue, *defaults, *map(str, flags)]
         descriptor, self._log = tempfile.mkstemp(prefix="dfastllm-test-")
         os.close(descriptor)
-        self.process = CONTEXT.Process(
-            target=_main, args=(arguments, self._log, step_seconds, poison, patch), daemon=True
-        )
-        self.process.start()
+        self.process = Forked(_main, arguments, self._log, step_seconds, poison, patch)
 
     @property
     def log(self):
@@ -38,11 +35,10 @@ class WorkerProcess:
         return "Ready" in self.log
 
     def send(self, number):
-        os.kill(self.process.pid, number)
+        self.process.send_signal(number)
 
     def wait(self, timeout=60):
-        self.process.join(timeout)
-        return self.process.exitcode
+        return self.process.wait(timeout)
 
     def kill(self):
         self.process.kill()
@@ -85,6 +81,13 @@ def _suffer(poison):
     if poison == "hang":
         time.sleep(3600)
     raise RuntimeError("a poisoned pass")
+
+
+def beat_often():
+    """A `patch` for a worker on which runs resume, since each first waits for a heartbeat."""
+    from dfastllm_worker import sync_policy
+
+    sync_policy._SHORTEST_BEAT_SECONDS = 0.1
 
 
 def lack_min_p():
