@@ -19,7 +19,8 @@ import yaml
 from dfastllm.cli.root import cli
 from dfastllm.settings import GatewaySettings, QueueSettings
 from tests.gateway.support import CHAT, GatewayProcess
-from tests.support.queues import COMMAND, Queue
+from tests.support.jobs import start
+from tests.support.queues import COMMAND, Queue, dfastllm
 from tests.support.scraping import fetch, scrape
 from tests.support.server import Server
 from tests.support.tiny import LLADA, chat, greedy
@@ -362,13 +363,12 @@ def test_the_manifests_fit_kubernetes_and_the_scaler_watches_the_real_streams(se
         assert [queue.redis.xlen(stream) for stream in streams] == [0] * 10
 
 
-@pytest.mark.usefixtures("unmeasured")
 def test_the_scaler_sees_what_a_run_has_yet_to_send(queue, tmp_path):
     triggers = manifest("autoscaler")["ScaledObject"]["spec"]["triggers"]
     [name] = [each["metadata"]["listName"] for each in triggers if each["type"] == "redis"]
     (tmp_path / "in.jsonl").write_text("".join(f'"a{n}"\n' for n in range(2500)))
-    arguments = ["run", "in.jsonl", "-o", "out.jsonl", "--window", "10", *queue.flags]
-    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path) as run:
+    arguments = ["run", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--window", 10]
+    with start(*arguments, *queue.flags) as run:
         try:
             until(lambda: queue.redis.llen(name.replace("default", queue.name)) == 3)
         finally:
@@ -411,17 +411,19 @@ def test_the_slurm_script_drains_and_requeues_at_its_time_limit_but_not_when_can
 
 
 @pytest.mark.usefixtures("unmeasured")
-def test_the_slurm_script_works_a_job_off_and_exits(queue):
+@pytest.mark.parametrize("is_forked", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_the_slurm_script_works_a_job_off_and_exits(queue, tmp_path, is_forked):
     job = queue.client.submit_job(["a", "b", "c"])
     settings = {
         "DFASTLLM_MODEL": LLADA,
         "DFASTLLM_REDIS_URL": queue.url,
         "DFASTLLM_QUEUE": queue.name,
     }
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    check(
-        "bash",
-        DEPLOY / "slurm/workers.sbatch",
-        env=os.environ | settings | {"IDLE_SECONDS": "0", "PATH": path},
-    )
+    (tmp_path / "dfastllm").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "dfastllm").chmod(0o755)
+    path = f"{tmp_path if is_forked else Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | settings | {"IDLE_SECONDS": "0", "PATH": path}
+    printed = check("bash", DEPLOY / "slurm/workers.sbatch", env=environment)
+    if is_forked:
+        assert dfastllm(*printed.split(), env=environment).returncode == 0
     assert job.status().completed == 3

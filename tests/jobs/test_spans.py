@@ -80,7 +80,8 @@ def test_a_request_streams_its_spans_as_one_chunk(served, taught):
 
 
 def test_spans_outlive_a_workers_crash(queue, taught):
-    first, rows = queue.worker("--max-batch-size", 4, step_seconds=0.05), list(notes(60, seed=2))
+    first = queue.worker("--max-batch-size", 4, "--lease-seconds", 2, step_seconds=0.05)
+    rows = list(notes(60, seed=2))
     job = queue.client.submit_job(rows, SamplingParams(questions=taught), template=TEMPLATE)
     until(lambda: job.status().completed)
     first.kill()

@@ -1,22 +1,13 @@
-import io
-import runpy
+import subprocess
 import sys
-from contextlib import redirect_stdout
 
-import pytest
-
-from tests.support.commands import fork_to_call
+from tests.support.tools import ROOT
 
 
-def run_benchmark(flags):
-    sys.argv[1:] = flags.split()
-    with redirect_stdout(io.StringIO()) as printed, pytest.raises(SystemExit) as ending:
-        runpy.run_module("benchmarks.scaling", run_name="__main__", alter_sys=True)
-    return ending.value.code, printed.getvalue()
-
-
-def test_its_stand_in_for_the_engine_still_fits_the_worker():
+def test_its_stand_in_for_the_engine_still_fits_the_worker(unmeasured):
     flags = "--only costs --load streamed --workers 1 --batch-size 4 --step-ms 5 --seconds 0.2"
-    with fork_to_call() as call:
-        status, printed = call(run_benchmark, flags)
-    assert (status, "| streamed | 1 |" in printed) == (0, True)
+    command = [sys.executable, "-m", "benchmarks.scaling", *flags.split()]
+    done = subprocess.run(
+        command, cwd=ROOT, capture_output=True, text=True, timeout=200, check=False
+    )
+    assert (done.returncode, "| streamed | 1 |" in done.stdout) == (0, True), done.stderr

@@ -23,17 +23,10 @@ CONTEXT.set_forkserver_preload(
         "dfastllm_worker.worker",
         "dfastllm_worker.process",
         "transformers.models.llama.modeling_llama",
-        "dfastllm.cli.root",
-        "fastapi",
-        "uvicorn",
         "pytest",  # which a fork imports with the test module that holds its `patch`
-        "dfastllm_worker.command",
         "dfastllm_worker.supervisor",
         "dfastllm_producer.gateway.server",
-        *(
-            f"dfastllm_producer.commands.{n}"
-            for n in ("compare", "generate", "jobs", "run", "status")
-        ),
+        "tests.support.preloaded",
     ]
 )
 FORKABLE_OPTIONS = {"cwd", "env", "timeout"}
