@@ -47,16 +47,9 @@ def clone(tmp_path):
     return tmp_path
 
 
-@pytest.fixture(scope="module")
-def forked():
-    """Calls a function in a process that is thrown away, and so imports the harness only once."""
-    with fork_to_call() as call:
-        call(set_variables, AS_PRINTED)
-        yield call
-
-
-def set_variables(variables):
-    os.environ.update(variables)
+def forked(function, *arguments):
+    with mock.patch.dict(os.environ, AS_PRINTED), fork_to_call() as call:
+        return call(function, *arguments)
 
 
 def test_the_demo_prints_what_the_readme_shows(bert, capsys, monkeypatch):
@@ -67,7 +60,7 @@ def test_the_demo_prints_what_the_readme_shows(bert, capsys, monkeypatch):
     assert shown == blocks("README.md", "text")[0]
 
 
-def test_the_engines_page_prints_what_it_shows(forked):
+def test_the_engines_page_prints_what_it_shows():
     assert forked(run_examples, "docs/engine.md") == blocks("docs/engine.md", "text")
 
 
@@ -155,18 +148,15 @@ def harness(arguments, folder):
     from lm_eval import tasks
 
     # To index the harness's own 14,000 task files would take longer than all the rest.
-    index = functools.partialmethod(tasks.TaskManager.__init__, include_defaults=False)
+    index = tasks.TaskManager.__init__
+    tasks.TaskManager.__init__ = functools.partialmethod(index, include_defaults=False)
     _, _, module, *sys.argv[1:] = arguments
-    with (
-        mock.patch.object(tasks.TaskManager, "__init__", index),
-        chdir(folder),
-        redirect_stdout(io.StringIO()) as printed,
-    ):
+    with chdir(folder), redirect_stdout(io.StringIO()) as printed:
         runpy.run_module(module, run_name="__main__")
     return printed.getvalue().strip()
 
 
-def test_the_lm_eval_guide_runs_its_own_task(bert, clone, forked):
+def test_the_lm_eval_guide_runs_its_own_task(bert, clone):
     (clone / "reviews.yaml").write_text(*blocks(LM_EVAL, "yaml"))
     *command, own_worker = commands(LM_EVAL)[0]
     assert own_worker == f"model={MODEL}"
@@ -174,7 +164,7 @@ def test_the_lm_eval_guide_runs_its_own_task(bert, clone, forked):
     assert printed.endswith(blocks(LM_EVAL, "text")[0].strip())
 
 
-def test_the_lm_eval_guide_runs_a_chat_model_on_a_generative_task(tmp_path, forked):
+def test_the_lm_eval_guide_runs_a_chat_model_on_a_generative_task(tmp_path):
     rows = [{"question": f"reverse {n}", "answer": str(n)[::-1]} for n in (1234, 5678)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     task = {
