@@ -20,7 +20,7 @@ import psutil
 from benchmarks.support import TINY_LLADA, paired, print_machine, print_table, served, tiny_tasks
 from dfastllm import SamplingParams
 from dfastllm_producer import AsyncClient
-from dfastllm_producer.local.processes import guarded, local_worker, private_server
+from dfastllm_producer.local import guarded, local_worker, private_server
 from dfastllm_producer.openai.schemas import CHAT_URL
 
 Rows = Iterator[tuple[str, str, str]]

@@ -7,7 +7,7 @@ from typing import Any
 import redis
 
 from dfastllm.broker.keys import Keys
-from dfastllm_producer.local.processes import private_server
+from dfastllm_producer.local import private_server
 
 LOGGED_MS = 8
 

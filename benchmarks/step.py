@@ -17,7 +17,7 @@ from benchmarks.support import Bench, Rows, greedy, random_ids
 from dfastllm import DFastLLMConfig, DFastLLMEngine, SamplingParams
 from dfastllm.engine.core import EngineCore
 from dfastllm_producer import Client
-from dfastllm_producer.local.processes import private_server
+from dfastllm_producer.local import private_server
 
 BATCH_SIZE, PROMPT_TOKENS, ANSWER_TOKENS = 256, 128, 256
 _PASS_SECONDS = 0.04

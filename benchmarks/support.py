@@ -20,7 +20,7 @@ import torch
 
 from dfastllm import DFastLLMConfig, RequestOutput, SamplingParams
 from dfastllm.engine.benchmark import device_name
-from dfastllm_producer.local.processes import local_worker, private_server
+from dfastllm_producer.local import local_worker, private_server
 
 FIXTURES = Path(__file__).parents[1] / "tests/fixtures"
 TINY_LLADA = str(FIXTURES / "tiny-llada")

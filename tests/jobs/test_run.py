@@ -21,7 +21,7 @@ from dfastllm.broker.stats import WorkerInfo
 from dfastllm.settings import QueueSettings
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.jobs.job_file import warn_of_plain_text
-from dfastllm_producer.local.processes import find_server, private_server
+from dfastllm_producer.local import find_server, private_server
 from tests.support.checkpoints import copy_checkpoint
 from tests.support.grammars import record
 from tests.support.jobs import SHORT, copies, count_lines, read_rows, start, write_rows

@@ -107,7 +107,7 @@ def fork_to_call():
 
 
 def _set_up(cwd, environment):
-    from dfastllm_producer.local import processes
+    from dfastllm_producer import local
 
     gc.freeze()
     # No floor counts the commands, and tracing would slow them and what they start.
@@ -116,7 +116,7 @@ def _set_up(cwd, environment):
     os.environ.clear()
     os.environ.update({n: v for n, v in environment.items() if not n.startswith("COVERAGE_")})
     os.chdir(cwd)
-    processes.guarded = partial(_guarded_unless_a_worker, processes.guarded)
+    local.guarded = partial(_guarded_unless_a_worker, local.guarded)
 
 
 def _guarded_unless_a_worker(guarded, command, folder="", environment=None):

@@ -11,7 +11,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from dfastllm_producer.local.processes import find_server
+from dfastllm_producer.local import find_server
 from tests.support.waiting import free_port, until
 
 BINARY = os.environ.get("DFASTLLM_TEST_SERVER") or find_server()

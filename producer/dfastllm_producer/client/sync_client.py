@@ -34,7 +34,7 @@ from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.rows import JOB_PRIORITY, Row, RowRules
 from dfastllm_producer.jobs.table_job import TableJob
 from dfastllm_producer.jobs.upload import naming_the_job, upload
-from dfastllm_producer.local.service import LocalService
+from dfastllm_producer.local import LocalService
 from dfastllm_producer.progress import progress_bar
 
 P = ParamSpec("P")

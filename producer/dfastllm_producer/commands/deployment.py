@@ -23,7 +23,7 @@ from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands.console import say
 from dfastllm_producer.commands.options import Flags, read_queue
-from dfastllm_producer.local.processes import own_worker, private_server
+from dfastllm_producer.local import own_worker, private_server
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The private server and the local worker. Neither outlives the command that starts it."""
+"""A private server and a local worker. Neither outlives the command or program that starts it."""
 
 import os
 import re
@@ -8,27 +8,32 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, cast
 from urllib.parse import quote
 
-from dfastllm.errors import BrokerError
-from dfastllm.extras import install_advice
+from dfastllm.errors import BrokerError, ModelLoadError
+from dfastllm.extras import install_advice, require_worker
 from dfastllm.settings import DFastLLMConfig, QueueSettings
+from dfastllm_producer.client.session import Session
 
 _WORKER_DEFAULTS = {"lease_seconds": 5, "drain_seconds": 0, "log_level": "warning"}
 _START_SECONDS = 20
 _LONGEST_SOCKET_FOLDER = 60  # a socket's whole path must fit about 100 bytes
+
+_POLL_SECONDS = 0.05
+_INHERITED: list[ExitStack] = []  # a forked child must not stop them, even by collecting them
 
 
 @contextmanager
 def guarded(
     command: Sequence[str], folder: str = "", environment: Mapping[str, str] | None = None
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Run a command under `guard.py`, which stops it and removes `folder` when we are gone."""
-    guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py")), folder]
+    """Run a command under a guard, which stops it and removes `folder` when we are gone."""
+    guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("process_guard.py")), folder]
     # In its own session, so that Ctrl-C reaches only us and things stop in order.
     with subprocess.Popen(
         [*guard, *command],
@@ -107,6 +112,55 @@ def own_worker(
     # Only what was given, since some defaults depend on the worker's device.
     settings = queue.model_dump() | engine.model_dump(exclude_unset=True) | _WORKER_DEFAULTS
     return local_worker({**settings, "device": None, "devices": engine.device, **worker})
+
+
+class LocalService:
+    """Starts both. They end with `close`, when it is collected, or with this process.
+
+    Attributes:
+        queue: How to reach the server.
+    """
+
+    def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
+        engine = DFastLLMConfig.load(None, model=model, **settings)
+        require_worker()
+        self._owner = os.getpid()
+        with ExitStack() as stack:
+            url = stack.enter_context(private_server())
+            self.queue = QueueSettings.model_construct(redis_url=url, reconnect_seconds=2)
+            self._worker = stack.enter_context(own_worker(self.queue, engine, {}))
+            self.close = weakref.finalize(self, _stop, stack.pop_all(), self._owner)
+            self.close.atexit = False
+
+    def wait_until(self, is_ready: Callable[[], object]) -> None:
+        """Wait for the model to load."""
+        while not is_ready():
+            if self._worker.poll() is not None:
+                raise ModelLoadError("the worker did not start: it says why on standard error")
+            time.sleep(_POLL_SECONDS)
+
+    def session(self) -> Session:
+        """Return a new session, whose waits end if the worker has ended for good."""
+        return _WatchingSession(self.queue, self._worker, self._owner)
+
+
+class _WatchingSession(Session):
+    def __init__(self, queue: QueueSettings, worker: subprocess.Popen[bytes], owner: int) -> None:
+        super().__init__(queue)
+        self._worker, self._owner = worker, owner
+
+    async def note_workers(self, live_workers: int, *, is_one_loading: bool = False) -> None:
+        # Only its parent can ask for a process's status.
+        if os.getpid() == self._owner and (status := self._worker.poll()) is not None:
+            raise BrokerError(f"the worker ended with status {status}; it may be out of memory")
+        await super().note_workers(live_workers, is_one_loading=True)  # it is being restarted
+
+
+def _stop(processes: ExitStack, owner: int) -> None:
+    if os.getpid() == owner:
+        processes.close()
+    else:
+        _INHERITED.append(processes)
 
 
 def _accepts(address: str) -> bool:

@@ -1,6 +1,6 @@
 """Runs a command until standard input gives a byte or closes, as it does however the parent dies.
 
-Usage: python guard.py FOLDER COMMAND...; FOLDER, unless empty, is removed afterwards.
+Usage: python process_guard.py FOLDER COMMAND...; FOLDER, unless empty, is removed afterwards.
 It is run by its path and imports nothing of dfastllm, so that it starts at once.
 """
 

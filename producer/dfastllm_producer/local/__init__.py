@@ -1,1 +1,0 @@
-"""A server and a worker that live as long as one command."""
