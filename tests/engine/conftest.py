@@ -8,9 +8,10 @@ from tests.support.tool_models import tool_checkpoint
 
 
 @pytest.fixture(autouse=True)
-def short_races(monkeypatch):
-    """Races are a third of a real model's start, and any winner must give the same answers."""
-    monkeypatch.setattr(comparison, "_RACE_ROUNDS", 1)
+def short_comparisons(monkeypatch, request):
+    """Timing layouts is a third of a real model's start, and each must give the same answers."""
+    if request.path.name != "test_head.py":  # which tests the choice itself
+        monkeypatch.setattr(comparison, "_COMPARED_ROUNDS", 1)
 
 
 @pytest.fixture(scope="session")
