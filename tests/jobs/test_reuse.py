@@ -199,6 +199,16 @@ def test_no_answer_is_reused_by_another_model_precision_or_chat_template(queue, 
         stop(worker)
 
 
+def test_no_sample_is_reused_once_the_checkpoint_samples_otherwise(queue, run, tmp_path):
+    config = shutil.copytree(LLADA, tmp_path / "edited") / "generation_config.json"
+    worker = queue.worker()
+    run([SHUFFLE], *SHORT, "--seed", 1, queue=queue)
+    stop(worker)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"top_k": 2}))
+    queue.worker("--model", config.parent)
+    assert "1 reused" not in run([SHUFFLE], *SHORT, "--seed", 1, "--update", queue=queue)
+
+
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_mixed_fleet_reuses_the_answers_of_its_live_workers(queue, run, is_killed):
     first = queue.worker("--lease-seconds", 2 if is_killed else 15, patch=beat_often)
