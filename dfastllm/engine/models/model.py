@@ -27,7 +27,7 @@ from dfastllm.engine.kernels.attention import (
 )
 from dfastllm.engine.kernels.linear import HeadProduct, plain_product
 from dfastllm.engine.kernels.sampling import KeepTop, keep_top_by_sorting
-from dfastllm.engine.kv.pool import KVPool, KVShape, Window, bytes_per_token, new_pool
+from dfastllm.engine.kv.pool import KVPool, KVShape, Window, bytes_per_token, new_pool, reserve
 from dfastllm.engine.models import diffusion_gemma
 from dfastllm.engine.models.catalog import Family
 from dfastllm.engine.models.hardware import tokens_that_fit, upload
@@ -330,7 +330,7 @@ class Model:
         """Reserve memory for keys and values; and last, for any self-conditioning signals."""
         pool = new_pool(self.kv_shapes, num_slots, self.dtype, self.device, self.window)
         if self.signal_size:
-            pool.append(pool[0].new_empty(num_slots, self.signal_size))
+            pool.append(reserve((num_slots, self.signal_size), self.dtype, self.device))
         return pool
 
     def hidden_states(
