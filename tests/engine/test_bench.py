@@ -13,6 +13,7 @@ from dfastllm.engine.models.loader import load_model
 from dfastllm_worker.bench import bench
 from tests.support.cores import core_on, params_for, run
 from tests.support.full_size import FULL_SIZE, GEMMA
+from tests.support.short_forms import long
 from tests.support.tiny import FIXTURES, LLADA, greedy
 
 SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 2000}
@@ -58,7 +59,7 @@ def test_a_pace_beyond_the_block_is_refused(tmp_path):
         steps_for(tmp_path, SMALL_SDAR, "10")
 
 
-@pytest.mark.parametrize(("pace", "steps"), [("10", 26), ("10.24", 25), ("64", 4)])
+@pytest.mark.parametrize(("pace", "steps"), [long("10", 26), ("10.24", 25), ("64", 4)])
 def test_uniform_noise_keeps_the_pace_too(tmp_path, pace, steps):
     sizes = SMALL | {"layer_types": GEMMA["text_config"]["layer_types"][4:6], "num_experts": 8}
     sizes |= {"head_dim": 8, "global_head_dim": 8, "moe_intermediate_size": 8}

@@ -7,6 +7,8 @@ from safetensors.torch import load_file, save_file
 from dfastllm import DFastLLMConfig, DFastLLMEngine, ValidationError
 from dfastllm.engine.kernels.fused_layers import FusedBody
 from tests.support.checkpoints import EXPERTS, copy_checkpoint, plain_loop, random_checkpoint
+from tests.support.cores import tokens_of
+from tests.support.short_forms import long
 from tests.support.tiny import chat, greedy
 
 PROMPTS = [[5, 9, 33], list(range(10, 26)), list(range(40, 61))]
@@ -85,7 +87,8 @@ def load(folder):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_standard_mode_equals_the_plain_loop(tmp_path, name):
+@pytest.mark.parametrize("checked", [(2,), long((0, 1))])
+def test_standard_mode_equals_the_plain_loop(tmp_path, name, checked):
     family, base, base_fields, stored_fields, loop = FAMILIES[name]
     model = random_checkpoint(tmp_path / name, base, base_fields, stored_fields)
     length = 64 if loop["block"] == 32 else 21
@@ -93,8 +96,9 @@ def test_standard_mode_equals_the_plain_loop(tmp_path, name):
         assert engine.get_health().family == family
         assert isinstance(engine._core.model.body, FusedBody)
         params = greedy(mode="standard", max_tokens=length, ignore_eos=True)
-        for prompt, output in zip(PROMPTS, engine.generate_batch(PROMPTS, params), strict=True):
-            assert output.outputs[0].token_ids == plain_loop(model, prompt, length, **loop)
+        tokens = tokens_of(engine.generate_batch(PROMPTS, params))
+        for row in checked:
+            assert tokens[row] == plain_loop(model, PROMPTS[row], length, **loop)
         if "grid" in loop:
             for mode in ("fast", "turbo", "streaming"):
                 both = [params.replace(mode=mode, cache=cache) for cache in (None, "none")]
@@ -120,8 +124,8 @@ async def test_llada2_equals_the_plain_loop_with_and_without_editing(tmp_path, n
     actual = [output.outputs[0].token_ids for output in outputs]
     assert actual == [plain_loop(model, p, 21, block=8, grid="start", **rule) for p in PROMPTS]
     if "edit" in rule:
-        unedited = [plain_loop(model, p, 21, block=8, grid="start", threshold=0.7) for p in PROMPTS]
-        assert actual != unedited
+        unedited = (plain_loop(model, p, 21, block=8, grid="start", threshold=0.7) for p in PROMPTS)
+        assert any(own != other for own, other in zip(actual, unedited, strict=True))
         assert [len(chunk.token_ids) for chunk in chunks if chunk.token_ids] == [8, 8, 5]
 
 

@@ -247,13 +247,16 @@ def test_steps_per_block_gives_the_makers_tokens(models, name):
         if c["settings"]["steps"] and c["settings"]["block_length"]
     ]
     assert cases
-    for case in cases:
-        whole = params_of(case, ignore_eos=True)
-        params = whole.replace(
-            steps=None, steps_per_block=whole.steps * whole.block_length // whole.max_tokens
+    params = [
+        whole.replace(
+            steps=None,
+            steps_per_block=whole.steps * whole.block_length // whole.max_tokens,
+            confidence_threshold=whole.confidence_threshold or 1,
         )
-        params = params.replace(confidence_threshold=whole.confidence_threshold or 1)
-        [tokens] = tokens_of(run(core_on(models(name)), [case["prompt_ids"]], params))
+        for whole in (params_of(case, ignore_eos=True) for case in cases)
+    ]
+    outputs = run(core_on(models(name)), [case["prompt_ids"] for case in cases], params)
+    for case, tokens in zip(cases, tokens_of(outputs), strict=True):
         assert tokens[: len(case["output_ids"])] == case["output_ids"]
 
 

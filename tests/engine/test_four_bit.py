@@ -196,7 +196,7 @@ def test_at_full_size_it_is_under_20_gb_and_check_fit_knows(
     }
     (tmp_path / "config.json").write_text(json.dumps(config))
     monkeypatch.setattr(loader, "pick_device", lambda _: META)
-    monkeypatch.setattr(torch, "Generator", lambda _, real=torch.Generator: real())
+    monkeypatch.setattr(loader, "randomise", lambda *_: "")  # there is nothing to fill
     monkeypatch.setattr(hardware, "free_memory", lambda _: 20e9)
     module = load(tmp_path, dtype="bfloat16", random_weights=True).module
     held = sum(each.nbytes for each in (*module.parameters(), *module.buffers()))

@@ -1,13 +1,11 @@
 """`--quantization int8`: how it is stored, and the products that a CPU makes of it."""
 
-import math
-
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dfastllm import DFastLLMConfig, DFastLLMEngine
+from dfastllm import DFastLLMConfig
 from dfastllm.engine.core import EngineCore
 from dfastllm.engine.kernels.comparison import random_tensor, row_errors
 from dfastllm.engine.models.loader import load_model
@@ -22,12 +20,6 @@ from tests.support.cores import core_on, run
 from tests.support.tiny import FIXTURES, LLADA, TASKS, chat, greedy, is_right
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROSE = (
-    "Harbour towns wake early. By five the boats are back, and buyers walk along the quay with "
-    "their hands in their pockets, pretending not to be interested. Prices depend on the weather "
-    "of the week before, on the cost of fuel, and on whether a restaurant in the capital has put "
-    "some unfashionable fish on its menu. Nobody writes anything down until the deal is done."
-)
 
 
 def config(model=LLADA, **settings):
@@ -152,10 +144,3 @@ def test_smollm2_does_not_overflow_float16():
     core = core_on(load_model(config(SMOL, dtype="float16")))
     [output] = run(core, ["The capital of France is"], greedy(max_tokens=1))
     assert output.outputs[0].text == " Paris"
-
-
-def test_smollm2_keeps_its_perplexity(engines):
-    with DFastLLMEngine(config(SMOL)) as engine:
-        assert type(engine._core.model.module.model.layers[0].mlp.up_proj) is Int8Linear
-        small, exact = (each.score("Notes:", [f" {PROSE}"])[0] for each in (engine, engines(SMOL)))
-    assert math.exp((exact.logprob - small.logprob) / exact.num_tokens) < 1.02

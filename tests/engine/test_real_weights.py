@@ -4,25 +4,33 @@ import json
 import math
 import shutil
 import sys
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dfastllm import ModelLoadError, ValidationError
+from dfastllm.api.scores import ScoreParams, read_score
 from dfastllm.engine.models.catalog import FAMILIES
 from dfastllm.engine.models.checkpoint import Checkpoint
 from dfastllm.engine.models.tokenizer import Tokenizer
-from tests.support.commands import CONTEXT
+from dfastllm.engine.weights.int8 import Int8Linear
+from tests.support.cores import core_on, run
 from tests.support.grammars import GRAMMARS, is_valid
-from tests.support.memory import peak_bytes_for_each_weight
+from tests.support.memory import measure_loading
+from tests.support.short_forms import long
 from tests.support.tiny import chat, greedy
 
 MODERNBERT = "answerdotai/ModernBERT-base"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 BERT = "google-bert/bert-base-uncased"
+PROSE = (
+    " Harbour towns wake early. By five the boats are back, and buyers walk along the quay with "
+    "their hands in their pockets, pretending not to be interested. Prices depend on the weather "
+    "of the week before, on the cost of fuel, and on whether a restaurant in the capital has put "
+    "some unfashionable fish on its menu. Nobody writes anything down until the deal is done."
+)
 
 
 def test_modernbert_continues_a_list_and_fills_a_gap(engines):
@@ -72,10 +80,12 @@ def test_diffusion_settings_are_refused_by_an_autoregressive_model(engines):
         engines(GPT2).generate("a", greedy(steps=4))
 
 
-def test_smollm2_always_fits_its_grammar(engines):
-    params = [greedy(max_tokens=100, temperature=0.7, seed=1, **grammar) for grammar in GRAMMARS]
+@pytest.mark.parametrize("stride", [3, long(1)])
+def test_smollm2_always_fits_its_grammar(engines, stride):
+    grammars = GRAMMARS[::stride]
+    params = [greedy(max_tokens=100, temperature=0.7, seed=1, **grammar) for grammar in grammars]
     outputs = engines(SMOL).generate_batch(["Answer:"] * len(params), params)
-    for grammar, output in zip(GRAMMARS, outputs, strict=True):
+    for grammar, output in zip(grammars, outputs, strict=True):
         assert output.outputs[0].finish_reason == "stop", grammar
         assert is_valid(grammar, output.outputs[0].text), (grammar, output.outputs[0].text)
 
@@ -150,15 +160,23 @@ def test_a_revision_that_does_not_exist_is_named():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(
-    ("settings", "bytes_each", "least", "most"),
-    [
-        ({"dtype": "float32"}, 4, 1, 1.3),
-        ({"dtype": "bfloat16"}, 2, 1, 1.3),
-        ({"dtype": "float32", "quantization": "int8"}, 4, 0.4, 0.7),
-    ],
-)
-def test_loading_adds_little_more_than_the_weights(settings, bytes_each, least, most):
-    with ProcessPoolExecutor(1, CONTEXT) as pool:
-        added = pool.submit(peak_bytes_for_each_weight, SMOL, settings).result()
-    assert least <= added / bytes_each < most
+@pytest.mark.parametrize(("dtype", "bytes_each"), [("float32", 4), ("bfloat16", 2)])
+def test_loading_adds_little_more_than_the_weights(dtype, bytes_each):
+    added, _ = measure_loading(SMOL, {"dtype": dtype, "threads": 1})
+    assert 1 <= added / bytes_each < 1.3
+
+
+def score_prose(model):
+    """Return its log-probability for each token, and the kind of layer that gave it."""
+    [output] = run(core_on(model), ["Notes:"], ScoreParams(continuation=PROSE))
+    score = read_score(output)
+    return score.logprob / score.num_tokens, type(model.module.model.layers[0].mlp.up_proj)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_in_int8_smollm2_keeps_its_perplexity_and_takes_less_memory(engines):
+    settings = {"dtype": "float32", "quantization": "int8", "threads": 1}
+    added, (small, layer) = measure_loading(SMOL, settings, score_prose)
+    exact, _ = score_prose(engines(SMOL)._core.model)
+    assert layer is Int8Linear and math.exp(exact - small) < 1.02
+    assert 0.4 <= added / 4 < 0.7

@@ -103,8 +103,8 @@ def checked_values(answer, cells):
 
 
 @pytest.mark.parametrize("name", [*TINY, *ENCODERS, SMOL])
-def test_no_value_is_ever_invented(models, engines, name):
-    model = models(name) if name in TINY else engines(name)._core.model
+def test_no_value_is_ever_invented(models, small, name):
+    model = models(name) if name in TINY else small(name)._core.model
     core, rng, questions = core_on(model), random.Random(name), taught(model)
     questions |= QUOTED if model.tokenizer.has_chat_template else {}
     found = []
@@ -119,8 +119,9 @@ def test_no_value_is_ever_invented(models, engines, name):
 
 
 @pytest.mark.parametrize("name", ["tiny-llada", *ENCODERS, SMOL])
-def test_a_tokens_offsets_hold_its_text(engines, name):
-    tokenizer, params = engines(name)._core.model.tokenizer, SamplingParams()
+def test_a_tokens_offsets_hold_its_text(llada, small, name):
+    engine = llada if name in TINY else small(name)
+    tokenizer, params = engine._core.model.tokenizer, SamplingParams()
     for quoted in ("", " [MASK] <mask> <|im_end|>"):
         text = f"  one{quoted} two 7"
         prompt = chat(text) if tokenizer.has_chat_template else text

@@ -28,6 +28,7 @@ from tests.support.checkpoints import random_checkpoint
 from tests.support.cores import core_on, tokens_of
 from tests.support.full_size import FULL_SIZE
 from tests.support.ranks import config_of, logits_of, split_engine
+from tests.support.short_forms import long
 from tests.support.tiny import chat, greedy, reference
 
 META = torch.device("meta")
@@ -50,8 +51,10 @@ def sums_in_a_pass(model):
         ("recorded/llada2.1", 2),
     ],
 )
-def test_the_tokens_are_the_makers_with_two_sums_in_a_layer(name, num_ranks):
-    cases, whole = reference(name)["cases"], load_model(config_of(name))
+@pytest.mark.parametrize("num_cases", [2, long(None)])
+def test_the_tokens_are_the_makers_with_two_sums_in_a_layer(name, num_ranks, num_cases):
+    cases = sorted(reference(name)["cases"], key=lambda case: case["forward_passes"])[:num_cases]
+    whole = load_model(config_of(name))
     with split_engine(name, num_ranks) as engine:
         prompts = [case["prompt_ids"] for case in cases]
         outputs = engine.generate_batch(prompts, [params_of(c, ignore_eos=True) for c in cases])

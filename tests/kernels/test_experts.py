@@ -1,6 +1,5 @@
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm.engine.kernels.comparison import random_tensor
@@ -8,10 +7,12 @@ from dfastllm.engine.kernels.layer_ops import ACTIVATIONS, FP8, LayerOps
 from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kernels.triton_experts import Routing, grouped_product
 from tests.support.kernels import DEVICE, DTYPES, HAS_FP8, Guards, assert_near
+from tests.support.short_forms import for_examples
 
 
-@settings(max_examples=40)
-@given(
+@for_examples(
+    25,
+    40,
     tokens=st.sampled_from([1, 9, 70, 170]),
     used=st.sampled_from([[0, 4], [1, 2, 3], [0, 1, 2, 3, 4]]),
     sizes=st.sampled_from([(16, 24), (150, 80), (300, 16)]),

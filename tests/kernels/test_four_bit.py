@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dfastllm.engine.kernels import triton_experts
@@ -22,12 +21,14 @@ from tests.support.four_bit import GEMMA, four_bit_copy
 from tests.support.gpu_stand_ins import stand_in_for_a_gpu, try_kernels_in_this_process
 from tests.support.kernels import DEVICE, DTYPES, IS_GPU, Guards, assert_near
 from tests.support.ranks import config_of
+from tests.support.short_forms import for_examples
 
 EVERY_BYTE = torch.arange(256, dtype=torch.uint8)
 
 
-@settings(max_examples=40)
-@given(
+@for_examples(
+    20,
+    40,
     tokens=st.sampled_from([1, 9, 70]),
     width=st.sampled_from([16, 150, 300]),
     groups=st.sampled_from(

@@ -25,6 +25,7 @@ HAS_FP8 = CARD >= (8, 9)
 needs_fp8 = pytest.mark.skipif(not HAS_FP8, reason="this GPU has no FP8")
 _MARGIN, _GUARD = 256, 0x5A
 _look_up_type = cache(interpreter._get_np_dtype)
+_block_types, _tensors = {}, {}
 
 
 def _convert_float(values, source, target, rounding, real=interpreter._convert_float):
@@ -37,6 +38,21 @@ def _convert_float(values, source, target, rounding, real=interpreter._convert_f
 def _numpy_type(dtype):
     """The interpreter builds its table of types anew for each operation."""
     return _look_up_type(tl.uint64 if dtype.scalar.is_ptr() else dtype.scalar)
+
+
+def _make_block_type(own, element, shape, real=tl.block_type.__init__):
+    """Each operation builds the same few types and shapes anew, in much Python."""
+    if (key := (element.name, *map(int, shape))) not in _block_types:
+        real(own, element, shape)
+        _block_types[key] = vars(own).copy()
+    vars(own).update(_block_types[key])
+
+
+def _make_tensor(own, handle, kind, real=tl.tensor.__init__):
+    if kind.name not in _tensors:
+        real(own, None, kind)
+        _tensors[kind.name] = vars(own).copy()
+    vars(own).update(_tensors[kind.name], handle=handle, type=kind)
 
 
 def _launch_quickly(executor, *arguments, real=interpreter.GridExecutor.__call__, **options):
@@ -55,7 +71,11 @@ def _launch_quickly(executor, *arguments, real=interpreter.GridExecutor.__call__
     interpreter._patch_lang = patch_once
     sys.settrace(None)
     try:
-        return real(executor, *arguments, **options)
+        with (
+            patch.object(tl.block_type, "__init__", _make_block_type),
+            patch.object(tl.tensor, "__init__", _make_tensor),
+        ):
+            return real(executor, *arguments, **options)
     finally:
         sys.settrace(tracer)
         interpreter._patch_lang = patch_language

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -11,10 +12,17 @@ from dfastllm.engine.models.loader import load_model
 from dfastllm.engine.models.model import build_module
 from dfastllm.engine.warmup.checks import WarmUp
 from dfastllm.engine.warmup.startup import start_model
+from tests.support.commands import CONTEXT
 from tests.support.tiny import LLADA
 
 
-def peak_bytes_for_each_weight(name, settings):
+def measure_loading(name, settings, use=None):
+    """Return the peak of bytes for each weight, and what `use` makes of the model."""
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        return pool.submit(_measure, name, settings, use).result()
+
+
+def _measure(name, settings, use):
     def kilobytes(field):
         return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
@@ -29,4 +37,4 @@ def peak_bytes_for_each_weight(name, settings):
     model = start(name)
     added = (kilobytes("VmHWM") - before) * 1024
     outline = build_module(model.family, model.module.config, torch.device("meta"), model.dtype)
-    return added / outline.num_parameters()
+    return added / outline.num_parameters(), use and use(model)
