@@ -101,6 +101,7 @@ def write_sheet(path, rows):
 def test_the_commands_teach_run_and_compare(served, tmp_path):
     rows = [row | {"body": f"{row.pop('title')} {row['body']}"} for row in notes(100)]
     rows[3:5] = [{"body": "add 123", "number": value, "codes": []} for value in ("321", "12")]
+    rows[5:] = [row | {"codes": [code.lower() for code in row["codes"]]} for row in rows[5:]]
     examples, file = write_sheet(tmp_path / "examples.csv", rows), tmp_path / "taught.json"
     shared = ("--template", "77 {body}", "--system", "XX")
     done = served.command(
@@ -116,6 +117,7 @@ def test_the_commands_teach_run_and_compare(served, tmp_path):
         served.command("compare", examples, *asked, "--sample", 100, "--json").stdout
     )
     [trial] = report["modes"]
+    assert "question 'codes'" not in done.stderr and trial["spans"]["codes"]["recall"] > 0.9
     assert report["sample"] == 100 and 0.9 < trial["questions"]["number"] <= 0.98
     assert (
         0.9 < trial["spans"]["number"]["recall"] < 1 == trial["spans"]["codes"]["absent_left_empty"]

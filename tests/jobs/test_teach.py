@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import openpyxl
 import pandas as pd
@@ -11,7 +12,7 @@ import pytest
 from dfastllm import ModelNotFoundError, SamplingParams, ValidationError
 from dfastllm_producer import AsyncClient
 from dfastllm_producer.jobs import accuracy
-from dfastllm_producer.jobs.results import RowResult
+from dfastllm_producer.jobs.results import RowResult, SureCounts
 from tests.support.jobs import read_rows, write_rows
 from tests.support.queues import Queue
 from tests.support.word_counter import TOPICS, WordCounter, tickets
@@ -115,12 +116,12 @@ def test_labels_are_found_in_any_spelling_and_a_bad_row_is_left_out(counted, tau
     [
         ([], {}, "no examples"),
         (tickets(9) * 5, {}, "9 distinct examples, and needs 10"),
-        ([*tickets(30), {"body": "x", "topic": "rare"}], {}, "'rare' has 1"),
+        ([*tickets(30), {"body": "x", "topic": "rare"}], {}, r"'rare' has 1 \(row 31\): correct"),
         ([{"body": "x", "topic": "fee"}], {"questions": ASKED}, "row 1 has 'fee'.*mean 'fees'"),
         (
             [{"body": "x", "urgent": "maybe"}],
             {"questions": {"urgent": QUESTIONS["urgent"]}},
-            "maybe",
+            "maybe.*Correct that cell",
         ),
         ([{"body": "x", "topic": "a"}], {}, "1 different answers"),
         ([{"body": "x"}], {}, "need a column 'topic'"),
@@ -187,7 +188,8 @@ def test_the_commands_teach_and_write_typed_columns_in_every_format(counted, tmp
 
     report = command("teach", "examples.csv", "-o", "t.json", "--questions", json.dumps(QUESTIONS))
     assert "Held-out accuracy: 100.0% (98% to 100%)" in report and "Untaught: 33.3%" in report
-    assert "No answer of true can be sure yet: that takes about" in report
+    assert "of answers of false and 0.0% of answers of true, and 100.0% of those" in report
+    assert re.search(r"No answer of true can be sure at 95% yet: .* or --accuracy 0\.\d", report)
     for name in ("o.jsonl", "o.csv", "o.parquet", "o.xlsx"):
         command("run", "in.jsonl", "-o", name, "--questions", "@t.json", "--probabilities")
     [line] = read_rows(tmp_path / "o.jsonl")
@@ -206,6 +208,36 @@ def test_the_commands_teach_and_write_typed_columns_in_every_format(counted, tmp
     flags = ["-o", "o.csv", "--questions", "@t.json", "--probabilities", *BODY]
     done = counted.command("run", "in.jsonl", *flags, cwd=tmp_path)
     assert done.returncode == 2 and "a different questions" in done.stderr
+
+
+def test_the_commands_count_the_sure_answers_of_a_whole_job(counted, taught, tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps(taught))
+    rows = [*tickets(20, seed=1), {"body": "lost stolen in a foreign tongue", "topic": "fees"}]
+    sure = [row["topic_sure"] for row in run(counted, rows, taught)]
+    rows[sure.index(True)]["topic"] = next(
+        t for t in TOPICS if t != rows[sure.index(True)]["topic"]
+    )
+    write_rows(tmp_path / "in.jsonl", rows)
+    asked, count = ("in.jsonl", "--questions", "@t.json", *BODY), sum(sure)
+
+    def command(*arguments):
+        return counted.command(*arguments, cwd=tmp_path)
+
+    command("run", *asked, "-o", "o.csv", "--limit", 5)
+    resumed = command("run", *asked, "-o", "o.csv")
+    fetched = command("results", command("submit", *asked).stdout.strip(), "--wait")
+    for done in (resumed, fetched):
+        assert f"21 completed, 0 failed\n  topic: {count} sure, {21 - count} unsure" in done.stderr
+    compared = command("compare", *asked).stdout
+    assert f"topic: {count} of 21 sure, and {count - 1} of those right" in compared
+
+
+def test_empty_spans_are_told_apart_among_the_sure_answers():
+    answers = [(None, True), ([], True), ("Leeds", True), (None, False), ("York", None)]
+    rows = [{"fields": {"city": v}, "answers": {"city": {"sure": s}}} for v, s in answers]
+    counts = SureCounts()
+    counts.add(map(json.dumps, [*rows, {"input": {"sure": True}}]))
+    assert list(counts.describe()) == ["city: 3 sure, of which 2 empty, 1 unsure"]
 
 
 def test_compare_scores_questions_by_their_columns_and_varies_the_template(counted, tmp_path):

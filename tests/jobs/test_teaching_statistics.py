@@ -6,7 +6,12 @@ import pytest
 from dfastllm import ChoiceQuestion, PredicateQuestion
 from dfastllm.api.answers import softmax
 from dfastllm_producer.teaching import fitting
-from dfastllm_producer.teaching.evaluation import evaluate, find_cutoff, growth_needed
+from dfastllm_producer.teaching.evaluation import (
+    evaluate,
+    find_cutoff,
+    growth_needed,
+    lower_accuracy,
+)
 from dfastllm_producer.teaching.fitting import Examples, Space, fit
 
 
@@ -53,6 +58,15 @@ def test_the_examples_that_are_asked_for_would_be_enough():
     assert find_cutoff(rank[: needed + 1], is_right[: needed + 1], 0.95) is not None
     assert find_cutoff(rank[: needed - 15], is_right[: needed - 15], 0.95) is None
     assert growth_needed(rank, ~is_right, 0.95) is None
+
+
+def test_the_accuracy_that_is_offered_instead_is_the_highest_that_gives_a_cutoff():
+    rank, is_right = np.linspace(0, 1, 30), np.ones(30, bool)
+    assert lower_accuracy(rank, is_right, 0.95) == 0.85
+    assert find_cutoff(rank, is_right, 0.85) == 0 and find_cutoff(rank, is_right, 0.9) is None
+    assert (
+        lower_accuracy(rank, ~is_right, 0.95) is lower_accuracy(rank[:0], is_right[:0], 0.9) is None
+    )
 
 
 def test_easy_negatives_do_not_hide_wrong_positives():

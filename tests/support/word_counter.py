@@ -3,8 +3,10 @@
 import asyncio
 import random
 import threading
+import time
 import zlib
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
@@ -68,7 +70,8 @@ class WordCounter:
             worker, jobs, readers = await bench.worker("counter", 10**6), {}, {}
             while not stop.is_set():
                 synced = await worker.leases.sync(
-                    heartbeat=Heartbeat(worker.info), room=Room(256, 0)
+                    heartbeat=Heartbeat(replace(worker.info, sent_at=time.time())),
+                    room=Room(256, 0),
                 )
                 writes = []
                 for claim in synced.claims:

@@ -4,7 +4,8 @@ import json
 import random
 import time
 import uuid
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from itertools import product
@@ -105,6 +106,8 @@ def compare(
             for own, (results, _) in zip(markers, trials, strict=True)
         ]
         report |= _add_accuracy(table, marks)
+        for row, (results, _), own in zip(table, trials, marks, strict=True):
+            _add_sure(row, results, own)
     for name, question in spans.items():
         wanted = [
             _wanted(name, question, record, columns[name], file.source.place) for record in records
@@ -222,13 +225,16 @@ def _markers(
 def _wanted(
     name: str, span: SpanQuestion, record: InputRecord, column: str, place: str
 ) -> set[str]:
-    return set(
-        span_values(name, right_answer(record, column), f"{place} {record.place}", many=span.many)
-    )
+    cell = right_answer(record, column)
+    return _folded(span_values(name, cell, f"{place} {record.place}", many=span.many))
 
 
 def _given(name: str, result: RowResult) -> set[str]:
-    return as_set(result.row.get("fields", {}).get(name))
+    return _folded(as_set(result.row.get("fields", {}).get(name)))
+
+
+def _folded(values: Iterable[str]) -> set[str]:
+    return {" ".join(value.casefold().split()) for value in values}
 
 
 async def _run(
@@ -284,13 +290,24 @@ def _add_accuracy(table: list[dict[str, Any]], by_name: list[list[Marks]]) -> di
     return {"recommended": min(fit, key=lambda row: row["job_seconds"])["flags"] if fit else None}
 
 
+def _add_sure(row: dict[str, Any], results: list[RowResult], marks: list[Marks]) -> None:
+    """Check each taught question's promise on these rows."""
+    for result, own in zip(results, marks, strict=True):
+        for name, answer in result.row.get("answers", {}).items():
+            if name in own and answer.get("sure") is not None:
+                counts = row.setdefault("sure", {}).setdefault(name, Counter())
+                counts.update(
+                    rows=1, sure=int(answer["sure"]), right=int(answer["sure"] and own[name])
+                )
+
+
 def _as_text(report: Mapping[str, Any]) -> str:
     is_scored, table = "recommended" in report, report["modes"]
     header = [*table[0]["params"], *["accuracy (95% interval)"] * is_scored]
     header += table[0].get("questions", ())
-    lines = [
-        [*header, "agreement", "failed", "cut off", "tokens/s", f"all {report['rows']:,} rows"]
-    ]
+    has_tokens = any(row["tokens_per_second"] for row in table)
+    header += ["agreement", "failed", "cut off", *["tokens/s"] * has_tokens]
+    lines = [[*header, f"all {report['rows']:,} rows"]]
     for row in table:
         cells = [
             options.as_typed(value) if isinstance(value, str) else json.dumps(value)
@@ -300,12 +317,17 @@ def _as_text(report: Mapping[str, Any]) -> str:
             cells.append("{:.1%} ({:.0%} to {:.0%})".format(row["accuracy"], *row["interval"]))
         cells += [f"{share:.1%}" for share in row.get("questions", {}).values()]
         cells += [f"{row['agreement']:.1%}", str(row["failed"]), str(row["cut_off"])]
-        lines.append([*cells, f"{row['tokens_per_second']:,.1f}", duration(row["job_seconds"])])
+        cells += [f"{row['tokens_per_second']:,.1f}"] * has_tokens
+        lines.append([*cells, duration(row["job_seconds"])])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     text = "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
     for row in table:
+        trial = f" with {row['flags']}" if len(table) > 1 else ""
         for name, figures in row.get("spans", {}).items():
-            text += f"\n{name} {row['flags']}".rstrip() + f": {accuracy.describe_spans(figures)}"
+            text += f"\n{name}{trial}: {accuracy.describe_spans(figures)}"
+        for name, counts in row.get("sure", {}).items():
+            text += f"\n{name}{trial}: {counts['sure']:,} of {counts['rows']:,} sure"
+            text += f", and {counts['right']:,} of those right" if counts["sure"] else ""
     if not is_scored:
         say("Agreement is with the first line, which may be wrong too: --answers measures accuracy")
         return text

@@ -28,11 +28,17 @@ def say(message: str) -> None:
 def report(summary: Summary, total: int | None, output: str) -> Exit:
     """Print the closing summary, and return the exit status that it calls for."""
     counts = [f"{summary.completed:,} completed", f"{summary.failed:,} failed"]
-    counts += [f"{summary.aborted:,} aborted"] if summary.aborted else []
-    counts += [f"{summary.cut_off:,} cut off by max_tokens", f"{summary.empty:,} empty"]
+    rare = {
+        "aborted": summary.aborted,
+        "cut off by max_tokens": summary.cut_off,
+        "empty": summary.empty,
+    }
+    counts += [f"{count:,} {words}" for words, count in rare.items() if count]
     say(f"{summary.rows:,} of {'?' if total is None else f'{total:,}'} rows: {', '.join(counts)}")
     if reuse := describe_reuse(summary.origins):
         say(f"  {reuse}")
+    for line in summary.sure.describe():
+        say(f"  {line}")
     for message, count in summary.errors.most_common(3):
         say(f"  {count:,} like: {message}")
     if output != "-":

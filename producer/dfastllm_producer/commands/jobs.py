@@ -164,7 +164,9 @@ def results(job_id: str, output: str, wait: bool, partial: bool, **flags: Any) -
                 follow_results(client.session, job_id, partial=partial, timeout=None)
             ) as pages:
                 async for page in pages:
-                    writer.write([result.line() for result in page])
+                    lines = [result.line() for result in page]
+                    writer.write(lines)
+                    summary.sure.add(lines)
                     for result in page:
                         summary.add(*result.tally)
                         summary.origins[result.origin] += 1

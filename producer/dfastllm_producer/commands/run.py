@@ -24,7 +24,7 @@ from dfastllm_producer.commands.console import report, say
 from dfastllm_producer.commands.deployment import Deployment
 from dfastllm_producer.jobs.job_file import JobFile
 from dfastllm_producer.jobs.plan import JobPlan
-from dfastllm_producer.jobs.results import Origin, warn_of_corrections
+from dfastllm_producer.jobs.results import Origin, SureCounts, warn_of_corrections
 from dfastllm_producer.jobs.resume_file import SUFFIX, Mode, ResumeFile, open_resume_file
 from dfastllm_producer.jobs.runner import discard_job, read_leftovers, run_job
 from dfastllm_producer.on_disk import StorageError
@@ -171,6 +171,7 @@ class _FileJob:
     num_written: int = 0
     leftovers: dict[int, Event] = field(default_factory=dict)
     origins: Counter[Origin] = field(default_factory=Counter)
+    sure: SureCounts = field(default_factory=SureCounts)
 
     @property
     def advice(self) -> str:
@@ -185,7 +186,9 @@ class _FileJob:
             if not self.has_begun:  # the resume file still describes an earlier run
                 raise
             say(f"Interrupted: {self.advice}")
-        summary = replace(self.resume_file.summary(self.file.total), origins=self.origins)
+        summary = replace(
+            self.resume_file.summary(self.file.total), origins=self.origins, sure=self.sure
+        )
         status = report(summary, self.file.total, self.output)
         if self.resume_file.is_updating:
             say("That is still the old output, until the update has finished")
@@ -262,6 +265,7 @@ class _FileJob:
         for lines in self.resume_file.pages(self.num_written + 1, self.file.total):
             writer.write(lines)
             self.num_written += len(lines)
+            self.sure.add(lines)
 
 
 def _follows_interrupt(error: BaseException | None) -> bool:

@@ -20,7 +20,13 @@ from dfastllm_producer.jobs.rows import JOB_PRIORITY, RowRules
 from dfastllm_producer.progress import progress_bar
 from dfastllm_producer.teaching.teacher import Teacher
 
-_GROUPS = {"all": "answer", "present": "value", "absent": "empty answer"}
+_KINDS = {
+    "all": ("answer", "rows"),
+    "present": ("value", "values"),
+    "absent": ("empty answer", "empty answers"),
+    "true": ("answer of true", "answers of true"),
+    "false": ("answer of false", "answers of false"),
+}
 
 
 @click.command()
@@ -84,30 +90,35 @@ def _write(path: Path, text: str) -> None:
 
 def _report(name: str, figures: Mapping[str, Any]) -> Iterator[str]:
     low, high = figures["interval"]
-    repeats = f", and {figures['duplicates']:,} duplicates" if figures["duplicates"] else ""
+    repeats = f", and {figures['duplicates']:,} repeated" if figures["duplicates"] else ""
     yield f"{name}: {figures['examples']:,} examples{repeats}"
     yield f"Held-out accuracy: {figures['accuracy']:.1%} ({low:.0%} to {high:.0%})"
     if figures["kept"] == "untaught":
         yield f"That is untaught, and is kept: a head got {figures['head_accuracy']:.1%}"
-    else:
-        yield f"Untaught: {_percent(figures['untaught_accuracy'], 'it cannot be asked')}"
+    elif figures["untaught_accuracy"] is not None:
+        yield f"Untaught: {figures['untaught_accuracy']:.1%}"
     yield from _of_spans(figures) if "f1" in figures else _of_labels(figures)
-    wanted = f"{100 * figures['wanted_accuracy']:g}%"
-    right = figures["sure_accuracy"]
-    of_those = "" if right is None else f", and {right:.1%} of those were right"
-    yield f"Sure at {wanted}: {figures['sure_share']:.1%} of rows{of_those}"
-    for group, promise in figures["sure"].items():
+    yield from _of_sure_answers(figures)
+
+
+def _of_sure_answers(figures: Mapping[str, Any]) -> Iterator[str]:
+    wanted, promises = f"{100 * figures['wanted_accuracy']:g}%", figures["sure"]
+    if (right := figures["sure_accuracy"]) is not None:
+        # Each kind apart, or easy empty answers would pass for sure values.
+        shares = " and ".join(f"{p['share']:.1%} of {_KINDS[n][1]}" for n, p in promises.items())
+        yield f"Sure at {wanted}: {shares}, and {right:.1%} of those were right"
+    for kind, promise in promises.items():
         if promise["cutoff"] is None:
-            more = promise["more_examples"]
+            more, lower = promise["more_examples"], promise["lower_accuracy"]
             cure = f"about {more:,} more examples" if more else "better answers"
-            which = _GROUPS.get(group, f"answer of {group}")
-            yield f"No {which} can be sure yet: that takes {cure}, or a lower --accuracy"
+            cure += f", or --accuracy {lower}" if lower else ""
+            yield f"No {_KINDS[kind][0]} can be sure at {wanted} yet: that takes {cure}"
 
 
 def _of_labels(figures: Mapping[str, Any]) -> Iterator[str]:
     yield f"Always the commonest label: {figures['commonest_share']:.1%}"
     if "recall" in figures:
-        precision = _percent(figures["precision"], "none")
+        precision = "none" if figures["precision"] is None else f"{figures['precision']:.1%}"
         yield f"Of true: precision {precision}, recall {figures['recall']:.1%}"
     else:
         for each in figures["confusions"]:
@@ -118,7 +129,3 @@ def _of_spans(figures: Mapping[str, Any]) -> Iterator[str]:
     yield f"On exact values: {describe_spans(figures)}"
     if count := len({each["place"] for each in figures["unmatched"]}):
         yield f"Examples left out, since a value was not found in the text: {count:,}"
-
-
-def _percent(share: float | None, otherwise: str) -> str:
-    return otherwise if share is None else f"{share:.1%}"

@@ -87,7 +87,8 @@ class LabelFinder:
         if (index := self._exact.get(text, self._loose.get(spelling(cell)))) is not None:
             return index
         near = difflib.get_close_matches(text, self._labels, 1)
-        hint = f"did you mean {near[0]!r}?" if near else f"they are {', '.join(self._labels):.200}"
+        hint = f"they are {', '.join(self._labels):.200}. Correct that cell, or empty it"
+        hint = f"did you mean {near[0]!r}?" if near else hint
         reason = f"{place} has {text!r:.80}, which is not one of its labels: {hint}"
         raise bad_question(self._name, reason)
 

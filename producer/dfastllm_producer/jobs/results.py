@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -121,6 +121,31 @@ def as_json(value: Any) -> str:
 
 
 @dataclass
+class SureCounts:
+    """For each taught question: its answers, the sure ones, and those of them that are empty."""
+
+    answers: Counter[str] = field(default_factory=Counter)
+    sure: Counter[str] = field(default_factory=Counter)
+    sure_and_empty: Counter[str] = field(default_factory=Counter)
+
+    def add(self, lines: Iterable[str]) -> None:
+        """Count some lines of an output."""
+        for row in (json.loads(line) for line in lines if '"sure": ' in line):
+            for name, answer in row.get("answers", {}).items():
+                if (is_sure := answer.get("sure")) is not None:
+                    self.answers[name] += 1
+                    self.sure[name] += is_sure
+                    self.sure_and_empty[name] += is_sure and row["fields"][name] in (None, [])
+
+    def describe(self) -> Iterator[str]:
+        """Yield a line for each question."""
+        for name, total in self.answers.items():
+            empty = self.sure_and_empty[name]
+            of_them = f", of which {empty:,} empty" if empty else ""
+            yield f"{name}: {self.sure[name]:,} sure{of_them}, {total - self.sure[name]:,} unsure"
+
+
+@dataclass
 class Summary:
     """Counts over a job's rows."""
 
@@ -131,6 +156,7 @@ class Summary:
     empty: int = 0
     origins: Counter[Origin] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
+    sure: SureCounts = field(default_factory=SureCounts)
     _examples: dict[str, str] = field(default_factory=dict, repr=False)
 
     @property

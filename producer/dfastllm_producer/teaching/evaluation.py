@@ -16,6 +16,7 @@ _RISK = 0.05
 # The error rates, as shares of the one allowed, against which the evidence is weighed.
 _ALTERNATIVES = np.array([0.01, 0.3, 0.6, 0.85])
 _MOST_GROWTH = 100
+_ROUND_ACCURACIES = (0.99, 0.98, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7)
 _OUT_OF_SCOPE_SURE, _MOST_GIVEN_UP = 0.15, 1 / 3
 
 
@@ -82,14 +83,21 @@ def _figures(
     for name, is_given in members.items():
         own = is_given & is_familiar
         cutoff = find_cutoff(confidence[own], is_right[own], accuracy)
-        more = None
+        more = lower = None
         if cutoff is not None:
             cutoff = max(cutoff, least_cutoff)
             is_sure |= own & (confidence >= cutoff)
-        elif growth := growth_needed(confidence[own], is_right[own], accuracy):
-            more = 10 * math.ceil(count * (growth - 1) / 10)
+        else:
+            lower = lower_accuracy(confidence[own], is_right[own], accuracy)
+            if growth := growth_needed(confidence[own], is_right[own], accuracy):
+                more = 10 * math.ceil(count * (growth - 1) / 10)
         share = _share(is_sure[is_given]) or 0.0
-        promises[name] = {"cutoff": cutoff, "share": share, "more_examples": more}
+        promises[name] = {
+            "cutoff": cutoff,
+            "share": share,
+            "more_examples": more,
+            "lower_accuracy": lower,
+        }
     return {
         "accuracy": _share(is_right),
         "interval": list(interval(int(is_right.sum()), count)),
@@ -125,6 +133,13 @@ def growth_needed(confidence: Array, is_right: Array, accuracy: float) -> float 
         if _is_shown(counts * growth, errors * growth, accuracy).any():
             return growth
     return None
+
+
+def lower_accuracy(confidence: Array, is_right: Array, accuracy: float) -> float | None:
+    """Return the highest round accuracy below that one at which these answers give a cut-off."""
+    _, counts, errors = _ranked(confidence, is_right)
+    lower = (each for each in _ROUND_ACCURACIES if each < accuracy)
+    return next((each for each in lower if _is_shown(counts, errors, each).any()), None)
 
 
 def out_of_scope_cutoff(logits: Array, labels: Array) -> float:

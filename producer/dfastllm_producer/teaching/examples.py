@@ -99,11 +99,17 @@ class ExampleSet:
         if len(texts) < FEWEST_EXAMPLES:
             reason = f"it has {len(texts)} distinct examples{why}, and needs {FEWEST_EXAMPLES}"
             raise bad_question(name, f"{reason}: add more, at least five for each label")
-        if rare := [f"{t!r:.60} has {counts[i]}" for i, t in enumerate(labels) if counts[i] < 2]:
+        where = {label: f" ({self._places[text]})" for (_, label), text in texts.items()}
+        if rare := [
+            f"{t!r:.60} has {counts[i]}{where.get(i, '')}"
+            for i, t in enumerate(labels)
+            if counts[i] < 2
+        ]:
             raise bad_question(
                 name,
                 f"each label needs two distinct examples, and {', '.join(rare[:10])}"
-                f"{' and more' * (len(rare) > 10)}{why}: add examples, or leave such labels out",
+                f"{' and more' * (len(rare) > 10)}{why}: correct any that is misspelt, and add "
+                "examples of the others or leave them out",
             )
         groups, answers = np.array(list(texts)).T
         return Examples(np.array(list(texts.values())), answers, groups)
@@ -150,7 +156,8 @@ class ExampleSet:
                 reason = f"the examples need a column {name!r} with its right answers, and have "
                 raise bad_question(name, f"{reason}only {', '.join(map(repr, columns)):.300}")
             if rules.fills_a_slot(name) or rules.request_field(name) in PROMPT_COLUMNS:
-                raise bad_question(name, "its answers would be part of the text: take them out")
+                reason = "its answers would be part of the text: give a template without its column"
+                raise bad_question(name, reason)
         for column in columns:
             if rules.request_field(column) == "system":
                 message = (

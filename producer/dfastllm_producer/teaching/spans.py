@@ -1,6 +1,7 @@
 """Teaching spans: fitting the field of `dfastllm.api.spans` to the examples' values."""
 
 import logging
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -189,6 +190,7 @@ class SpanTeacher:
         many, examples = self._set.spans[name].many, []
         for text, cell, place in self._set.span_cells[name]:
             pieces, values = self._texts[text], span_values(name, cell, place, many=many)
+            values = [_as_written(pieces, value) for value in values]
             found = _places(pieces, values, many=many)
             if missing := [value for value in dict.fromkeys(values) if not found[value]]:
                 for value in missing:
@@ -223,6 +225,14 @@ class SpanTeacher:
                 "and copy each value exactly",
             )
         return list(distinct.values())
+
+
+def _as_written(pieces: Pieces, value: str) -> str:
+    """Return a value in the text's own case and spacing, which people seldom copy."""
+    if pieces.find(value):
+        return value
+    alike = re.findall(r"\s+".join(map(re.escape, value.split())), pieces.text, re.IGNORECASE)
+    return next((each for each in alike if pieces.find(each)), value)
 
 
 def _places(pieces: Pieces, values: Collection[str], *, many: bool) -> dict[str, list[Run]]:

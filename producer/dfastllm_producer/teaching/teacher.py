@@ -51,7 +51,7 @@ class Teacher:
     """Checks its examples at once. `run` has the workers read them, and then `taught` fits.
 
     Attributes:
-        total: The texts that the workers will read.
+        total: The distinct examples, which progress counts.
     """
 
     def __init__(
@@ -64,18 +64,18 @@ class Teacher:
         place: str = "row",
     ) -> None:
         if isinstance(accuracy, bool) or not isinstance(accuracy, float) or not 0.5 <= accuracy < 1:
-            raise invalid("accuracy", accuracy, "must be at least 0.5, and below 1")
+            raise invalid("accuracy", accuracy, "must be a share from 0.5 to below 1, such as 0.9")
         asked = read_questions(questions, drops_heads=True)
         check_question_names(asked)
         self._rules, self._accuracy = rules, accuracy
         self._set = ExampleSet(records, columns, asked, rules, place)
         self._asked = {name: self._set.questions.get(name, each) for name, each in asked.items()}
         self._spans = SpanTeacher(self._set) if self._set.spans else None
-        self.total = len(self._set.rows)
+        self.total, self._num_texts = self._set.num_examples, len(self._set.rows)
         self._features_name = free_name("features", {name.lower() for name in asked}, "_")
         self._model: ModelIdentity | None = None
         self._features: Array = np.empty((0, 0))
-        self._is_read = np.zeros(self.total, bool)
+        self._is_read = np.zeros(self._num_texts, bool)
         self._untaught: dict[str, dict[int, Array]] = {name: {} for name in asked}
 
     @classmethod
@@ -106,7 +106,7 @@ class Teacher:
             except ValidationError as error:  # as an encoder refuses a predicate
                 if error.field != "questions" or untaught.pop(error.value, None) is None:
                     raise
-        await self._read(session, range(self.total), {}, advance, invoke)
+        await self._read(session, range(self._num_texts), {}, advance, invoke)
 
     def taught(self) -> dict[str, dict[str, Any]]:
         """Return the questions as JSON data, each with its head and its evaluation."""
@@ -184,7 +184,8 @@ class Teacher:
             async for batch in batches:
                 for result in batch:
                     self._receive(result, untaught)
-                await invoke(partial(advance, len(batch), 0))
+                num_examples = sum(result.number <= self.total for result in batch)
+                await invoke(partial(advance, num_examples, 0))
 
     def _is_due(self, text: int) -> bool:
         return not (self._is_read[text] or text in self._set.left_out)
@@ -201,7 +202,8 @@ class Teacher:
         model = ModelIdentity(*map(fields.get, ModelIdentity._fields))
         if self._model is None:
             self._check_size(len(features))
-            self._model, self._features = model, np.empty((self.total, len(features)), np.float16)
+            self._model = model
+            self._features = np.empty((self._num_texts, len(features)), np.float16)
         elif model[1:] != self._model[1:]:
             raise ModelNotFoundError(
                 f"the examples were read by both {_shown(self._model)} and {_shown(model)}: teach "
