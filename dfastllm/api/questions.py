@@ -19,6 +19,7 @@ MOST_QUESTIONS = 400
 MOST_LABELS = 255
 DEFAULT_ACCURACY = 0.95
 _LONGEST_NAME = 256
+_IF_TAUGHT = "If you have taught it, give the questions that teach returned or wrote"
 
 Label: TypeAlias = StrictStr | StrictInt
 Labels: TypeAlias = list[Label] | dict[StrictStr, StrictStr | None]
@@ -293,13 +294,14 @@ def check_askable(questions: Mapping[str, Question]) -> None:
             if question.head or sum(each.type == "features" for each in questions.values()) > 1:
                 raise bad_question(name, "features are asked for once, and have no head")
         elif not question.labels and question.type != "span":
-            raise bad_question(
-                name, f"it needs {'levels' if question.type == 'score' else 'choices'}"
-            )
+            need = "levels" if question.type == "score" else f"choices. {_IF_TAUGHT}"
+            raise bad_question(name, f"it needs {need}")
         elif question.type in ("predicate", "span") and not (
             question.head or question.instructions.strip() or any(question.label_descriptions)
         ):
-            raise bad_question(name, "it needs instructions, which say what is asked")
+            raise bad_question(
+                name, f"it needs instructions, which say what is asked. {_IF_TAUGHT}"
+            )
 
 
 # Single requests each bring their heads, which are then checked only once.
@@ -308,7 +310,8 @@ def _read_json(text: str, drops_heads: bool) -> dict[str, Question]:
     try:
         given = json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError) as error:
-        message = f"questions is not JSON ({error}). To name a file in a command, write @FILE"
+        cure = "To name a file in a command, write @FILE, and in Python give what the file holds"
+        message = f"questions is not JSON ({error}). {cure}"
         raise ValidationError(message, field="questions") from None
     return read_questions(None if isinstance(given, str) else given, drops_heads=drops_heads)
 

@@ -280,6 +280,14 @@ def test_a_question_gets_the_head_of_its_name_and_no_other():
     assert heads == [None, taught["urgent"].head, taught["stars"].head]
 
 
+def test_a_chat_may_leave_a_taught_questions_choices_out_as_teach_allows():
+    taught = read_questions({"team": sealed({"type": "choice", "choices": ["a", "b"]})})
+    body = {"model": "m", "messages": chat("Help!"), "questions": {"team": {"type": "choice"}}}
+    parsed = CompletionRequest.parse(CHAT, body, GatewaySettings(), taught)
+    [request] = parsed.requests
+    assert request.params.questions == taught
+
+
 @pytest.fixture(scope="module")
 def taught_gateway(server, tmp_path_factory):
     file = tmp_path_factory.mktemp("taught") / "taught.json"
@@ -295,7 +303,7 @@ def test_a_question_that_has_a_taught_name_but_differs_is_refused(taught_gateway
     calls = [
         (DECISIONS, decision(URGENT | other | {"name": "urgent"}), "instructions 'Is it urgent?'"),
         (DECISIONS, decision(choice("a", "b", name="urgent")), "type 'predicate'"),
-        (DECISIONS, decision(score("3", "2", "1", name="stars")), "labels ['1', '2', '3']"),
+        (DECISIONS, decision(score("3", "2", "1", name="stars")), "'3'], in that order"),
         (DECISIONS, decision(URGENT | {"name": "urgent"}, input=briefed + chat("a")), "one text"),
         (
             SYSTEMONE,

@@ -68,6 +68,12 @@ def test_the_openapi_page_describes_the_bodies(gateway):
     assert "$defs" not in text
 
 
+def test_a_base_url_without_one_v1_is_told_so(gateway):
+    for path, is_told in (("/models", True), ("/v1/v1/models", True), ("/v1/embeddings", False)):
+        status, text = gateway.fetch("GET", path)
+        assert (status, "base_url" in text) == (404, is_told)
+
+
 def test_unknown_routes_have_openais_errors_and_add_no_metric_labels(gateway, client):
     before = gateway.count("other", 404)
     error = refused(openai.NotFoundError, client.embeddings.create, model=LLADA, input="a")

@@ -14,7 +14,7 @@ from dfastllm_producer import AsyncClient
 from dfastllm_producer.jobs import accuracy
 from dfastllm_producer.jobs.results import RowResult, SureCounts
 from tests.support.jobs import read_rows, write_rows
-from tests.support.queues import Queue
+from tests.support.queues import Queue, dfastllm
 from tests.support.word_counter import TOPICS, WordCounter, tickets
 
 QUESTIONS = {"topic": {"type": "choice"}, "urgent": {"type": "predicate", "instructions": "Now?"}}
@@ -230,6 +230,15 @@ def test_the_commands_count_the_sure_answers_of_a_whole_job(counted, taught, tmp
         assert f"21 completed, 0 failed\n  topic: {count} sure, {21 - count} unsure" in done.stderr
     compared = command("compare", *asked).stdout
     assert f"topic: {count} of 21 sure, and {count - 1} of those right" in compared
+
+
+def test_a_run_that_lacks_its_model_or_its_taught_file_is_told_which(counted, taught, tmp_path):
+    (tmp_path / "t.json").write_text(json.dumps(taught))
+    command = ("run", write_rows(tmp_path / "in.jsonl", tickets(1)), "-o", "o.csv", *BODY)
+    done = dfastllm(*command, "--questions", "@t.json", cwd=tmp_path)
+    assert done.returncode == 2 and "were taught on model, so give that" in done.stderr
+    done = counted.command(*command, "--questions", json.dumps(TOPIC), cwd=tmp_path)
+    assert done.returncode == 2 and "If you have taught it, give" in done.stderr
 
 
 def test_empty_spans_are_told_apart_among_the_sure_answers():

@@ -240,7 +240,9 @@ class Tokenizer:
         options, goes_on = params.chat_template_kwargs or {}, params.continue_final_message
         if not self.chat_template:
             raise ValidationError(
-                "this model has no chat template: send the prompt as text", field="messages"
+                "this model has no chat template: send the prompt as text, which at the gateway "
+                "is /v1/completions",
+                field="messages",
             )
         for name, value in options.items():
             # Switching off what a template lacks is harmless.

@@ -22,7 +22,7 @@ from dfastllm.settings import DFastLLMConfig, QueueSettings, WorkerSettings
 from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.session import Session
 from dfastllm_producer.commands.console import say
-from dfastllm_producer.commands.options import Flags, read_queue
+from dfastllm_producer.commands.options import Flags, read_params, read_queue
 from dfastllm_producer.local import own_worker, private_server
 
 logger = logging.getLogger(__name__)
@@ -61,7 +61,15 @@ class Deployment:
                 flag = f"--{name.replace('_', '-')}"
                 raise ValidationError(f"{flag} needs --model: it cannot change a running worker")
             return cls(queue, worker_timeout=flags.get("worker_timeout"))
-        engine = DFastLLMConfig.load(flags["config"], **engine_flags)
+        try:
+            engine = DFastLLMConfig.load(flags["config"], **engine_flags)
+        except ValidationError as error:
+            if error.field == "model" and (model := _taught_on(flags)):
+                message = f"--model is required: these questions were taught on {model:.200}"
+                raise ValidationError(
+                    f"{message}, so give that or a --redis-url that serves it", field="model"
+                ) from None
+            raise
         worker = _worker_settings(flags, engine)
         require_worker()
         return cls(queue, engine, worker, not has_redis, flags.get("worker_timeout"))
@@ -103,6 +111,11 @@ class Deployment:
                 return await _watching(worker, work(client))
             except BrokerError as error:  # Redis was there at the start, so the usage was right
                 raise CommandError(error.message, Exit.UNFINISHED) from None
+
+
+def _taught_on(flags: Flags) -> str | None:
+    questions = read_params(flags).questions if flags.get("questions") else None
+    return next((each.head.model for each in (questions or {}).values() if each.head), None)
 
 
 def _interrupt_on_signals(stack: ExitStack) -> None:

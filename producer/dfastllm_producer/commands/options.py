@@ -156,7 +156,7 @@ def file_flag(value: Any) -> Any:
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or "it is not UTF-8"
-        message = f"cannot read {value[1:]}: {reason}. For a plain @, write @@"
+        message = f"cannot read {value[1:]}: {reason}. If the @ is plain text, write @@"
         raise ValidationError(message) from None
     return re.sub(r"\r\n?", "\n", text).removesuffix("\n")
 

@@ -56,7 +56,10 @@ def _create_app(gateway: Gateway) -> FastAPI:
 
 
 async def _no_route(request: Request, error: HTTPException) -> NoReturn:
-    message = f"there is no route {request.method} {request.scope['path'][:200]}: see /docs"
+    path = request.scope["path"][:200]
+    lacks_v1 = error.status_code == 404 and path.split("/")[1:].count("v1") != 1
+    cure = "end an OpenAI client's base_url with one /v1, or see" if lacks_v1 else "see"
+    message = f"there is no route {request.method} {path}: {cure} /docs"
     raise ApiError(error.status_code, message, headers=error.headers)
 
 

@@ -43,7 +43,8 @@ class Template:
                 )
         self.pieces[-1] += text[end:]
         if not self.columns:
-            raise ValidationError("the template names no {column}", field="template")
+            message = "the template names no {column}: put a column's name in braces, as in {text}"
+            raise ValidationError(message, field="template")
 
     @property
     def is_one_slot(self) -> bool:

@@ -98,9 +98,13 @@ def with_heads(
     for name in names:
         question, known = asked[name], taught[name]
         wanted = _parts(known)
-        for what, given in _parts(question).items():
+        parts = _parts(question)
+        if question.type == "choice" and not question.labels:  # as they were left to the examples
+            del parts["labels"], parts["descriptions"]
+        for what, given in parts.items():
             if given != wanted[what]:
                 reason = f"the taught question of that name has the {what} {wanted[what]!r:.2000}"
+                reason += ", in that order" * (what == "labels")
                 raise bad_question(name, f"{reason}: ask it so, or use another name")
         if question.head and question.key != known.key:
             raise bad_question(name, "the taught question of that name has another head")
