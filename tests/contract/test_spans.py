@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from dfastllm import SamplingParams, ValidationError
-from dfastllm.api.pieces import Pieces
-from dfastllm.api.spans import decode
+from dfastllm.api.spans import Pieces, decode
 
 FAMILY, FLAG = "👨\u200d👩\u200d👧", "🇵🇹"
 

@@ -9,9 +9,8 @@ from transformers import AutoModel, AutoTokenizer
 
 from dfastllm import SamplingParams, SpanQuestion, ValidationError
 from dfastllm.api.answers import decode_array, encode_array
-from dfastllm.api.pieces import Pieces
 from dfastllm.api.questions import Head
-from dfastllm.api.spans import NUM_READINGS
+from dfastllm.api.spans import NUM_READINGS, Pieces
 from dfastllm.engine.decoding.questions import spans
 from dfastllm.engine.decoding.questions.planner import identity_of
 from dfastllm.engine.decoding.questions.spans import Quotable, Quoted, cut_windows, merged

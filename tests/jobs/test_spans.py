@@ -15,8 +15,7 @@ import pytest
 
 from dfastllm import Answer, RequestMetrics, RequestOutput, SamplingParams, ValidationError
 from dfastllm.api.answers import answered, encode_array
-from dfastllm.api.pieces import Pieces
-from dfastllm.api.spans import SpanReader, decode
+from dfastllm.api.spans import Pieces, SpanReader, decode
 from dfastllm_producer.teaching.evaluation import evaluate_spans
 from dfastllm_producer.teaching.spans import SpanExample, States, fit_spans
 from tests.support.jobs import read_rows, write_rows

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dfastllm.api.pieces import Pieces
 from dfastllm.api.questions import MOST_LABELS, ChoiceQuestion, Question, bad_question, label_words
+from dfastllm.api.spans import Pieces
 from dfastllm.broker import wire
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.errors import ValidationError

@@ -9,9 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dfastllm.api.answers import Array, decode_array, encode_array
-from dfastllm.api.pieces import Pieces, Run
 from dfastllm.api.questions import bad_question
-from dfastllm.api.spans import NUM_READINGS, calibrated, calibration_terms, decode, scores_of
+from dfastllm.api.spans import (
+    NUM_READINGS,
+    Pieces,
+    Run,
+    calibrated,
+    calibration_terms,
+    decode,
+    scores_of,
+)
 from dfastllm.errors import ValidationError
 from dfastllm_producer.jobs.accuracy import as_set, span_values
 from dfastllm_producer.teaching.evaluation import evaluate_spans

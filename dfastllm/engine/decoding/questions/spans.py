@@ -18,11 +18,10 @@ import numpy as np
 from dfastllm.api.answers import OVERFLOW, encode_array
 from dfastllm.api.outputs import Answer, FinishReason
 from dfastllm.api.params import SamplingParams
-from dfastllm.api.pieces import Pieces, Run
 from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.api.prompts import CleanPrompt, Span, with_question, with_text
 from dfastllm.api.questions import Question, SpanQuestion
-from dfastllm.api.spans import NUM_READINGS, SpanReader
+from dfastllm.api.spans import NUM_READINGS, Pieces, Run, SpanReader
 from dfastllm.api.validation import is_too_long, prompt_too_long
 from dfastllm.engine.decoding.questions.parts import Part, QuestionChoice, Readout
 from dfastllm.engine.decoding.spec import RequestSpec
