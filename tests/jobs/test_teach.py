@@ -172,6 +172,13 @@ def test_a_question_that_the_model_refuses_is_one_error_and_a_rows_own_fails_alo
     assert "teach it" in refused["error"] and "another column 'text'" in clashing["error"]
 
 
+def test_an_outputs_answers_are_not_taken_for_its_texts(counted, taught):
+    first = run(counted, [{"text": "send wire abroad"}], taught, template="{text}")
+    with pytest.raises(ValidationError, match=r"earlier output.*write {input_text}"):
+        run(counted, first, taught, template="{text}")
+    assert run(counted, first, taught, template="{input_text}")[0]["topic"] == "transfer"
+
+
 def test_one_question_cannot_take_anothers_column(queue):
     with pytest.raises(ValidationError, match="another column 'topic_confidence'"):
         run(queue, tickets(1), ASKED | {"topic_confidence": ASKED["topic"]})

@@ -366,6 +366,16 @@ def check_columns(rules: RowRules, columns: Collection[str], name: str, *, dashe
     advice = ". If it has no header, give --columns" * rules.is_sheet
     for column in [slot for slot in slots if not find_slot(columns, slot)] + named:
         require_column(columns, column, name, advice)
+    if (
+        {"text", "input_text", "finish_reason"} <= {*columns}
+        and any(f"{column}_confidence" in columns for column in columns)
+        and rules.fills_a_slot("text")
+    ):
+        raise ValidationError(
+            f"{name} is an earlier output, whose 'text' holds the answers to its questions: write "
+            "{input_text} for the text that they were asked about",
+            field="template",
+        )
     if rules.template:
         for slot in slots_in("\n".join(rules.template.pieces), columns):
             if not rules.fills_a_slot(slot):  # or the braces are meant, as in "{{name}}: {name}"
