@@ -89,6 +89,16 @@ def check_same_answer(output, expected):
         assert _essence(choice) == _essence(other), name
         probabilities = pytest.approx(other.get("probabilities") or {}, abs=1e-3)
         assert (choice.get("probabilities") or {}) == probabilities, name
+        assert choice.get("answers") == roughly(other.get("answers")), name
+
+
+def roughly(value):
+    """Equal to JSON data that differs only by another processor's rounding."""
+    if isinstance(value, dict):
+        return {name: roughly(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [*map(roughly, value)]
+    return pytest.approx(value, rel=1e-3, abs=1e-3) if isinstance(value, float) else value
 
 
 def _essence(choice):

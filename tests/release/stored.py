@@ -3,10 +3,7 @@
 import argparse
 import json
 import shutil
-import signal
-import subprocess
 import tempfile
-from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow.parquet
@@ -14,16 +11,23 @@ import pyarrow.parquet
 from dfastllm.api.scores import ScoreParams
 from dfastllm.broker import wire
 from tests.gateway.scripted_model import scripted_checkpoint
-from tests.gateway.support import KEY, RESPONSES, GatewayProcess, ended, line, question, start_batch
-from tests.release import saved_tokens
-from tests.support.queues import COMMAND, Queue
-from tests.support.server import Server
+from tests.gateway.support import RESPONSES, ended, line, question, start_batch
+from tests.release import saved_tokens, stored_questions
+from tests.release.snapshots import (
+    DECADES,
+    SHORT_LEASE,
+    dump,
+    interrupt,
+    kill,
+    lasting_gateway,
+    lasting_queue,
+    save,
+)
 from tests.support.tiny import chat, greedy, slow
 from tests.support.waiting import until
 from tests.support.workers import lack_min_p
 
 MODEL = "tests/fixtures/tiny-llada"
-DECADES = 10**9  # so that nothing in a record expires
 RUN = ("run", "in.jsonl", "-o", "out.jsonl", "--template", "sort {digits}", "--max-tokens", "16")
 LABEL = ("run", "in.csv", "-o", "labels.csv", "--template", "sort {digits}", "--probabilities")
 LABEL += tuple(word for n in range(1, 10) for word in ("--one-of", f"01{n}"))
@@ -32,74 +36,6 @@ CALLS = {
     RESPONSES: {"model": "stored", "input": "sort 312", "temperature": 0, "max_output_tokens": 16},
     "/v1/score": {"model": "stored", "messages": chat("sort 312"), "continuations": ["123", "321"]},
 }
-SHORT_LEASE = ("--lease-seconds", 1)
-
-
-def dump(queue):
-    """JSON, with a character for each byte. Redis's own format differs between servers."""
-    redis = queue.redis
-    readers = {
-        b"string": redis.get,
-        b"list": lambda key: redis.lrange(key, 0, -1),
-        b"hash": redis.hgetall,
-        b"zset": lambda key: {name: str(n) for name, n in redis.zscan_iter(key)},
-        b"stream": lambda key: dict(redis.xrange(key)),
-    }
-    kinds = {key: redis.type(queue.prefix + key) for key in sorted(queue.keys())}
-    return _recode({key: [t, readers[t](queue.prefix + key)] for key, t in kinds.items()}, bytes)
-
-
-def restore(queue, keys):
-    for name, stored in keys.items():
-        key, (kind, value) = queue.prefix + name, _recode(stored, str)
-        if kind == b"string":
-            queue.redis.set(key, value)
-        elif kind == b"list":
-            queue.redis.rpush(key, *value)
-        elif kind == b"hash":
-            queue.redis.hset(key, mapping=value)
-        elif kind == b"zset":
-            queue.redis.zadd(key, {member: float(score) for member, score in value.items()})
-        else:
-            for entry_id, fields in value.items():
-                queue.redis.xadd(key, fields, id=entry_id)
-
-
-def _recode(value, kind):
-    if isinstance(value, kind):
-        return value.decode("latin-1") if kind is bytes else value.encode("latin-1")
-    if isinstance(value, dict):
-        return {_recode(name, kind): _recode(each, kind) for name, each in value.items()}
-    return [_recode(each, kind) for each in value] if isinstance(value, list) else value
-
-
-def save(path, value):
-    path.write_text(json.dumps(value, indent=1) + "\n")
-
-
-@contextmanager
-def lasting_queue():
-    retention = {"retention_seconds": DECADES, "job_retention_seconds": DECADES}
-    with Server() as server, Queue(server, name="stored", **retention) as queue:
-        yield queue
-
-
-def lasting_gateway(queue):
-    flags = "--api-key", KEY, "--retention-seconds", DECADES
-    return GatewayProcess(*queue.flags, *flags, constants={"openai.schemas.KEEP_SECONDS": DECADES})
-
-
-def interrupt(queue, folder, arguments, output):
-    run = subprocess.Popen([*COMMAND, *arguments, "--window", "1", *queue.flags], cwd=folder)
-    until(lambda: (out := folder / output).exists() and out.read_text().count("\n") > 2)
-    run.send_signal(signal.SIGINT)
-    assert run.wait() == 3
-
-
-def kill(queue, *workers):
-    for worker in workers:
-        worker.kill()
-    until(lambda: not any(key.startswith(("worker", "kinds")) for key in queue.keys()))
 
 
 def record_basics(folder, queue):
@@ -136,7 +72,7 @@ def record_kinds(folder):
     for model, kinds in saved_tokens.KINDS.items():
         with lasting_queue() as queue:
             outputs = saved_tokens.answer(queue, model, kinds, *SHORT_LEASE)
-            # Labels and questions save nothing, so they are only ever answered or waiting.
+            # Labels and questions end in a pass or two. `stored_questions` cuts longer ones off.
             begun = {n: ask for n, ask in kinds.items() if not {"one_of", "questions"} & {*ask[1]}}
             kill(queue, saved_tokens.begin(queue, model, begun, *SHORT_LEASE))
             saved_tokens.submit(queue, "waiting", kinds)
@@ -225,6 +161,7 @@ def main():
         with lasting_queue() as queue:
             record(folder, queue)
     record_kinds(folder)
+    stored_questions.record(folder)
 
 
 if __name__ == "__main__":

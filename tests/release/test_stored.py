@@ -6,7 +6,8 @@ import shutil
 import pytest
 
 from tests.gateway.support import KEY, GatewayProcess, ended, lines_of
-from tests.release.stored import RUN, restore
+from tests.release.snapshots import restore
+from tests.release.stored import RUN
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import FIXTURES, chat, slow

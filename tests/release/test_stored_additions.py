@@ -9,7 +9,8 @@ import pytest
 
 from dfastllm.api.scores import read_score
 from tests.gateway.support import KEY, RESPONSES, GatewayProcess, ended, lines_of
-from tests.release.stored import CALLS, LABEL, restore
+from tests.release.snapshots import restore
+from tests.release.stored import CALLS, LABEL
 from tests.support.queues import Queue
 from tests.support.server import Server
 from tests.support.tiny import FIXTURES, chat

@@ -6,9 +6,10 @@ import msgpack
 import pytest
 
 from dfastllm import SamplingParams
+from dfastllm.api.scores import ScoreParams
 from tests.release import saved_tokens
 from tests.release.saved_tokens import check_same_answer
-from tests.release.stored import restore
+from tests.release.snapshots import restore
 from tests.support.queues import Queue
 from tests.support.tiny import FIXTURES
 
@@ -79,10 +80,12 @@ def test_a_new_reply_holds_all_that_the_old_one_did_in_the_same_shape(stored, re
         assert (new["v"], types[1]) == (old["v"], types[0]), kind
 
 
-def test_every_parameter_is_in_a_record_or_will_be_in_the_next():
-    kinds = (ask for each in saved_tokens.KINDS.values() for ask in each.values())
-    recorded = {name for _, fields in kinds for name in fields}
-    for path in RECORDS:
-        for entry in json.loads(path.read_text())["keys"]["requests:5"][1].values():
-            recorded |= msgpack.unpackb(entry["payload"].encode("latin-1"))["params"].keys()
-    assert recorded >= SamplingParams.model_fields.keys()
+@pytest.mark.parametrize(("key", "kind"), [("params", SamplingParams), ("score", ScoreParams)])
+def test_every_parameter_is_in_a_record(key, kind):
+    recorded = set()
+    for path in FIXTURES.glob("stored/*/*.json"):
+        for name, (_, entries) in json.loads(path.read_text()).get("keys", {}).items():
+            for entry in entries.values() if name.startswith("requests:") else ():
+                payload = msgpack.unpackb(entry.get("payload", "\x80").encode("latin-1"))
+                recorded |= payload.get(key, {}).keys()
+    assert kind.model_fields.keys() - recorded == set()
