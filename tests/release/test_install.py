@@ -35,6 +35,22 @@ def check_labelling(command, folder, *flags, **options):
         assert [row["text"] for row in csv.DictReader(file)] == ["2", "1"]
 
 
+def check_teaching(command, folder, *flags):
+    folder.mkdir()
+    rows = (f"{verb} {n},{verb}\n" for n in range(100, 110) for verb in ("copy", "reverse"))
+    (folder / "known.csv").write_text("".join(["body,verb\n", *rows]))
+    (folder / "in.csv").write_text("body\nreverse 123\ncopy 123\n")
+    for step, questions in {
+        "teach known.csv -o taught.json": '{"verb": {"type": "choice"}}',
+        "run in.csv -o out.csv": "@taught.json",
+    }.items():
+        task = [*step.split(), "--template", "{body}", "--questions", questions]
+        done = call(*command, *task, *flags, cwd=folder)
+        assert done.returncode == 0, done.stderr
+    with (folder / "out.csv").open() as file:
+        assert [row["verb"] for row in csv.DictReader(file)] == ["reverse", "copy"]
+
+
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
     """Built from the sdist, so that both must be whole."""
@@ -51,7 +67,7 @@ def test_the_wheel_ships_the_scripts_and_the_types(wheel):
     assert scripts and scripts | typed <= names
 
 
-def test_the_wheel_labels_a_file_on_a_queue_and_with_the_extras_by_itself(
+def test_the_wheel_teaches_on_a_queue_and_with_the_extras_labels_a_file_by_itself(
     wheel, served, tmp_path, monkeypatch
 ):
     monkeypatch.delenv("PYTHONPATH", raising=False)
@@ -62,7 +78,7 @@ def test_the_wheel_labels_a_file_on_a_queue_and_with_the_extras_by_itself(
     assert installed.returncode == 0, installed.stderr
     assert "No module named 'torch'" in call(python, "-c", "import torch").stderr
 
-    check_labelling([dfastllm], tmp_path / "on-a-queue", *served.flags)
+    check_teaching([dfastllm], tmp_path / "on-a-queue", *served.flags)
     for extra, flags in {"worker": ["--model", LLADA], "gateway": []}.items():
         [line] = call(dfastllm, extra, *flags, *served.flags).stderr.splitlines()
         assert f'pip install ".[{extra}]"' in line
