@@ -75,7 +75,8 @@ def test_a_new_reply_holds_all_that_the_old_one_did_in_the_same_shape(stored, re
         assert (new["v"], shape(without_additions(new, old))) == (old["v"], shape(old)), kind
     for kind in (key.partition(".")[2] for key in record["keys"] if "reply:begun." in key):
         stored.client.get(f"begun.{kind}").result()
-        old, *_, new, _ = (msgpack.unpackb(e[b"data"]) for e in stored.events(f"begun.{kind}"))
+        events, (_, saved) = stored.events(f"begun.{kind}"), record["keys"][f"reply:begun.{kind}"]
+        old, new = (msgpack.unpackb(events[first][b"data"]) for first in (0, len(saved)))
         types = [{name: type(chunk[name]) for name in old} for chunk in (old, new)]
         assert (new["v"], types[1]) == (old["v"], types[0]), kind
 
