@@ -3,6 +3,10 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # Files start in the order that tests/conftest.py gives them.
 PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
+# The tests start hundreds of processes, which should not each compile the source.
+unexport PYTHONDONTWRITEBYTECODE
+# They keep the cores busy already, and a library's own threads would spin in wait for each other.
+test test-long test-oldest: export OMP_NUM_THREADS := 1
 
 .PHONY: install demo test test-long test-oldest lock lint format bench gpu-check
 

@@ -19,6 +19,7 @@ import yaml
 from dfastllm.cli.root import cli
 from dfastllm.settings import GatewaySettings, QueueSettings
 from tests.gateway.support import CHAT, GatewayProcess
+from tests.support.commands import RunningCommand
 from tests.support.jobs import start
 from tests.support.queues import COMMAND, Queue, dfastllm
 from tests.support.scraping import fetch, scrape
@@ -108,8 +109,14 @@ def test_prometheus_scrapes_the_ports_of_the_workers_and_the_gateway(services):
 
 
 @pytest.mark.usefixtures("unmeasured")
-def test_each_service_runs_as_a_plain_process(services):
+@pytest.mark.parametrize("is_forked", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_each_service_runs_as_a_plain_process(services, is_forked):
     port = str(free_port())
+
+    def start_worker(args, env):
+        if is_forked:
+            return RunningCommand(args[len(COMMAND) :], env)
+        return subprocess.Popen(args, env=env)
 
     def localised(name, server):
         settings = services[name]["environment"] | {"DFASTLLM_REDIS_URL": server.url}
@@ -121,7 +128,7 @@ def test_each_service_runs_as_a_plain_process(services):
     with Server(*services["redis"]["command"][1:], password="s3cret") as server:
         assert server.redis.config_get("appendonly") == {"appendonly": "yes"}
         assert server.redis.config_get("appendfsync") == {"appendfsync": "always"}
-        with subprocess.Popen(**localised("worker", server)) as worker:
+        with start_worker(**localised("worker", server)) as worker:
             try:
                 until(lambda: fetch(port, "/readyz")[0] == 200, timeout=120)
                 check(

@@ -2,6 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
+# The forked gateways find it imported, so coverage counts its definitions only here.
+import dfastllm_producer.gateway.server  # noqa: F401
 from tests.gateway.scripted_model import scripted_checkpoint
 from tests.gateway.support import KEY, OTHER_KEY, GatewayProcess
 from tests.support.queues import Queue

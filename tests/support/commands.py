@@ -61,10 +61,11 @@ class Forked(CONTEXT.Process):
 class RunningCommand(Forked):
     """Like `Popen` with `stderr=PIPE` and `text=True`."""
 
-    def __init__(self, arguments):
+    def __init__(self, arguments, env=None):
+        environment = dict(os.environ if env is None else env)
         ours, its = socket.socketpair()
         with ours, its:
-            super().__init__(_main, arguments, [os.devnull, its], Path.cwd(), dict(os.environ))
+            super().__init__(_main, arguments, [os.devnull, its], Path.cwd(), environment)
             self.stderr = ours.makefile()
 
     def communicate(self):
