@@ -61,7 +61,8 @@ def with_fast_paths(model: Model, warm_up: WarmUp) -> Model:
     for path in FAST_PATHS:
         if path.name not in warm_up.outcomes:  # or its kernels have failed
             model = _attempt(path, model, warm_up)
-            return_freed_memory()
+            if warm_up.outcomes[path.name].is_on:
+                return_freed_memory()
     return model
 
 
