@@ -47,7 +47,7 @@ def steps_for(tmp_path, config, pace, tokens=256):
     return round(tokens / batch["tokens_per_second"] / batch["step_milliseconds"] * 1000)
 
 
-@pytest.mark.parametrize(("pace", "steps"), [("1", 64), ("1.1", 58), ("3", 21)])
+@pytest.mark.parametrize(("pace", "steps"), [long("1", 64), ("1.1", 58), long("3", 21)])
 @pytest.mark.parametrize("name", ["SDAR-8B-Chat", "Dream-v0-Instruct-7B"])
 def test_masks_are_filled_at_the_pace_that_is_asked_for(tmp_path, name, pace, steps):
     config = FULL_SIZE[name][2] | SMALL | {"head_dim": 4, "num_attention_heads": 8}

@@ -127,7 +127,16 @@ def test_caches_batch_mates_evictions_and_drafts_change_nothing(models, name, nu
         models(name), max_tokens_per_batch=330, max_tokens_per_pass=96, speculative_depth=2
     )
     core._runner.executor.is_async = True
-    actual = run(core, prompts, params)
+    outcomes = dict.fromkeys(add(core, *pair) for pair in zip(prompts, params, strict=True))
+    while core.has_work:
+        updates = core.step() + core.evict(
+            [r for r in core.scheduler.running if draw.random() < 0.1]
+        )
+        for update in updates:
+            outcomes[update.request] = update.outcome
+            if update.evicted:
+                core.add(update.request)
+    actual = list(outcomes.values())
     assert list(map(summary, actual[::2])) == [summary(each, NEAR) for each in expected]
     check_nothing_is_held(core)
 

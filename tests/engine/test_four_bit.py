@@ -31,6 +31,7 @@ from tests.support.four_bit import (
 )
 from tests.support.full_size import GEMMA as FULL_GEMMA
 from tests.support.ranks import config_of, logits_of, split_engine
+from tests.support.short_forms import long
 from tests.support.tiny import FIXTURES, TASKS, chat, greedy, is_right, reference
 
 MAKERS = reference("four-bit")
@@ -186,7 +187,7 @@ def test_a_stack_is_never_expanded_whole_while_loading_or_running(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "gigabytes"), [("modelopt", 17.7), ("nvfp4", 17.0), ("int4", 16.1)]
+    ("layout", "gigabytes"), [("modelopt", 17.7), long("nvfp4", 17.0), ("int4", 16.1)]
 )
 def test_at_full_size_it_is_under_20_gb_and_check_fit_knows(
     tmp_path, monkeypatch, layout, gigabytes

@@ -15,6 +15,7 @@ from dfastllm.engine.models import hardware, loader
 from dfastllm.engine.warmup.paths import FAST_PATHS
 from dfastllm_worker.bench import bench
 from tests.engine.test_bench import SMALL_SDAR
+from tests.support.short_forms import long
 
 
 def steps_on(monkeypatch, folder, card, gigabytes, gpus):
@@ -83,7 +84,8 @@ def test_a_small_card_gets_the_steps_that_fit_it(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", BENCHES)
-def test_each_bench_gets_as_far_as_its_weights_on_its_smallest_card(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize("stop", ["Tokenizer", long("_ModuleBuilder.randomise")])
+def test_each_bench_fits_its_smallest_card(tmp_path, monkeypatch, name, stop):
     own = BENCHES[name]
     step = steps_on(monkeypatch, tmp_path, own.card, own.gigabytes, own.gpus)[name]
     known = {"TritonAttention", "CUDA graphs", *(path.name for path in FAST_PATHS)}
@@ -91,6 +93,6 @@ def test_each_bench_gets_as_far_as_its_weights_on_its_smallest_card(tmp_path, mo
     flags = bench.make_context("", list(step.arguments[2:])).params
     config = DFastLLMConfig(**given(DFastLLMConfig, flags))
     monkeypatch.setattr(hardware, "free_memory", lambda _: own.gigabytes * own.gpus * 1e9 - 1e9)
-    monkeypatch.setattr(loader._ModuleBuilder, "randomise", Mock(side_effect=ValueError("it fits")))
+    monkeypatch.setattr(f"{loader.__name__}.{stop}", Mock(side_effect=ValueError("it fits")))
     with pytest.raises(ModelLoadError, match="it fits"):
         loader.load_model(config)

@@ -28,6 +28,7 @@ from tests.engine.test_references import params_of
 from tests.engine.test_warm_up import backend_for
 from tests.support.cores import add, core_on, run, tokens_of
 from tests.support.full_size import FULL_SIZE
+from tests.support.short_forms import long
 from tests.support.tiny import TRAINED, greedy, reference
 from tests.support.varlen import documented_varlen
 
@@ -151,9 +152,10 @@ def test_the_count_of_launches_notices_a_loop_over_sequences(llada):
 
 
 @pytest.mark.parametrize("name", TRAINED)
-def test_the_fused_kernels_layout_gives_the_reference_tokens(engines, monkeypatch, name):
+@pytest.mark.parametrize("stride", [3, long(1)])
+def test_the_fused_kernels_layout_gives_the_reference_tokens(engines, monkeypatch, name, stride):
     monkeypatch.setattr(varlen, "varlen_attn", documented_varlen)
-    model, cases = engines(name)._core.model, reference(name)["cases"]
+    model, cases = engines(name)._core.model, reference(name)["cases"][::stride]
     outputs = run(
         core_on(replace(model, attention=VarlenAttention)),
         [case["prompt_ids"] for case in cases],

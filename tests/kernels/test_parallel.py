@@ -23,6 +23,7 @@ from tests.support.ranks import (
     forked_followers,
     logits_of,
 )
+from tests.support.short_forms import long
 
 QUICK = {"dtype": "float32", "attention_backend": "plain"}  # Triton's interpreter is slow
 pytestmark = pytest.mark.skipif(IS_GPU and torch.cuda.device_count() < 2, reason="it needs 2 GPUs")
@@ -49,7 +50,7 @@ def split(monkeypatch):
 on_gpus = pytest.mark.skipif(not IS_GPU, reason="tests/engine does this on a CPU")
 
 
-@pytest.mark.parametrize("name", ["recorded/llada2", "tiny-diffusion-gemma"])
+@pytest.mark.parametrize("name", [long("recorded/llada2"), "tiny-diffusion-gemma"])
 def test_every_path_but_graphs_gives_the_whole_models_logits(split, caplog, name):
     core, on = split(name, **{"dtype": "float16"} if IS_GPU else QUICK)
     assert on >= {"Expert kernel", "Layer kernels"} and "CUDA graphs" not in on
