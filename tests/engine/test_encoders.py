@@ -60,14 +60,16 @@ def test_labels_that_an_uncased_model_cannot_tell_apart_are_refused(engines):
         engines(BERT).generate("Paris is in", greedy(one_of=["US", "us"]))
 
 
-def test_xlm_r_labels_other_languages(engines):
+def test_xlm_r_labels_other_languages():
     cases = {
         "La capital de Francia es": "París",
         "Столица России —": "Москва",
         "Die Hauptstadt von Deutschland ist": "Berlin",
     }
     params = greedy(one_of=list(cases.values()), suffix=".")
-    outputs = engines(XLM_R).generate_batch(list(cases), params)
+    config = DFastLLMConfig(model=XLM_R, dtype="float32", threads=1)
+    with DFastLLMEngine(config) as engine:  # not a shared one, since it holds over a gigabyte
+        outputs = engine.generate_batch(list(cases), params)
     assert [output.outputs[0].text for output in outputs] == list(cases.values())
 
 
