@@ -32,19 +32,19 @@ from tests.support.waiting import until
 from tests.support.workers import POISON
 
 ENCODER = "answerdotai/ModernBERT-base"
+LETTERED = "recorded/sdar"  # on the tiny LLaDA, untaught options tie within rounding error
 # A head reads other positions under each attention pattern, and without a chat template.
-OTHER_MODELS = ("tiny-dream", "recorded/sdar", "tiny-diffusion-gemma", ENCODER)
+OTHER_MODELS = ("tiny-dream", LETTERED, "tiny-diffusion-gemma", ENCODER)
 VERBS = ["copy", "sort", "reverse"]
-ODD = {"type": "predicate", "instructions": "Odd?", "descriptions": {"true": "It is odd."}}
 QUESTIONS = {
     "loud": {"type": "predicate", "instructions": "Is it loud?"},
     "number": {"type": "span", "instructions": "Which number?"},
     "verb": {"type": "choice", "instructions": "What is asked?", "choices": VERBS},
     "size": {"type": "score", "instructions": "How many names?", "levels": [0, 1, 2]},
     "names": {"type": "span", "instructions": "Who?", "many": True},
-    # Its examples are the untaught answers, so teaching keeps that reading and only calibrates it.
-    "whim": {"type": "choice", "instructions": "Which?", "choices": {"a": "first", "b": None}},
 }
+# Its examples are the untaught answers, so teaching keeps that reading and only calibrates it.
+WHIM = {"type": "choice", "instructions": "Which?", "choices": {"a": "first", "b": None}}
 TEXTS = ["sort 4821 for ann bob!", "copy it", "reverse 907 for eve", "what is all this, then?"]
 ROWS = [{"text": text} for text in (*TEXTS, TEXTS[0])]
 ASK = ("run", "texts.csv", "-o", "answers.csv", "--template", "{text}", "--probabilities")
@@ -68,7 +68,6 @@ WAITING = {
     "unset": RequestMessage(RANDOM, SamplingParams(seed=1, min_p=0), tenant="tenant"),
     "given": RequestMessage(RANDOM, SamplingParams(seed=1, temperature=1)),
     "window": RequestMessage("1", ScoreParams(continuation="12" * 260, window=1, samples=2)),
-    "untaught": RequestMessage(TEXTS[0], SamplingParams(questions=QUESTIONS, probabilities=True)),
 }
 # Each is answered, and is recorded again when its worker has died, with that version of the log.
 BEGUN = {
@@ -89,20 +88,30 @@ BEGUN = {
             SamplingParams(one_of=[f"{n:06b}" for n in range(64)], probabilities=True),
         ),
     ),
-    "questions": (
+}
+# Each needs another model. It is answered, and then recorded as it waits or with such a log.
+SINGLES = {
+    "echo": ("recorded/nemotron", None, RequestMessage("copy 123", ScoreParams(echo=2))),
+    "blocks": (
+        "tiny-bd3lm",
+        None,
+        RequestMessage("copy 123", ScoreParams(continuation="123", block_length=4)),
+    ),
+    "untaught": (
+        LETTERED,
+        None,
+        RequestMessage(TEXTS[2], SamplingParams(questions=QUESTIONS, probabilities=True)),
+    ),
+    "readings": (
+        LETTERED,
         3,
         RequestMessage(
-            "copy 13",
+            TEXTS[0],
             SamplingParams(
-                questions={f"q{n}": ODD | {"instructions": f"Odd {n}?"} for n in range(40)}
+                questions={f"q{n}": WHIM | {"instructions": f"Which {n}?"} for n in range(40)}
             ),
         ),
     ),
-}
-# With parameters that only some models take.
-SCORES = {
-    "recorded/nemotron": RequestMessage("copy 123", ScoreParams(echo=2)),
-    "tiny-bd3lm": RequestMessage("copy 123", ScoreParams(continuation="123", block_length=4)),
 }
 
 
@@ -148,8 +157,8 @@ def teach(folder, queue, model, questions):
     rows, path = list(examples()), folder.resolve() / f"taught-{Path(model).name}.json"
     if "whim" in questions:
         whim = SamplingParams(questions={"whim": questions["whim"]})
-        rows = queue.client.run(rows, whim, template="{text}", progress=False)
-        rows = [row | {"text": row["input_text"]} for row in rows]
+        asked = queue.client.run(rows, whim, template="{text}", progress=False)
+        rows = [row | {"whim": out["whim"]} for row, out in zip(rows, asked, strict=True)]
     with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
         print(*map(json.dumps, rows), sep="\n", file=file, flush=True)
         flags = "--questions", json.dumps(questions), "--template", "{text}", "--accuracy", 0.7
@@ -175,7 +184,7 @@ def submit_jobs(queue, state, taught):
     """Both have a duplicate. In the second, each row names the shared heads that it wants."""
     some = SamplingParams(questions={name: taught.questions[name] for name in ("size", "names")})
     queue.client.submit_job(ROWS, some, f"{state}.job", template="{text}")
-    own = {"questions": {"loud": taught.questions["loud"], "odd": ODD}}
+    own = {"questions": {"loud": taught.questions["loud"], "number": QUESTIONS["number"]}}
     rows = [{"prompt": text, "sampling_params": own} for text in (TEXTS[0], TEXTS[1], TEXTS[0])]
     shared = SamplingParams(questions={"loud": taught.questions["loud"]})
     queue.client.submit_job(rows, shared, f"{state}.rows")
@@ -199,15 +208,14 @@ def record_answered(queue, taught):
     return expected | {"previews": [chunk.text + chunk.preview for chunk in chunks]}
 
 
-def record_begun(queue):
-    """Each has a priority of its own, so that the next one's worker leaves it alone."""
-    for priority, (name, (version, message)) in enumerate(BEGUN.items()):
-        flags = "--priorities", priority, "--max-tokens-per-batch", 256
-        worker = queue.worker(*model_flags("tiny-llada"), *SHORT_LEASE, *flags, step_seconds=0.2)
-        add(queue, name, message, priority)
-        until(lambda n=name, v=version: v in log_versions(queue, n) or queue.events(n))
-        kill(queue, worker)
-        assert version in log_versions(queue, name), (name, queue.events(name))
+def cut_off(queue, model, name, message, version, priority=5):
+    """Leave a request with a log of that version. No worker of another priority takes it."""
+    flags = "--priorities", priority, "--max-tokens-per-batch", 256
+    worker = queue.worker(*model_flags(model), *SHORT_LEASE, *flags, step_seconds=0.2)
+    add(queue, name, message, priority)
+    until(lambda: version in log_versions(queue, name) or queue.events(name))
+    kill(queue, worker)
+    assert version in log_versions(queue, name), (name, queue.events(name))
 
 
 def log_versions(queue, request_id):
@@ -247,7 +255,8 @@ def record_queue(folder, queue):
         fields = {"endpoint": DECISIONS, "completion_window": "9999d"}
         with lasting_gateway(queue, *flags) as gateway:
             record_dead_letter(queue, gateway)
-            record_begun(queue)
+            for priority, (name, (version, message)) in enumerate(BEGUN.items()):
+                cut_off(queue, "tiny-llada", name, message, version, priority)
             body = {"model": "stored", "messages": chat("copy 1"), **ENDLESS}
             batches = [
                 start_batch(gateway.client, lines, **fields),
@@ -269,24 +278,28 @@ def record_queue(folder, queue):
     return answers
 
 
-def record_scores(folder):
-    for model, message in SCORES.items():
+def record_singles(folder):
+    for name, (model, version, message) in SINGLES.items():
         with lasting_queue() as queue:
             worker = queue.worker(*model_flags(model), *SHORT_LEASE)
-            [expected] = answer_and_forget(queue, {"score": message}).values()
+            [expected] = answer_and_forget(queue, {"single": message}).values()
             kill(queue, worker)
-            add(queue, "score", message)
+            if version:
+                cut_off(queue, model, "single", message, version)
+            else:
+                add(queue, "single", message)
             record = {"model": model, "expected": expected, "keys": dump(queue)}
-            save(folder / f"score-{Path(model).name}.json", record)
+            save(folder / f"single-{name}.json", record)
 
 
 def record(folder):
-    record_scores(folder)
+    record_singles(folder)
     with lasting_queue() as queue:
         answers = {"tiny-llada": record_queue(folder, queue)}
     for model in OTHER_MODELS:
         with lasting_queue() as queue:
             queue.worker(*(("--model", model) if model == ENCODER else model_flags(model)))
             questions = {name: QUESTIONS[name] for name in ("loud", "number")}
+            questions |= {"whim": WHIM} if model == LETTERED else {}
             _, answers[model] = teach(folder, queue, model, questions)
     save(folder / "answers.json", answers)

@@ -47,7 +47,7 @@ from tests.support.waiting import until
 from tests.support.workers import POISON
 
 RECORDS = sorted(path.parent for path in FIXTURES.glob("stored/*/questions.json"))
-SCORES = sorted(FIXTURES.glob("stored/*/score-*.json"))
+SINGLES = sorted(FIXTURES.glob("stored/*/single-*.json"))
 HEADS = [
     (folder, model)
     for folder in RECORDS
@@ -105,7 +105,7 @@ def test_a_head_gives_the_answers_that_it_gave(engines, release, model):
 
 
 def test_the_record_has_every_kind_of_head_and_of_answer(folder, answers):
-    taught = json.loads((folder / "taught-tiny-llada.json").read_text()).values()
+    taught = (q for path in folder.glob("taught-*") for q in json.loads(path.read_text()).values())
     assert {(each["type"], each.get("many"), each["evaluation"]["kept"]) for each in taught} == {
         *((kind, None, "head") for kind in ("choice", "predicate", "score", "span")),
         ("span", True, "head"),
@@ -119,20 +119,20 @@ def test_a_waiting_request_brings_its_heads(stored, answers):
     assert choice_of(stored, "taught")["answers"] == roughly(answers[ROWS[0]["text"]])
 
 
-@pytest.mark.parametrize("name", ["given", "window", "untaught", *BEGUN])
+@pytest.mark.parametrize("name", ["given", "window", *BEGUN])
 def test_a_request_gets_the_answer_that_its_release_gave(stored, expected, name):
     until(lambda: stored.events(name))  # a client finds a plain entry only once it is claimed
     assert choice_of(stored, name) == roughly(expected[name])
     assert stored.client.get(name).result().metrics.attempts == 1 + (name in BEGUN)
 
 
-@pytest.mark.parametrize("path", SCORES, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_a_waiting_score_is_what_it_was(queue, path):
+@pytest.mark.parametrize("path", SINGLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_another_models_request_gets_the_answer_that_it_got(queue, path):
     record = json.loads(path.read_text())
     restore(queue, record["keys"])
     queue.worker("--model", FIXTURES / record["model"])
-    until(lambda: queue.events("score"))
-    assert choice_of(queue, "score") == roughly(record["expected"])
+    until(lambda: queue.events("single"))
+    assert choice_of(queue, "single") == roughly(record["expected"])
 
 
 def test_what_was_left_unset_is_the_checkpoints_to_choose(stored, expected):
