@@ -111,6 +111,7 @@ class _Core:
         self.model = SimpleNamespace(
             name="stand-in",
             fingerprint="0123456789abcdef",
+            config_digest="",
             device="none",
             dtype_name="none",
             weight_format=None,

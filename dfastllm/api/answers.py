@@ -113,7 +113,7 @@ def checked_cutoffs(name: str, head: Head, model: ModelIdentity, count: int) -> 
         raise bad_question(
             name,
             f"it was taught on {head.model} ({head.fingerprint}), and this is {model.name} "
-            f"({model.fingerprint}): use that model and its chat template, or teach it again",
+            f"({model.fingerprint}): use that model, config.json and chat template, or teach again",
         )
     if len(head.cutoffs) != count:
         raise damaged(name)

@@ -44,7 +44,7 @@ class Head(BaseModel):
     model: str
     """The name of the model that it was taught on, for messages."""
     fingerprint: str
-    """That model's, and then a digest of its chat template if it has one."""
+    """That model's, and then a digest of its config.json and its chat template."""
     quantization: str | None
     """That model's. Under another, the head answers, but cannot say what is sure."""
     template: list[str]

@@ -199,12 +199,18 @@ def test_no_answer_is_reused_by_another_model_precision_or_chat_template(queue, 
         stop(worker)
 
 
-def test_no_sample_is_reused_once_the_checkpoint_samples_otherwise(queue, run, tmp_path):
-    config = shutil.copytree(LLADA, tmp_path / "edited") / "generation_config.json"
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [("generation_config.json", {"top_k": 2}), ("config.json", {"rope_theta": 77})],
+)
+def test_nothing_is_reused_once_the_checkpoints_config_has_changed(
+    queue, run, tmp_path, name, edit
+):
+    config = shutil.copytree(LLADA, tmp_path / "edited") / name
     worker = queue.worker()
     run([SHUFFLE], *SHORT, "--seed", 1, queue=queue)
     stop(worker)
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"top_k": 2}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | edit))
     queue.worker("--model", config.parent)
     assert "1 reused" not in run([SHUFFLE], *SHORT, "--seed", 1, "--update", queue=queue)
 

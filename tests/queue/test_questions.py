@@ -80,6 +80,17 @@ def test_a_head_is_refused_on_another_model(engines, taught):
         ask(engines("tiny-dream"), "copy 1", taught)
 
 
+def test_a_head_follows_the_config_and_not_the_folder(engines, taught, tmp_path):
+    def edited(name, **fields):
+        return engines(str(copy_checkpoint("tiny-llada", tmp_path / name, **fields)))
+
+    assert (
+        ask(edited("a", transformers_version="9"), "copy 123123", taught)["size"].sure is not None
+    )
+    with pytest.raises(ValidationError, match=r"use that model, config\.json"):
+        ask(edited("b", rope_theta=77), "copy 123123", taught)
+
+
 def test_under_another_quantization_nothing_is_said_of_sure(queue, taught):
     queue.worker("--quantization", "int8")
     answer = ask(queue.client, "copy 123123", taught)["size"]

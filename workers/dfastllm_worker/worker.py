@@ -253,6 +253,7 @@ class Worker:
             quantization=model.weight_format.name if model.weight_format else "",
             chat_template=short_digest(model.tokenizer.chat_template),
             config=short_digest(
+                model.config_digest,
                 model.context_length,
                 model.block_length,
                 sorted(model.stop_ids),

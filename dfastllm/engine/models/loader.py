@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from dfastllm.api.defaults import MODEL_FIELDS
 from dfastllm.api.params import SamplingParams
+from dfastllm.api.questions import digest
 from dfastllm.engine.decoding.denoiser import Noise
 from dfastllm.engine.decoding.masked import MaskNoise
 from dfastllm.engine.decoding.uniform import UniformNoise
@@ -60,6 +61,8 @@ from dfastllm.errors import DFastLLMError, ModelLoadError, ValidationError, desc
 from dfastllm.settings import DFastLLMConfig
 
 logger = logging.getLogger(__name__)
+
+_SAVING_NOTES = ("transformers_version", "_name_or_path")  # in config.json, and of no effect
 
 _NOISES: dict[str, type[Noise]] = {"masks": MaskNoise, "uniform": UniformNoise}
 
@@ -157,9 +160,9 @@ def _load(
     files = [] if config.random_weights else checkpoint.weight_files()
     if shard:
         shard.before_reading()
-    module, digest = builder.read(files, adapter) if files else builder.randomise()
+    module, weights_digest = builder.read(files, adapter) if files else builder.randomise()
     torch.nn.Module.to(module, builder.device)
-    identity = hashlib.sha256(f"{family.name} {digest}".encode())
+    identity = hashlib.sha256(f"{family.name} {weights_digest}".encode())
     identity.update(b"\0".join(tokenizer.token_bytes))
     logger.info(
         "Loaded %s as %s on %s in %s", config.model, family.name, builder.device, builder.dtype
@@ -167,6 +170,7 @@ def _load(
     return Model(
         name=config.adapter or config.model,  # the base's name must never reach an adapter
         fingerprint=identity.hexdigest()[:16],
+        config_digest=digest({k: v for k, v in fields.items() if k not in _SAVING_NOTES}),
         family=family,
         module=module,
         body=DiffusionGemmaBody(module) if family.self_conditions else stock_body(module),

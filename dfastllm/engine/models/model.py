@@ -178,6 +178,7 @@ class Model:
     Attributes:
         name: The hub id or folder that was asked for.
         fingerprint: The same for the same checkpoint, wherever it lies and whatever the dtype.
+        config_digest: Of its config.json, whose `rope_theta` and the like change answers too.
         family: Its family.
         module: The stock model.
         body: Runs its layers.
@@ -200,6 +201,7 @@ class Model:
 
     name: str
     fingerprint: str
+    config_digest: str
     family: Family
     module: PreTrainedModel
     body: Body

@@ -79,10 +79,10 @@ class _Plan(NamedTuple):
 
 
 def identity_of(model: Model) -> ModelIdentity:
-    """Return what a head must have been taught on. A chat template is part of what it reads."""
-    template, held = model.tokenizer.chat_template, model.weight_format
-    fingerprint = f"{model.fingerprint}-{digest(template)[:8]}" if template else model.fingerprint
-    return ModelIdentity(model.name, fingerprint, held.name if held else None)
+    """Return what a head must have been taught on. Stored heads hold it, so it must not change."""
+    settings = digest([model.config_digest, model.tokenizer.chat_template])[:8]
+    quantization = model.weight_format.name if model.weight_format else None
+    return ModelIdentity(model.name, f"{model.fingerprint}-{settings}", quantization)
 
 
 class QuestionPlanner:
