@@ -176,7 +176,19 @@ def test_an_outputs_answers_are_not_taken_for_its_texts(counted, taught):
     first = run(counted, [{"text": "send wire abroad"}], taught, template="{text}")
     with pytest.raises(ValidationError, match=r"earlier output.*write {input_text}"):
         run(counted, first, taught, template="{text}")
-    assert run(counted, first, taught, template="{input_text}")[0]["topic"] == "transfer"
+    second = run(counted, first, taught, template="{input_text}")
+    for template in ("{text}", "{input_text}"):
+        with pytest.raises(ValidationError, match=r"earlier output.*write {input_input_text}"):
+            run(counted, second, taught, template=template)
+    third = run(counted, second, taught, template="{input_input_text}")
+    assert second[0]["topic"] == third[0]["topic"] == "transfer"
+
+
+def test_an_outputs_answers_may_be_shown_beside_its_texts(counted, taught, served):
+    first = run(counted, [{"text": "send wire abroad"}], taught, template="{text}")
+    params, template = SamplingParams(max_tokens=4), "Is {text} right for {input_text}?"
+    [row] = served.client.run(first, params, template=template, progress=False)
+    assert row["error"] is None
 
 
 def test_one_question_cannot_take_anothers_column(queue):

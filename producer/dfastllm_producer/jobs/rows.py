@@ -352,6 +352,23 @@ class RowRules:
         return settings
 
 
+def _check_reads_no_answers(rules: RowRules, columns: Collection[str], name: str) -> None:
+    """Refuse to take an earlier output's answers for its texts. Each run has added a prefix."""
+    if not any(f"{column}_confidence" in columns for column in columns):
+        return
+    prefix, misread = "", None
+    while {f"{prefix}text", f"{prefix}finish_reason", f"{prefix}input_text"} <= {*columns}:
+        if rules.fills_a_slot(f"{prefix}text"):
+            misread = f"{prefix}text"
+        prefix += "input_"
+    if misread and not rules.fills_a_slot(f"{prefix}text"):
+        raise ValidationError(
+            f"{name} is an earlier output, whose {misread!r} holds answers: write {{{prefix}text}} "
+            "for the text that was asked about. If the answers are meant, rename their column",
+            field="template",
+        )
+
+
 def check_columns(rules: RowRules, columns: Collection[str], name: str, *, dashes: str) -> None:
     """Raise if every row would fail, and warn of what would be misread.
 
@@ -366,16 +383,7 @@ def check_columns(rules: RowRules, columns: Collection[str], name: str, *, dashe
     advice = ". If it has no header, give --columns" * rules.is_sheet
     for column in [slot for slot in slots if not find_slot(columns, slot)] + named:
         require_column(columns, column, name, advice)
-    if (
-        {"text", "input_text", "finish_reason"} <= {*columns}
-        and any(f"{column}_confidence" in columns for column in columns)
-        and rules.fills_a_slot("text")
-    ):
-        raise ValidationError(
-            f"{name} is an earlier output, whose 'text' holds the answers to its questions: write "
-            "{input_text} for the text that they were asked about",
-            field="template",
-        )
+    _check_reads_no_answers(rules, columns, name)
     if rules.template:
         for slot in slots_in("\n".join(rules.template.pieces), columns):
             if not rules.fills_a_slot(slot):  # or the braces are meant, as in "{{name}}: {name}"
