@@ -184,6 +184,30 @@ def test_an_outputs_answers_are_not_taken_for_its_texts(counted, taught):
     assert second[0]["topic"] == third[0]["topic"] == "transfer"
 
 
+@pytest.mark.parametrize(
+    ("column", "output", "slot"),
+    [
+        ("text", "o.jsonl", "{input.text}"),
+        ("text", "o.parquet", "{input.text}"),
+        ("Text", "o.csv", "{Text}"),
+    ],
+)
+def test_an_outputs_answers_are_told_from_its_texts_in_each_layout(
+    counted, taught, tmp_path, column, output, slot
+):
+    (tmp_path / "t.json").write_text(json.dumps(taught))
+    write_rows(tmp_path / "in.jsonl", [{column: "send wire abroad"}])
+
+    def ask(source, target, template):
+        flags = "--questions", "@t.json", "--template", template
+        return counted.command("run", source, "-o", target, *flags, cwd=tmp_path)
+
+    assert ask("in.jsonl", output, "{text}").returncode == 0
+    refused = ask(output, "again.jsonl", "{text}")
+    assert refused.returncode == 2 and f"write {slot}" in refused.stderr
+    assert "topic: 1 sure" in ask(output, "again.jsonl", slot).stderr
+
+
 def test_an_outputs_answers_may_be_shown_beside_its_texts(counted, taught, served):
     first = run(counted, [{"text": "send wire abroad"}], taught, template="{text}")
     params, template = SamplingParams(max_tokens=4), "Is {text} right for {input_text}?"

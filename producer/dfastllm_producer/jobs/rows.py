@@ -353,17 +353,23 @@ class RowRules:
 
 
 def _check_reads_no_answers(rules: RowRules, columns: Collection[str], name: str) -> None:
-    """Refuse to take an earlier output's answers for its texts. Each run has added a prefix."""
-    if not any(f"{column}_confidence" in columns for column in columns):
+    """Refuse to take an earlier output's answers for the texts that they are about."""
+    names = {*columns}
+    has_answers = {"fields", "answers"} <= names or any(f"{n}_confidence" in names for n in names)
+    if not (has_answers and {"text", "finish_reason"} <= names):
         return
-    prefix, misread = "", None
-    while {f"{prefix}text", f"{prefix}finish_reason", f"{prefix}input_text"} <= {*columns}:
-        if rules.fills_a_slot(f"{prefix}text"):
-            misread = f"{prefix}text"
+    answers, prefix = ["text"], "input_"  # in a sheet, each run has added a prefix
+    while f"{prefix}finish_reason" in names:
+        answers.append(f"{prefix}text")
         prefix += "input_"
-    if misread and not rules.fills_a_slot(f"{prefix}text"):
+    other_cases = (each for each in columns if each != "text" and column_key(each) == "text")
+    source = next((each for each in (f"{prefix}text", *other_cases, "input") if each in names), "")
+    slots = [*rules.system_slots, *(rules.template.columns if rules.template else ())]
+    read = {found[0] for slot in slots if (found := find_slot(columns, slot))}
+    if source and source not in read and (misread := read.intersection(answers)):
+        slot = "input.text" if source == "input" else source
         raise ValidationError(
-            f"{name} is an earlier output, whose {misread!r} holds answers: write {{{prefix}text}} "
+            f"{name} is an earlier output, whose {min(misread)!r} holds answers: write {{{slot}}} "
             "for the text that was asked about. If the answers are meant, rename their column",
             field="template",
         )
