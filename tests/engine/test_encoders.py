@@ -39,12 +39,12 @@ def check_against_the_stock_model(model):
         torch.testing.assert_close(list(actual), expected, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", [ROBERTA, DISTILBERT])
+@pytest.mark.parametrize("name", [BERT, ROBERTA, DISTILBERT])
 def test_a_small_packed_encoder_equals_the_stock_model(small, name):
     check_against_the_stock_model(small(name)._core.model)
 
 
-@pytest.mark.parametrize("name", [MODERNBERT, BERT, *map(long, [ROBERTA, DISTILBERT, XLM_R])])
+@pytest.mark.parametrize("name", [MODERNBERT, *map(long, [BERT, ROBERTA, DISTILBERT, XLM_R])])
 def test_a_packed_encoder_equals_the_stock_model(engines, name):
     check_against_the_stock_model(engines(name)._core.model)
     filled = engines(name).generate(

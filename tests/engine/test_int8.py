@@ -17,6 +17,7 @@ from tests.engine.test_encoders import MODERNBERT, REVIEWS, SENTIMENT
 from tests.engine.test_references import packed_logits
 from tests.support.checkpoints import random_checkpoint
 from tests.support.cores import core_on, run
+from tests.support.short_forms import long
 from tests.support.tiny import FIXTURES, LLADA, TASKS, chat, greedy, is_right
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -128,10 +129,11 @@ def test_random_weights_are_the_same_when_they_are_read_again():
     assert load(random_weights=True)[1].is_on
 
 
-def test_modernbert_keeps_its_labels_and_their_probabilities(engines):
+@pytest.mark.parametrize("reviews", [REVIEWS[:8], long(REVIEWS)], ids=len)
+def test_modernbert_keeps_its_labels_and_their_probabilities(engines, reviews):
     core, path = load(MODERNBERT)
     params = SENTIMENT.replace(probabilities=True)
-    pairs = run(core, REVIEWS, params), engines(MODERNBERT).generate_batch(REVIEWS, params)
+    pairs = run(core, reviews, params), engines(MODERNBERT).generate_batch(reviews, params)
     small, exact = (
         torch.tensor([each.outputs[0].probabilities["positive"] for each in outputs])
         for outputs in pairs

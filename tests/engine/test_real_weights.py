@@ -52,12 +52,7 @@ PROMPTS = {
 
 @pytest.mark.parametrize(
     ("name", "penalty"),
-    [
-        (SMOL, 1.0),
-        (GPT2, 1.3),
-        pytest.param(SMOL, 1.3, marks=pytest.mark.long),
-        pytest.param(GPT2, 1.0, marks=pytest.mark.long),
-    ],
+    [(SMOL, 1.3), long(SMOL, 1.0), long(GPT2, 1.0), long(GPT2, 1.3)],
 )
 def test_greedy_autoregression_equals_generate(engines, name, penalty):
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -77,7 +72,7 @@ def test_greedy_autoregression_equals_generate(engines, name, penalty):
 
 def test_diffusion_settings_are_refused_by_an_autoregressive_model(engines):
     with pytest.raises(ValidationError, match="steps needs a diffusion model"):
-        engines(GPT2).generate("a", greedy(steps=4))
+        engines(SMOL).generate("a", greedy(steps=4))
 
 
 @pytest.mark.parametrize("stride", [3, long(1)])

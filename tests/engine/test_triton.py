@@ -91,7 +91,7 @@ def test_most_of_its_arithmetic_is_useful_on_sdar():
 @pytest.mark.parametrize(
     ("flags", "kilobytes"),
     [
-        pytest.param(["--short"], {"89": 99, "90": 227}, id="short"),
+        pytest.param(["--short"], {"89": 99}, id="short"),
         pytest.param([], {"75": 64, "80": 163, "89": 99, "90": 227}, marks=pytest.mark.long),
     ],
 )

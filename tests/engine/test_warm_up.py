@@ -21,6 +21,7 @@ from dfastllm.engine.warmup.attention import BATCHED, trial_of, with_attention
 from dfastllm.engine.warmup.checks import SamplePass, WarmUp
 from dfastllm.engine.warmup.startup import meet_peak_memory
 from tests.support.cores import core_on, params_for, run, tokens_of
+from tests.support.short_forms import long
 from tests.support.tiny import LLADA, chat, greedy
 
 FAULTY = "tests.support.backends:"
@@ -62,10 +63,12 @@ def test_the_plain_backend_can_be_asked_for():
 
 
 @pytest.mark.usefixtures("unmeasured")
-def test_kernels_are_tried_in_a_child_that_may_die(llada, monkeypatch, caplog):
+@pytest.mark.parametrize("crash_at", [3, long(1)], ids=["last", "before others"])
+def test_kernels_are_tried_in_a_child_that_may_die(llada, monkeypatch, caplog, crash_at):
     monkeypatch.delenv("PYTHONPATH", raising=False)  # `tests` is only on our `sys.path`
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    names = [f"{FAULTY}Slow", f"{FAULTY}Crashing", BATCHED, f"{FAULTY}Wrong"]
+    names = [f"{FAULTY}Slow", BATCHED, f"{FAULTY}Wrong"]
+    names.insert(crash_at, f"{FAULTY}Crashing")
     assert attention.fastest_first(trial_of(llada._core.model), names, WarmUp(llada.config)) == [
         BATCHED,
         names[0],

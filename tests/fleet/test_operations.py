@@ -91,8 +91,10 @@ def test_metrics_count_what_happened(queue):
     state = f"{queue.prefix}request:{low.request_id}"
     first_token = queue.redis.hget(state, "token")
     queue.client.generate(chat("copy 123"), greedy(), priority=0)
-    # It may not have been handed back yet, and an abort between two claims reaches no worker.
+    # Until it runs again, an abort is ended by Redis, and no worker counts it.
     until(lambda: queue.redis.hget(state, "token") not in (None, first_token))
+    writes = queue.redis.hget(state, "seq")
+    until(lambda: queue.redis.hget(state, "seq") != writes)
     low.abort()
     queue.client.submit("a" * 600)
     samples = until(

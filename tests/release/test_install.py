@@ -67,27 +67,35 @@ def test_the_wheel_ships_the_scripts_and_the_types(wheel):
     assert scripts and scripts | typed <= names
 
 
-def test_the_wheel_teaches_on_a_queue_and_with_the_extras_labels_a_file_by_itself(
-    wheel, served, tmp_path, monkeypatch
-):
+@pytest.fixture
+def environment(wheel, tmp_path, monkeypatch):
+    """A virtual environment with the wheel, and with none of its extras."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
     call(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    python, dfastllm = tmp_path / "env/bin/python", tmp_path / "env/bin/dfastllm"
+    python = tmp_path / "env/bin/python"
     pip = [sys.executable, "-m", "pip", "--python", python]
     installed = call(*pip, "install", "--no-compile", "-c", ROOT / "constraints.txt", wheel)
     assert installed.returncode == 0, installed.stderr
     assert "No module named 'torch'" in call(python, "-c", "import torch").stderr
+    return tmp_path / "env"
 
+
+def test_the_bare_wheel_teaches_and_labels_on_a_queue(environment, served, tmp_path):
+    dfastllm = environment / "bin/dfastllm"
     check_teaching([dfastllm], tmp_path / "on-a-queue", *served.flags)
     for extra, flags in {"worker": ["--model", LLADA], "gateway": []}.items():
         [line] = call(dfastllm, extra, *flags, *served.flags).stderr.splitlines()
         assert f'pip install ".[{extra}]"' in line
 
+
+@pytest.mark.long
+def test_with_its_extras_the_wheel_labels_a_file_by_itself(environment, tmp_path):
     # The extras are borrowed from this environment, whose link to the checkout is not followed.
-    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    [packages] = environment.glob("lib/*/site-packages")
     (packages / "extras.pth").write_text(sysconfig.get_path("purelib"))
-    no_server = os.environ | {"PATH": str(python.parent)}
-    check_labelling([dfastllm], tmp_path / "by-itself", "--model", LLADA, env=no_server)
+    no_server = os.environ | {"PATH": str(environment / "bin")}
+    command = [environment / "bin/dfastllm"]
+    check_labelling(command, tmp_path / "by-itself", "--model", LLADA, env=no_server)
 
 
 def test_like_windows_a_file_is_labelled_on_a_queue(served, tmp_path):
