@@ -39,7 +39,7 @@ def check_against_the_stock_model(model):
         torch.testing.assert_close(list(actual), expected, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", [BERT, ROBERTA, DISTILBERT])
+@pytest.mark.parametrize("name", [BERT, ROBERTA, DISTILBERT, XLM_R])
 def test_a_small_packed_encoder_equals_the_stock_model(small, name):
     check_against_the_stock_model(small(name)._core.model)
 
@@ -60,6 +60,7 @@ def test_labels_that_an_uncased_model_cannot_tell_apart_are_refused(engines):
         engines(BERT).generate("Paris is in", greedy(one_of=["US", "us"]))
 
 
+@pytest.mark.long
 def test_xlm_r_labels_other_languages():
     cases = {
         "La capital de Francia es": "París",

@@ -39,7 +39,32 @@ def test_without_a_gpu_it_says_so(monkeypatch):
 
 
 @pytest.mark.usefixtures("unmeasured")
-def test_it_goes_on_after_each_kind_of_failure_and_ends_with_one_summary(tmp_path, monkeypatch):
+def test_it_goes_on_after_each_kind_of_failure_and_ends_with_one_summary(tmp_path):
+    table = "print('| Fused layers | on | | | |')"
+    steps = [
+        Step("broken", ["-c", "1 / 0"], 60),
+        Step("hung", ["-c", "import time; time.sleep(60)"], 0.2),
+        Step("small", ["-c", table], 60)._replace(paths=["Fused layers", "CUDA graphs"]),
+        Step("long", [], 10**6),
+        Step("empty", ["-c", ""], 60),
+    ]
+    report = tmp_path / "report.md"
+    assert not run_steps(steps, "cpu", report, 400)
+    _, summary = report.read_text().split("## Summary")
+    for words in [
+        "broken: failed with status 1, after: ZeroDivisionError",
+        "hung: out of time",
+        "small: dropped CUDA graphs",
+        "long: not run",
+        "empty: passed",
+        '1 of 5 steps passed. To run the others: make gpu-check STEPS="broken hung small long"',
+    ]:
+        assert words in summary
+    assert run_steps(steps[-1:], "cpu", report, 200)
+
+
+@pytest.mark.long
+def test_it_reads_what_the_real_bench_and_the_tests_print(tmp_path, monkeypatch):
     # The offline machines that it is meant for may lack jsonschema.
     (tmp_path / "jsonschema.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -48,27 +73,15 @@ def test_it_goes_on_after_each_kind_of_failure_and_ends_with_one_summary(tmp_pat
     )
     small = gpu_check.bench_step("small", tmp_path / "sdar", SMALL_SDAR, "--batch-size", "2")
     steps = [
-        Step("broken", ["-c", "1 / 0"], 60),
-        Step("hung", ["-c", "import time; time.sleep(60)"], 0.2),
         small._replace(paths=["Fused layers", "CUDA graphs"]),
-        Step("long", [], 10**6),
         gpu_check.tests_step("tests", str(tests)),
     ]
     report = tmp_path / "report.md"
     assert not run_steps(steps, "cpu", report, 400)
     details, summary = report.read_text().split("## Summary")
     assert "Tokens/s" in details and "1 passed" in details
-    for words in [
-        "broken: failed with status 1, after: ZeroDivisionError",
-        "hung: out of time",
-        "small: dropped CUDA graphs (",
-        "; Batch 2: ",
-        "long: not run",
-        "tests: passed",
-        '1 of 5 steps passed. To run the others: make gpu-check STEPS="broken hung small long"',
-    ]:
+    for words in ["small: dropped CUDA graphs (", "; Batch 2: ", "tests: passed"]:
         assert words in summary
-    assert run_steps([Step("empty", ["-c", ""], 60)], "cpu", report, 200)
 
 
 def test_a_path_that_warned_is_dropped_and_one_that_lost_a_race_is_not():

@@ -15,7 +15,7 @@ from dfastllm.engine.weights.formats import QuantizedLinear
 from dfastllm.engine.weights.int8 import InputQuantizer, Int8Linear
 from tests.engine.test_encoders import MODERNBERT, REVIEWS, SENTIMENT
 from tests.engine.test_references import packed_logits
-from tests.support.checkpoints import random_checkpoint
+from tests.support.checkpoints import random_checkpoint, small_copy
 from tests.support.cores import core_on, run
 from tests.support.short_forms import long
 from tests.support.tiny import FIXTURES, LLADA, TASKS, chat, greedy, is_right
@@ -129,11 +129,12 @@ def test_random_weights_are_the_same_when_they_are_read_again():
     assert load(random_weights=True)[1].is_on
 
 
-@pytest.mark.parametrize("reviews", [REVIEWS[:8], long(REVIEWS)], ids=len)
-def test_modernbert_keeps_its_labels_and_their_probabilities(engines, reviews):
-    core, path = load(MODERNBERT)
+@pytest.mark.parametrize("is_small", [True, long(False)])
+def test_modernbert_keeps_its_labels_and_their_probabilities(engines, tmp_path, is_small):
+    name = str(small_copy(MODERNBERT, tmp_path)) if is_small else MODERNBERT
+    core, path = load(name)
     params = SENTIMENT.replace(probabilities=True)
-    pairs = run(core, reviews, params), engines(MODERNBERT).generate_batch(reviews, params)
+    pairs = run(core, REVIEWS, params), engines(name).generate_batch(REVIEWS, params)
     small, exact = (
         torch.tensor([each.outputs[0].probabilities["positive"] for each in outputs])
         for outputs in pairs

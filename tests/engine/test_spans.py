@@ -15,6 +15,7 @@ from dfastllm.engine.decoding.questions import spans
 from dfastllm.engine.decoding.questions.planner import identity_of
 from dfastllm.engine.decoding.questions.spans import Quotable, Quoted, cut_windows, merged
 from tests.support.cores import add, check_nothing_is_held, core_on, finish
+from tests.support.short_forms import long
 from tests.support.tiny import RECORDED, chat
 
 BERT, SMOL = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -101,7 +102,7 @@ def checked_values(answer, cells):
     return values
 
 
-@pytest.mark.parametrize("name", [*TINY, *ENCODERS, SMOL])
+@pytest.mark.parametrize("name", [*TINY, BERT, *map(long, ENCODERS[1:]), SMOL])
 def test_no_value_is_ever_invented(models, small, name):
     model = models(name) if name in TINY else small(name)._core.model
     core, rng, questions = core_on(model), random.Random(name), taught(model)

@@ -73,6 +73,7 @@ def test_langchain_knows_an_overlong_prompt(langchain):
         langchain.invoke("a" * 3000)
 
 
+@pytest.mark.long  # its import is slow, and it calls through OpenAI's client
 def test_litellm(scripted):
     import litellm
 

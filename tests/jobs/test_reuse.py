@@ -21,6 +21,7 @@ from tests.support.claimers import bench_on
 from tests.support.grammars import record
 from tests.support.jobs import SHORT, copies, count_lines, read_rows, start, write_rows
 from tests.support.queues import Queue
+from tests.support.short_forms import all_pairs
 from tests.support.tiny import FIXTURES, LLADA, chat, greedy
 from tests.support.waiting import until
 from tests.support.workers import beat_often
@@ -319,8 +320,9 @@ def test_failed_rows_can_be_retried_with_other_parameters(counted, run, out):
     assert "a different json_schema" in said
 
 
-@pytest.mark.parametrize("name", ["out.xlsx", "out.parquet"])
-@pytest.mark.parametrize("torn", ["write", "close"])
+@pytest.mark.parametrize(
+    ("name", "torn"), all_pairs(["out.xlsx", "out.parquet"], ["write", "close"])
+)
 def test_a_run_resumes_wherever_a_second_ctrl_c_lands(counted, tmp_path, name, torn):
     program = f"""
 import signal, zipfile

@@ -26,6 +26,7 @@ from tests.support.checkpoints import copy_checkpoint
 from tests.support.grammars import record
 from tests.support.jobs import SHORT, copies, count_lines, read_rows, start, write_rows
 from tests.support.queues import COMMAND, UNMEASURED, dfastllm
+from tests.support.short_forms import long
 from tests.support.tiny import FIXTURES, LLADA, chat
 from tests.support.tool_models import function
 from tests.support.waiting import free_port, until
@@ -155,7 +156,7 @@ def test_openai_batch_lines_are_answered_in_kind(served, tmp_path, out):
     assert [row["custom_id"] for row in read_rows(out)] == ["a", "b", "c"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, long(signal.SIGTERM), signal.SIGKILL])
 def test_the_same_command_resumes_keeps_finished_rows_and_mends_a_torn_line(
     queue, tmp_path, out, number
 ):

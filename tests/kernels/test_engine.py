@@ -81,7 +81,9 @@ def test_fp8_products_keep_the_answers_right(in_this_process, caplog):
     ("name", "settings"),
     [
         ("recorded/sdar-moe", {"dtype": "float16"}),
-        pytest.param("recorded/llada2", {"quantization": "fp8"}, marks=needs_fp8),
+        pytest.param(
+            "recorded/llada2", {"quantization": "fp8"}, marks=[needs_fp8, pytest.mark.long]
+        ),
     ],
 )
 def test_experts_run_inside_a_graph(in_this_process, name, settings):

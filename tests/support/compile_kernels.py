@@ -1,7 +1,7 @@
 """Compile for some cards what the engine launches at full size, and print their shared memory.
 
 The launches are the real code's, on the meta device, and Triton's own binder specialises them.
-With `--short`, a launch is compiled only if it has a type or an option that no earlier one had.
+With `--short`, only the first launch of each kernel is compiled.
 """
 
 import json
@@ -89,24 +89,15 @@ def launch_everything(card):
         grouped_product(new(tokens, 4096), stack(2816, 4096, *storage).at(0))
 
 
-def features(kernel, arguments, keywords):
-    """What selects a kernel's code, other than sizes."""
-    for name, value in (dict(enumerate(arguments)) | keywords).items():
-        if name in ("num_stages", "tile_rows") or isinstance(value, bool | str | None):
-            yield kernel.__name__, name, value
-        else:
-            yield kernel.__name__, name, getattr(value, "dtype", type(value))
-
-
 def shared_bytes(card, seen):
     target, sizes = GPUTarget("cuda", card, 32), {}
     backend = make_backend(target)
 
     def compile_launch(kernel, _, arguments, keywords):
         if seen is not None:
-            if (own := set(features(kernel, arguments, keywords))) <= seen:
+            if kernel.__name__ in seen:
                 return
-            seen.update(own)
+            seen.add(kernel.__name__)
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         options, *source = kernel._pack_args(backend, keywords, *bind(*arguments, **keywords))
         compiled = triton.compile(ASTSource(kernel, *source), target, options.__dict__)

@@ -24,16 +24,15 @@ class Server:
         self.folder = tempfile.mkdtemp(prefix="dfastllm-test-")
         self.config = Path(self.folder, "server.conf")
         self.config.write_text(config)
-        self._options = [*options]
+        self._options, self._log = [*options], Path(self.folder, "server.log")
         self.redis = redis.Redis("127.0.0.1", self.port, retry=Retry(NoBackoff(), 1), **login)
         self.start()
 
     def start(self):
         basics = ["--port", str(self.port), "--bind", "127.0.0.1", "--dir", self.folder]
-        self.process = subprocess.Popen(
-            [BINARY, self.config, *self._options, *basics],
-            stdout=subprocess.DEVNULL,
-        )
+        with self._log.open("w") as log:
+            command = [BINARY, self.config, *self._options, *basics]
+            self.process = subprocess.Popen(command, stdout=log)
         until(self._answers)
 
     def kill(self):
@@ -53,7 +52,7 @@ class Server:
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _answers(self):
-        assert self.process.poll() is None, "the server did not start"
+        assert self.process.poll() is None, (self.process.returncode, self._log.read_text())
         with suppress(redis.ConnectionError):
             return self.redis.ping()
         return False
