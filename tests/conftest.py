@@ -48,6 +48,14 @@ SLOWEST_FILES = [
     "release/test_manual.py",
     "fleet/test_sentinel.py",
     "kernels/test_diffusion_gemma.py",
+    "release/test_stored_questions.py",
+    "queue/test_shared_fleet.py",
+    "release/test_stored_kinds.py",
+    "release/test_stored.py",
+    "queue/test_time_slices.py",
+    "release/test_stored_additions.py",
+    "queue/test_fairness.py",
+    "queue/test_subqueues.py",
 ]
 # Their time goes to other people's Python, which coverage slows. No floor needs their lines.
 UNTRACED = (

@@ -8,6 +8,7 @@ import pytest
 from dfastllm import SamplingParams, ValidationError
 from tests.support.checkpoints import copy_checkpoint
 from tests.support.queues import Queue
+from tests.support.short_forms import long
 from tests.support.tiny import FIXTURES, RECORDED, TRAINED, chat, greedy
 from tests.support.waiting import until
 
@@ -41,7 +42,9 @@ def encoder(server):
         yield queue
 
 
-@pytest.mark.parametrize("name", [*TRAINED, *RECORDED])
+@pytest.mark.parametrize(
+    "name", [*TRAINED, *RECORDED[::3], *map(long, RECORDED[1::3] + RECORDED[2::3])]
+)
 def test_every_family_can_be_taught(queue, tmp_path, name):
     folder = FIXTURES / name
     if name == "tiny-bd3lm":  # it does not record its block length
