@@ -17,6 +17,7 @@ from dfastllm_producer.client.async_client import InternalClient
 from dfastllm_producer.client.batcher import MOST_ITEMS, Batcher
 from tests.support.claimers import bench_on
 from tests.support.proxy import Proxy
+from tests.support.server import Server
 
 
 class Far:
@@ -49,6 +50,13 @@ async def turns():
 @pytest.fixture
 def patient(monkeypatch):
     monkeypatch.setattr(batcher_module, "_PATIENCE_SECONDS", 999)
+
+
+@pytest.fixture(scope="module")
+def server():
+    """Scripts are counted for a whole server, and on the shared one a worker keeps calling."""
+    with Server("--save", "") as own:
+        yield own
 
 
 def scripts_run(queue):
