@@ -17,7 +17,7 @@ from torch import nn
 
 from dfastllm.engine.kernels.comparison import Work, check_close, row_errors
 from dfastllm.engine.kernels.layer_ops import SMALLEST_SCALE, QuantizedRows, quantize_rows
-from dfastllm.engine.kernels.linear import padded_for_onednn
+from dfastllm.engine.kernels.linear import padded_for_onednn, return_freed_memory
 from dfastllm.engine.models.geometry import BlockMask
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.warmup.checks import (
@@ -237,6 +237,8 @@ def _observe(model: Model, run: Work) -> tuple[torch.Tensor, dict[str, _Input]]:
 
     def note(path: str, layer: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
         nonlocal last
+        # What is noted lies between the layers' expanded weights, whose holes then go unused.
+        return_freed_memory()
         if not isinstance(layer, QuantizedLinear):  # experts, whose weights are noted later
             inputs[path] = _Input.of(arguments[0])
             return
