@@ -251,7 +251,11 @@ def test_an_answer_that_two_workers_wrote_is_reused_if_they_are_alike(
 
 
 def test_a_resume_file_holds_each_answer_once(run, out):
-    run(copies([123, 456]), *SHORT)
+    rows = [row | {"id": number} for number, row in enumerate(copies([789, 123, 456]))]
+    run(rows[1:], *SHORT)
+    assert out.with_name("out.jsonl.resume").read_bytes().count(b'"text": "456"') == 1
+    run(rows, *SHORT, "--update")
+    assert texts(out) == ["789", "123", "456"]
     assert out.with_name("out.jsonl.resume").read_bytes().count(b'"text": "456"') == 1
 
 

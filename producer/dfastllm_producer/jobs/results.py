@@ -84,6 +84,7 @@ class RowResult(NamedTuple):
     """An output row, and what a summary counts of it. `error` has no line number.
 
     Only a completed row has a `signature`, which is empty if its worker signed nothing.
+    `answer_id` names a stored answer that is the row's very line, if one is known.
     """
 
     number: int
@@ -96,6 +97,7 @@ class RowResult(NamedTuple):
     texts: Sequence[str] = ()
     origin: Origin = "own"
     signature: str | None = None
+    answer_id: int = 0
 
     @property
     def row(self) -> dict[str, Any]:

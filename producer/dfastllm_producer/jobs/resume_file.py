@@ -195,7 +195,8 @@ class ResumeFile(AnswerStore):
 
     def store(self, results: Sequence[RowResult]) -> None:
         """Add results durably, with their answers."""
-        ids, self._answer_ids = self._answer_ids, {}
+        ids = self._answer_ids | {r.number: r.answer_id for r in results if r.answer_id}
+        self._answer_ids = {}
         rows = [
             (r.number, *r.tally, "" if r.number in ids else r.line(), ids.get(r.number, 0))
             for r in results

@@ -23,9 +23,10 @@ from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import JobInfo, Origin, RowResult, build_result
 from dfastllm_producer.jobs.stores import (
     KEY_BYTES,
+    PAGE_CALLS,
     AnswerStore,
+    FoundAnswer,
     Provenance,
-    StoredAnswer,
     pack_answer,
     reuse_answer,
 )
@@ -114,11 +115,12 @@ class _Runner:
             await self._window.wait(self._num_ended, has_more=self._has_more)
 
     def _read_rows(self) -> list[RowResult]:
-        """Take a call's worth of rows, and return the results of those that need no worker."""
+        """Take a page of rows, and return the results of those that need no worker."""
         store = self._store
         if not (count := min(self._window.room, store.page_rows if store else MAX_CALL_ITEMS)):
             return []
-        rows = next(in_calls(islice(self._rows, count)), [])
+        calls = islice(in_calls(islice(self._rows, count)), PAGE_CALLS)
+        rows = [row for call in calls for row in call]
         self._has_more = bool(rows)
         finished = store.finished(rows[0].number, rows[-1].number) if store and rows else set()
         self._num_unread = max(0, self._num_unread - len(rows) + len(finished))
@@ -205,7 +207,7 @@ class _Runner:
             self._store.put(answers)
         return results
 
-    def _reused(self, row: QueuedRow, answer: StoredAnswer, origin: Origin) -> RowResult:
+    def _reused(self, row: QueuedRow, answer: FoundAnswer, origin: Origin) -> RowResult:
         result = reuse_answer(self._job_id, self._info, row, answer, origin)
         if origin == "stored":
             self._provenance.add(self._fingerprint, result.signature or "")

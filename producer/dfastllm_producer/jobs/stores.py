@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import msgpack
 
@@ -31,7 +31,8 @@ from dfastllm_producer.on_disk import disk_full
 _START = '{"id": '
 _BEFORE_INPUT = '"error": null, "input": '  # inside a string, its quotes would be escaped
 KEY_BYTES = 12  # among a billion requests, two share a key with a chance below 1e-11
-_PAGE_BYTES = 16 * 2**20
+# A page of rows costs an fsync and a call to Redis even if all are reused, so it fills a few calls.
+PAGE_CALLS, _PAGE_BYTES = 4, 16 * 2**20
 # Answers are only appended. Their index is made anew for each run and never synced, because random
 # keys would dirty a page of the file for each row. Beyond its cache, it spills to an unnamed file.
 _SCRATCH = """
@@ -58,6 +59,8 @@ class StoredAnswer(NamedTuple):
 
 
 _ANSWER = ", ".join(StoredAnswer._fields)
+# An answer's id, and then its fields. A named tuple for each row would slow an update.
+FoundAnswer: TypeAlias = tuple[int, str | bytes, str, int, int]
 
 
 def pack_answer(info: JobInfo, result: RowResult, event: wire.Event) -> StoredAnswer:
@@ -70,10 +73,10 @@ def pack_answer(info: JobInfo, result: RowResult, event: wire.Event) -> StoredAn
 
 
 def reuse_answer(
-    job_id: str, info: JobInfo, row: QueuedRow, answer: StoredAnswer, origin: Origin
+    job_id: str, info: JobInfo, row: QueuedRow, found: FoundAnswer, origin: Origin
 ) -> RowResult:
     """Return the result that an answer gives another row. It counts no tokens."""
-    line, signature, is_cut_off, is_empty = answer
+    answer_id, line, signature, is_cut_off, is_empty = found
     if isinstance(line, bytes):
         outcome = wire.decode_row_output(msgpack.unpackb(line))
         result = build_result(job_id, info, row.number, row.meta, outcome)
@@ -82,12 +85,13 @@ def reuse_answer(
     _, id_end = read_json(line, len(_START))
     input_start = line.index(_BEFORE_INPUT, id_end) + len(_BEFORE_INPUT)
     _, input_end = read_json(line, input_start)
-    line = f"{_START}{as_json(row_id)}{line[id_end:input_start]}{as_json(kept)}{line[input_end:]}"
+    own = f"{_START}{as_json(row_id)}{line[id_end:input_start]}{as_json(kept)}{line[input_end:]}"
     if info.expand:
-        fields = json.loads(line)
-        line = as_json(fields | expanded(fields["text"]) | fields)
-    state = RequestState.COMPLETED
-    return RowResult(row.number, line, state, 0, is_cut_off, is_empty, None, (), origin, signature)
+        fields = json.loads(own)
+        own = as_json(fields | expanded(fields["text"]) | fields)
+    counts = RequestState.COMPLETED, 0, is_cut_off, is_empty
+    same_id = answer_id if own == line else 0
+    return RowResult(row.number, own, *counts, None, (), origin, signature, same_id)
 
 
 @dataclass
@@ -144,7 +148,7 @@ class AnswerStore:
     @property
     def page_rows(self) -> int:
         """How many answers to get at a time, so that they take little memory."""
-        return max(1, min(MAX_CALL_ITEMS, _PAGE_BYTES // self._largest))
+        return max(1, min(PAGE_CALLS * MAX_CALL_ITEMS, _PAGE_BYTES // self._largest))
 
     def reuse(self, signatures: Collection[str]) -> None:
         """Let `get` find the earlier answers that have one of these signatures."""
@@ -154,15 +158,15 @@ class AnswerStore:
         query = f"SELECT max(length(CAST(content AS BLOB))) {rows}"
         self._largest = self._database.execute(query, signed).fetchone()[0] or 1
 
-    def get(self, keys: Sequence[bytes]) -> dict[bytes, tuple[StoredAnswer, Origin]]:
+    def get(self, keys: Sequence[bytes]) -> dict[bytes, tuple[FoundAnswer, Origin]]:
         """Return the answers that are known for some keys."""
         query = (
             f"SELECT usable.key, id, {_ANSWER} FROM usable JOIN answers ON id = answer "
             f"WHERE usable.key IN ({placeholders(keys)})"
         )
         return {
-            key: (StoredAnswer(*answer), "stored" if number <= self._num_earlier else "duplicate")
-            for key, number, *answer in self._database.execute(query, keys)
+            row[0]: (row[1:], "stored" if row[1] <= self._num_earlier else "duplicate")
+            for row in self._database.execute(query, keys)
         }
 
     def put(self, answers: Mapping[int, tuple[bytes, StoredAnswer]]) -> None:
