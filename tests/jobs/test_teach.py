@@ -208,6 +208,22 @@ def test_an_outputs_answers_are_told_from_its_texts_in_each_layout(
     assert "topic: 1 sure" in ask(output, "again.jsonl", slot).stderr
 
 
+def test_the_answers_of_an_output_within_an_output_are_not_taken_for_texts(
+    counted, taught, tmp_path
+):
+    (tmp_path / "t.json").write_text(json.dumps(taught))
+    write_rows(tmp_path / "0.jsonl", [{"text": "send wire abroad"}])
+
+    def ask(source, target, template):
+        flags = "--questions", "@t.json", "--template", template
+        return counted.command("run", source, "-o", target, *flags, cwd=tmp_path).stderr
+
+    ask("0.jsonl", "1.jsonl", "{text}")
+    ask("1.jsonl", "2.jsonl", "{input.text}")
+    assert "write {input.input.text}" in ask("2.jsonl", "3.jsonl", "{input.text}")
+    assert "topic: 1 sure" in ask("2.jsonl", "4.jsonl", "{input.input.text}")
+
+
 def test_an_outputs_answers_may_be_shown_beside_its_texts(counted, taught, served):
     first = run(counted, [{"text": "send wire abroad"}], taught, template="{text}")
     params, template = SamplingParams(max_tokens=4), "Is {text} right for {input_text}?"

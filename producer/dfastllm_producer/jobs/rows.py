@@ -44,6 +44,8 @@ from dfastllm_producer.jobs.row_settings import (
 from dfastllm_producer.jobs.template import (
     FixedText,
     Template,
+    answer_and_text_columns,
+    answers_as_text,
     check_fixed_text,
     fill_slots,
     find_column,
@@ -354,25 +356,11 @@ class RowRules:
 
 def _check_reads_no_answers(rules: RowRules, columns: Collection[str], name: str) -> None:
     """Refuse to take an earlier output's answers for the texts that they are about."""
-    names = {*columns}
-    has_answers = {"fields", "answers"} <= names or any(f"{n}_confidence" in names for n in names)
-    if not (has_answers and {"text", "finish_reason"} <= names):
-        return
-    answers, prefix = ["text"], "input_"  # in a sheet, each run has added a prefix
-    while f"{prefix}finish_reason" in names:
-        answers.append(f"{prefix}text")
-        prefix += "input_"
-    other_cases = (each for each in columns if each != "text" and column_key(each) == "text")
-    source = next((each for each in (f"{prefix}text", *other_cases, "input") if each in names), "")
+    answers, source = answer_and_text_columns(columns)
     slots = [*rules.system_slots, *(rules.template.columns if rules.template else ())]
     read = {found[0] for slot in slots if (found := find_slot(columns, slot))}
-    if source and source not in read and (misread := read.intersection(answers)):
-        slot = "input.text" if source == "input" else source
-        raise ValidationError(
-            f"{name} is an earlier output, whose {min(misread)!r} holds answers: write {{{slot}}} "
-            "for the text that was asked about. If the answers are meant, rename their column",
-            field="template",
-        )
+    if source not in read and (misread := read.intersection(answers)):
+        raise answers_as_text(name, min(misread), source)
 
 
 def check_columns(rules: RowRules, columns: Collection[str], name: str, *, dashes: str) -> None:

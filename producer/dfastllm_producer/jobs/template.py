@@ -87,10 +87,40 @@ def slot_value(fields: Mapping[str, Any], slot: str) -> Any:
         if index and isinstance(value, list) and -len(value) <= int(index) < len(value):
             value = value[int(index)]
         elif isinstance(value, Mapping) and key in value:
+            answers, source = answer_and_text_columns(value)
+            if key in answers:  # the output of a run on an output holds that in its `input`
+                outer = found[0] + found[1][: step.start()]
+                raise answers_as_text(repr(outer), key, source, f"{outer}.")
             value = value[key]
         else:
             raise ValidationError(f"the row has no {step[0]} in {slot!r}", field=slot)
     return value
+
+
+def answer_and_text_columns(columns: Collection[str]) -> tuple[list[str], str]:
+    """Return those that hold answers, and the one that they are about, in a job's output."""
+    if "finish_reason" not in columns or "text" not in columns:
+        return [], ""
+    names = {*columns}
+    if not ({"fields", "answers"} <= names or any(f"{n}_confidence" in names for n in names)):
+        return [], ""
+    answers, prefix = ["text"], "input_"  # in a sheet, each run has added a prefix
+    while f"{prefix}finish_reason" in names:
+        answers.append(f"{prefix}text")
+        prefix += "input_"
+    other_cases = (each for each in columns if each != "text" and column_key(each) == "text")
+    source = next((each for each in (f"{prefix}text", *other_cases, "input") if each in names), "")
+    return answers if source else [], source
+
+
+def answers_as_text(name: str, column: str, source: str, path: str = "") -> ValidationError:
+    """Return the error for a slot that would take an earlier output's answers for its texts."""
+    slot = path + ("input.text" if source == "input" else source)
+    return ValidationError(
+        f"{name} is an earlier output, whose {column!r} holds answers: write {{{slot}}} for the "
+        "text that was asked about. If the answers are meant, rename their column",
+        field="template",
+    )
 
 
 def find_slot(columns: Collection[str], slot: str) -> tuple[str, str] | None:
