@@ -157,7 +157,6 @@ def test_answers_stream_as_one_chunk(llada):
         (BERT, {"type": "choice", "choices": ["a_b", "A-B"]}, "just as it reads"),
         ("google-bert/bert-base-uncased", {"type": "choice", "choices": ["a", "😀"]}, "😀"),
         ("tiny-llada", {"type": "choice", "choices": list(range(255))}, "tokens to name"),
-        ("tiny-bd3lm", {"type": "choice", "choices": ["a", "b"]}, "add block_size"),
         ("tiny-llada", {"type": "predicate", "instructions": "a" * 9000}, "too long"),
     ],
 )
@@ -165,6 +164,11 @@ def test_a_question_that_the_model_cannot_answer_is_named(engines, small, name, 
     engine = engines(name) if name.startswith("tiny") else small(name)
     with pytest.raises(ValidationError, match=f"question 'bad'.*{reason}"):
         engine.generate("a", asking(bad=question))
+
+
+def test_no_question_is_blamed_for_a_checkpoint_that_lacks_its_block_length(engines):
+    with pytest.raises(ValidationError, match=r"^questions need the block length.*add block_size"):
+        engines("tiny-bd3lm").generate("a", asking(**FEATURES))
 
 
 def test_a_spelt_mask_is_text(engines):

@@ -110,7 +110,7 @@ def _of_sure_answers(figures: Mapping[str, Any]) -> Iterator[str]:
     for kind, promise in promises.items():
         if promise["cutoff"] is None:
             more, lower = promise["more_examples"], promise["lower_accuracy"]
-            cure = f"about {more:,} more examples" if more else "better answers"
+            cure = f"about {more:,} more examples if they go as well" if more else "better answers"
             cure += f", or --accuracy {lower}" if lower else ""
             yield f"No {_KINDS[kind][0]} can be sure at {wanted} yet: that takes {cure}"
 

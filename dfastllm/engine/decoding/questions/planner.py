@@ -38,7 +38,7 @@ from dfastllm.engine.kernels.sampling import seed_for_prompt
 from dfastllm.engine.models.model import Model
 from dfastllm.engine.runner.heads import num_features
 from dfastllm.engine.tokenizing import PromptEncoder, Speller
-from dfastllm.errors import ValidationError
+from dfastllm.errors import INVALID_GRAMMAR, ValidationError
 
 _TOPIC_QUESTION = "What is this message about? Answer in one word."
 _TOPIC_BEFORE, _TOPIC_AFTER = "Message: ", "\nThis message is about"
@@ -219,8 +219,12 @@ class QuestionPlanner:
     def _naming(self, name: str) -> Iterator[None]:
         """Raise what keeps this model from answering a question as that question's error."""
         if self._model.needs_block_length:
-            reason = "this checkpoint does not record the block length that it was trained with"
-            raise bad_question(name, f"{reason}: add block_size to its config.json")
+            raise ValidationError(
+                "questions need the block length that this checkpoint was trained with, which it "
+                "does not record: add block_size to its config.json",
+                field="questions",
+                code=INVALID_GRAMMAR,
+            )
         try:
             yield
         except (ValueError, ValidationError) as error:
