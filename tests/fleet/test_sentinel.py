@@ -12,7 +12,7 @@ import pytest
 
 from dfastllm import BrokerError, NotFoundError
 from dfastllm.broker import requests
-from dfastllm.broker.gateway import RecordStore
+from dfastllm.broker.gateway_records import RecordStore
 from dfastllm.broker.redis import replication
 from dfastllm.broker.redis.discovery import Sentinels
 from dfastllm_producer import AsyncClient, Client

@@ -8,7 +8,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from dfastllm.broker.gateway import claim_batch
+from dfastllm.broker.gateway_records import claim_batch
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import QueueSettings
 from tests.gateway.support import (

@@ -8,7 +8,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from dfastllm.broker.gateway import (
+from dfastllm.broker.gateway_records import (
     BatchLease,
     LeaseLostError,
     RecordStore,

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 from dfastllm import QueueFullError, ValidationError
-from dfastllm.broker.gateway import RecordStore, claim_batch
+from dfastllm.broker.gateway_records import RecordStore, claim_batch
 from dfastllm.broker.jobs import MEMORY_SHARE
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import GatewaySettings, QueueSettings

@@ -1,13 +1,14 @@
-"""Tell a checkpoint's family, and translate its config for the family's base architecture."""
+"""Reads a checkpoint's config: its family, its base architecture and its tokens' roles."""
 
 import logging
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import AutoConfig, PreTrainedConfig
 
 from dfastllm.engine.models.catalog import FAMILIES, Family
+from dfastllm.engine.models.tokenizer import Tokenizer
 from dfastllm.errors import ModelLoadError
 
 logger = logging.getLogger(__name__)
@@ -132,3 +133,59 @@ def base_config(
     fields.update(family.config_overrides, use_cache=False)
     base: PreTrainedConfig = AutoConfig.for_model(base_type, **fields)
     return base
+
+
+class TokenRoles(NamedTuple):
+    """See the attributes of `Model` with these names."""
+
+    mask_id: int | None
+    stop_ids: frozenset[int]
+    banned_ids: frozenset[int]
+
+
+def token_roles(
+    family: Family,
+    config: Mapping[str, Any],
+    generation_config: Mapping[str, Any],
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    *,
+    has_mask: bool,
+) -> TokenRoles:
+    """Tell which tokens mask, stop or are never written, leaving out any that has no logit."""
+    needs_mask = has_mask and not family.geometry.is_autoregressive
+    mask_id = _mask_id(family, config, tokenizer, vocab_size) if needs_mask else None
+    stop_ids = _stop_ids(family, [config, generation_config], tokenizer)
+    banned_ids = set(range(tokenizer.size, vocab_size))
+    banned_ids |= tokenizer.special_ids - stop_ids if family.encoder else set()
+    banned_ids |= set() if mask_id is None else {mask_id}
+    return TokenRoles(
+        mask_id,
+        frozenset(i for i in stop_ids if i < vocab_size),
+        frozenset(i for i in banned_ids if i < vocab_size),
+    )
+
+
+def _mask_id(
+    family: Family, config: Mapping[str, Any], tokenizer: Tokenizer, vocab_size: int
+) -> int:
+    for mask_id in (
+        config.get("mask_token_id"),
+        tokenizer.find(family.mask_token),
+        tokenizer.named("mask"),
+        family.mask_id,
+    ):
+        if isinstance(mask_id, int) and 0 <= mask_id < vocab_size:
+            return mask_id
+    raise ModelLoadError("its files name no mask token: set mask_token_id in its config.json")
+
+
+def _stop_ids(family: Family, configs: list[Mapping[str, Any]], tokenizer: Tokenizer) -> set[int]:
+    ids = [tokenizer.find(text) for text in family.stop_tokens]
+    # An encoder's "EOS" is the separator, which it likes to predict anywhere.
+    if not family.encoder:
+        ids += [tokenizer.named("eos"), tokenizer.end_of_turn()]
+        for config in configs:
+            eos = config.get("eos_token_id")
+            ids += eos if isinstance(eos, list) else [eos]
+    return {token_id for token_id in ids if token_id is not None}

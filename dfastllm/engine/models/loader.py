@@ -21,7 +21,7 @@ from dfastllm.engine.kernels.packed import Packed
 from dfastllm.engine.kv.pool import bytes_per_token
 from dfastllm.engine.models.catalog import Family
 from dfastllm.engine.models.checkpoint import ADAPTER_CONFIG, Checkpoint
-from dfastllm.engine.models.detection import base_config, detect_family
+from dfastllm.engine.models.detection import base_config, detect_family, token_roles
 from dfastllm.engine.models.diffusion_gemma import DiffusionGemmaBody
 from dfastllm.engine.models.hardware import SMALLEST_BUDGET, check_fit, pick_device, pick_dtype
 from dfastllm.engine.models.model import (
@@ -32,7 +32,7 @@ from dfastllm.engine.models.model import (
     sliding_window,
     stock_body,
 )
-from dfastllm.engine.models.tokenizer import Tokenizer, has_tokenizer, token_roles
+from dfastllm.engine.models.tokenizer import Tokenizer, has_tokenizer
 from dfastllm.engine.parallel.shard import Shard, WeightsOnMeta, possible_splits
 from dfastllm.engine.weights.adapter import Adapter
 from dfastllm.engine.weights.formats import (

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dfastllm.api.validation import DEFAULT_PRIORITY, invalid
-from dfastllm.broker.gateway import spend_call
+from dfastllm.broker.gateway_calls import spend_call
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.settings import GatewaySettings
 from dfastllm_producer.openai.errors import ApiError, retry_after

@@ -13,7 +13,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from dfastllm.broker.gateway import share_key_salt
+from dfastllm.broker.gateway_calls import share_key_salt
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.stats import QueueStats, queue_stats
 from dfastllm.errors import BrokerError

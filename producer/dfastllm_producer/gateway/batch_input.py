@@ -14,7 +14,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 from dfastllm.api.questions import read_questions
 from dfastllm.api.validation import check_text, invalid
-from dfastllm.broker.gateway import RecordStore
+from dfastllm.broker.gateway_records import RecordStore
 from dfastllm.broker.jobs import JobHeader, JobStatus, QueuedRow, add_rows
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.wire import Envelope, Event

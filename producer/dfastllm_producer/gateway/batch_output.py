@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from dfastllm.api.states import RequestState
 from dfastllm.broker import wire
-from dfastllm.broker.gateway import RecordStore
+from dfastllm.broker.gateway_records import RecordStore
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.errors import DFastLLMError, GenerationError, NotFoundError, ValidationError
 from dfastllm_producer.gateway.records import Batch, BatchEnding, FileWriter

@@ -28,9 +28,15 @@ from dfastllm_producer.gateway.encoding import (
 )
 from dfastllm_producer.gateway.queues import ModelRoute
 from dfastllm_producer.gateway.request_group import RequestGroup
-from dfastllm_producer.openai.answers import AnswerHead, PromptChoices, lazy_body, scores_body
-from dfastllm_producer.openai.completion_request import CompletionRequest
-from dfastllm_producer.openai.echo import Echo, echo_of, with_prompt
+from dfastllm_producer.openai.answers import (
+    AnswerHead,
+    PromptChoices,
+    echo_of,
+    lazy_body,
+    scores_body,
+    with_prompt,
+)
+from dfastllm_producer.openai.completion_request import CompletionRequest, Echo
 from dfastllm_producer.openai.schemas import RESPONSES_URL, SCORE_URL, SYSTEMONE_URL, StreamOptions
 from dfastllm_producer.openai.streams import CompletionStream, Event, ResponseStream
 from dfastllm_producer.openai.tokens import PromptTokens

@@ -10,7 +10,8 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from dfastllm.api.questions import Question, bad_question, read_questions
-from dfastllm.broker.gateway import IdempotencyKey, RecordStore
+from dfastllm.broker.gateway_calls import IdempotencyKey
+from dfastllm.broker.gateway_records import RecordStore
 from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings, QueueSettings
 from dfastllm_producer.gateway.access import KeyLimits, Keyring, OpenBytes, count_call

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from dfastllm.api.validation import check_name, invalid
-from dfastllm.broker.gateway import expire_replies
+from dfastllm.broker.gateway_calls import expire_replies
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.requests import in_calls
 from dfastllm.broker.stats import serving_workers

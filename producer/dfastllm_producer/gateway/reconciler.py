@@ -17,7 +17,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Any
 
-from dfastllm.broker.gateway import (
+from dfastllm.broker.gateway_records import (
     RECORD_BYTES,
     BatchLease,
     RecordStore,

@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 from dfastllm.broker import wire
-from dfastllm.broker.gateway import IdempotencyKey, RecordStore, StoredRecord
+from dfastllm.broker.gateway_calls import IdempotencyKey
+from dfastllm.broker.gateway_records import RecordStore, StoredRecord
 from dfastllm.errors import QueueFullError
 
 BatchEnding: TypeAlias = Literal["completed", "failed", "expired", "cancelled"]

@@ -10,14 +10,8 @@ from typing import TypeAlias
 
 from dfastllm.api.chunks import Delta
 from dfastllm.broker import wire
-from dfastllm.broker.gateway import (
-    RECORD_BYTES,
-    Ending,
-    IdempotencyKey,
-    Standing,
-    join_group,
-    leave_group,
-)
+from dfastllm.broker.gateway_calls import Ending, IdempotencyKey, Standing, join_group, leave_group
+from dfastllm.broker.gateway_records import RECORD_BYTES
 from dfastllm.broker.wire import LazyOutput
 from dfastllm.errors import BrokerError, DFastLLMError, QueueFullError, ValidationError
 from dfastllm_producer.gateway.accounting import Use

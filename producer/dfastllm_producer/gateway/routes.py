@@ -14,7 +14,7 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from dfastllm.api.defaults import MODEL_FIELDS
-from dfastllm.broker.gateway import StoredRecord
+from dfastllm.broker.gateway_records import StoredRecord
 from dfastllm.broker.row_wire import encode_questions
 from dfastllm.broker.wire import Envelope
 from dfastllm.errors import BrokerError, ValidationError

@@ -1,17 +1,24 @@
 """The bodies of whole answers: completions, scores, models and lists."""
 
+import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
-from dfastllm.api.outputs import CompletionOutput, RequestOutput, ToolCall, optional_fields
+from dfastllm.api.forms import spaced, wants_space_after
+from dfastllm.api.outputs import (
+    CompletionOutput,
+    RequestOutput,
+    TokenLogprob,
+    ToolCall,
+    optional_fields,
+)
 from dfastllm.api.scores import read_score
 from dfastllm.errors import DFastLLMError
 from dfastllm_producer.openai.decisions import decision_body
-from dfastllm_producer.openai.echo import echo_of, with_prompt
 from dfastllm_producer.openai.errors import BATCH_CANCELLED, line_error
 from dfastllm_producer.openai.responses import ResponseObject
 from dfastllm_producer.openai.schemas import CHAT_URL, DECISIONS_URL, RESPONSES_URL
@@ -160,3 +167,18 @@ def _choice_body(url: str, usage: Usage, choice: CompletionOutput, index: int) -
         calls = list(map(tool_call_body, choice.tool_calls))
         message |= {"content": choice.text or None, "tool_calls": calls}
     return {"index": index, "message": message | thought, **ending_fields(url, choice)}
+
+
+def echo_of(text: str, entries: Sequence[TokenLogprob] | None = None) -> CompletionOutput:
+    """Return a prompt as a choice that generated nothing. Its first token has no probability."""
+    logprobs = [replace(entries[0], logprob=math.nan), *entries[1:]] if entries else None
+    return CompletionOutput(0, text, [], 0.0, logprobs, "length")
+
+
+def with_prompt(
+    prompt: CompletionOutput, choice: CompletionOutput, *, adds_space: bool
+) -> CompletionOutput:
+    """Return a choice with its prompt in front."""
+    logprobs = prompt.logprobs + (choice.logprobs or []) if prompt.logprobs else choice.logprobs
+    text = spaced(choice.text, adds_space and wants_space_after(prompt.text))
+    return replace(choice, text=prompt.text + text, logprobs=logprobs)

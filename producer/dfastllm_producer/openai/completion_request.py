@@ -11,13 +11,18 @@ from dfastllm.api.params import SamplingParams
 from dfastllm.api.prompts import CleanPrompt, clean_prompt
 from dfastllm.api.questions import Question, SpanQuestion
 from dfastllm.api.scores import ScoreParams, score_params
-from dfastllm.broker.gateway import RECORD_BYTES
+from dfastllm.broker.gateway_records import RECORD_BYTES
 from dfastllm.broker.wire import RequestMessage, pack, params_fields
 from dfastllm.errors import ValidationError
 from dfastllm.settings import GatewaySettings
 from dfastllm_producer.openai.chat_schemas import RequestBody, TextBody
-from dfastllm_producer.openai.echo import Echo, adds_space
-from dfastllm_producer.openai.requests import parse_body, read_body, with_heads, without_no_ops
+from dfastllm_producer.openai.requests import (
+    adds_space,
+    parse_body,
+    read_body,
+    with_heads,
+    without_no_ops,
+)
 from dfastllm_producer.openai.schemas import (
     DECISIONS_URL,
     SCORE_URL,
@@ -49,6 +54,23 @@ def open_length(url: str, settings: GatewaySettings) -> OpenLength | None:
     """Return the limits of a chat that sets none."""
     length = OpenLength(settings.chat_max_tokens, settings.max_answer_bytes)
     return None if url == TEXT_URL else length
+
+
+@dataclass(frozen=True, slots=True)
+class Echo:
+    """The prompts that an answer repeats.
+
+    Attributes:
+        prompts: As they were given.
+        first_request: The number of the request that reads the first of them, if a worker must.
+        wants_logprobs: Whether each of their tokens is listed.
+        adds_space: See the function of that name.
+    """
+
+    prompts: list[CleanPrompt]
+    first_request: int | None
+    wants_logprobs: bool
+    adds_space: bool
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,6 @@ from dfastllm.api.validation import invalid
 from dfastllm.errors import ValidationError
 from dfastllm_producer.openai.chat_schemas import ChatBody, RequestBody, TextBody
 from dfastllm_producer.openai.decisions import DecisionBody
-from dfastllm_producer.openai.echo import adds_space
 from dfastllm_producer.openai.responses import ResponsesBody
 from dfastllm_producer.openai.schemas import (
     CHAT_URL,
@@ -125,3 +124,8 @@ def _is_bare(prompt: Any) -> bool:
         case str() | [{"role": "user"}]:
             return True
     return False
+
+
+def adds_space(fields: Mapping[str, Any]) -> bool:
+    """Return whether the engine may add a space behind the prompt, which a choice's text lacks."""
+    return fields.get("one_of") is not None or fields.get("form") is not None
