@@ -17,6 +17,7 @@ import pytest
 from dfastllm import DFastLLMError, SamplingParams
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm_producer import AsyncClient, progress
+from dfastllm_producer.jobs.stores import AnswerStore, StoredAnswer, connect
 from tests.support.claimers import bench_on
 from tests.support.grammars import record
 from tests.support.jobs import SHORT, copies, count_lines, read_rows, start, write_rows
@@ -257,6 +258,15 @@ def test_a_resume_file_holds_each_answer_once(run, out):
     run(rows, *SHORT, "--update")
     assert texts(out) == ["789", "123", "456"]
     assert out.with_name("out.jsonl.resume").read_bytes().count(b'"text": "456"') == 1
+
+
+def test_a_whole_page_is_found_within_an_old_sqlites_limit():
+    with closing(connect(None)) as database:
+        database.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+        store = AnswerStore(database)
+        keys = [b"%d" % number for number in range(store.page_rows)]
+        store.put({n: (key, StoredAnswer("a", "", 0, 0)) for n, key in enumerate(keys)})
+        assert len(store.get(keys)) == sum(store.count(keys)) == len(keys) > 999
 
 
 def test_a_release_that_corrects_results_signs_them_anew():

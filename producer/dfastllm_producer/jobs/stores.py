@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgpack
 
@@ -162,11 +162,11 @@ class AnswerStore:
         """Return the answers that are known for some keys."""
         query = (
             f"SELECT usable.key, id, {_ANSWER} FROM usable JOIN answers ON id = answer "
-            f"WHERE usable.key IN ({placeholders(keys)})"
+            "WHERE usable.key"
         )
         return {
             row[0]: (row[1:], "stored" if row[1] <= self._num_earlier else "duplicate")
-            for row in self._database.execute(query, keys)
+            for row in self._select_in(query, keys)
         }
 
     def put(self, answers: Mapping[int, tuple[bytes, StoredAnswer]]) -> None:
@@ -184,8 +184,7 @@ class AnswerStore:
 
     def count(self, keys: Sequence[bytes]) -> list[int]:
         """Return how often each key has been given in this run, up to and with that time."""
-        query = f"SELECT key, count FROM counts WHERE key IN ({placeholders(keys)})"
-        totals, counts = dict(self._database.execute(query, keys)), []
+        totals, counts = dict(self._select_in("SELECT key, count FROM counts WHERE key", keys)), []
         for key in keys:
             totals[key] = totals.get(key, 0) + 1
             counts.append(totals[key])
@@ -210,6 +209,12 @@ class AnswerStore:
     def finished(self, first: int, last: int) -> Collection[int]:
         """Return the numbers, in a range, of the rows that need no result."""
         return ()
+
+    def _select_in(self, query: str, keys: Sequence[bytes]) -> Iterator[Any]:
+        """Before version 3.32, SQLite takes only 999 values in a query."""
+        for start in range(0, len(keys), MAX_CALL_ITEMS):
+            some = keys[start : start + MAX_CALL_ITEMS]
+            yield from self._database.execute(f"{query} IN ({placeholders(some)})", some)
 
     def _last_id(self) -> int:
         return int(self._database.execute("SELECT max(id) FROM answers").fetchone()[0] or 0)
