@@ -197,6 +197,8 @@ def test_no_answer_is_reused_by_another_model_precision_or_chat_template(queue, 
         worker = queue.worker(*flags, patch=beat_often)
         if edited.parent in flags:
             assert "chat template has changed" in run(rows, *SHORT, queue=queue, status=2)
+        elif "bfloat16" in flags:
+            assert "Resuming: 1 of 2" in run(rows, *SHORT, queue=queue)
         assert ("1 reused" in run(rows[:1], *SHORT, "--update", queue=queue)) == is_reused, flags
         stop(worker)
 
@@ -210,10 +212,11 @@ def test_nothing_is_reused_once_the_checkpoints_config_has_changed(
 ):
     config = shutil.copytree(LLADA, tmp_path / "edited") / name
     worker = queue.worker()
-    run([SHUFFLE], *SHORT, "--seed", 1, queue=queue)
+    run([SHUFFLE] * 2, *SHORT, "--seed", 1, "--limit", 1, queue=queue)
     stop(worker)
     config.write_text(json.dumps(json.loads(config.read_text()) | edit))
-    queue.worker("--model", config.parent)
+    queue.worker("--model", config.parent, patch=beat_often)
+    assert "another config" in run([SHUFFLE] * 2, *SHORT, "--seed", 1, queue=queue, status=2)
     assert "1 reused" not in run([SHUFFLE], *SHORT, "--seed", 1, "--update", queue=queue)
 
 

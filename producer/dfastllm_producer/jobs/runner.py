@@ -98,8 +98,7 @@ class _Runner:
         """Only the workers can tell which stored answers they would give again."""
         if self._store and self._store.has_answers:
             workers = await self._window.wait_for_workers(self._num_unread)
-            for worker in workers:
-                self._provenance.check(worker.fingerprint, worker.signature)
+            self._provenance.check_fleet(workers)
             self._fingerprint = workers[0].fingerprint
             self._store.reuse({worker.signature for worker in workers})
 

@@ -15,6 +15,7 @@ from dfastllm.broker import wire
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.requests import MAX_CALL_ITEMS, in_calls
 from dfastllm.broker.row_wire import Signature
+from dfastllm.broker.stats import WorkerInfo
 from dfastllm.errors import DFastLLMError, ModelNotFoundError, ValidationError
 from dfastllm_producer.jobs.migrate import migrate_resume_file
 from dfastllm_producer.jobs.results import (
@@ -112,15 +113,25 @@ class Provenance:
         """Raise if such a worker's answers must not be added."""
         templates = {Signature.decode(each).chat_template for each in (*self.signatures, signature)}
         if self.fingerprint not in (None, fingerprint):
-            change = f"model has changed from {self.fingerprint} to {fingerprint}"
-        elif len(templates - {""}) > 1:
-            change = "chat template has changed"
-        else:
-            return
-        raise ModelNotFoundError(
-            f"the queue's {change}, and answers are never mixed: bring the first back, or answer "
-            "every row anew (for `dfastllm run`, with --update)"
-        )
+            raise _changed(f"model has changed from {self.fingerprint} to {fingerprint}")
+        if len(templates - {""}) > 1:
+            raise _changed("chat template has changed")
+
+    def check_fleet(self, workers: Sequence[WorkerInfo]) -> None:
+        """Raise if these workers must not go on with the job. A fleet may mix precisions."""
+        for worker in workers:
+            self.check(worker.fingerprint, worker.signature)
+        signed = [each for each in map(Signature.decode, self.signatures) if each.model]
+        pairs = [(worker, each) for worker in workers if worker.signature for each in signed]
+        if pairs and not any(worker.differs_only_in_precision(each) for worker, each in pairs):
+            raise _changed("model has another config.json, generation config or context length")
+
+
+def _changed(change: str) -> ModelNotFoundError:
+    return ModelNotFoundError(
+        f"the queue's {change}, and answers are never mixed: bring the first back, or answer "
+        "every row anew (for `dfastllm run`, with --update)"
+    )
 
 
 class AnswerStore:
