@@ -7,6 +7,8 @@ import json
 import re
 import tracemalloc
 
+import openpyxl
+import pandas as pd
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -98,6 +100,40 @@ def read(tmp_path):
 @pytest.mark.parametrize(("name", "text"), TEXTS, ids=range(len(TEXTS)))
 def test_every_form_gives_the_same_rows(read, name, text, saved_as):
     assert read(name + ".gz" * (saved_as == "gzip"), SAVED_AS[saved_as](text)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("column", "rules", "is_read"),
+    [
+        ("note", {}, False),
+        ("system", {}, True),
+        ("system", {"template": "{prompt}"}, False),
+        ("note", {"template": "{prompt}", "system": "In {note}"}, True),
+        ("note", {"template": "{prompt} {note}"}, True),
+    ],
+)
+def test_a_spreadsheets_error_never_reaches_the_model(read, column, rules, is_read):
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    for line in (["prompt", column], ["#REF!", "b"], ["a", "#N/A"]):
+        book.active.append(line)
+    book.save(saved)
+    first, second = read("a.xlsx", saved.getvalue(), **rules)
+    assert first == (2, "its 'prompt' is the spreadsheet's error #REF!")
+    assert second[1] == (f"its {column!r} is the spreadsheet's error #N/A" if is_read else "a")
+
+
+def test_whole_columns_in_one_object_are_not_taken_for_a_row(read):
+    frame = pd.DataFrame({"text": ["a", "b"], "team": [1, 2]})
+    for text in (frame.to_json(), frame.to_json(indent=2), json.dumps(frame.to_dict("list"))):
+        with pytest.raises(ValidationError, match='whole columns.*orient="records"'):
+            read("a.json", text, "{text}")
+    assert read("a.json", '{"id": 1, "text": ["a", "b"]}', "{text}")[0][1] == '["a", "b"]'
+    assert read("a.json", '{"text": ["a", "b"]}', "{text[1]}")[0][1] == "b"
+
+
+def test_a_blank_message_fails_and_nan_in_a_sheet_leaves_the_default(read):
+    assert read("a.jsonl", '{"prompt": " "}', chat=True) == [(1, "the prompt is empty")]
+    assert read("a.csv", "prompt,temperature,seed\na,NaN,nan\n") == [(1, "a", 1.0, {})]
 
 
 def parquet(table, **options):

@@ -377,11 +377,10 @@ def test_a_row_that_cannot_be_read_keeps_its_id(tmp_path):
     assert found == [(3, False), (1, True), (2, True)]
 
 
-def test_the_one_sheet_with_the_jobs_columns_is_read_and_an_error_is_no_prompt(tmp_path):
-    lines = [["prompt", "note"], ["a", "#N/A"], ["#REF!", "b"]]
+def test_the_one_sheet_with_the_jobs_columns_is_read(tmp_path):
+    lines = [["prompt", "note"], ["a", "b"]]
     assert rows(workbook(tmp_path / "a.xlsx", notes=[["Read me"]], data=lines)) == [
-        {"prompt": "a", "note": "#N/A"},
-        "its 'prompt' is the spreadsheet's error #REF!",
+        {"prompt": "a", "note": "b"}
     ]
 
 

@@ -254,6 +254,15 @@ def test_an_answer_that_two_workers_wrote_is_reused_if_they_are_alike(
     assert "1 reused" in run(rows, "--update", queue=queue)
 
 
+def test_a_column_that_the_limit_hid_does_not_change_the_system_message_unseen(run):
+    rows, flags = (
+        [{"t": "a"}, {"t": "b", "lang": "en"}],
+        ("--template", "{t}", "--system", "{lang}"),
+    )
+    run(rows, *SHORT, *flags, "--limit", 1)
+    assert "a different system slots" in run(rows, *SHORT, *flags, status=2)
+
+
 def test_a_resume_file_holds_each_answer_once(run, out):
     rows = [row | {"id": number} for number, row in enumerate(copies([789, 123, 456]))]
     run(rows[1:], *SHORT)

@@ -208,20 +208,38 @@ def test_an_outputs_answers_are_told_from_its_texts_in_each_layout(
     assert "topic: 1 sure" in ask(output, "again.jsonl", slot).stderr
 
 
+@pytest.mark.parametrize(
+    ("second", "slot"),
+    [
+        ("2.jsonl", "{input.input.text}"),
+        ("2.parquet", "{input.input.text}"),
+        ("2.csv", "{input.text}"),
+    ],
+)
 def test_the_answers_of_an_output_within_an_output_are_not_taken_for_texts(
-    counted, taught, tmp_path
+    counted, taught, tmp_path, second, slot
 ):
     (tmp_path / "t.json").write_text(json.dumps(taught))
-    write_rows(tmp_path / "0.jsonl", [{"text": "send wire abroad"}])
+    write_rows(tmp_path / "0.jsonl", [{"title": "a", "text": "send wire abroad"}])
 
     def ask(source, target, template):
         flags = "--questions", "@t.json", "--template", template
-        return counted.command("run", source, "-o", target, *flags, cwd=tmp_path).stderr
+        return counted.command("run", source, "-o", target, *flags, cwd=tmp_path)
 
     ask("0.jsonl", "1.jsonl", "{text}")
-    ask("1.jsonl", "2.jsonl", "{input.text}")
-    assert "write {input.input.text}" in ask("2.jsonl", "3.jsonl", "{input.text}")
-    assert "topic: 1 sure" in ask("2.jsonl", "4.jsonl", "{input.input.text}")
+    ask("1.jsonl", second, "{input.text}")
+    refused = ask(second, "3.jsonl", "{input_text}" if "csv" in second else "{input.text}")
+    assert refused.returncode == 2 and f"write {slot}" in refused.stderr
+    assert "topic: 1 sure" in ask(second, "3.jsonl", slot).stderr
+
+
+def test_only_a_slot_for_the_text_itself_lets_the_answers_be_read(counted):
+    row = {"text": "{}", "finish_reason": "stop", "fields": {}, "answers": {}}
+    first = row | {"input": {"title": "a", "text": "fees"}}
+    with pytest.raises(ValidationError, match=r"write {input\.text}"):
+        run(counted, [first], ASKED, template="{input.title}: {text}")
+    second, template = row | {"input": first}, "Is {input.text} right for {input.input.text}?"
+    assert run(counted, [second], ASKED, template=template)[0]["error"] is None
 
 
 def test_an_outputs_answers_may_be_shown_beside_its_texts(counted, taught, served):

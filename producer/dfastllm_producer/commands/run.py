@@ -144,6 +144,7 @@ def _settings(file: JobFile, deployment: Deployment) -> dict[str, Any]:
         "input": [file.info.input_digest, *file.source.read_options],
         "template": rules.template and [rules.template.pieces, rules.template.columns],
         "system": rules.system,
+        "system slots": sorted({*rules.system_slots}),  # --limit may have hidden a column
         "chat": rules.chat or None,
         "id_column": rules.id_column,
         "keep_columns": rules.keep_columns,

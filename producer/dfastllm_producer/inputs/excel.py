@@ -90,13 +90,13 @@ class Worksheet:
         """Yield a record for each row below the header that is not empty."""
         types = [*self.types.values()]  # by place, since the header may have been respelt
         for record, cells in self._records():
-            problem, typed = record.problem, {}
+            errors, typed = [], {}
             for (name, cell), kind in zip(cells.items(), types, strict=True):
-                if cell.kind == "error" and column_key(name) in self._wanted:
-                    problem = f"its {name!r} is the spreadsheet's error {cell.text}"
-                elif kind != "text" and name in record.fields:
+                if cell.kind == "error" and name in record.fields:
+                    errors.append(name)
+                if kind != "text" and name in record.fields:
                     typed[name] = cell.value
-            yield record._replace(problem=problem, typed=typed)
+            yield record._replace(typed=typed, error_cells=errors)
 
     def _records(self) -> Iterator[tuple[InputRecord, dict[str, _Cell]]]:
         if header := self.header:

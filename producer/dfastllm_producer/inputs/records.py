@@ -27,6 +27,7 @@ class InputRecord(NamedTuple):
         problem: Why it could not be read, if it could not.
         file: Its file's name, if the input has several.
         typed: The cells that are copied to the output otherwise than the model reads them.
+        error_cells: The columns in which a workbook has an error, such as #N/A.
     """
 
     line: int
@@ -34,6 +35,7 @@ class InputRecord(NamedTuple):
     problem: str | None = None
     file: str | None = None
     typed: Mapping[str, Any] | None = None
+    error_cells: Sequence[str] = ()
 
     @property
     def place(self) -> int | str:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from dfastllm.api.prompts import is_chat
 from dfastllm.broker.jobs import QueuedRow
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm.errors import ValidationError
@@ -18,7 +19,7 @@ from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.inputs.records import InputRecord, column_key
 from dfastllm_producer.jobs.results import JobInfo
 from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS, ColumnRules
-from dfastllm_producer.jobs.rows import RowRules, check_columns
+from dfastllm_producer.jobs.rows import SAMPLE_ROWS, RowRules, check_columns
 from dfastllm_producer.jobs.template import Template, find_column
 from dfastllm_producer.outputs.columns import AnswerColumns
 
@@ -27,7 +28,6 @@ logger = logging.getLogger(__name__)
 _MOST_COLUMNS = 1000
 _MOST_SHAPES = 64
 _MOST_DIGESTS = 2000
-_OPENAI_WITHIN_ROWS = 20
 _PLAIN_TEXT_WITHIN_ROWS = 1000
 _FIRST_REPEAT = """
 SELECT id, line FROM ids WHERE id = (SELECT id FROM ids GROUP BY id HAVING count(*) > 1 LIMIT 1)
@@ -51,8 +51,15 @@ class JobFile:
         self.source = source
         self.limit = limit
         with closing(source.records()) as records:
-            first = islice(records, _OPENAI_WITHIN_ROWS)
-            is_openai = any(_is_batch_line(record.fields, rules) for record in first)
+            first = [record.fields for record in islice(records, SAMPLE_ROWS)]
+        is_openai = any(_is_batch_line(fields, rules) for fields in first)
+        if len(first) == 1 and _holds_whole_columns(first[0], rules):
+            raise ValidationError(
+                f"{source.name} is one object that holds whole columns, not rows: in pandas, "
+                'write it with orient="records". If it is a single row, give it an id',
+                field="input",
+            )
+        self._inputs = [fields.get("input") for fields in first]
         self.rules = replace(rules, is_sheet=source.is_sheet, is_openai=is_openai)
         self.total = self._num_ids = 0
         self.may_warn = False
@@ -91,7 +98,7 @@ class JobFile:
     def rules_with(self, template: Template) -> RowRules:
         """Return its rules under another template."""
         rules = self._for_columns(replace(self.rules, template=template))
-        check_columns(rules, self._columns, self.source.name, dashes="--")
+        check_columns(rules, self._columns, self.source.name, self._inputs, dashes="--")
         return rules
 
     def has_shifted(self, least_total: int, number: int, line: str) -> bool:
@@ -206,7 +213,7 @@ class JobFile:
             return
         if rules.expand and not self._has_schema:
             raise ValidationError("--expand needs --json-schema, or rows with one", field="expand")
-        check_columns(rules, self._columns, name, dashes="--")
+        check_columns(rules, self._columns, name, self._inputs, dashes="--")
 
     def _report_repeat(self, where: str) -> None:
         if self.rules.is_openai:
@@ -230,6 +237,16 @@ def _is_batch_line(fields: Mapping[str, Any], rules: RowRules) -> bool:
         return False
     is_data = rules.template or fields.keys() & PROMPT_COLUMNS or "url" not in fields
     return isinstance(fields["body"], Mapping) or not is_data
+
+
+def _holds_whole_columns(fields: Mapping[str, Any], rules: RowRules) -> bool:
+    """Tell what pandas' `to_json` writes by default, of which a slot would take a whole column."""
+    cells = [*fields.values()]
+    is_table = all(isinstance(cell, dict | list) and len(cell) == len(cells[0]) for cell in cells)
+    read = (
+        find_column(fields, slot) for slot in (rules.template.columns if rules.template else ())
+    )
+    return is_table and any(n and len(fields[n]) > 1 and not is_chat(fields[n]) for n in read)
 
 
 def _is_text(name: str) -> bool:

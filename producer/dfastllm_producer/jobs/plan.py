@@ -11,7 +11,7 @@ from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.wire import Event
 from dfastllm_producer.inputs.column_types import python_type
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.rows import RowRules, check_columns
+from dfastllm_producer.jobs.rows import RowRules, check_table
 from dfastllm_producer.jobs.tables import RowList, as_table, has_transform
 from dfastllm_producer.jobs.template import find_column
 from dfastllm_producer.outputs.columns import AnswerColumns
@@ -55,7 +55,7 @@ class JobPlan(NamedTuple):
         if not has_transform(rows) and (table := as_table(rows)) is not None:
             rules = rules.for_columns(table.columns, table.float32_columns)
             rows = table.rows(table.columns)
-            check_columns(rules, table.columns, "the table", dashes="")
+            check_table(rules, table)
             first = [*islice(rows := iter(rows), 1)]
         else:  # a stream's columns are those of its first row
             listed = rows if isinstance(rows, Sequence) else None

@@ -99,7 +99,9 @@ class ResumeFile(AnswerStore):
         """
         if mode == "overwrite":
             return False
-        changed, total = _differences(settings, self._metadata.get("settings", {})), file.total
+        # A file that does not record the system's slots is trusted with them.
+        before = {"system slots": settings["system slots"]} | self._metadata.get("settings", {})
+        changed, total = _differences(settings, before), file.total
         [last] = self._database.execute("SELECT coalesce(max(number), 0) FROM rows").fetchone()
         answered = self._database.execute("SELECT 1 FROM rows WHERE state != 'failed' LIMIT 1")
         if changed and not answered.fetchone():  # errors are nothing to keep apart, or to keep

@@ -3,7 +3,7 @@
 import difflib
 import json
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -41,15 +41,16 @@ from dfastllm_producer.jobs.row_settings import (
     read_priority,
     take_prompt,
 )
+from dfastllm_producer.jobs.tables import Table
 from dfastllm_producer.jobs.template import (
     FixedText,
     Template,
-    answer_and_text_columns,
-    answers_as_text,
     check_fixed_text,
     fill_slots,
     find_column,
     find_slot,
+    opened,
+    slot_path,
     slot_value,
     slots_in,
 )
@@ -59,6 +60,7 @@ from dfastllm_producer.outputs.columns import check_question_names
 Row: TypeAlias = Prompt | Mapping[str, Any]
 
 JOB_PRIORITY = 7
+SAMPLE_ROWS = 20  # by which the kind of an input is told
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -279,6 +281,9 @@ class RowRules:
         try:
             if record.problem:
                 raise ValidationError(record.problem)
+            for name in record.error_cells:
+                if self.request_field(name) or self.fills_a_slot(name):
+                    raise ValidationError(f"its {name!r} is the spreadsheet's error {fields[name]}")
             payload, priority = self._payload(fields)
             return QueuedRow(number, priority, payload, _encode_meta(meta), "", 0, row_id)
         except ValidationError as error:
@@ -310,8 +315,11 @@ class RowRules:
         priority = read_priority(settings.pop("priority")) if has_priority else self.priority
         if self.forced:
             settings.update(self.forced)
-        is_message = self.chat and isinstance(prompt, str) and prompt.strip()
-        prompt = clean_prompt([{"role": "user", "content": prompt}] if is_message else prompt)
+        if self.chat and isinstance(prompt, str):
+            if not prompt.strip():
+                raise ValidationError("the prompt is empty", field="prompt")
+            prompt = [{"role": "user", "content": prompt}]
+        prompt = clean_prompt(prompt)
         if "system" in settings:
             check_system(settings["system"], prompt)
         if "questions" in settings or "system" in settings:
@@ -354,22 +362,60 @@ class RowRules:
         return settings
 
 
-def _check_reads_no_answers(rules: RowRules, columns: Collection[str], name: str) -> None:
+def _answers_and_text(
+    columns: Collection[str], inputs: Iterable[Any]
+) -> tuple[list[list[str]], list[str]]:
+    """Return the paths of an earlier output's answers, and of the text that they are about."""
+    names, answers, prefix = {*columns}, [], ""
+    has_answers = {"fields", "answers"} <= names or any(f"{n}_confidence" in names for n in names)
+    while has_answers and {f"{prefix}text", f"{prefix}finish_reason"} <= names:
+        answers.append([f"{prefix}text"])
+        prefix += "input_"  # in a sheet, each run adds a prefix
+    others = (each for each in columns if column_key(each) == "text" and [each] not in answers)
+    if text := next((each for each in (f"{prefix}text", *others) if each in names), None):
+        return answers, [text]
+    inner = [each for each in map(opened, inputs) if isinstance(each, Mapping)] if answers else []
+    if not inner:
+        return [], []
+    inner_columns = {str(name) for each in inner for name in each}
+    more, path = _answers_and_text(inner_columns, (each.get("input") for each in inner))
+    return answers + [["input", *each] for each in more], path and ["input", *path]
+
+
+def _check_reads_no_answers(
+    rules: RowRules, columns: Collection[str], name: str, inputs: Iterable[Any]
+) -> None:
     """Refuse to take an earlier output's answers for the texts that they are about."""
-    answers, source = answer_and_text_columns(columns)
+    answers, text = _answers_and_text(columns, inputs)
     slots = [*rules.system_slots, *(rules.template.columns if rules.template else ())]
-    read = {found[0] for slot in slots if (found := find_slot(columns, slot))}
-    if source not in read and (misread := read.intersection(answers)):
-        raise answers_as_text(name, min(misread), source)
+    read = [slot_path(columns, slot) for slot in slots]
+    misread = [path for path in answers if path in read]
+    if misread and text and not any(path and path == text[: len(path)] for path in read):
+        raise ValidationError(
+            f"{name} is an earlier output, whose {'.'.join(misread[0])!r} holds answers: write "
+            f"{{{'.'.join(text)}}} for the text that was asked about. If the answers are meant, "
+            "rename their column",
+            field="template",
+        )
 
 
-def check_columns(rules: RowRules, columns: Collection[str], name: str, *, dashes: str) -> None:
+def check_table(rules: RowRules, table: Table) -> None:
+    """See `check_columns`."""
+    first = islice(table.rows(["input"]), SAMPLE_ROWS) if "input" in table.columns else ()
+    inputs = (row.get("input") for row in first if isinstance(row, Mapping))
+    check_columns(rules, table.columns, "the table", inputs, dashes="")
+
+
+def check_columns(
+    rules: RowRules, columns: Collection[str], name: str, inputs: Iterable[Any], *, dashes: str
+) -> None:
     """Raise if every row would fail, and warn of what would be misread.
 
     Args:
         rules: The job's.
         columns: Those of any row.
         name: What to call the input.
+        inputs: The first rows' cells in a column `input`, which an earlier output has.
         dashes: What comes before an option's name.
     """
     slots = rules.template.columns if rules.template else []
@@ -377,7 +423,7 @@ def check_columns(rules: RowRules, columns: Collection[str], name: str, *, dashe
     advice = ". If it has no header, give --columns" * rules.is_sheet
     for column in [slot for slot in slots if not find_slot(columns, slot)] + named:
         require_column(columns, column, name, advice)
-    _check_reads_no_answers(rules, columns, name)
+    _check_reads_no_answers(rules, columns, name, inputs)
     if rules.template:
         for slot in slots_in("\n".join(rules.template.pieces), columns):
             if not rules.fills_a_slot(slot):  # or the braces are meant, as in "{{name}}: {name}"

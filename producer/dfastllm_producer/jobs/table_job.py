@@ -21,7 +21,7 @@ from dfastllm_producer.client.session import Session
 from dfastllm_producer.jobs.job_file import warn_of_plain_text
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import Origin, describe_reuse
-from dfastllm_producer.jobs.rows import RowRules, check_columns
+from dfastllm_producer.jobs.rows import RowRules, check_table
 from dfastllm_producer.jobs.runner import run_job
 from dfastllm_producer.jobs.stores import AnswerStore, connect, explaining_errors
 from dfastllm_producer.jobs.tables import RowList, as_table
@@ -43,7 +43,7 @@ class TableJob:
         )
         self.total = len(table)
         if self.total:
-            check_columns(rules, table.columns, "the table", dashes="")
+            check_table(rules, table)
         used = [c for c in table.columns if rules.request_field(c) or rules.fills_a_slot(c)]
         used += {find_column(table.columns, "id") or ""} - {"", *used}  # a sample stays with its id
         self._plan = JobPlan.of(rules, self._prepared(used), self.total)

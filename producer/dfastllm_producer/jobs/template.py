@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dfastllm.api.questions import Question, bad_question
@@ -83,44 +84,31 @@ def slot_value(fields: Mapping[str, Any], slot: str) -> Any:
         raise ValidationError(f"the row has no column {slot!r}", field=slot)
     value = fields[found[0]]
     for step in _STEP.finditer(found[1]):
-        index, key = step[1], step[1] or step[3] or step[2].strip("'")
+        index, key, value = step[1], _key_of(step), opened(value)
         if index and isinstance(value, list) and -len(value) <= int(index) < len(value):
             value = value[int(index)]
         elif isinstance(value, Mapping) and key in value:
-            answers, source = answer_and_text_columns(value)
-            if key in answers:  # the output of a run on an output holds that in its `input`
-                outer = found[0] + found[1][: step.start()]
-                raise answers_as_text(repr(outer), key, source, f"{outer}.")
             value = value[key]
         else:
             raise ValidationError(f"the row has no {step[0]} in {slot!r}", field=slot)
     return value
 
 
-def answer_and_text_columns(columns: Collection[str]) -> tuple[list[str], str]:
-    """Return those that hold answers, and the one that they are about, in a job's output."""
-    if "finish_reason" not in columns or "text" not in columns:
-        return [], ""
-    names = {*columns}
-    if not ({"fields", "answers"} <= names or any(f"{n}_confidence" in names for n in names)):
-        return [], ""
-    answers, prefix = ["text"], "input_"  # in a sheet, each run has added a prefix
-    while f"{prefix}finish_reason" in names:
-        answers.append(f"{prefix}text")
-        prefix += "input_"
-    other_cases = (each for each in columns if each != "text" and column_key(each) == "text")
-    source = next((each for each in (f"{prefix}text", *other_cases, "input") if each in names), "")
-    return answers if source else [], source
+def slot_path(columns: Collection[str], slot: str) -> list[str]:
+    """Return the column and the keys that a slot names, or nothing if it names no column."""
+    found = find_slot(columns, slot)
+    return [found[0], *map(_key_of, _STEP.finditer(found[1]))] if found else []
 
 
-def answers_as_text(name: str, column: str, source: str, path: str = "") -> ValidationError:
-    """Return the error for a slot that would take an earlier output's answers for its texts."""
-    slot = path + ("input.text" if source == "input" else source)
-    return ValidationError(
-        f"{name} is an earlier output, whose {column!r} holds answers: write {{{slot}}} for the "
-        "text that was asked about. If the answers are meant, rename their column",
-        field="template",
-    )
+def opened(cell: Any) -> Any:
+    """Return a cell to reach into. In a sheet, and in some Parquet, an object is JSON text."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell) if isinstance(cell, str) else cell
+    return cell
+
+
+def _key_of(step: re.Match[str]) -> str:
+    return step[1] or step[3] or step[2].strip("'")
 
 
 def find_slot(columns: Collection[str], slot: str) -> tuple[str, str] | None:

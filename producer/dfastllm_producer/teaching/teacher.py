@@ -28,7 +28,7 @@ from dfastllm_producer.client.session import Session
 from dfastllm_producer.inputs.records import InputRecord
 from dfastllm_producer.jobs.plan import JobPlan
 from dfastllm_producer.jobs.results import RowResult
-from dfastllm_producer.jobs.rows import RowRules, check_columns
+from dfastllm_producer.jobs.rows import RowRules, check_table
 from dfastllm_producer.jobs.runner import run_job
 from dfastllm_producer.jobs.tables import RowList, as_table
 from dfastllm_producer.jobs.template import FixedText
@@ -86,7 +86,7 @@ class Teacher:
         if not len(table):
             raise ValidationError("there are no examples", field="examples")
         rules = rules.for_columns(table.columns, table.float32_columns)
-        check_columns(rules, table.columns, "the table", dashes="")
+        check_table(rules, table)
         records = (rules.as_record(*row) for row in enumerate(table.rows(table.columns), start=1))
         return cls(records, table.columns, questions, rules, accuracy)
 
