@@ -68,6 +68,15 @@ def test_taught_spans_come_from_the_cells_and_name_them(served, taught, kind):
     assert sum(row["number_sure"] for row in out) > 20
 
 
+@pytest.mark.parametrize("cell", [str, float, lambda text: int(float(text))])
+def test_a_number_is_taught_whole_however_its_cell_holds_it(served, cell):
+    rows = [{"body": f"add {n}.0 sort", "number": cell(f"{n}.0")} for n in range(100, 124)]
+    options = {"template": "{body}", "progress": False}
+    taught = served.client.teach(rows, {"number": {"type": "span"}}, **options)
+    answers = served.client.generate("add 131.0 sort", SamplingParams(questions=taught))
+    assert answers.outputs[0].answers["number"].value == "131.0"
+
+
 def test_a_request_streams_its_spans_as_one_chunk(served, taught):
     params, text = SamplingParams(questions=taught), "add 42 sort AB copy swap"
     [chunk] = served.client.submit(text, params, stream=True).stream()

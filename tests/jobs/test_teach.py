@@ -99,6 +99,36 @@ async def test_a_score_keeps_its_numbers_and_an_empty_cell_is_unknown(counted):
     assert out.stars_score.tolist() == pytest.approx([0, 1, 2], abs=0.2)
 
 
+@pytest.mark.parametrize(
+    ("cells", "choices"),
+    [
+        (["2.0", "2.5", "3.0"], ["2.0", "2.5", "3.0"]),
+        ([2.0, 2.5, 3.0], ["2.0", "2.5", "3.0"]),
+        ([1.0, 2.0, 3.0], [1, 2, 3]),
+    ],
+)
+def test_choices_that_are_numbers_keep_their_spelling(counted, cells, choices):
+    spelt = dict(zip(TOPICS, cells, strict=True))
+    rows = [row | {"topic": spelt[row["topic"]]} for row in tickets(30)]
+    assert json.dumps(teach(counted, rows, TOPIC)["topic"]["choices"]) == json.dumps(choices)
+
+
+@pytest.mark.parametrize(
+    ("text", "value", "written"),
+    [
+        ("version 3.0.", "3.0", "3.0"),
+        ("3 tickets", "3.0", "3"),
+        ("version 7.0 of 17", "7", "7.0"),
+        ("3 of 3.0", "3.0", "3.0"),
+        ("it is -2.50", "-2.5", "-2.50"),
+        ("agent 007", "7", "007"),
+        ("7.4 and 1.7.0", "7.0", "7.0"),
+    ],
+)
+def test_a_number_is_the_one_that_its_text_spells(text, value, written):
+    assert accuracy.number_as_written(text, value) == written
+
+
 def test_labels_are_found_in_any_spelling_and_a_bad_row_is_left_out(counted, taught, caplog):
     rows = tickets(30)
     rows[0] |= {"topic": " Lost Card", "urgent": "YES"}

@@ -31,6 +31,7 @@ from dfastllm_producer.jobs.accuracy import (
     LabelFinder,
     as_set,
     has_answers,
+    number_as_written,
     right_answer,
     span_values,
 )
@@ -110,7 +111,8 @@ def compare(
             _add_sure(row, results, own)
     for name, question in spans.items():
         wanted = [
-            _wanted(name, question, record, columns[name], file.source.place) for record in records
+            _wanted(name, question, file.rules, record, columns[name], file.source.place)
+            for record in records
         ]
         for row, (results, _) in zip(table, trials, strict=True):
             given = [_given(name, result) for result in results]
@@ -210,7 +212,7 @@ def _markers(
             if n in finders
         }
         spans = {
-            n: _wanted(n, each, record, columns[n], place)
+            n: _wanted(n, each, rules, record, columns[n], place)
             for n, each in questions.items()
             if each.type == "span" and n in columns
         }
@@ -223,10 +225,12 @@ def _markers(
 
 
 def _wanted(
-    name: str, span: SpanQuestion, record: InputRecord, column: str, place: str
+    name: str, span: SpanQuestion, rules: RowRules, record: InputRecord, column: str, place: str
 ) -> set[str]:
     cell = right_answer(record, column)
-    return _folded(span_values(name, cell, f"{place} {record.place}", many=span.many))
+    values = span_values(name, cell, f"{place} {record.place}", many=span.many)
+    text = " ".join(str(each) for n, each in record.fields.items() if rules.gives_text(n))
+    return _folded(number_as_written(text, value) for value in values)
 
 
 def _given(name: str, result: RowResult) -> set[str]:

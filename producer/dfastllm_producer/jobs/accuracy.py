@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from dfastllm.api.questions import Question, bad_question, label_words
@@ -16,6 +17,7 @@ from dfastllm_producer.jobs.template import find_column
 
 _TRUTHS = {"yes": "true", "no": "false"}
 _TRUTHS_OF_CELLS = _TRUTHS | {"1": "true", "0": "false", "y": "true", "n": "false"}
+_DIGITS = r"[0-9]+(?:\.[0-9]+)?"
 _Z_95, _SIGNIFICANCE = 1.959964, 0.05
 
 
@@ -40,9 +42,23 @@ def has_answers(columns: Collection[str], name: str) -> bool:
 
 
 def as_label(cell: Any) -> str:
-    """Return a cell as text. A column of whole numbers that has gaps comes as 1.0 and 2.0."""
-    text = cell.strip() if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
-    return re.sub(r"^(-?[0-9]+)\.0$", r"\1", text)
+    """Return a cell as text."""
+    return cell.strip() if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False)
+
+
+def without_zero_fraction(label: str) -> str:
+    """A column of whole numbers that has gaps comes as 1.0 and 2.0."""
+    return re.sub(r"^(-?[0-9]+)\.0$", r"\1", label)
+
+
+def number_as_written(text: str, value: str) -> str:
+    """Return a span's value as its text spells that number: a table makes 3.0 of 3, and 7 of 7.0."""
+    if not (number := re.fullmatch(rf"(-?)({_DIGITS})", value)):
+        return value
+    sign, digits = number.groups()
+    written = re.findall(rf"(?<![0-9])(?<![0-9]\.){sign}({_DIGITS})(?!\.?[0-9])", text)
+    equal = [each for each in written if Decimal(each) == Decimal(digits)]
+    return value if digits in equal or not equal else sign + equal[0]
 
 
 def span_values(name: str, cell: Any, place: str, *, many: bool) -> list[str]:
@@ -64,7 +80,7 @@ def as_set(value: str | list[str] | None) -> set[str]:
 
 def spelling(cell: Any) -> str:
     """Return what all the spellings of a label have in common."""
-    words = label_words(as_label(cell))
+    words = label_words(without_zero_fraction(as_label(cell)))
     return _TRUTHS.get(words, words)
 
 

@@ -221,6 +221,11 @@ class RowRules:
         slots = [*self.system_slots, *(self.template.columns if self.template else ())]
         return any(find_slot([column], slot) for slot in slots)
 
+    def gives_text(self, column: str) -> bool:
+        """Return whether the model reads a column."""
+        prompts = (*PROMPT_COLUMNS, "conversations")
+        return self.fills_a_slot(column) or self.request_field(column) in prompts
+
     def _field(self, column: str) -> str | None:
         key = self._key(column)
         return FIELDS.get(key) if key in (self.column_rules.settings or FIELDS) else None

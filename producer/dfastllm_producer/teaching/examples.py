@@ -21,6 +21,7 @@ from dfastllm_producer.jobs.accuracy import (
     has_answers,
     right_answer,
     spelling,
+    without_zero_fraction,
 )
 from dfastllm_producer.jobs.row_settings import PROMPT_COLUMNS
 from dfastllm_producer.jobs.rows import RowRules
@@ -164,8 +165,7 @@ class ExampleSet:
                     f"a head has one system message, so give it as '{{{column}}}' for all rows"
                 )
                 raise ValidationError(f"{message}, or rename that column", field="system")
-        prompts = (*PROMPT_COLUMNS, "conversations")
-        return [c for c in columns if rules.fills_a_slot(c) or rules.request_field(c) in prompts]
+        return [*filter(rules.gives_text, columns)]
 
     def _read(
         self, records: Iterable[InputRecord], names: Iterable[str]
@@ -225,10 +225,11 @@ def _completed(name: str, question: Question, cells: list[_Known]) -> Question:
         reason = f"its column has {len(by_spelling):,} different answers, and a choice needs"
         raise bad_question(name, f"{reason} 2 to {MOST_LABELS}")
     labels: list[Any] = list(by_spelling.values())
-    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in labels) and not any(
+    whole = list(map(without_zero_fraction, labels))
+    if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in whole) and not any(
         isinstance(each.cell, str) for each in cells
     ):
-        labels = list(map(int, labels))
+        labels = list(map(int, whole))
     return ChoiceQuestion(instructions=question.instructions, choices=sorted(labels))
 
 

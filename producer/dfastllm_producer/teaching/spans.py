@@ -20,7 +20,7 @@ from dfastllm.api.spans import (
     scores_of,
 )
 from dfastllm.errors import ValidationError
-from dfastllm_producer.jobs.accuracy import as_set, span_values
+from dfastllm_producer.jobs.accuracy import as_set, number_as_written, span_values
 from dfastllm_producer.teaching.evaluation import evaluate_spans
 from dfastllm_producer.teaching.examples import FEWEST_EXAMPLES, ExampleSet, normalized
 from dfastllm_producer.teaching.fitting import calibrate
@@ -236,6 +236,7 @@ class SpanTeacher:
 
 def _as_written(pieces: Pieces, value: str) -> str:
     """Return a value in the text's own case and spacing, which people seldom copy."""
+    value = number_as_written(" ".join(pieces.text[slice(*cell)] for cell in pieces.cells), value)
     if pieces.find(value):
         return value
     alike = re.findall(r"\s+".join(map(re.escape, value.split())), pieces.text, re.IGNORECASE)
