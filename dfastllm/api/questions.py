@@ -83,6 +83,10 @@ class Head(BaseModel):
         """Whether it has weights. If not, it calibrates the untaught reading, which won."""
         return bool(self.weights)
 
+    def fits(self, text: str) -> bool:
+        """Return whether a prompt has the fixed text that the examples had."""
+        return all(piece.strip() in text for piece in (*self.system, *self.template))
+
     def _digest(self) -> str:
         return digest(self.model_dump(exclude={"checksum"}))
 

@@ -83,8 +83,15 @@ def test_a_request_streams_its_spans_as_one_chunk(served, taught):
     answers = served.client.generate(text, params).outputs[0].answers
     assert json.loads(chunk.text) == {"number": "42", "codes": ["AB"]}
     assert (answers["number"].offsets, answers["codes"].offsets) == ([(4, 6)], [(12, 14)])
-    longer = served.client.generate(text + " add" * 20, params).outputs[0].answers
-    assert longer["number"].sure is False
+
+
+def test_a_request_can_be_sure_only_of_a_text_like_the_examples(served, taught):
+    def sure(text):
+        output = served.client.generate(text, SamplingParams(questions=taught))
+        return output.outputs[0].answers["number"].sure
+
+    assert sure("add 42 sort AB copy swap") is None  # it lacks their template
+    assert sure(TEMPLATE.format(title="add", body="42" + " add" * 20)) is False
 
 
 def test_spans_outlive_a_workers_crash(queue, taught):

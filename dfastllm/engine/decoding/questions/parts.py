@@ -211,7 +211,8 @@ class Part(NamedTuple):
 class Parts:
     """The prompts that answer a request's questions, and then any probes. They have no chunks.
 
-    `add_spans` is `SpanSearch.complete`, if the request has spans.
+    `add_spans` is `SpanSearch.complete`, if the request has spans. The questions in `unfit` were
+    taught on prompts of another shape, so their cut-offs promise nothing.
 
     Attributes:
         prompt_ids: Each prompt's tokens, less those that it begins with like the one before.
@@ -226,7 +227,9 @@ class Parts:
         scorers: Sequence[WordScorer],
         budget: int,
         add_spans: Callable[[dict[str, Answer]], FinishReason] | None,
+        unfit: Sequence[str],
     ) -> None:
+        self._unfit = unfit
         self._questions, self._scorers, self._add_spans = questions, scorers, add_spans
         self.prompt_ids: list[int] = []
         before: Sequence[int] = ()
@@ -288,6 +291,8 @@ class Parts:
         for choice in self._ended:
             answers |= choice.output().answers or {}
         reason = self._add_spans(answers) if self._add_spans else "stop"
+        for name in self._unfit:
+            answers[name].sure = None
         output = answered(self._questions, answers)
         output.finish_reason = reason
         return output

@@ -130,7 +130,9 @@ class QuestionPlanner:
         if search:
             parts += self._spans.quotes(search, prompt, params)
         add_spans = search.complete if search else None
-        return Parts(questions, parts, plan.scorers, self._budget, add_spans)
+        text = "\n".join(message["content"] or "" for message in as_messages(prompt))
+        unfit = [name for name, each in questions.items() if each.head and not each.head.fits(text)]
+        return Parts(questions, parts, plan.scorers, self._budget, add_spans, unfit)
 
     def topic_prompt(self, prompt: CleanPrompt) -> str | list[Message]:
         """Return the prompt from which a text's features are read."""
