@@ -139,7 +139,8 @@ def test_modernbert_keeps_its_labels_and_their_probabilities(engines, tmp_path, 
         torch.tensor([each.outputs[0].probabilities["positive"] for each in outputs])
         for outputs in pairs
     )
-    assert path.is_on and 0 < (small - exact).abs().mean() < 0.02
+    # Each version of transformers draws other random weights, whose gap is around 0.02.
+    assert path.is_on and 0 < (small - exact).abs().mean() < (0.04 if is_small else 0.02)
     assert ((small > 0.5) == (exact > 0.5))[(exact - 0.5).abs() > 0.05].all()
 
 

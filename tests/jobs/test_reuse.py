@@ -17,6 +17,7 @@ import pytest
 from dfastllm import DFastLLMError, SamplingParams
 from dfastllm.broker.stats import WorkerInfo
 from dfastllm_producer import AsyncClient, progress
+from dfastllm_producer.inputs.files import Inputs
 from dfastllm_producer.jobs.stores import AnswerStore, StoredAnswer, connect
 from tests.support.claimers import bench_on
 from tests.support.grammars import record
@@ -371,8 +372,8 @@ main()
     command = [sys.executable, "-c", program, *map(str, arguments), *counted.flags]
     assert "Interrupted" in subprocess.run(command, capture_output=True, text=True).stderr
     assert counted.command(*arguments).returncode == 0
-    read = pd.read_parquet if name == "out.parquet" else pd.read_excel
-    assert [*map(str, read(tmp_path / name)["text"])] == ["123", "456"]
+    with Inputs([str(tmp_path / name)], ["text"]) as written:
+        assert [record.fields["text"] for record in written.records()] == ["123", "456"]
 
 
 def test_an_interrupted_call_goes_on_and_a_finished_one_draws_anew(queue, monkeypatch):
