@@ -79,7 +79,10 @@ class ModelNotFoundError(DFastLLMError):
 
 
 class GenerationError(DFastLLMError):
-    """A valid request failed while it ran; `cause` describes the underlying fault."""
+    """A valid request failed while it ran; `cause` describes the underlying fault.
+
+    `tokens` counts the prompt's and the answer's, if it failed only once those had been spent.
+    """
 
     def __init__(
         self,
@@ -87,11 +90,13 @@ class GenerationError(DFastLLMError):
         *,
         prompt: Any = None,
         cause: str | None = None,
+        tokens: Sequence[int] = (0, 0),
         request_id: str | None = None,
     ) -> None:
         super().__init__(message, request_id=request_id)
         self.prompt = prompt
         self.cause = cause
+        self.tokens = list(tokens)
 
 
 class QueueFullError(DFastLLMError):

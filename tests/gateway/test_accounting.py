@@ -160,6 +160,29 @@ def test_a_batch_is_logged_once_under_the_id_that_created_it(fleet, client, trac
     assert sum(sum(tokens(each, name)) for each in fleet) == before + batch.usage.total_tokens
 
 
+def test_a_cancelled_batch_is_charged_for_what_had_run(client, slow):
+    before = request_ids(slow)
+    batch = start_batch(client, [line("a", question(model="slow") | slowly(400))])
+    [row] = until(lambda: request_ids(slow) - before)
+    until(lambda: slow.saved_steps(row))
+    client.batches.cancel(batch.id)
+    usage = ended(client, batch).usage
+    assert usage.input_tokens > 0 and 0 < usage.output_tokens < 400
+
+
+def test_a_call_that_waits_logs_an_id_that_status_finds(queue, trace):
+    queue.worker("--priorities", "0")
+    constants = {"gateway.middleware._SLOW_SECONDS": 1}
+    with (
+        GatewayProcess(*queue.flags, "--api-key", KEY, constants=constants) as gateway,
+        closing(gateway.send("POST", CHAT, question(), x_request_id=trace)),
+    ):
+        pattern = rf'(\w+) has no answer after 1 s x_request_id="{trace}"'
+        call_id = until(lambda: re.search(pattern, gateway.log))[1]
+        for name in (call_id, f"chatcmpl-{call_id}"):
+            assert json.loads(queue.command("status", name, "--json").stdout)["state"] == "waiting"
+
+
 def test_a_keys_name_is_shared_by_gateways_and_cannot_be_worked_out_from_the_key(fleet, queue):
     first, second = fleet  # which list the keys in opposite orders
     assert name_of(first, 1) == name_of(second, 2) != name_of(first, 2) == name_of(second, 1)

@@ -26,6 +26,7 @@ from tests.gateway.support import (
     OTHER_KEY,
     TEXT,
     GatewayProcess,
+    ask,
     batch_when,
     ended,
     line,
@@ -73,7 +74,11 @@ def test_a_batch_sorts_its_answers_and_its_rejections_into_two_files(fleet, quic
     }
     texts = {name: [c.message.content for c in each.choices] for name, each in answers.items()}
     assert texts == {"a": ["321"], "b\u2028é": ["4567", "4567"]}
-    assert batch.usage.total_tokens == sum(each.usage.total_tokens for each in answers.values())
+    # The line that was cut short has run too.
+    assert batch.usage.output_tokens == 2 + sum(a.usage.completion_tokens for a in answers.values())
+    assert batch.usage.input_tokens == ask(first).usage.prompt_tokens + sum(
+        each.usage.prompt_tokens for each in answers.values()
+    )
     errors = {each["custom_id"]: each["response"] for each in lines_of(first, batch.error_file_id)}
     statuses = {name: response["status_code"] for name, response in errors.items()}
     assert statuses == {"tools": 400, "long": 400, "odd": 400, "streamed": 400, "cut": 500}

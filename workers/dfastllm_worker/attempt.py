@@ -273,16 +273,19 @@ def _num_positions(log: list[StepRecord]) -> int:
 def _cut_short(request: Request, output: RequestOutput) -> GenerationError | None:
     """In a job, half a JSON object is a failed row: nobody reads each finish reason."""
     params = request.spec.params
+    tokens = len(output.prompt_token_ids), sum(len(each.token_ids) for each in output.outputs)
     for choice in output.outputs:
         blanks = choice.blanks if choice.finish_reason == "length" else None
         if cut := [name for name, each in (blanks or {}).items() if each.finish_reason == "length"]:
             return GenerationError(
                 f"the answer ran out of room in the blank {' and '.join(map(repr, cut))} of its "
-                f"form: give it more tokens, as in [[{cut[0]}: N]]"
+                f"form: give it more tokens, as in [[{cut[0]}: N]]",
+                tokens=tokens,
             )
     if params.grammar_field and any(c.finish_reason == "length" for c in output.outputs):
         return GenerationError(
             f"the answer ran out of room before it fit its {params.grammar_field}: "
-            f"raise max_tokens from {params.max_tokens}"
+            f"raise max_tokens from {params.max_tokens}",
+            tokens=tokens,
         )
     return None

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import re
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -30,6 +31,7 @@ from dfastllm_producer.progress import duration
 
 logger = logging.getLogger(__name__)
 
+_GATEWAY_CALL = re.compile(r"(?:[a-z]+[-_])?([0-9a-f]{32})")  # as its log or its answer has it
 _WATCH_SECONDS = 1.0
 _SLOW_STEP_SECONDS = 30
 
@@ -75,7 +77,10 @@ async def _describe_one(client: InternalClient, name: str) -> tuple[dict[str, An
         )
         stuck = [f"Stuck: {problem}" for problem in problems + _held([state])]
         return _job_facts(state), [_job_line(state), *stuck]
-    if not (request := await request_status(session.connection, name)):
+    request = await request_status(session.connection, name)
+    if not request and (call := _GATEWAY_CALL.fullmatch(name)):
+        request = await request_status(session.connection, f"{call[1]}.0")
+    if not request:
         raise NotFoundError(
             f"there is no job or request {name} on queue {session.connection.settings.queue}: the "
             "id is wrong, or it has expired or been deleted"

@@ -91,10 +91,10 @@ class _LineRenderer:
                 cause, event = BATCH_OVER_QUOTA, {b"type": b"aborted", b"meta": event[b"meta"]}
             outcome = self._public_outcome(event)
             result = build_result(self.batch.id, page.info, number, event[b"meta"], outcome)
-            if isinstance(outcome, wire.RowOutput) and result.state is RequestState.COMPLETED:
+            if not is_duplicate:
+                self._count_usage(outcome, result.tokens)
+            if result.state is RequestState.COMPLETED:
                 self.completed += 1
-                if not is_duplicate:
-                    self._count_usage(outcome, result.tokens)
                 output.append(result.line() + "\n")
                 continue
             if result.state is RequestState.ABORTED and cause:
@@ -102,7 +102,13 @@ class _LineRenderer:
             errors.append(result.line() + "\n")
         return "".join(output).encode(), "".join(errors).encode(errors="backslashreplace")
 
-    def _count_usage(self, outcome: wire.RowOutput, output_tokens: int) -> None:
+    def _count_usage(self, outcome: wire.RowOutput | DFastLLMError, output_tokens: int) -> None:
+        """As with a call, what has run counts even if it was cancelled or cut short."""
+        if isinstance(outcome, GenerationError):
+            self.input_tokens += outcome.tokens[0]
+            self.output_tokens += outcome.tokens[1]
+        if isinstance(outcome, DFastLLMError):
+            return
         self.input_tokens += outcome.prompt_tokens
         self.cached_tokens += outcome.cached_tokens
         self.output_tokens += output_tokens

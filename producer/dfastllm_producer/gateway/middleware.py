@@ -1,5 +1,6 @@
 """What happens around every call: its id, its errors, its metrics and its log line."""
 
+import asyncio
 import logging
 import string
 import time
@@ -24,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _CALLER_LEFT = 499  # nginx's status; it is only counted, never sent
 _MOST_ID_BYTES = 512
+_SLOW_SECONDS = 30.0
 
 
 @dataclass(slots=True)
@@ -60,6 +62,9 @@ class RequestMiddleware:
             sender.headers["x-typesafe-request-id"] = callers_id or request_id
         state: dict[str, Any] = {"request_id": request_id, "headers": sender.headers}
         scope["state"], metrics, outcome = state, self._gateway.metrics, "completed"
+        slow = asyncio.get_running_loop().call_later(
+            _SLOW_SECONDS, _log_if_unanswered, state, sender, callers_id
+        )
         with metrics.open_requests.track_inprogress():
             try:
                 async with self._gateway.open_requests.track():
@@ -68,6 +73,8 @@ class RequestMiddleware:
                 sender.status, outcome = _CALLER_LEFT, "disconnected"
             except Exception as error:
                 outcome = await _report(error, scope, receive, sender)
+            finally:
+                slow.cancel()
 
         # The route's pattern, never the path, which is the caller's text.
         route = f"{scope['method']} {scope['route'].path}" if "route" in scope else "other"
@@ -82,6 +89,15 @@ class RequestMiddleware:
         level = logging.INFO if scope["path"].startswith("/v1/") else logging.DEBUG
         line = "%s %s: %d in %.3f s %s"
         logger.log(level, line, request_id, route, sender.status, seconds, details)
+
+
+def _log_if_unanswered(
+    state: dict[str, Any], sender: _ResponseSender, callers_id: str | None
+) -> None:
+    """Nobody knows the id of a call's requests until it is answered, and `status` needs it."""
+    if "group" in state and not sender.status:
+        fields = log_fields({"x_request_id": callers_id})
+        logger.info("%s has no answer after %g s %s", state["group"].id, _SLOW_SECONDS, fields)
 
 
 def _callers_id(scope: Scope) -> str | None:
