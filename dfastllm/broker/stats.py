@@ -11,6 +11,7 @@ from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.row_wire import ANSWERS_REVISION, Signature, short_digest
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_QUANTIZATIONS = ("", "int8", "fp8")
 _DEAD_PAGE = 20
 
 
@@ -52,7 +53,7 @@ class WorkerInfo:
 
     def differs_only_in_precision(self, signature: Signature) -> bool:
         """Return whether it has the model and the configuration that signed an answer."""
-        precisions = product(_DTYPES, ("", "int8", "fp8", self.quantization))
+        precisions = product((self.dtype, *_DTYPES), (self.quantization, *_QUANTIZATIONS))
         return any(
             signature.model == short_digest(self.fingerprint, *each, self.config)
             for each in precisions

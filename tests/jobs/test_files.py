@@ -125,7 +125,7 @@ def test_a_spreadsheets_error_never_reaches_the_model(read, column, rules, is_re
 def test_whole_columns_in_one_object_are_not_taken_for_a_row(read):
     frame = pd.DataFrame({"text": ["a", "b"], "team": [1, 2]})
     for text in (frame.to_json(), frame.to_json(indent=2), json.dumps(frame.to_dict("list"))):
-        with pytest.raises(ValidationError, match='whole columns.*orient="records"'):
+        with pytest.raises(ValidationError, match=r'whole columns.*orient="records"'):
             read("a.json", text, "{text}")
     assert read("a.json", '{"id": 1, "text": ["a", "b"]}', "{text}")[0][1] == '["a", "b"]'
     assert read("a.json", '{"text": ["a", "b"]}', "{text[1]}")[0][1] == "b"

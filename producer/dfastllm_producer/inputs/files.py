@@ -397,11 +397,11 @@ def _apart_from_settings(file: ListedFile, reserved: Collection[str]) -> ListedF
 
 
 def _placed(record: InputRecord, file: str, partition: Mapping[str, str | None]) -> InputRecord:
-    line, fields, problem, _, *cells = record
+    line, fields, problem, _, typed, error_cells = record
     if partition and fields:
         own = set(map(column_key, fields))
         fields |= {name: value for name, value in partition.items() if column_key(name) not in own}
-    return InputRecord(line, fields, problem, file, *cells)
+    return InputRecord(line, fields, problem, file, typed, error_cells)
 
 
 def has_digest(path: Path, digests: Sequence[str | None]) -> bool:

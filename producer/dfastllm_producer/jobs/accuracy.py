@@ -52,7 +52,7 @@ def without_zero_fraction(label: str) -> str:
 
 
 def number_as_written(text: str, value: str) -> str:
-    """Return a span's value as its text spells that number: a table makes 3.0 of 3, and 7 of 7.0."""
+    """Return a number as a text spells it, since a table makes 3.0 of 3, and 7 of 7.0."""
     if not (number := re.fullmatch(rf"(-?)({_DIGITS})", value)):
         return value
     sign, digits = number.groups()

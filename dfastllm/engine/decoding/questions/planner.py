@@ -130,7 +130,7 @@ class QuestionPlanner:
         if search:
             parts += self._spans.quotes(search, prompt, params)
         add_spans = search.complete if search else None
-        text = "\n".join(message["content"] or "" for message in as_messages(prompt))
+        text = "\n".join(message["content"] for message in as_messages(prompt))
         unfit = [name for name, each in questions.items() if each.head and not each.head.fits(text)]
         return Parts(questions, parts, plan.scorers, self._budget, add_spans, unfit)
 
