@@ -310,6 +310,12 @@ class SamplingParams(BaseModel):
         return self
 
     @model_validator(mode="after")
+    def _check_form_penalties(self) -> Self:
+        if self.form is not None and self.probabilities:
+            self._refuse(_PENALTIES, "probabilities")
+        return self
+
+    @model_validator(mode="after")
     def _make_labels_greedy(self) -> Self:
         if (is_form(self) or self.questions) and "temperature" not in self.model_fields_set:
             self.__dict__["temperature"] = 0.0  # it stays unset, so `replace` decides anew
@@ -332,6 +338,24 @@ class SamplingParams(BaseModel):
                 raise ValidationError(
                     f"{name} cannot be used with {other}", field=name, value=value
                 )
+
+
+class _StoredParams(SamplingParams):
+    """Release 0.2 stored penalties with a form's probabilities. They steer only its free text."""
+
+    @model_validator(mode="after")
+    def _check_form_penalties(self) -> Self:
+        return self
+
+
+def stored_params(fields: Mapping[str, Any] | None) -> SamplingParams:
+    """Return parameters that any release has stored."""
+    try:
+        return clean_params(fields)
+    except ValidationError as error:
+        if fields is None or error.field not in _PENALTIES:
+            raise
+        return _StoredParams(**fields)
 
 
 def given_fields(params: SamplingParams) -> dict[str, Any]:

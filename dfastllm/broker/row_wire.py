@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from dfastllm.api.defaults import OpenLength
-from dfastllm.api.params import SamplingParams
+from dfastllm.api.params import SamplingParams, given_fields, stored_params
 from dfastllm.api.prompts import CleanPrompt, Span, clean_prompt, is_chat
 from dfastllm.api.questions import Question, read_questions
 from dfastllm.api.validation import unknown_field
@@ -125,7 +125,7 @@ class SharedMessage:
         if isinstance(own.get("questions"), str) and (heads := self.heads):
             asked = json.loads(own["questions"]).items()
             own["questions"] = {name: each or heads.get(name) for name, each in asked}
-        params = self.params.replace(**own) if own else self.params
+        params = stored_params(given_fields(self.params) | own) if own else self.params
         has_job_seed = self._draws(own) == "job seed"
         cells: list[Span] = []
         length = None

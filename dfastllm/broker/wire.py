@@ -24,7 +24,7 @@ from dfastllm.api.outputs import (
     optional_fields,
     token_logprob,
 )
-from dfastllm.api.params import JSON_FIELDS, SamplingParams, clean_params
+from dfastllm.api.params import JSON_FIELDS, SamplingParams, stored_params
 from dfastllm.api.progress import Commit, StepRecord
 from dfastllm.api.prompts import CleanPrompt, clean_prompt
 from dfastllm.api.scores import ScoreParams
@@ -122,7 +122,7 @@ class Envelope(NamedTuple):
     def read_params(self, fields: Any) -> SamplingParams:
         """Return stored parameters. Any that are absent count as given, unless they are named."""
         given = {name: value for name, value in STORED_DEFAULTS.items() if name not in self.names}
-        return with_defaults(clean_params(fields), given)
+        return with_defaults(stored_params(fields), given)
 
 
 @dataclass(frozen=True, slots=True)

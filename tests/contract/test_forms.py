@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from dfastllm import SamplingParams, ValidationError
 from dfastllm.api.forms import BlankSpec, Form, parse_form
+from dfastllm.broker.row_wire import SharedMessage
+from dfastllm.broker.wire import RequestMessage, pack
 
 
 def test_the_three_kinds_of_blank():
@@ -74,3 +76,21 @@ def test_a_pydantic_class_allows_other_keys_only_if_it_says_so():
     schema = SamplingParams(json_schema=Closed).json_schema
     assert (schema["additionalProperties"], schema["required"]) == (False, ["inner"])
     assert schema["$defs"]["Open"]["additionalProperties"] is True
+
+
+@pytest.mark.parametrize("penalty", [{"logit_bias": '{"5": 100}'}, {"presence_penalty": 1.0}])
+def test_penalties_are_refused_with_a_forms_probabilities_unless_they_were_stored(penalty):
+    fields = {"form": "[[a]] [[b: x|y]]", "probabilities": True}
+    [name] = penalty
+    with pytest.raises(ValidationError, match=f"{name} cannot be used with probabilities"):
+        SamplingParams(**fields, **penalty)
+    request = RequestMessage.decode(pack({"prompt": "a", "params": fields | penalty}))
+    row = SharedMessage(SamplingParams(**fields)).decode_row(
+        pack({"prompt": "a", "params": penalty}), can_chat=False
+    )
+    for params in (request.params, request.params.replace(n=2), row.params):
+        assert params.probabilities
+        assert getattr(params, name) == getattr(SamplingParams(**penalty), name)
+    labels = {"one_of": ["x", "y"], "probabilities": True}
+    with pytest.raises(ValidationError, match=f"{name} cannot be used with probabilities"):
+        RequestMessage.decode(pack({"prompt": "a", "params": labels | penalty}))

@@ -249,3 +249,18 @@ def test_a_label_feeds_no_more_than_its_canvas(models):
 
 def test_one_label_with_commas_is_a_requests_only_answer(llada):
     assert llada.generate("a", greedy(one_of=["x,y,z"])).outputs[0].text == "x,y,z"
+
+
+@pytest.mark.parametrize("fields", [{"one_of": ["1234", "12345"]}, {"form": "[[x: 1234|12345]]"}])
+def test_the_logprob_of_a_label_that_starts_another_counts_its_ending(llada, fields):
+    params = SamplingParams(**fields, n=24, seed=0, temperature=50, logprobs=1)
+    walked, scored = llada.generate_batch(
+        [chat("copy 12345")] * 2, [params, params.replace(probabilities=True)]
+    )
+    first = scored.outputs[0]
+    shares = first.probabilities or first.blanks["x"].probabilities
+    assert shares["1234"] < 0.5
+    for output in (walked, scored):
+        [choice, *_] = (each for each in output.outputs if each.text == "1234")
+        assert math.exp(choice.cumulative_logprob) == pytest.approx(shares["1234"], abs=1e-3)
+        assert sum(each.logprob for each in choice.logprobs) == choice.cumulative_logprob

@@ -111,6 +111,7 @@ class LabelFiller(BlankFiller):
         elif commit.token_id == _PROBABILITIES:
             self._summary = commit
         elif commit.token_id == _END:
+            self.commits[-1] = _with_logprob_added(self.commits[-1], commit.logprob)
             self._end()
         else:
             self._add(commit, step)
@@ -304,6 +305,13 @@ def _with_ending(node: LabelNode, values: np.ndarray) -> np.ndarray:
         return options
     rest = np.maximum(1 - np.exp(options).sum(axis=1, keepdims=True), math.ulp(0))
     return np.concatenate([options, np.log(rest)], axis=1)
+
+
+def _with_logprob_added(commit: Commit, logprob: float) -> Commit:
+    """A label's ending is no token, so the last token carries its log-probability."""
+    top = [(token, own + logprob * (token == commit.token_id)) for token, own in commit.top]
+    top.sort(key=lambda pair: -pair[1])
+    return commit._replace(logprob=commit.logprob + logprob, top=tuple(top))
 
 
 def _shares(logprobs: np.ndarray) -> np.ndarray:
