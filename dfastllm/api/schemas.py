@@ -185,8 +185,10 @@ def _respell(schema: Schema) -> None:
     if sized := _SIZED_INTEGER.fullmatch(str(schema.get("format"))):
         lowest = 0 if sized[1] else -(2 ** (int(sized[2]) - 1))
         if "integer" in _listed(schema.get("type")):
-            schema.setdefault("minimum", lowest)
-            schema.setdefault("maximum", lowest + 2 ** int(sized[2]) - 1)
+            highest = lowest + 2 ** int(sized[2]) - 1
+            for bound, limit, tighter in (("minimum", lowest, max), ("maximum", highest, min)):
+                if isinstance(given := schema.get(bound, limit), int | float):
+                    schema[bound] = tighter(given, limit)
 
 
 def _check_keywords(schema: Schema, path: str) -> None:

@@ -127,6 +127,24 @@ def test_a_wrapper_gives_way_to_its_schema(allowed, wrapped):
         (INTEGER | {"format": "int32", "example": 1, "x-order": 2, "unit": "kg"}, [-1], [2**31]),
         (OPEN_PET, [{"pet": "cat"}], [1, "a", None, {}]),
         ({"format": "date"}, ["2020-01-31"], [1, "a"]),
+        (
+            {"format": "date"},
+            ["2024-02-29", "2000-02-29", "2023-02-28", "2023-02-19", "2023-03-29", "2023-12-29"],
+            ["2023-02-29", "1900-02-29", "2024-02-30"],
+        ),
+        (
+            {"format": "date-time", "nullable": True},
+            ["1996-02-29T10:00:00Z", None],
+            ["2026-02-29T10:00:00Z"],
+        ),
+        (INTEGER | {"format": "uint8", "minimum": -5, "maximum": 1000}, [0, 255], [-1, 256, 999]),
+        (INTEGER | {"format": "uint8", "minimum": 5, "maximum": 9}, [5, 9], [4, 10]),
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, [0.001, 0.5], [0, 0.0, 0.6]),
+        ({"exclusiveMinimum": 1, "maximum": 1.5}, [1.001, 1.5], [1, 1.0]),
+        ({"minimum": -1.5, "exclusiveMaximum": -1}, [-1.5, -1.001], [-1, -1.0]),
+        ({"allOf": [{"exclusiveMinimum": 0}, {"maximum": 0.5}]}, [0.5], [0]),
+        ({"exclusiveMinimum": 0, "multipleOf": 0.01}, [0.01, 7], [0, 0.001]),
+        (INTEGER | {"allOf": [{"exclusiveMinimum": 0, "exclusiveMaximum": 3}]}, [1, 2], [0, 3]),
         (RootModel[UUID4 | None], [UUID.format(4), None], [UUID.format(1), "a"]),
         (RootModel[UUID1], [UUID.format(1)], [UUID.format(4)]),
         (RootModel[IPvAnyAddress], ["10.0.0.1", "::1"], ["10.0.0", 1]),
@@ -187,6 +205,7 @@ def test_it_allows_what_its_writer_meant(allowed, schema, good, bad):
         (TEXT | {"minimum": 3}, "only to the type number"),
         ({"type": "array", "maxLength": 3}, "only to the type string"),
         ({"anyOf": [OPEN_PET], "additionalProperties": False}, "forbid every property"),
+        ({"oneOf": [INTEGER | {"maximum": 5}, INTEGER | {"minimum": 3}]}, "write anyOf instead"),
     ],
 )
 def test_what_would_be_ignored_is_refused(allowed, schema, reason):

@@ -1,6 +1,7 @@
 """Structured output: compiling a schema, a pattern or tool calls, and following it by token."""
 
 import json
+import math
 import re
 import reprlib
 import threading
@@ -36,6 +37,9 @@ _MOST_OPTIONAL_PROPERTIES = 1000
 _MOST_EXACT, _INT64_MAX = 2**53, 2**63 - 1
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _DATA = ("const", "enum", "default", "examples")
+_NEAR_ZERO = 1e-30  # the floats next to 0 have more digits than llguidance can compile
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_NO_FALSE_LEAP_DAY = f"^(....-(1|0[^2]|02-([^2]|2[^9]))|..{_FOURTH}|{_FOURTH}00)"
 
 
 def _catching_panics(function: Callable[P, T]) -> Callable[P, T]:
@@ -261,6 +265,8 @@ def _build(
     limits = LLParserLimits(verbose_errors=False, **own_limits)
     parser = LLMatcher(vocabulary, _grammar(field, value), log_level=0, limits=limits)
     if problem := parser.get_error() or " ".join(parser.get_grammar_warnings()):
+        if "coerce_one_of" in problem:  # its advice names an option that a schema cannot set
+            problem = "the members of a oneOf may overlap: write anyOf instead"
         raise ValueError(problem)
     matcher = Matcher(parser, vocab_size)
     matcher.allowed(end_ids=[0])  # the first mask is the slow one
@@ -280,8 +286,24 @@ def _grammar(field: str, value: Any) -> str:
 
 def _enforceable(schema: dict[str, Any]) -> dict[str, Any]:
     _check_schema(schema := plain_schema(schema))
+    for part in _subschemas(schema):
+        _tighten(part)
     # A schema's own options are replaced: they could switch enforcement off.
     return schema | {"x-guidance": _JSON_STYLE}
+
+
+def _tighten(schema: dict[str, Any]) -> None:
+    """Rule out the invalid values that llguidance would allow."""
+    # It allows a whole exclusive bound if the other, which may be in another part, is near.
+    for keyword, inwards in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
+        bound = schema.get(keyword)
+        is_whole = isinstance(bound, int | float) and bound % 1 == 0
+        if is_whole and schema.get("type") != "integer":
+            step = max(_NEAR_ZERO, 4 * math.ulp(schema[keyword]))  # it may misread the last bit
+            schema[keyword] += inwards * step if step < 1 else 0
+    is_date = schema.get("format") in ("date", "date-time")
+    if is_date and isinstance(members := schema.get("allOf", []), list):
+        schema["allOf"] = [*members, {"pattern": _NO_FALSE_LEAP_DAY}]
 
 
 def _check_schema(schema: Any) -> None:
