@@ -236,6 +236,22 @@ def test_a_reply_is_traced_to_its_places(reply, is_cut, expected):
     assert [pieces.offsets(run) for run in quotable.read(reply, is_cut=is_cut)] == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "reply", "expected"),
+    [
+        ("We flew from New York to York.", '"York"\n"New York"', [(13, 21), (25, 29)]),
+        ("Paid 12.50 for 12 pens", '"12"', [(15, 17)]),
+        ("Paid 12.50 for 50 pens", '"50"', [(15, 17)]),
+        ("Paid 12.50", '"12"', [(5, 7)]),
+        ("Take 12, or 12", '"12"', [(5, 7)]),
+    ],
+)
+def test_a_quote_is_not_placed_inside_another_value(text, reply, expected):
+    pieces = Pieces(text)
+    quotable = Quotable(pieces, range(len(pieces)), lambda word: True)
+    assert [pieces.offsets(run) for run in quotable.read(reply, is_cut=False)] == expected
+
+
 def test_windows_replies_are_merged():
     windows = [Quoted([(5, 6)], 0.5), Quoted([], 0.9), Quoted([(5, 8), (7, 7), (9, 9)], 0.2)]
     assert merged(windows, many=False) == ([(5, 6)], 0.5)

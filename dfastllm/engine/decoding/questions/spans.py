@@ -7,6 +7,7 @@ allows nothing else.
 
 import json
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -42,6 +43,7 @@ MOST_CHARACTERS = 2_000_000
 _STATES_WINDOW_TOKENS, _QUOTES_WINDOW_TOKENS, _FEWEST_WINDOW_TOKENS = 512, 2048, 32
 _SPARE_TOKENS = 16  # a text that is cut may take a few more
 _REPLY_TOKENS, _REPLY_STEP = 128, 32
+_IN_A_NUMBER = re.compile(r"(?<=\d)[.,:/-]\d|(?<=\d[.,:/-])\d")  # as in 12.50 or 9:30
 
 BuildSpec = Callable[[CleanPrompt], RequestSpec]
 
@@ -183,26 +185,34 @@ class Quotable:
 
     def read(self, reply: str, *, is_cut: bool) -> list[Run]:
         """Return the places of a reply's quotes. Words quoted again take their next one."""
-        lines, runs = reply.lstrip().split("\n"), []
-        is_taken = bytearray(len(self._text))
+        lines, quotes, runs = reply.lstrip().split("\n"), [], []
         for number, line in enumerate(lines, start=1):
-            if not line.startswith('"'):
-                continue
-            is_open = is_cut and number == len(lines) and not line[1:].endswith('"')
-            words = line[1 : None if is_open else -1].strip()
+            if line.startswith('"'):
+                is_open = is_cut and number == len(lines) and not line[1:].endswith('"')
+                quotes.append((line[1 : None if is_open else -1].strip(), is_open))
+        is_taken = bytearray(len(self._text))
+        # The longest go first, or "York" could take the only place of "New York".
+        for words, is_open in sorted(quotes, key=lambda quote: -len(quote[0])):
             while not (run := self._take(words, is_taken)) and is_open and words:
                 words = words[:-1]  # back to its last whole piece
             runs += [run] if run else []
         return sorted(runs)
 
     def _take(self, words: str, is_taken: bytearray) -> Run | None:
-        start = -1
+        """Take the first free place, but one inside a longer number only if there is no other."""
+        start, places = -1, []
         while words and (start := self._text.find(words, start + 1)) >= 0:
             end = start + len(words)
             if start in self._firsts and end in self._lasts and not any(is_taken[start:end]):
-                is_taken[start:end] = b"\1" * len(words)
-                return self._firsts[start], self._lasts[end]
-        return None
+                places.append((start, end))
+        if not places:
+            return None
+        start, end = min(places, key=lambda ends: any(map(self._is_in_a_number, ends)))
+        is_taken[start:end] = b"\1" * len(words)
+        return self._firsts[start], self._lasts[end]
+
+    def _is_in_a_number(self, place: int) -> bool:
+        return bool(_IN_A_NUMBER.match(self._text, place))
 
 
 def merged(windows: list[Quoted], *, many: bool) -> Quoted:
