@@ -95,7 +95,7 @@ class InputProcessor:
         try:
             cleaned, parts = clean_prompt(prompt), None
             if isinstance(params, ScoreParams):
-                spec = score_spec(self._model, self._encoder, cleaned, params)
+                spec = score_spec(self._model, self._encoder, self._speller, cleaned, params)
             else:
                 seed = default_seed if params.seed is None else params.seed
                 params = self._with_defaults(Keyed(id(params), params))

@@ -4,6 +4,7 @@ import pytest
 
 from dfastllm import ValidationError
 from dfastllm.api.progress import StepRecord
+from dfastllm.api.scores import ScoreParams
 from dfastllm.engine.decoding.text.detokenizer import Respacer
 from tests.engine.test_forms import write
 from tests.support.cores import add, core_on, finish, streamed
@@ -70,3 +71,13 @@ def test_a_sign_that_the_vocabulary_lacks_is_not_scored(bert):
         bert.score("I loved it", [" yes", " so 😡"])
     assert caught.value.field == "continuations"
     assert len(bert.score("I loved it 😀", [" Café", " [UNK]"])) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "scored"),
+    [("ing", "##ing"), (" ing", "ing"), ("ING Outside", "##ing outside"), ("ing.", "##ing .")],
+)
+def test_a_continuation_may_go_on_inside_a_word(bert, text, scored):
+    asked = ScoreParams(continuation=text)
+    spec = bert._core.input_processor.prepare("a", "The children are play", asked).spec
+    assert spec.score[0] == [spec.model.tokenizer.find(token) for token in scored.split()]

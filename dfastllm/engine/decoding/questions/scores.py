@@ -7,10 +7,11 @@ one block; otherwise each block is scored behind the earlier ones, as the model 
 """
 
 import math
+import re
 import reprlib
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, takewhile
 
 import numpy as np
 
@@ -27,20 +28,21 @@ from dfastllm.engine.decoding.spec import RequestSpec
 from dfastllm.engine.decoding.text.detokenizer import Stops
 from dfastllm.engine.kernels.sampling import seed_for_prompt
 from dfastllm.engine.models.model import Model
-from dfastllm.engine.tokenizing import NO_TOKEN, PromptEncoder
+from dfastllm.engine.tokenizing import NO_TOKEN, PromptEncoder, Speller
 from dfastllm.errors import ValidationError
 
 _SHORT_BLOCK = 8  # its maskings come up again, in the samples and in greedy decoding
+_IN_A_WORD = re.compile(rb"[\w\x80-\xff]")
 _Masking = tuple[int, ...]  # offsets
 
 
 def score_spec(
-    model: Model, encoder: PromptEncoder, prompt: CleanPrompt, asked: ScoreParams
+    model: Model, encoder: PromptEncoder, speller: Speller, prompt: CleanPrompt, asked: ScoreParams
 ) -> RequestSpec:
     """Check and tokenize what is to be scored."""
     if asked.echo is not None:
         return _echo_spec(model, encoder, prompt, asked.echo)
-    return _continuation_spec(model, encoder, prompt, asked)
+    return _continuation_spec(model, encoder, speller, prompt, asked)
 
 
 def _echo_spec(
@@ -61,7 +63,7 @@ def _echo_spec(
 
 
 def _continuation_spec(
-    model: Model, encoder: PromptEncoder, prompt: CleanPrompt, asked: ScoreParams
+    model: Model, encoder: PromptEncoder, speller: Speller, prompt: CleanPrompt, asked: ScoreParams
 ) -> RequestSpec:
     family, text = model.family, asked.continuation or ""
     if not model.noise.has_mask:
@@ -82,6 +84,8 @@ def _continuation_spec(
         whole, _ = model.tokenizer.encode_prompt(joined, framing)
         if whole[: len(prompt_ids)] == prompt_ids:
             token_ids = whole[len(prompt_ids) :]
+        elif not text[:1].isspace():
+            token_ids = _within_a_word(speller, token_ids, text)
     if isinstance(text, str) and model.tokenizer.named("unk") in token_ids:
         _refuse_unknown(model, text)
     if not token_ids:
@@ -106,6 +110,20 @@ def _joined(prompt: CleanPrompt, text: str, asked: ScoreParams) -> CleanPrompt |
         *(m for m in earlier if isinstance(m, dict)),
         last | {"content": last["content"] + text},
     ]
+
+
+def _within_a_word(speller: Speller, token_ids: list[int], text: str) -> list[int]:
+    """Spell a text's first word without the space that some tokenizers put before any text."""
+    pieces = (speller.bytes_of([token]) for token in token_ids)
+    if not (first := next(pieces, b"")).startswith(b" "):
+        return token_ids
+    rest = list(takewhile(_IN_A_WORD.match, pieces))
+    word = b"".join([first[1:], *rest])
+    if speller.bytes_of(spelt := speller.exact(word)) != word:
+        message = f"{NO_TOKEN} {reprlib.repr(text)} inside a word: start it with a whole word"
+        message = f"continuations cannot be scored: {message}"
+        raise ValidationError(message, field="continuations", value=text)
+    return spelt + token_ids[1 + len(rest) :]
 
 
 def _window(
