@@ -264,3 +264,16 @@ def test_the_logprob_of_a_label_that_starts_another_counts_its_ending(llada, fie
         [choice, *_] = (each for each in output.outputs if each.text == "1234")
         assert math.exp(choice.cumulative_logprob) == pytest.approx(shares["1234"], abs=1e-3)
         assert sum(each.logprob for each in choice.logprobs) == choice.cumulative_logprob
+
+
+@pytest.mark.parametrize("place", ["Virginia", "Virginia Beach", "Colorado", "Colorado Springs"])
+def test_text_behind_a_label_does_not_force_the_longer_one(engines, place):
+    labels = ["Virginia", "Virginia Beach", "Colorado", "Colorado Springs"]
+    fact, blank = f"Ann lives in {place}.", f"[[x: {'|'.join(labels)}]]"
+    for prompt, fields in (
+        (fact, {"form": f"Ann lives in {blank}."}),
+        (fact, {"form": f"Ann lives in {blank}", "suffix": "."}),
+        (f"{fact} Ann lives in", {"one_of": labels, "suffix": "."}),
+    ):
+        [choice] = engines(BERT).generate(prompt, greedy(**fields)).outputs
+        assert choice.text.removeprefix("Ann lives in ").removesuffix(".") == place, fields

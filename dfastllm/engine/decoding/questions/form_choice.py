@@ -1,6 +1,7 @@
 """An answer that is a form."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -117,8 +118,9 @@ class FormChoice(QueryChoice):
         is_trying = any(
             isinstance(blank, LabelFiller) and blank.is_trying for blank in self._blanks
         )
-        waits = False  # behind a blank that may yet shrink
-        for pinned, blank in zip(form.pinned, self._blanks, strict=False):
+        waits = False  # behind a blank that may yet shrink, or that hides all the text between them
+        hidden = []
+        for (pinned, following), blank in zip(pairwise(form.pinned), self._blanks, strict=True):
             is_last = blank is self._blanks[-1] and not form.pinned[-1]
             tokens, num_masks = blank.shown(may_end=is_last and self.may_end)
             query.tokens.extend((*pinned, *tokens))
@@ -130,6 +132,12 @@ class FormChoice(QueryChoice):
             if waits or (is_trying and is_free):  # it would build on that label
                 continue
             waits = is_free and self._restarts_left < _MOST_RESTARTS
+            if isinstance(blank, LabelFiller) and blank.hides_next_token:
+                if following:
+                    hidden.append(len(query.tokens))
+                    waits = len(following) == 1
+                elif is_last:
+                    query = self._with_suffix_masked(query)
             query.reads.extend(
                 blank.reads(range(first, min(first + num_masks, self._block_end(first))))
             )
@@ -137,6 +145,8 @@ class FormChoice(QueryChoice):
             if not self._is_full:
                 return query
         query.tokens.extend(form.pinned[-1])
+        for offset in hidden:
+            query.tokens[offset] = MASKED
         return query
 
     def _check_query(self) -> Query:

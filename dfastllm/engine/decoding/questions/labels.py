@@ -70,6 +70,15 @@ class LabelFiller(BlankFiller):
         """Whether it shows the start of a label that may lose."""
         return any(len(visit.top) > 1 for visit in self._visits) and not self.result
 
+    @property
+    def hides_next_token(self) -> bool:
+        """Whether its next pass masks the first token of the text behind it, too.
+
+        With that in sight, a model would have to write something before it, so no label could end.
+        """
+        sees_it = self._spec.model.family.geometry.sees_whole_canvas
+        return sees_it and self.next_node.label is not None
+
     def shown(self, *, may_end: bool) -> tuple[list[int], int]:
         """See `BlankFiller`."""
         if self.result:
@@ -265,6 +274,8 @@ class LabelChoice(ReadingChoice):
         if self._check is None:
             lengths, tokens = (node.shortest, node.longest), _first_tokens(node)
             self.query = label_query(self, node.tokens, lengths, tokens, self._filler.head)
+            if self._filler.hides_next_token:
+                self.query = self._with_suffix_masked(self.query)
         else:
             token, following, num_left = node.ways[self._check]
             start, lengths = (*node.tokens, token), (num_left, num_left)

@@ -46,6 +46,7 @@ class Query(NamedTuple):
     tokens: list[int]
     reads: list[Read]
     is_greedy: bool = False  # whatever the request's temperature, from this query on
+    masks_suffix: bool = False  # its first token
 
 
 class Reading(NamedTuple):
@@ -95,6 +96,13 @@ class QueryChoice(Choice):
         model = self.spec.model
         is_full = model.family.geometry.sees_whole_canvas
         return is_full and bool(model.stop_ids) and not self.spec.canvas.tail_ids
+
+    def _with_suffix_masked(self, query: Query) -> Query:
+        """Mask the first token of any suffix, but never an encoder's separator."""
+        suffix = self.spec.params.suffix
+        return query._replace(
+            masks_suffix=bool(suffix and self.spec.model.tokenizer.encode(suffix))
+        )
 
     def _block_end(self, offset: int) -> int:
         """Return the offset just past those that the position at `offset` sees."""
@@ -201,7 +209,10 @@ class QueryDenoiser:
         answer = self._answers(rows)
         tokens = table.scratch[cells := table.cells(answer)]
         lists, shown = Ragged.of(
-            [[*q.tokens, *c.spec.canvas.tail_ids] for q, c in zip(queries, choices, strict=True)]
+            [
+                [*q.tokens, *[MASKED] * q.masks_suffix, *c.spec.canvas.tail_ids[q.masks_suffix :]]
+                for q, c in zip(queries, choices, strict=True)
+            ]
         )
         places, is_given = answer.lists.starts[lists.owner] + lists.index, shown != MASKED
         tokens[places[is_given]] = shown[is_given]
