@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import Any, NamedTuple
 
 from dfastllm.api.validation import PRIORITIES
@@ -10,8 +9,6 @@ from dfastllm.broker import wire
 from dfastllm.broker.redis.connection import Connection
 from dfastllm.broker.row_wire import ANSWERS_REVISION, Signature, short_digest
 
-_DTYPES = ("float32", "bfloat16", "float16")
-_QUANTIZATIONS = ("", "int8", "fp8")
 _DEAD_PAGE = 20
 
 
@@ -43,6 +40,7 @@ class WorkerInfo:
     config: str = ""
     answers_revision: int = ANSWERS_REVISION
     sent_at: float = 0.0
+    checkpoint: str = ""  # like `config`, but without the context length, which a fleet may mix
 
     @property
     def signature(self) -> str:
@@ -50,14 +48,6 @@ class WorkerInfo:
         model = short_digest(self.fingerprint, self.dtype, self.quantization, self.config)
         signature = Signature(self.answers_revision, self.chat_template, model)
         return signature.encode() if self.answers_revision else ""
-
-    def differs_only_in_precision(self, signature: Signature) -> bool:
-        """Return whether it has the model and the configuration that signed an answer."""
-        precisions = product((self.dtype, *_DTYPES), (self.quantization, *_QUANTIZATIONS))
-        return any(
-            signature.model == short_digest(self.fingerprint, *each, self.config)
-            for each in precisions
-        )
 
     @classmethod
     def decode(cls, data: bytes) -> "WorkerInfo":

@@ -189,8 +189,8 @@ def test_no_answer_is_reused_by_another_model_precision_or_chat_template(queue, 
     run(rows, *SHORT, "--limit", 1, queue=queue)
     stop(worker)
     for flags, is_reused in [
-        (["--model", edited.parent], False),
         (["--dtype", "bfloat16"], False),
+        (["--model", edited.parent], False),
         (["--quantization", "int8"], False),
         (["--model", FIXTURES / "tiny-dream"], False),
         (["--max-batch-size", 3], True),
@@ -200,7 +200,8 @@ def test_no_answer_is_reused_by_another_model_precision_or_chat_template(queue, 
             assert "chat template has changed" in run(rows, *SHORT, queue=queue, status=2)
         elif "bfloat16" in flags:
             assert "Resuming: 1 of 2" in run(rows, *SHORT, queue=queue)
-        assert ("1 reused" in run(rows[:1], *SHORT, "--update", queue=queue)) == is_reused, flags
+        report = run(rows, *SHORT, "--update", "--limit", 1, queue=queue)
+        assert ("1 reused" in report) == is_reused, flags
         stop(worker)
 
 
@@ -219,6 +220,19 @@ def test_nothing_is_reused_once_the_checkpoints_config_has_changed(
     queue.worker("--model", config.parent, patch=beat_often)
     assert "another config" in run([SHUFFLE] * 2, *SHORT, "--seed", 1, queue=queue, status=2)
     assert "1 reused" not in run([SHUFFLE], *SHORT, "--seed", 1, "--update", queue=queue)
+
+
+def test_a_config_that_changes_while_a_run_waits_stops_it(queue, tmp_path, out):
+    config = shutil.copytree(LLADA, tmp_path / "edited") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 77}))
+    worker = queue.worker(step_seconds=0.05)
+    source = write_rows(tmp_path / "in.jsonl", copies(range(100, 900)))
+    with start(queue, "run", source, "-o", out, *SHORT, "--window", 2) as process:
+        until(lambda: count_lines(out))
+        stop(worker)
+        queue.worker("--model", config.parent)
+        assert process.wait() == 2
+    assert texts(out) == [str(100 + n) for n in range(count_lines(out))]
 
 
 @pytest.mark.parametrize("is_killed", [False, True])

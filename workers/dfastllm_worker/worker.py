@@ -233,6 +233,8 @@ class Worker:
 
     def _describe(self) -> WorkerInfo:
         model, scheduler = self._core.model, self._core.scheduler
+        stop_ids, defaults = sorted(model.stop_ids), sorted(model.sampling_defaults.items())
+        decoding = model.block_length, stop_ids, vars(model.noise), *defaults
         return WorkerInfo(
             id=self._leases.worker_id,
             model=model.name,
@@ -252,12 +254,6 @@ class Worker:
             sent_at=time.time(),
             quantization=model.weight_format.name if model.weight_format else "",
             chat_template=short_digest(model.tokenizer.chat_template),
-            config=short_digest(
-                model.config_digest,
-                model.context_length,
-                model.block_length,
-                sorted(model.stop_ids),
-                vars(model.noise),
-                *sorted(model.sampling_defaults.items()),
-            ),
+            config=short_digest(model.config_digest, model.context_length, *decoding),
+            checkpoint=short_digest(model.config_digest, *decoding),
         )

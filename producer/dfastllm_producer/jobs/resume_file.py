@@ -54,7 +54,11 @@ class ResumeFile(AnswerStore):
         self._answer_ids: dict[int, int] = {}  # of the rows that were put, until they are stored
         entries = database.execute("SELECT * FROM facts")
         self._metadata = metadata = {name: json.loads(value) for name, value in entries}
-        self.provenance = Provenance(metadata.get("fingerprint"), {*metadata.get("signatures", ())})
+        self.provenance = Provenance(
+            metadata.get("fingerprint"),
+            {*metadata.get("signatures", ())},
+            metadata.get("checkpoint", ""),
+        )
 
     @property
     def job_id(self) -> str | None:
@@ -158,7 +162,7 @@ class ResumeFile(AnswerStore):
             if not keeps_rows:
                 self._database.execute("DELETE FROM rows")
                 self.provenance = Provenance()
-                self._set_metadata(fingerprint=None, signatures=[], column_rules={})
+                self._set_metadata(fingerprint=None, signatures=[], checkpoint="", column_rules={})
             elif mode == "retry":
                 self._database.execute("DELETE FROM rows WHERE state = 'failed'")
             self._set_metadata(settings=settings, total=total, replaces=replaces)
@@ -207,6 +211,7 @@ class ResumeFile(AnswerStore):
         with self._database:
             if signatures != self._metadata.get("signatures", []):
                 self._set_metadata(fingerprint=self.provenance.fingerprint, signatures=signatures)
+                self._set_metadata(checkpoint=self.provenance.checkpoint)
             self._database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
     def pages(self, first: int, last: int) -> Iterator[list[str]]:

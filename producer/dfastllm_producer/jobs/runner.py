@@ -87,7 +87,7 @@ class _Runner:
         self._keys: dict[int, bytes] = {}  # of the rows in the window
         self._has_waiters: dict[bytes, bool] = {}  # for each of those keys
         self._answered: deque[bytes] = deque()  # keys whose waiters are yet to be served
-        self._num_ended = 0
+        self._num_ended = self._num_signatures = 0
         self._fingerprint = ""  # of the model whose stored answers are reused
 
     @property
@@ -98,7 +98,8 @@ class _Runner:
         """Only the workers can tell which stored answers they would give again."""
         if self._store and self._store.has_answers:
             workers = await self._window.wait_for_workers(self._num_unread)
-            self._provenance.check_fleet(workers)
+            for worker in workers:
+                self._provenance.check_worker(worker)
             self._fingerprint = workers[0].fingerprint
             self._store.reuse({worker.signature for worker in workers})
 
@@ -107,7 +108,11 @@ class _Runner:
         results += self._read_rows()
         ended = await self._window.exchange(self._num_unread)
         self._num_ended = len(ended)
-        return results + self._receive(ended)
+        results += self._receive(ended)
+        if len(self._provenance.signatures) > self._num_signatures:
+            self._num_signatures = len(self._provenance.signatures)
+            self._provenance.note_signers(await self._window.known_workers())
+        return results
 
     async def rest(self) -> None:
         if not (self._answered or (self._has_more and self._window.room)):
@@ -274,6 +279,11 @@ class _Window:
                 await jobs.add_rows(self._session.connection, self._header, [], unsent=num_unread)
             await self._session.note_workers(len(ready))
             await asyncio.sleep(_LONGEST_PAUSE_SECONDS)
+
+    async def known_workers(self) -> list[WorkerInfo]:
+        """Return the live workers, and the last that was heard from, which may just have left."""
+        workers, last = await serving_workers(self._session.connection)
+        return [*workers, last] if last else workers
 
     async def exchange(self, num_unread: int) -> list[tuple[QueuedRow, wire.Event]]:
         """Send the new rows, and return those that have ended. The next call deletes these."""

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -97,10 +97,11 @@ def reuse_answer(
 
 @dataclass
 class Provenance:
-    """Who gave a job's answers, which must all come from one model and one chat template."""
+    """Who gave a job's answers, which must all come from one model, config and chat template."""
 
     fingerprint: str | None = None
     signatures: set[str] = field(default_factory=set)
+    checkpoint: str = ""
 
     def add(self, fingerprint: str, signature: str) -> None:
         """Note an answer."""
@@ -117,14 +118,18 @@ class Provenance:
         if len(templates - {""}) > 1:
             raise _changed("chat template has changed")
 
-    def check_fleet(self, workers: Sequence[WorkerInfo]) -> None:
-        """Raise if these workers must not go on with the job. A fleet may mix precisions."""
+    def check_worker(self, worker: WorkerInfo) -> None:
+        """Raise if it must not go on with the job. Its precision may differ, as within a fleet."""
+        self.check(worker.fingerprint, worker.signature)
+        if len({self.checkpoint, worker.checkpoint} - {""}) > 1:
+            raise _changed("model has another config.json or generation config")
+
+    def note_signers(self, workers: Iterable[WorkerInfo]) -> None:
+        """Check those that have given answers. A signature does not tell config from precision."""
         for worker in workers:
-            self.check(worker.fingerprint, worker.signature)
-        signed = [each for each in map(Signature.decode, self.signatures) if each.model]
-        pairs = [(worker, each) for worker in workers if worker.signature for each in signed]
-        if pairs and not any(worker.differs_only_in_precision(each) for worker, each in pairs):
-            raise _changed("model has another config.json, generation config or context length")
+            if worker.signature in self.signatures:
+                self.check_worker(worker)
+                self.checkpoint = worker.checkpoint or self.checkpoint
 
 
 def _changed(change: str) -> ModelNotFoundError:
