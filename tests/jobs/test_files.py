@@ -132,8 +132,19 @@ def test_whole_columns_in_one_object_are_not_taken_for_a_row(read):
 
 
 def test_a_blank_message_fails_and_nan_in_a_sheet_leaves_the_default(read):
-    assert read("a.jsonl", '{"prompt": " "}', chat=True) == [(1, "the prompt is empty")]
-    assert read("a.csv", "prompt,temperature,seed\na,NaN,nan\n") == [(1, "a", 1.0, {})]
+    for rules in ({"chat": True}, {"system": "Be brief"}):
+        assert read("a.jsonl", '{"prompt": " "}', **rules) == [(1, "the prompt is empty")]
+    sheet = "prompt,temperature,seed,system\nNaN,NaN,null,nan\n"
+    assert read("a.csv", sheet) == [(1, "NaN", 1.0, {"system": "nan"})]
+
+
+def test_a_number_among_errors_is_copied_with_all_its_digits(read):
+    book, saved = openpyxl.Workbook(), io.BytesIO()
+    for line in (["prompt", "rate"], ["a", 0.12345], ["b", "#N/A"]):
+        book.active.append(line)
+    book.active["B2"].number_format = "0%"
+    book.save(saved)
+    assert [row[3]["rate"] for row in read("a.xlsx", saved.getvalue())] == ["0.12345", "#N/A"]
 
 
 def parquet(table, **options):

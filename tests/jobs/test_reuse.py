@@ -227,11 +227,11 @@ def test_a_config_that_changes_while_a_run_waits_stops_it(queue, tmp_path, out):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"rope_theta": 77}))
     worker = queue.worker(step_seconds=0.05)
     source = write_rows(tmp_path / "in.jsonl", copies(range(100, 900)))
-    with start(queue, "run", source, "-o", out, *SHORT, "--window", 2) as process:
+    with start("run", source, "-o", out, *SHORT, "--window", 2, *queue.flags) as command:
         until(lambda: count_lines(out))
         stop(worker)
         queue.worker("--model", config.parent)
-        assert process.wait() == 2
+        assert "another config.json" in command.communicate()[1]
     assert texts(out) == [str(100 + n) for n in range(count_lines(out))]
 
 

@@ -122,11 +122,31 @@ def test_choices_that_are_numbers_keep_their_spelling(counted, cells, choices):
         ("3 of 3.0", "3.0", "3.0"),
         ("it is -2.50", "-2.5", "-2.50"),
         ("agent 007", "7", "007"),
+        ("one at 10:01 on 2026-03-01 for 1,001", "1", "1"),
         ("7.4 and 1.7.0", "7.0", "7.0"),
     ],
 )
 def test_a_number_is_the_one_that_its_text_spells(text, value, written):
     assert accuracy.number_as_written(text, value) == written
+
+
+def test_a_spreadsheets_error_is_no_right_answer_and_a_likely_gap_is_named(counted, tmp_path):
+    def teach_with(topic):
+        book = openpyxl.Workbook()
+        book.active.append(["prompt", "topic", "priority"])
+        for number, row in enumerate(tickets(30)):
+            book.active.append([row["body"], row["topic"] if number > 1 else topic, "#N/A"])
+        book.save(tmp_path / "a.xlsx")
+        flags = "-o", "t.json", "--questions", json.dumps(TOPIC)
+        return counted.command("teach", "a.xlsx", *flags, cwd=tmp_path)
+
+    assert "row 2 has the spreadsheet's error #REF! as its 'topic'" in teach_with("#REF!").stderr
+    done = teach_with("N/A")
+    assert done.returncode == 0 and "'N/A' is taught as a choice" in done.stderr
+
+
+def test_a_list_of_spans_is_read_as_pandas_writes_it():
+    assert accuracy.span_values("a", str(["10", "it's"]), "", many=True) == ["10", "it's"]
 
 
 def test_labels_are_found_in_any_spelling_and_a_bad_row_is_left_out(counted, taught, caplog):
@@ -154,6 +174,7 @@ def test_labels_are_found_in_any_spelling_and_a_bad_row_is_left_out(counted, tau
             "maybe.*Correct that cell",
         ),
         ([{"body": "x", "topic": "a"}], {}, "1 different answers"),
+        ([{"body": "x", "topic": ["a", "b"]}], {}, "row 1 has a list.*a predicate for each"),
         ([{"body": "x"}], {}, "need a column 'topic'"),
         ([{"body": "x", "topic": "a", "input_topic": "b"}], {}, "both 'topic' and 'input_topic'"),
         (tickets(30), {"template": "{body} {Topic}"}, "part of the text"),
@@ -268,6 +289,10 @@ def test_only_a_slot_for_the_text_itself_lets_the_answers_be_read(counted):
     first = row | {"input": {"title": "a", "text": "fees"}}
     with pytest.raises(ValidationError, match=r"write {input\.text}"):
         run(counted, [first], ASKED, template="{input.title}: {text}")
+    with pytest.raises(ValidationError, match=r"write {input\.text}"):
+        counted.client.submit_job([first], SamplingParams(questions=ASKED), template="{text}")
+    with pytest.raises(ValidationError, match="name the column of the text"):
+        run(counted, [row | {"input": {}}], ASKED, template="{text}")
     second, template = row | {"input": first}, "Is {input.text} right for {input.input.text}?"
     assert run(counted, [second], ASKED, template=template)[0]["error"] is None
 

@@ -96,6 +96,8 @@ class Worksheet:
                     errors.append(name)
                 if kind != "text" and name in record.fields:
                     typed[name] = cell.value
+                elif cell.kind == "number" and name in record.fields:  # whose format may round it
+                    typed[name] = shown(cell.value, "General")
             yield record._replace(typed=typed, error_cells=errors)
 
     def _records(self) -> Iterator[tuple[InputRecord, dict[str, _Cell]]]:

@@ -1,5 +1,6 @@
 """The right answers in a column, marking against them, and what a sample of marks can show."""
 
+import ast
 import difflib
 import json
 import math
@@ -11,6 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 from dfastllm.api.questions import Question, bad_question, label_words
+from dfastllm.errors import ValidationError
 from dfastllm_producer.inputs.records import InputRecord
 from dfastllm_producer.jobs.results import RowResult
 from dfastllm_producer.jobs.template import find_column
@@ -25,6 +27,9 @@ def right_answer(record: InputRecord, column: str) -> Any:
     """Return a row's right answer, or None if it has none."""
     name = find_column(record.fields, column)
     value = None if name is None else record.fields[name]
+    if name in record.error_cells:
+        message = f"row {record.place} has the spreadsheet's error {value} as its {name!r}"
+        raise ValidationError(f"{message}: correct that cell, or empty it", field=column)
     return None if isinstance(value, str) and not value.strip() else value
 
 
@@ -56,7 +61,8 @@ def number_as_written(text: str, value: str) -> str:
     if not (number := re.fullmatch(rf"(-?)({_DIGITS})", value)):
         return value
     sign, digits = number.groups()
-    written = re.findall(rf"(?<![0-9])(?<![0-9]\.){sign}({_DIGITS})(?!\.?[0-9])", text)
+    # Not a part of 1,050, 10:01 or a date.
+    written = re.findall(rf"(?<![0-9])(?<![0-9][.,:/-]){sign}({_DIGITS})(?![.,:/]?[0-9])", text)
     equal = [each for each in written if Decimal(each) == Decimal(digits)]
     return value if digits in equal or not equal else sign + equal[0]
 
@@ -66,6 +72,9 @@ def span_values(name: str, cell: Any, place: str, *, many: bool) -> list[str]:
     if many and isinstance(cell, str) and re.match(r'\s*\[\s*["\]]', cell):
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
+    elif many and isinstance(cell, str) and re.match(r"\s*\['", cell):  # as pandas writes a list
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            cell = [*map(str, ast.literal_eval(cell.strip()))]
     listed = cell if isinstance(cell, list) else [cell]
     values = [value for each in listed if each is not None and (value := as_label(each))]
     if len(values) > 1 and not many:

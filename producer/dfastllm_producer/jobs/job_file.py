@@ -51,15 +51,16 @@ class JobFile:
         self.source = source
         self.limit = limit
         with closing(source.records()) as records:
-            first = [record.fields for record in islice(records, SAMPLE_ROWS)]
-        is_openai = any(_is_batch_line(fields, rules) for fields in first)
-        if len(first) == 1 and _holds_whole_columns(first[0], rules):
+            first = [*islice(records, SAMPLE_ROWS)]
+        is_openai = any(_is_batch_line(record.fields, rules) for record in first)
+        of_first_file = [record for record in first if record.file == first[0].file]
+        if len(of_first_file) == 1 and _holds_whole_columns(first[0].fields, rules):
             raise ValidationError(
-                f"{source.name} is one object that holds whole columns, not rows: in pandas, "
-                'write it with orient="records". If it is a single row, give it an id',
+                f"{first[0].file or source.name} is one object that holds whole columns, not rows: "
+                'in pandas, write it with orient="records". If it is a single row, give it an id',
                 field="input",
             )
-        self._inputs = [fields.get("input") for fields in first]
+        self._inputs = [record.fields.get("input") for record in first]
         self.rules = replace(rules, is_sheet=source.is_sheet, is_openai=is_openai)
         self.total = self._num_ids = 0
         self.may_warn = False

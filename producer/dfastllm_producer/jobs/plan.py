@@ -11,7 +11,7 @@ from dfastllm.broker.jobs import JobHeader, QueuedRow
 from dfastllm.broker.wire import Event
 from dfastllm_producer.inputs.column_types import python_type
 from dfastllm_producer.jobs.results import JobInfo
-from dfastllm_producer.jobs.rows import RowRules, check_table
+from dfastllm_producer.jobs.rows import SAMPLE_ROWS, RowRules, check_reads_no_answers, check_table
 from dfastllm_producer.jobs.tables import RowList, as_table, has_transform
 from dfastllm_producer.jobs.template import find_column
 from dfastllm_producer.outputs.columns import AnswerColumns
@@ -62,6 +62,9 @@ class JobPlan(NamedTuple):
             first = [*islice(rows := iter(rows), 1)]
             if rules.system and "{" in rules.system:
                 rules = rules.for_columns(RowList(listed or first).columns)
+            sample = [r for r in islice(listed or first, SAMPLE_ROWS) if isinstance(r, Mapping)]
+            inputs = (row.get("input") for row in sample)
+            check_reads_no_answers(rules, RowList(sample).columns, "the table", inputs)
         numbered = enumerate(chain(first, rows), start=1)
         prepared = (rules.prepare(n, rules.as_record(n, row)) for n, row in numbered)
         answers = AnswerColumns(rules.params, expand=rules.expand, cells=rules.span_cells).columns

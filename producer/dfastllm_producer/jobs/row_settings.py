@@ -148,7 +148,7 @@ def read_cell(name: str, cell: str) -> Any:
     trimmed = cell.strip()
     if not trimmed:
         return cell if name in ("stop", "suffix") and "\n" in cell else None
-    if trimmed.lower() == "nan" and (name in _WHOLE_NUMBERS or name in _DECIMALS):
+    if trimmed in ("NaN", "nan", "null") and name not in PROMPT_COLUMNS:
         return None
     if name in _WHOLE_NUMBERS:
         return _whole_number(name, trimmed)

@@ -287,7 +287,7 @@ class RowRules:
             if record.problem:
                 raise ValidationError(record.problem)
             for name in record.error_cells:
-                if self.request_field(name) or self.fills_a_slot(name):
+                if name in fields and (self.request_field(name) or self.fills_a_slot(name)):
                     raise ValidationError(f"its {name!r} is the spreadsheet's error {fields[name]}")
             payload, priority = self._payload(fields)
             return QueuedRow(number, priority, payload, _encode_meta(meta), "", 0, row_id)
@@ -320,9 +320,9 @@ class RowRules:
         priority = read_priority(settings.pop("priority")) if has_priority else self.priority
         if self.forced:
             settings.update(self.forced)
+        if isinstance(prompt, str) and not prompt.strip() and self._frames_text(own | settings):
+            raise ValidationError("the prompt is empty", field="prompt")
         if self.chat and isinstance(prompt, str):
-            if not prompt.strip():
-                raise ValidationError("the prompt is empty", field="prompt")
             prompt = [{"role": "user", "content": prompt}]
         prompt = clean_prompt(prompt)
         if "system" in settings:
@@ -330,6 +330,11 @@ class RowRules:
         if "questions" in settings or "system" in settings:
             self._check_questions(settings, prompt)
         return self.shared.encode_row(prompt, own | settings), priority
+
+    def _frames_text(self, settings: Mapping[str, Any]) -> bool:
+        """Return whether words go around a prompt, so that even a blank one would be answered."""
+        questions = settings.get("questions", self.params.questions)
+        return bool(self.chat or self.system or settings.get("system") or questions)
 
     def _check_questions(self, settings: dict[str, Any], prompt: CleanPrompt) -> None:
         """Check a row's own questions, or the job's under the row's own system message."""
@@ -381,13 +386,13 @@ def _answers_and_text(
         return answers, [text]
     inner = [each for each in map(opened, inputs) if isinstance(each, Mapping)] if answers else []
     if not inner:
-        return [], []
+        return answers, []
     inner_columns = {str(name) for each in inner for name in each}
     more, path = _answers_and_text(inner_columns, (each.get("input") for each in inner))
     return answers + [["input", *each] for each in more], path and ["input", *path]
 
 
-def _check_reads_no_answers(
+def check_reads_no_answers(
     rules: RowRules, columns: Collection[str], name: str, inputs: Iterable[Any]
 ) -> None:
     """Refuse to take an earlier output's answers for the texts that they are about."""
@@ -395,11 +400,15 @@ def _check_reads_no_answers(
     slots = [*rules.system_slots, *(rules.template.columns if rules.template else ())]
     read = [slot_path(columns, slot) for slot in slots]
     misread = [path for path in answers if path in read]
-    if misread and text and not any(path and path == text[: len(path)] for path in read):
+    if text:
+        reads_text = any(path and path == text[: len(path)] for path in read)
+    else:
+        reads_text = any(path not in answers for path in read)
+    if misread and not reads_text:
+        cure = f"write {{{'.'.join(text)}}} for" if text else "name the column of"
         raise ValidationError(
-            f"{name} is an earlier output, whose {'.'.join(misread[0])!r} holds answers: write "
-            f"{{{'.'.join(text)}}} for the text that was asked about. If the answers are meant, "
-            "rename their column",
+            f"{name} is an earlier output, whose {'.'.join(misread[0])!r} holds answers: {cure} "
+            "the text that was asked about. If the answers are meant, rename their column",
             field="template",
         )
 
@@ -428,7 +437,7 @@ def check_columns(
     advice = ". If it has no header, give --columns" * rules.is_sheet
     for column in [slot for slot in slots if not find_slot(columns, slot)] + named:
         require_column(columns, column, name, advice)
-    _check_reads_no_answers(rules, columns, name, inputs)
+    check_reads_no_answers(rules, columns, name, inputs)
     if rules.template:
         for slot in slots_in("\n".join(rules.template.pieces), columns):
             if not rules.fills_a_slot(slot):  # or the braces are meant, as in "{{name}}: {name}"

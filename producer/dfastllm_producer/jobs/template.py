@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dfastllm.api.questions import Question, bad_question
 from dfastllm.api.validation import check_text
 from dfastllm.errors import ValidationError
-from dfastllm_producer.inputs.records import column_key
+from dfastllm_producer.inputs.records import column_key, plain_value
 
 _SLOT = re.compile(r"\{([^{}\"\n]+)\}")
 _PART = re.compile(rf"\{{\{{|\}}\}}|{_SLOT.pattern}|[{{}}]")
@@ -103,7 +103,7 @@ def slot_path(columns: Collection[str], slot: str) -> list[str]:
 def opened(cell: Any) -> Any:
     """Return a cell to reach into. In a sheet, and in some Parquet, an object is JSON text."""
     with suppress(ValueError, RecursionError):
-        return json.loads(cell) if isinstance(cell, str) else cell
+        return plain_value(json.loads(cell)) if isinstance(cell, str) else cell
     return cell
 
 

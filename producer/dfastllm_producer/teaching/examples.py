@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 MOST_EXAMPLES = 50_000
 FEWEST_EXAMPLES = 10
+_LIKE_A_GAP = re.compile("#?n/a|nan|null", re.IGNORECASE)
 _PUNCTUATION = re.compile(f"[{re.escape(string.punctuation)}\u2018\u2019\u201c\u201d\u2026]")
 
 
@@ -218,6 +219,9 @@ def _completed(name: str, question: Question, cells: list[_Known]) -> Question:
         return question
     if not isinstance(question, ChoiceQuestion):
         raise bad_question(name, "it needs levels, since examples cannot give their order")
+    if several := next((each for each in cells if isinstance(each.cell, list | dict)), None):
+        reason = f"{several.place} has a list or an object, and a choice has one answer"
+        raise bad_question(name, f"{reason}: ask a predicate for each tag")
     by_spelling: dict[str, str] = {}
     for label, _ in Counter(as_label(each.cell) for each in cells).most_common():
         by_spelling.setdefault(spelling(label), label)
@@ -225,6 +229,8 @@ def _completed(name: str, question: Question, cells: list[_Known]) -> Question:
         reason = f"its column has {len(by_spelling):,} different answers, and a choice needs"
         raise bad_question(name, f"{reason} 2 to {MOST_LABELS}")
     labels: list[Any] = list(by_spelling.values())
+    for label in filter(_LIKE_A_GAP.fullmatch, labels):
+        logger.warning("question %r: %r is taught as a choice; empty it if it is none", name, label)
     whole = list(map(without_zero_fraction, labels))
     if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in whole) and not any(
         isinstance(each.cell, str) for each in cells
