@@ -191,6 +191,16 @@ def test_an_abort_gives_the_text_and_the_blanks_so_far(models):
         ("House: [[x]].", " No. 5. Next", "No. 5", "stop"),
         ("Grade: [[x]].", " K. Next", "K", "stop"),
         ("Answer: [[x]].", " B. Paris", "B", "stop"),
+        ("p = [[x]].", " .05.\n", ".05", "stop"),
+        ("p [[x]].", " <.05.\n", "<.05", "stop"),
+        ("Stack: [[x]].", " .NET.\n", ".NET", "stop"),
+        ("Low: [[x]] - High", " -5 - High", "-5", "stop"),
+        ("Range: [[x]]-3", " -.5-3", "-.5", "stop"),
+        ("Sum: [[x]] + 1", " +4 + 1", "+4", "stop"),
+        ("Low: [[x]] - High", " - High", "", "stop"),
+        ("Note:[[x]].", ". Next", "", "stop"),
+        ("Note:[[x]].", ".<|im_end|>", "", "stop"),
+        ('"[[x]]" is', '"is', "", "stop"),
         # These use all their tokens, and the rest is what the check reads.
         ("Age: [[x: 2]].", " 4256", "42", "length"),
         ("Age: [[x: 2]].", " 42. Next", "42", "stop"),
@@ -198,6 +208,8 @@ def test_an_abort_gives_the_text_and_the_blanks_so_far(models):
         ("Age: [[x: 3]].", " 42.¦. Next", "42", "stop"),
         ("Price: [[x: 1]].", " 3.5", "3", "length"),
         ("Price: [[x: 2]].", " 3.¦.5", "3", "length"),
+        ("p=[[x: 1]].", ".¦.05", "", "length"),
+        ("Note:[[x: 1]].", ".¦.\n", "", "stop"),
         ("Time: [[x: 1]].", " 9:3", "9", "length"),
         ("Doctor: [[x: 1]].", " Dr. Lee", "Dr", "length"),
         ("City: [[x: 1]].", " New York", "New", "length"),
@@ -269,6 +281,14 @@ def test_full_attention_checks_all_blanks_in_one_greedy_pass(models):
     wild.restore(filled)
     core.add(wild)
     assert finish(core)[-1].outcome.outputs[0].finish_reason == "stop"
+
+
+def test_a_log_in_which_a_first_sign_ended_a_blank_reads_the_same(engines):
+    core = engines(SMOL)._core
+    spec = core.input_processor.prepare("a", "Hi.\n", greedy(form="p = [[p]].")).spec
+    [stop] = core.model.tokenizer.encode(" .")
+    choice = FormChoice(spec, 0, [StepRecord(0, (Commit(-1, stop, 0.0),), "p = .", (1,))])
+    assert (choice.output().text, choice.finish_reason) == ("p = .", "stop")
 
 
 def test_a_log_of_release_0_2_keeps_the_text_that_it_has_shown(engines):

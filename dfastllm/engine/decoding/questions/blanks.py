@@ -29,6 +29,8 @@ _ABBREVIATION = re.compile(
 _LONGEST_ABBREVIATION = 4
 _OPENS_SENTENCE = re.compile(r"(?i)the|an|he|she|it|we|they|you|his|her|this|that|there|in|but")
 _NEXT_WORD = re.compile(r"\. +(\w*)")
+_SIGNS_ALONE = re.compile(r"\W*")
+_OPENS_VALUE = re.compile(r"(\.|[-+]\.?)([^\W_]|\Z)")  # as in .05 or -5, or too early to tell
 _WITHIN_A_WORD = re.compile(rf"[^\s\w]?[^\W{UNSPACED}]")
 # Given room, a model often adds "in Paris" to a whole value, but it also finds an ending plausible.
 _PLAUSIBLE_ENDING = 0.05
@@ -159,7 +161,7 @@ class TextFiller(BlankFiller):
             yield Commit(self._offset, _JOINS, 0.0)
         text = b"".join([*self._pieces, piece[self._joins :]]).decode(errors="ignore")
         first = self._search_start()
-        if (past := _past_abbreviations(self._spec, self._blank, text, first)) > first:
+        if (past := _past_inner_signs(self._spec, self._blank, text, first)) > first:
             yield Commit(self._offset, _GOES_ON, float(past))
 
     def _search_start(self) -> int:
@@ -171,7 +173,9 @@ class TextFiller(BlankFiller):
         if not (has_stopped := commit.token_id in self._spec.stop_ids):
             self._add(commit, step, joins=self._joins)
         text, is_last = self._raw_text(), has_stopped or not self.num_open
-        match = ending.search(f"{text}\n" if is_last else text, first)
+        # A sign that has opened nothing by the last token was the ending.
+        start = 0 if is_last and _SIGNS_ALONE.fullmatch(text) else first
+        match = ending.search(f"{text}\n" if is_last else text, start)
         if match or is_last:
             kept = text[: match.start() if match else 0].rstrip()
             self._keep(kept)
@@ -196,13 +200,18 @@ class TextFiller(BlankFiller):
             self._add(Commit(self._offset, token_id, dropped[0].logprob * (number == 0)), steps[0])
 
 
-def _past_abbreviations(spec: RequestSpec, blank: TokenizedBlank, text: str, first: int) -> int:
-    """Return from where to look for a value's ending: past the stop in `Dr. Lee`."""
-    while (match := blank.ending.search(text, first)) and _is_inner(
-        spec, blank, text, match.start()
+def _past_inner_signs(spec: RequestSpec, blank: TokenizedBlank, text: str, first: int) -> int:
+    """Return from where to look for a value's ending: past the stop in `Dr. Lee` or `.05`."""
+    while (match := blank.ending.search(text, first)) and (
+        _opens_value(text, match) or _is_inner(spec, blank, text, match.start())
     ):
         first = match.end()
     return first
+
+
+def _opens_value(text: str, ending: re.Match[str]) -> bool:
+    sign = ending.end() - 1
+    return bool(_SIGNS_ALONE.fullmatch(text, 0, sign) and _OPENS_VALUE.match(text, sign))
 
 
 def _is_inner(spec: RequestSpec, blank: TokenizedBlank, text: str, stop: int) -> bool:
@@ -270,7 +279,7 @@ class CutCheck:
 
     def _goes_on(self, text: str, ending_probability: float) -> bool:
         start = len(self._value)
-        first = _past_abbreviations(self._spec, self._blank, text, start)
+        first = _past_inner_signs(self._spec, self._blank, text, start)
         ending = self._blank.ending.search(f"{text}\n", first)
         if not (added := text[start : ending.start() if ending else None].rstrip()):
             return False
