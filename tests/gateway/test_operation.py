@@ -88,7 +88,7 @@ def test_models_are_listed_and_routed_by_name_alias_or_queue(client, slow):
     assert models == {LLADA: 1, "slow": 1, "asleep": 0}
     assert client.models.retrieve(LLADA).id == LLADA
     for name in ("slow", slow.name):
-        answer = ask(client, model=name)
+        answer = ask(client, model=name, extra_headers={"Idempotency-Key": f"keep {name} in Redis"})
         assert answer.model == "slow"
         assert f"{answer._request_id}.0" in request_ids(slow)
     for error in (
