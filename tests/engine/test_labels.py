@@ -8,12 +8,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from dfastllm import SamplingParams, ValidationError
+from dfastllm.broker.wire import decode_progress, encode_progress
 from tests.support.cores import (
     PLAIN,
     PREAMBLE,
     add,
     check_nothing_is_held,
     core_on,
+    finish,
     params_for,
     run,
 )
@@ -277,3 +279,40 @@ def test_text_behind_a_label_does_not_force_the_longer_one(engines, place):
     ):
         [choice] = engines(BERT).generate(prompt, greedy(**fields)).outputs
         assert choice.text.removeprefix("Ann lives in ").removesuffix(".") == place, fields
+
+
+@pytest.mark.parametrize("name", ["causal", "bd3lm", "tiny-dream"])
+@pytest.mark.parametrize("is_form", [False, True])
+def test_the_answer_is_the_likeliest_whole_label_from_any_point_of_its_log(models, name, is_form):
+    labels = ["10", "11", "12", "13", "140", "141", "20", "21", "22", "3", "34", "5"]
+    fields = {"form": f"[[x: {'|'.join(labels)}]]"} if is_form else {"one_of": labels}
+    params = params_for(name, **fields, ignore_eos=False, temperature=0)
+    core, prompts = core_on(models(name)), [[*PREAMBLE[:9], row, row + 7] for row in range(12)]
+    walked = run(core, prompts, params)
+    scored = run(core, prompts, params.replace(probabilities=True))
+    for output, [every] in zip(walked, (each.outputs for each in scored), strict=True):
+        [one], shares = output.outputs, every.probabilities or every.blanks["x"].probabilities
+        assert shares[one.text] == pytest.approx(max(shares.values()), abs=1e-3)
+        assert math.exp(one.cumulative_logprob) == pytest.approx(shares[one.text], abs=1e-3)
+    expected, prompt = max(
+        zip(walked, prompts, strict=True), key=lambda pair: pair[0].metrics.forward_passes
+    )
+    request = add(core, prompt, params)
+    log = [record for update in finish(core) for record in update.records]
+    for cut in range(1, len(log)):
+        request.restore(decode_progress(encode_progress(log[:cut])))
+        core.add(request)
+        output = finish(core)[-1].outcome
+        assert output.outputs[0].text == expected.outputs[0].text
+        assert output.metrics.forward_passes == len(log)
+
+
+@pytest.mark.parametrize("bias", [-100, 100])
+def test_a_bias_counts_in_the_search_for_the_likeliest_label(models, bias):
+    model = models("causal")
+    params = greedy(one_of=["10", "11", "20", "21"], logit_bias={model.tokenizer.find("1"): bias})
+    [output] = run(core_on(model), [[5, 6]], params)
+    assert (output.outputs[0].text, output.metrics.forward_passes) == (
+        "11" if bias > 0 else "20",
+        2,
+    )

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Hashable, Sequence
 from functools import lru_cache
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,14 +28,23 @@ from dfastllm.engine.runner.sampler import shape_logits
 
 # In place of a token: a label ends where a longer one goes on; every label's probability follows,
 # as `top` with the labels' numbers, while `logprob` holds their mass; and a node has been visited,
-# with its options' numbers and log-probabilities as `top`.
+# with its options' numbers and log-probabilities as `top`. A search repeats them with penalties.
 _END, _PROBABILITIES, _VISIT = -1, -2, -3
 
 _SHARE_WORTH_CHECKING = 0.02
+_MOST_VISITS = 1024  # after these, a search follows only its best lead
 _NOTHING = np.zeros(0)
 
 # The option that is taken at each node on the way to a label.
 _Path = tuple[tuple[LabelNode, int], ...]
+
+
+class _Lead(NamedTuple):
+    """Where the likeliest label may be: below a node, or else at the end of these decisions."""
+
+    logprob: float
+    node: LabelNode | None
+    decisions: tuple[Commit, ...]
 
 
 class LabelFiller(BlankFiller):
@@ -43,6 +52,7 @@ class LabelFiller(BlankFiller):
 
     There the next token is scored among those of the labels alone. A label that ends where another
     goes on gets what the longer ones leave. For probabilities, every such place is visited first.
+    At temperature 0, the likeliest place is visited until a whole label is likelier than any.
     """
 
     def __init__(self, spec: RequestSpec, number: int, key: int) -> None:
@@ -54,8 +64,9 @@ class LabelFiller(BlankFiller):
     @property
     def next_node(self) -> LabelNode:
         """Where its next pass reads."""
-        visits_all = self._spec.params.probabilities
-        return self._blank.branches[len(self._visits)] if visits_all else self._node
+        if self._spec.params.probabilities:
+            return self._blank.branches[len(self._visits)]
+        return self._leads[0].node or self._node
 
     @property
     def head(self) -> HeadName:
@@ -101,8 +112,8 @@ class LabelFiller(BlankFiller):
         node, options = first.next_node, _with_ending(first.next_node, values)
         if not first._spec.params.probabilities:
             picks = cls._pick(fillers, options[..., 1], len(node.tokens))
-            each = zip(fillers, picks, _shares(options[..., 0]).tolist(), strict=True)
-            return [[filler._commit(node, pick, shares)] for filler, pick, shares in each]
+            each = zip(fillers, picks, _shares(options[..., 0]).tolist(), options, strict=True)
+            return [filler._go_on(pick, shares, own) for filler, pick, shares, own in each]
         decisions = [
             [Commit(first._offset, _VISIT, 0.0, tuple(enumerate(logprobs)))]
             for logprobs in options[..., 0].tolist()
@@ -116,6 +127,8 @@ class LabelFiller(BlankFiller):
     def apply(self, commit: Commit, step: int) -> None:
         """See `BlankFiller`."""
         if commit.token_id == _VISIT:
+            if not self._spec.params.probabilities:
+                self._leads = self._leads_after(commit)
             self._visits.append(commit)
         elif commit.token_id == _PROBABILITIES:
             self._summary = commit
@@ -126,8 +139,33 @@ class LabelFiller(BlankFiller):
             self._add(commit, step)
             self._enter(self._node.children[commit.token_id], step)
 
+    def _go_on(self, pick: int, shares: list[float], values: np.ndarray) -> list[Commit]:
+        """Take the option that was picked, unless another may lead to a likelier label."""
+        node = self.next_node
+        if self._spec.params.temperature or (node is self._node and not _below(node)[pick]):
+            return [self._commit(node, pick, shares)]
+        with_penalties = _shares(values[None, :, 1])[0].tolist()
+        visit = Commit(self._offset, _VISIT, 0.0, (*enumerate(shares), *enumerate(with_penalties)))
+        best = self._leads_after(visit)[0]
+        return [visit] if best.node else [visit, *best.decisions]
+
+    def _leads_after(self, visit: Commit) -> list[_Lead]:
+        """Return the leads, likeliest first, as far as the first that is a whole label."""
+        (total, node, decisions), *leads = self._leads
+        assert node is not None
+        below, logprobs = _below(node), [logprob for _, logprob in visit.top]
+        shares, own = logprobs[: len(below)], logprobs[len(below) :]
+        for option in sorted(range(len(below)), key=lambda option: -own[option]):
+            made = (*decisions, self._commit(node, option, shares))
+            leads.append(_Lead(total + own[option], below[option], made))
+            if not below[option]:
+                break
+        leads.sort(key=lambda lead: -lead.logprob)
+        count = next((count for count, lead in enumerate(leads, 1) if not lead.node), len(leads))
+        return leads[: count if len(self._visits) < _MOST_VISITS else 1]
+
     def _enter(self, node: LabelNode, step: int) -> None:
-        self._node = node
+        self._node, self._leads = node, [_Lead(0.0, node, ())]
         for token_id in node.tokens[len(self.commits) :]:
             self._add(given_commit(self._spec, self._offset, token_id), step)
         if not node.children:
@@ -285,6 +323,13 @@ class LabelChoice(ReadingChoice):
 @lru_cache(maxsize=256)
 def _first_tokens(node: LabelNode) -> list[int]:
     return [way.token for way in node.ways]
+
+
+@lru_cache(maxsize=256)
+def _below(node: LabelNode) -> list[LabelNode | None]:
+    """Return where each option parts again, or None if it settles the label."""
+    below = [child if child.children else None for child in node.children.values()]
+    return below if node.label is None else [*below, None]
 
 
 def label_query(
