@@ -75,7 +75,7 @@ def test_a_callers_id_comes_back_and_may_be_repeated(gateway, client, trace):
     assert [each._request_id for each in answers] == [trace, trace]
     for entry, answer in zip(logged(gateway, trace, 2), answers, strict=True):
         assert f"{answer.id.removeprefix('chatcmpl-')} POST {CHAT}: 200" in gateway.log
-        assert 0 < entry.pop("queue_seconds") < 60
+        assert 0 <= entry.pop("queue_seconds") < 60  # it is rounded to milliseconds
         assert entry == {
             "key": name_of(gateway, 1),
             "model": LLADA,
@@ -173,14 +173,14 @@ def test_a_cancelled_batch_is_charged_for_what_had_run(client, slow):
 def test_a_call_that_waits_logs_an_id_that_status_finds(queue, trace):
     queue.worker("--priorities", "0")
     constants = {"gateway.middleware._SLOW_SECONDS": 1}
-    with (
-        GatewayProcess(*queue.flags, "--api-key", KEY, constants=constants) as gateway,
-        closing(gateway.send("POST", CHAT, question(), x_request_id=trace)),
-    ):
-        pattern = rf'(\w+) has no answer after 1 s x_request_id="{trace}"'
-        call_id = until(lambda: re.search(pattern, gateway.log))[1]
-        for name in (call_id, f"chatcmpl-{call_id}"):
-            assert json.loads(queue.command("status", name, "--json").stdout)["state"] == "waiting"
+    with GatewayProcess(*queue.flags, "--api-key", KEY, constants=constants) as gateway:
+        with closing(gateway.send("POST", CHAT, question(), x_request_id=trace)):
+            pattern = rf'(\w+) has no answer after 1 s x_request_id="{trace}"'
+            call_id = until(lambda: re.search(pattern, gateway.log))[1]
+            for name in (call_id, f"chatcmpl-{call_id}"):
+                shown = queue.command("status", name, "--json").stdout
+                assert json.loads(shown)["state"] == "waiting"
+        assert logged(gateway, trace)[0]["queue_seconds"] > 0
 
 
 def test_a_keys_name_is_shared_by_gateways_and_cannot_be_worked_out_from_the_key(fleet, queue):
